@@ -1,0 +1,3 @@
+//! A bare-metal guest for tests and benchmarks.
+
+fn main() {}

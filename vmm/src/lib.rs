@@ -1,0 +1,1 @@
+//! A KVM monitor that checkpoints, rolls back and forks Linux VMs.
