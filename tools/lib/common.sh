@@ -1,0 +1,140 @@
+# shellcheck shell=bash
+# What the build and lab scripts share: folders, messages, Debian packages and the build cache.
+
+set -euo pipefail
+shopt -s inherit_errexit
+PATH=$PATH:/usr/sbin:/sbin
+
+checkout=$(realpath -- "$(dirname -- "${BASH_SOURCE[0]}")/../..")
+cache=$(realpath -m -- "${COPPICE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/coppice}")
+home=$(realpath -m -- "${COPPICE_HOME:-${XDG_DATA_HOME:-$HOME/.local/share}/coppice}")
+# shellcheck disable=SC2034 # The scripts that source this file use them.
+readonly checkout cache home
+
+say() { printf 'coppice: %s\n' "$*" >&2; }
+
+die() {
+    say "$@"
+    exit 1
+}
+
+# Names a product after the inputs on stdin.
+digest() { sha256sum | cut -c1-16; }
+
+# Prints a list file without its comments and blank lines.
+entries() { sed -E 's/\r$//; s/^[[:space:]]*(#.*)?//; /^$/d' -- "$@"; }
+
+as_root() {
+    if ((EUID == 0)); then
+        "$@"
+    elif command -v sudo >/dev/null; then
+        sudo -- "$@"
+    else
+        die "this step needs root, and sudo is not installed: $*"
+    fi
+}
+
+# Asks for sudo's password now, before a step's progress line can hide the prompt.
+obtain_root() { as_root true; }
+
+# step LABEL LOG CMD...: runs CMD with its output in LOG, showing progress, and LOG's tail if it fails.
+step() {
+    local label=$1 log=$2 start=$SECONDS ticker status
+    shift 2
+    mkdir -p -- "${log%/*}"
+    : >"$log"
+    say "$label"
+    show_progress "$log" "$BASHPID" >/dev/null 9>&- &
+    ticker=$!
+    # Testing the subshell with `if` or `||` would turn errexit off inside it.
+    set +e
+    (
+        set -e
+        "$@"
+    ) >>"$log" 2>&1 </dev/null
+    status=$?
+    set -e
+    kill "$ticker" 2>/dev/null || true
+    wait "$ticker" || true
+    if [[ -t 2 ]]; then printf '\r\033[K' >&2; fi
+    if ((status != 0)); then
+        tail -n 25 -- "$log" >&2
+        die "$label: failed. The whole log is in $log"
+    fi
+    say "$label: done in $((SECONDS - start)) s"
+}
+
+# Shows the last line of a log while its owner lives: in place on a terminal, else every 20 seconds.
+show_progress() {
+    local log=$1 owner=$2 seconds=0 line
+    while sleep 1 2>/dev/null && kill -0 "$owner" 2>/dev/null; do
+        seconds=$((seconds + 1))
+        [[ -t 2 ]] || ((seconds % 20 == 0)) || continue
+        line=$(tail -n 1 -- "$log" | tr -cd '[:print:]')
+        if [[ -t 2 ]]; then
+            printf '\r\033[K%5d s  %.68s' "$seconds" "$line" >&2
+        else
+            printf '%5d s  %.100s\n' "$seconds" "$line" >&2
+        fi
+    done
+}
+
+# Installs those of the named Debian packages that are missing. Calls apt only if there are any.
+need_packages() {
+    local installed package missing=()
+    command -v dpkg-query >/dev/null ||
+        die "the set-up needs Debian 12 or later (a container will do), for these packages: $*"
+    installed=$(dpkg-query -W -f '${db:Status-Status} ${Package}\n' -- "$@" 2>/dev/null) || true
+    for package; do
+        [[ $'\n'$installed$'\n' == *$'\n'"installed $package"$'\n'* ]] || missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    obtain_root
+    step "installing ${missing[*]}" "$cache/logs/apt.log" install_packages "${missing[@]}"
+}
+
+install_packages() {
+    local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=600)
+    # One broken third-party source must not stop an install from Debian's.
+    as_root "${apt[@]}" update || true
+    as_root "${apt[@]}" install -y --no-install-recommends "$@" ||
+        die "apt could not install: $*. Debian 12 has them all, with its security updates enabled."
+}
+
+# cached NAME KEY RECIPE: prints the folder cache/NAME/KEY, making it first if it is missing.
+# RECIPE runs in a scratch folder, and its argument is an empty folder for its products.
+cached() (
+    product=$cache/$1/$2
+    if [[ ! -d $product ]]; then
+        mkdir -p -- "$cache/$1"
+        exec 9>"$cache/$1/.lock"
+        flock -n 9 || { say "waiting for another build of $1" && flock 9; }
+    fi
+    if [[ ! -d $product ]]; then
+        partial=$cache/$1/.partial
+        # Not in the cache, whose path may have a space in it: Kbuild refuses those.
+        scratch=$(mktemp -d /var/tmp/coppice.XXXXXX)
+        trap 'cd / && discard "$partial" "$scratch"' EXIT
+        discard "$partial"
+        umask 022
+        mkdir -- "$partial"
+        cd "$scratch"
+        "$3" "$partial" >&2
+        find "$partial" -type f -exec chmod a-w {} + -exec sync {} +
+        mv -T -- "$partial" "$product"
+    fi
+    printf '%s\n' "$product"
+)
+
+# Removes scratch folders, which may hold root's files, and mounts left by a killed build.
+discard() {
+    rm -rf --one-file-system -- "$@" 2>/dev/null || as_root rm -rf --one-file-system -- "$@"
+}
+
+# Prints a folder of ours as an initramfs whose bytes depend only on its names, modes and contents.
+pack_cpio() (
+    cd "$1"
+    find . -exec touch -h -d @0 {} +
+    find . -mindepth 1 -printf '%P\0' | LC_ALL=C sort -z |
+        cpio --create --null --format=newc --owner=0:0 --reproducible --quiet
+)
