@@ -1,1 +1,13 @@
-//! A client of the control socket.
+//! How the CLI, the benchmark and the tests reach a monitor: a blocking client of its control
+//! socket, the folders that hold its state, and a guard for its process.
+//!
+//! The client and the guard work with Firecracker too.
+
+mod client;
+pub mod folders;
+mod process;
+mod response;
+
+pub use client::{Client, Error, connect, segment};
+pub use process::{SpawnError, VmmProcess};
+pub use response::{Response, ResponseReader};

@@ -1,0 +1,263 @@
+//! Requests and replies on one kept-alive connection.
+
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::fs::{Mode, OFlags};
+use serde_json::Value;
+
+use crate::response::ResponseReader;
+
+/// The longest path that fits in a socket's address.
+const MAX_SOCKET_PATH: usize = 107;
+
+/// Why a request failed.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The monitor answered with an error.
+    #[error("{fault_message}")]
+    Api {
+        /// The HTTP status.
+        status: u16,
+        /// Such as `not_found`. Empty from Firecracker, which has no codes.
+        code: String,
+        /// The cause, in words.
+        fault_message: String,
+    },
+    /// Nothing accepted the connection.
+    #[error("cannot connect to {}: {cause}", socket.display())]
+    Connect {
+        /// The control socket.
+        socket: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// The connection broke, timed out, or carried something else than HTTP and JSON.
+    #[error("no reply from {}: {cause}", socket.display())]
+    Transport {
+        /// The control socket.
+        socket: PathBuf,
+        /// What went wrong.
+        cause: io::Error,
+    },
+}
+
+impl Error {
+    /// The monitor's code for the error, if it answered.
+    pub fn code(&self) -> Option<&str> {
+        match self {
+            Self::Api { code, .. } => Some(code),
+            _ => None,
+        }
+    }
+}
+
+/// A connection to a control socket. It is of no further use after an [`Error::Transport`].
+///
+/// A reply with no body is [`Value::Null`]. Put any user's text in a path through [`segment`].
+#[derive(Debug)]
+pub struct Client {
+    socket: PathBuf,
+    stream: UnixStream,
+    reader: ResponseReader,
+}
+
+impl Client {
+    /// Connects, with no limit on how long a reply may take.
+    pub fn connect(socket: impl Into<PathBuf>) -> Result<Self, Error> {
+        let socket = socket.into();
+        match connect(&socket) {
+            Ok(stream) => Ok(Self {
+                socket,
+                stream,
+                reader: ResponseReader::default(),
+            }),
+            Err(cause) => Err(Error::Connect { socket, cause }),
+        }
+    }
+
+    /// The path that this client connected to.
+    pub fn socket(&self) -> &Path {
+        &self.socket
+    }
+
+    /// Limits each wait to read or write.
+    pub fn set_timeout(&self, limit: Option<Duration>) -> Result<(), Error> {
+        let set = self.stream.set_read_timeout(limit);
+        set.and_then(|()| self.stream.set_write_timeout(limit))
+            .map_err(|e| self.broken(e))
+    }
+
+    /// Sends a `GET`.
+    pub fn get(&mut self, path: &str) -> Result<Value, Error> {
+        self.request("GET", path, None)
+    }
+
+    /// Sends a `GET` whose reply is text, not JSON.
+    pub fn get_text(&mut self, path: &str) -> Result<String, Error> {
+        self.send("GET", path, None)?;
+        Ok(String::from_utf8_lossy(&self.receive_bytes()?).into_owned())
+    }
+
+    /// Sends a `POST`.
+    pub fn post(&mut self, path: &str, body: &Value) -> Result<Value, Error> {
+        self.request("POST", path, Some(body))
+    }
+
+    /// Sends a `PUT`.
+    pub fn put(&mut self, path: &str, body: &Value) -> Result<Value, Error> {
+        self.request("PUT", path, Some(body))
+    }
+
+    /// Sends a `PATCH`.
+    pub fn patch(&mut self, path: &str, body: &Value) -> Result<Value, Error> {
+        self.request("PATCH", path, Some(body))
+    }
+
+    /// Sends a `DELETE`.
+    pub fn delete(&mut self, path: &str) -> Result<Value, Error> {
+        self.request("DELETE", path, None)
+    }
+
+    /// Sends any request and waits for its reply.
+    pub fn request(
+        &mut self,
+        method: &str,
+        path: &str,
+        body: Option<&Value>,
+    ) -> Result<Value, Error> {
+        self.send(method, path, body)?;
+        self.receive()
+    }
+
+    /// Sends a request in one write, and leaves its reply to [`receive`](Self::receive).
+    pub fn send(&mut self, method: &str, path: &str, body: Option<&Value>) -> Result<(), Error> {
+        let request = match body.map(Value::to_string) {
+            None => format!("{method} {path} HTTP/1.1\r\nHost: localhost\r\n\r\n"),
+            Some(body) => format!(
+                "{method} {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n\
+                 Content-Length: {}\r\n\r\n{body}",
+                body.len()
+            ),
+        };
+        match self.stream.write_all(request.as_bytes()) {
+            Ok(()) => Ok(()),
+            // A server that refuses a request by its head says why, then hangs up.
+            Err(cause)
+                if matches!(
+                    cause.kind(),
+                    ErrorKind::BrokenPipe | ErrorKind::ConnectionReset
+                ) =>
+            {
+                match self.receive_bytes() {
+                    Err(refusal @ Error::Api { .. }) => Err(refusal),
+                    _ => Err(self.broken(cause)),
+                }
+            }
+            Err(cause) => Err(self.broken(cause)),
+        }
+    }
+
+    /// Waits for the reply to the oldest request that has had none.
+    pub fn receive(&mut self) -> Result<Value, Error> {
+        let body = self.receive_bytes()?;
+        if body.is_empty() {
+            return Ok(Value::Null);
+        }
+        serde_json::from_slice(&body).map_err(|error| self.broken(error.into()))
+    }
+
+    fn receive_bytes(&mut self) -> Result<Vec<u8>, Error> {
+        let response = self
+            .reader
+            .read(&mut self.stream)
+            .map_err(|e| self.broken(e))?;
+        let status = response.status;
+        if (200..300).contains(&status) {
+            return Ok(response.body);
+        }
+        let fault: Value = serde_json::from_slice(&response.body).unwrap_or_default();
+        Err(Error::Api {
+            status,
+            code: fault["code"].as_str().unwrap_or_default().into(),
+            fault_message: match fault["fault_message"].as_str() {
+                Some(message) => message.into(),
+                None => format!("HTTP {status}: {}", String::from_utf8_lossy(&response.body)),
+            },
+        })
+    }
+
+    fn broken(&self, cause: io::Error) -> Error {
+        let cause = match cause.kind() {
+            ErrorKind::WouldBlock => ErrorKind::TimedOut.into(),
+            _ => cause,
+        };
+        Error::Transport {
+            socket: self.socket.clone(),
+            cause,
+        }
+    }
+}
+
+/// Connects to a Unix socket, even one whose path is too long for a socket's address.
+pub fn connect(socket: &Path) -> io::Result<UnixStream> {
+    if socket.as_os_str().len() <= MAX_SOCKET_PATH {
+        return UnixStream::connect(socket);
+    }
+    let file = rustix::fs::open(socket, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    UnixStream::connect(format!("/proc/self/fd/{}", file.as_raw_fd()))
+}
+
+/// Percent-encodes text so that it is exactly one segment of a path.
+pub fn segment(text: &str) -> String {
+    let mut encoded = String::with_capacity(text.len());
+    for byte in text.bytes() {
+        if byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {
+            encoded.push(byte.into());
+        } else {
+            encoded.push_str(&format!("%{byte:02X}"));
+        }
+    }
+    encoded
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::net::UnixListener;
+
+    use super::*;
+
+    #[test]
+    fn a_segment_cannot_break_out_of_its_path() {
+        assert_eq!(segment("web-1.a_b"), "web-1.a_b");
+        assert_eq!(segment("a/b c?%\r\né"), "a%2Fb%20c%3F%25%0D%0A%C3%A9");
+    }
+
+    #[test]
+    fn a_socket_with_a_very_long_path_is_reached_and_its_errors_are_decoded() {
+        let folder = tempfile::tempdir().unwrap();
+        let listener = UnixListener::bind(folder.path().join("s")).unwrap();
+        let long = folder.path().join("x".repeat(200));
+        fs::rename(folder.path().join("s"), &long).unwrap();
+
+        let mut client = Client::connect(long).unwrap();
+        let (mut server, _) = listener.accept().unwrap();
+        let body = r#"{"fault_message":"no such sandbox","code":"not_found"}"#;
+        write!(
+            server,
+            "HTTP/1.1 404 \r\nContent-Length: {}\r\n\r\n{body}",
+            body.len()
+        )
+        .unwrap();
+        write!(server, "HTTP/1.1 204 \r\n\r\n").unwrap();
+
+        let error = client.get("/").unwrap_err();
+        assert_eq!(error.code(), Some("not_found"));
+        assert_eq!(error.to_string(), "no such sandbox");
+        assert_eq!(client.get("/").unwrap(), Value::Null);
+    }
+}
