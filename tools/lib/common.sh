@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2034 # The scripts that source this file use its variables.
 # What the build and lab scripts share: folders, messages, Debian packages and the build cache.
 
 set -euo pipefail
@@ -8,8 +8,16 @@ PATH=$PATH:/usr/sbin:/sbin
 checkout=$(realpath -- "$(dirname -- "${BASH_SOURCE[0]}")/../..")
 cache=$(realpath -m -- "${COPPICE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/coppice}")
 home=$(realpath -m -- "${COPPICE_HOME:-${XDG_DATA_HOME:-$HOME/.local/share}/coppice}")
-# shellcheck disable=SC2034 # The scripts that source this file use them.
 readonly checkout cache home
+
+# Debian packages that the host needs, by purpose. The kernel's source comes first in its list.
+readonly base_packages=(cpio gcc jq libc6-dev)
+readonly kernel_packages=(linux-source-6.12 bc bison flex gcc libc6-dev libelf-dev make xz-utils)
+readonly rootfs_packages=(e2fsprogs mmdebstrap)
+readonly lab_packages=(
+    busybox-static cpio erofs-utils kmod mmdebstrap mount openssh-client qemu-system-common
+    qemu-system-x86 xz-utils
+)
 
 say() { printf 'coppice: %s\n' "$*" >&2; }
 

@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2154 # common.sh names the folders.
 # Builds the lab's kernel, its modules and its root disk. Needs common.sh and debian.sh.
 
 # Prints the folder that holds vmlinuz, base.cpio and root.erofs.
@@ -13,7 +13,6 @@ lab_image() {
 }
 
 lab_recipe() {
-    need_packages busybox-static cpio erofs-utils kmod mmdebstrap xz-utils
     obtain_root
     step "building the lab's image (once; a minute or two)" "$cache/logs/lab.log" build_lab_image "$1"
 }

@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2154 # common.sh names the folders.
 # The lab's processes on the host. These functions run in the lab's state folder and use relative
 # names, so no user's path has to fit in a socket address or survive QEMU's and SSH's parsers.
 
