@@ -1,0 +1,167 @@
+//! Users and groups, from `/etc/passwd` and `/etc/group`. A static binary has no NSS.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use crate::files;
+
+const LONGEST_FILE: u64 = 4 << 20;
+/// Read after the image's own lines, so that root can work without them.
+const ROOT_USER: &str = "root:x:0:0::/root:";
+const ROOT_GROUP: &str = "root:x:0:";
+
+/// Whom a call runs as.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Account {
+    pub name: String,
+    pub home: String,
+    pub uid: u32,
+    pub gid: u32,
+    /// Sorted, and with `gid` among them.
+    pub groups: Vec<u32>,
+}
+
+impl Account {
+    /// Finds `name`, `uid`, or either with `:group`.
+    pub fn look_up(spec: &str) -> Result<Self> {
+        let read = |path| files::read_regular(Path::new(path), LONGEST_FILE).unwrap_or_default();
+        let (passwd, group) = (read("/etc/passwd"), read("/etc/group"));
+        Self::resolve(
+            spec,
+            &String::from_utf8_lossy(&passwd),
+            &String::from_utf8_lossy(&group),
+        )
+    }
+
+    fn resolve(spec: &str, passwd: &str, group: &str) -> Result<Self> {
+        let (user, chosen_group) = spec.split_once(':').unwrap_or((spec, ""));
+        let users = || {
+            records(passwd, ROOT_USER).filter_map(|[name, _, uid, gid, _, home]| {
+                Some((
+                    name,
+                    id(uid)?,
+                    id(gid)?,
+                    if home.is_empty() { "/" } else { home },
+                ))
+            })
+        };
+        let groups = || {
+            records(group, ROOT_GROUP)
+                .filter_map(|[name, _, gid, members]| Some((name, id(gid)?, members)))
+        };
+
+        let found = match id(user) {
+            // A number needs no entry.
+            Some(uid) => users()
+                .find(|entry| entry.1 == uid)
+                .or(Some((user, uid, uid, "/"))),
+            None => users().find(|entry| entry.0 == user),
+        };
+        let (name, uid, mut gid, home) =
+            found.with_context(|| format!("no user {user:?} in /etc/passwd"))?;
+        if !chosen_group.is_empty() {
+            let named = || {
+                groups()
+                    .find(|entry| entry.0 == chosen_group)
+                    .map(|entry| entry.1)
+            };
+            let found = id(chosen_group).or_else(named);
+            gid = found.with_context(|| format!("no group {chosen_group:?} in /etc/group"))?;
+        }
+
+        let joined =
+            groups().filter(|(.., members)| members.split(',').any(|member| member == name));
+        let mut groups: Vec<_> = joined.map(|entry| entry.1).chain([gid]).collect();
+        groups.sort_unstable();
+        groups.dedup();
+        Ok(Self {
+            name: name.into(),
+            home: home.into(),
+            uid,
+            gid,
+            groups,
+        })
+    }
+}
+
+/// The first `N` fields of each line that has so many.
+fn records<'a, const N: usize>(text: &'a str, last: &'a str) -> impl Iterator<Item = [&'a str; N]> {
+    let lines = text
+        .trim_start_matches('\u{feff}')
+        .lines()
+        .chain([last])
+        .map(str::trim);
+    lines
+        .filter(|line| !line.starts_with(['#', ':']) && !line.contains('\0'))
+        .filter_map(|line| line.split(':').take(N).collect::<Vec<_>>().try_into().ok())
+}
+
+/// To the kernel the highest id means "no change", which would leave a call running as root.
+fn id(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|&id| id != u32::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const PASSWD: &str =
+        "\u{feff}ada:x:1000:100:Ada:/home/ada:/bin/sh\r\n# note\nbroken\nbad:x:-1:0:::\n";
+    const GROUP: &str = "users:x:100:\r\nwheel:x:10:bob,ada\r\nother:x:11:adam\n";
+
+    fn resolve(spec: &str) -> Result<Account> {
+        Account::resolve(spec, PASSWD, GROUP)
+    }
+
+    #[test]
+    fn a_user_has_its_home_and_groups_by_name_or_number() {
+        let ada = Account {
+            name: "ada".into(),
+            home: "/home/ada".into(),
+            uid: 1000,
+            gid: 100,
+            groups: vec![10, 100],
+        };
+        assert_eq!(resolve("ada").unwrap(), ada);
+        assert_eq!(resolve("1000").unwrap(), ada);
+        assert_eq!(resolve("ada:other").unwrap().groups, [10, 11]);
+        assert_eq!(resolve("ada:7").unwrap().gid, 7);
+    }
+
+    #[test]
+    fn root_and_plain_numbers_need_no_files() {
+        assert_eq!(Account::resolve("root:root", "", "").unwrap().home, "/root");
+        assert_eq!(Account::resolve("42", "", "").unwrap().groups, [42]);
+    }
+
+    #[test]
+    fn an_unknown_name_is_refused_by_name() {
+        for (spec, name) in [
+            ("eve", "eve"),
+            ("bad", "bad"),
+            ("ada:staff", "staff"),
+            ("4294967295", "4294967295"),
+        ] {
+            assert!(resolve(spec).unwrap_err().to_string().contains(name));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn junk_lines_do_not_hide_a_user(junk in "[b-d2-9:,#\\x00\r\n é]{0,200}") {
+            let passwd = format!("{junk}\nada:x:1000:100::/home/ada:\n");
+            let ada = Account::resolve("ada", &passwd, &junk).unwrap();
+            prop_assert_eq!((ada.uid, ada.groups), (1000, vec![100]));
+        }
+    }
+}

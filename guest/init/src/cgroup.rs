@@ -1,0 +1,163 @@
+//! One cgroup for each call, under a parent whose limits leave init room to answer.
+
+use std::ffi::CString;
+use std::fs;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, mkdirat, openat, unlinkat};
+use rustix::io::{self, Errno};
+use rustix::path::Arg;
+
+const CONTROLLERS: &str = "+cpu +memory +pids";
+
+/// The parent of every call's cgroup. Init stays outside it, in the root.
+pub struct Cgroups {
+    dir: Rc<OwnedFd>,
+    events: OwnedFd,
+    pids_per_call: String,
+    created: u64,
+}
+
+impl Cgroups {
+    pub fn set_up() -> Result<Self> {
+        let root = open_dir(CWD, "/sys/fs/cgroup")?;
+        write(&root, "cgroup.subtree_control", CONTROLLERS)
+            .context("the kernel lacks the cpu, memory or pids controller")?;
+        mkdirat(&root, "calls", Mode::from_raw_mode(0o755))?;
+        let dir = open_dir(&root, "calls")?;
+        write(&dir, "cgroup.subtree_control", CONTROLLERS)?;
+
+        let free = rustix::system::sysinfo().freeram;
+        let reserve = ((12 << 20) + free / 64).min(free / 2);
+        write(&dir, "memory.max", &(free - reserve).to_string())?;
+
+        // A fork bomb stops short of the limit on all calls, so that another can start and end it.
+        let threads = kernel_setting("threads-max")?.min(kernel_setting("pid_max")?);
+        write(&dir, "pids.max", &(threads * 3 / 4).to_string())?;
+        Ok(Self {
+            events: open(&dir, "cgroup.events", OFlags::RDONLY)?,
+            dir: Rc::new(dir),
+            pids_per_call: (threads / 2).to_string(),
+            created: 0,
+        })
+    }
+
+    pub fn create(&mut self) -> io::Result<Cgroup> {
+        self.created += 1;
+        let name = self.created.to_string();
+        mkdirat(&self.dir, &name, Mode::from_raw_mode(0o755))?;
+        let opened = open_dir(&self.dir, &name).and_then(|dir| {
+            write(&dir, "pids.max", &self.pids_per_call)?;
+            Ok((open(&dir, "cgroup.events", OFlags::RDONLY)?, dir))
+        });
+        let (events, dir) = opened.inspect_err(|_| remove(self.dir.as_fd(), &name))?;
+        Ok(Cgroup {
+            parent: Rc::clone(&self.dir),
+            name,
+            dir,
+            events,
+        })
+    }
+
+    pub fn populated(&self) -> bool {
+        counter(&self.events, "populated") != 0
+    }
+}
+
+/// A call's cgroup, which is removed on drop if it is empty.
+pub struct Cgroup {
+    parent: Rc<OwnedFd>,
+    name: String,
+    dir: OwnedFd,
+    events: OwnedFd,
+}
+
+impl Cgroup {
+    pub fn dir(&self) -> BorrowedFd<'_> {
+        self.dir.as_fd()
+    }
+
+    /// Polls as urgent when [`Self::populated`] may have changed.
+    pub fn events(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+
+    pub fn populated(&self) -> bool {
+        counter(&self.events, "populated") != 0
+    }
+
+    pub fn ran_out_of_memory(&self) -> bool {
+        let events = open(&self.dir, "memory.events", OFlags::RDONLY);
+        events.is_ok_and(|events| counter(&events, "oom_kill") != 0)
+    }
+
+    pub fn kill(&self) {
+        // This fails if a call has removed the cgroup, which was then empty.
+        let _ = write(&self.dir, "cgroup.kill", "1");
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        remove(self.parent.as_fd(), &self.name);
+    }
+}
+
+/// Removes a cgroup and any that a call nested in it, as far as it can.
+fn remove(parent: BorrowedFd, name: &str) {
+    let Ok(name) = CString::new(name) else { return };
+    // The way down, as each cgroup's name and descriptor. A call chooses the depth.
+    let mut path: Vec<(CString, OwnedFd)> = Vec::new();
+    let mut next = Some(name);
+    while let Some(name) = next.take() {
+        let above = path.last().map_or(parent, |(_, dir)| dir.as_fd());
+        match unlinkat(above, &name, AtFlags::REMOVEDIR) {
+            Ok(()) => next = path.pop().map(|(name, _)| name),
+            Err(Errno::BUSY) => {
+                let Ok(dir) = open_dir(above, &name) else {
+                    return;
+                };
+                next = first_subdirectory(&dir);
+                path.push((name, dir));
+            }
+            Err(_) => return,
+        }
+    }
+}
+
+fn first_subdirectory(dir: &OwnedFd) -> Option<CString> {
+    let entries = Dir::read_from(dir).ok()?.map_while(Result::ok);
+    entries
+        .filter(|entry| entry.file_type() == FileType::Directory)
+        .map(|entry| entry.file_name().to_owned())
+        .find(|name| !matches!(name.to_bytes(), b"." | b".."))
+}
+
+/// A value from a file of `key value` lines. A cgroup that is gone counts nothing.
+fn counter(file: &OwnedFd, key: &str) -> u64 {
+    let mut bytes = [0; 256];
+    let len = io::pread(file, &mut bytes, 0).unwrap_or(0);
+    let mut lines = str::from_utf8(&bytes[..len]).unwrap_or_default().lines();
+    let value = lines.find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok());
+    value.unwrap_or(0)
+}
+
+fn kernel_setting(name: &str) -> Result<u64> {
+    let path = format!("/proc/sys/kernel/{name}");
+    let text = fs::read_to_string(&path).with_context(|| format!("cannot read {path}"))?;
+    Ok(text.trim().parse()?)
+}
+
+fn open(dir: impl AsFd, name: impl Arg, flags: OFlags) -> io::Result<OwnedFd> {
+    openat(dir, name, flags | OFlags::CLOEXEC, Mode::empty())
+}
+
+fn open_dir(dir: impl AsFd, name: impl Arg) -> io::Result<OwnedFd> {
+    open(dir, name, OFlags::DIRECTORY)
+}
+
+fn write(dir: &OwnedFd, name: &str, value: &str) -> io::Result<()> {
+    io::write(open(dir, name, OFlags::WRONLY)?, value.as_bytes()).map(drop)
+}

@@ -1,0 +1,107 @@
+//! The exact bytes of every variant. Snapshots hold inits that speak these, so none may change.
+
+use std::fmt::Debug;
+
+use coppice_protocol::{Begin, Exec, Exit, Frame, Program, Reply, Request};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+#[track_caller]
+fn assert_wire<T>(body: T, encoded: &[u8])
+where
+    T: Serialize + DeserializeOwned + Debug + PartialEq,
+{
+    let frame = Frame {
+        epoch: 300,
+        call: 7,
+        body,
+    };
+    let wire = [
+        &[encoded.len() as u8 + 3],
+        &b"\0\0\0\xac\x02\x07"[..],
+        encoded,
+    ]
+    .concat();
+    assert_eq!(frame.encode(255).as_ref(), Ok(&wire));
+    assert_eq!(Frame::decode(&wire, 255), Ok(Some((frame, wire.len()))));
+}
+
+#[test]
+fn the_port_never_changes() {
+    assert_eq!(coppice_protocol::PORT, 3_231_259_872);
+}
+
+#[test]
+fn requests_keep_their_encoding() {
+    let begin = Begin {
+        seed: *b"0123456789abcdefghijklmnopqrstuv",
+        now_ns: 1 << 60,
+        hostname: "box".into(),
+        machine_id: *b"ABCDEFGHIJKLMNOP",
+    };
+    assert_wire(
+        Request::Begin(begin),
+        b"\x000123456789abcdefghijklmnopqrstuv\x80\x80\x80\x80\x80\x80\x80\x80\x10\x03boxABCDEFGHIJKLMNOP",
+    );
+    let argv = Exec {
+        program: Program::Argv(vec!["ls".into(), "-l".into()]),
+        env: vec![("K".into(), "v".into())],
+        cwd: Some("/w".into()),
+        user: Some("ada".into()),
+        stdin: true,
+        timeout_ms: Some(1000),
+        output_limit: 5,
+        now_ns: 6,
+    };
+    assert_wire(
+        Request::Exec(argv),
+        b"\x01\x00\x02\x02ls\x02-l\x01\x01K\x01v\x01\x02/w\x01\x03ada\x01\x01\xe8\x07\x05\x06",
+    );
+    let shell = Exec {
+        program: Program::Shell("id".into()),
+        env: Vec::new(),
+        cwd: None,
+        user: None,
+        stdin: false,
+        timeout_ms: None,
+        output_limit: 5,
+        now_ns: 6,
+    };
+    assert_wire(Request::Exec(shell), b"\x01\x01\x02id\0\0\0\0\0\x05\x06");
+    assert_wire(Request::Stdin(vec![0, 255]), b"\x02\x02\x00\xff");
+    assert_wire(Request::CloseStdin, b"\x03");
+    assert_wire(Request::Kill, b"\x04");
+    assert_wire(Request::Ping, b"\x05");
+}
+
+#[test]
+fn replies_keep_their_encoding() {
+    assert_wire(Reply::Hello { version: 1 }, b"\x00\x01");
+    assert_wire(Reply::Stdout(vec![0, 255]), b"\x01\x02\x00\xff");
+    assert_wire(Reply::Stderr(vec![128]), b"\x02\x01\x80");
+    let exit = Exit::default();
+    assert_wire(
+        Reply::Exit(Exit {
+            code: 124,
+            timed_out: true,
+            ..exit
+        }),
+        b"\x03\xf8\x01\x01\0\0",
+    );
+    assert_wire(
+        Reply::Exit(Exit {
+            out_of_memory: true,
+            ..exit
+        }),
+        b"\x03\0\0\x01\0",
+    );
+    assert_wire(
+        Reply::Exit(Exit {
+            truncated: true,
+            ..exit
+        }),
+        b"\x03\0\0\0\x01",
+    );
+    assert_wire(Reply::Failed("no".into()), b"\x04\x02no");
+    assert_wire(Reply::Pong { busy: true }, b"\x05\x01");
+}
