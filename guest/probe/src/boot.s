@@ -45,11 +45,16 @@ _start:
     push USER_DATA
     lea rax, [rip + user_stack - 8]
     push rax
-    push 0x3002                         # ports allowed, interrupts off
+    push 2                              # interrupts off
     push USER_CODE
     lea rax, [rip + {main}]
     push rax
     iretq                               # to main(boot_params, has_avx)
+
+# Ring 3 comes in by int3, the one software interrupt that PVM delivers. rsi: the gate.
+.globl breakpoint
+breakpoint:
+    jmp rsi
 
 # Interrupts are on here and nowhere else, so none is lost between looking for work and halting.
 # rdi: the local APIC's end-of-interrupt register.
@@ -152,7 +157,7 @@ gdt:
     .quad 0x00cf93000000ffff            # ring 0 data
     .quad 0x00cff3000000ffff            # USER_DATA
     .quad 0x00affb000000ffff            # USER_CODE
-    .quad 0x0000890000000067, 0         # TASK, less its address
+    .quad 0x0000890000000168, 0         # TASK, less its address
 gdt_pointer:
     .word gdt_pointer - gdt - 1
     .quad gdt
@@ -164,7 +169,9 @@ task_state:
     .long 0
     .quad kernel_stack
     .fill 90, 1, 0
-    .word 104                           # no I/O bitmap
+    .word 104
+    .fill 256, 1, 0                     # opens the ports below 0x800, since PVM ignores IOPL
+    .byte 0xff
 
 # The two stacks meet in one page, so that a request dirties fewer.
 .balign 4096

@@ -60,11 +60,8 @@ impl Probe {
     fn run(&mut self, words: &mut Words, call: &mut Call) -> Result {
         let pages = self.arena.pages();
         match words.0.next().unwrap_or_default() {
-            "state" => {
-                let sample = |digest, &page| mix(digest ^ self.arena.read(page, LAST_WORD));
-                let digest = self.samples.iter().fold(self.history, sample);
-                call.say(format_args!("{} {}", self.value, digest as u32));
-            }
+            "state" => call.say(format_args!("{} {}", self.value, self.digest())),
+            "?" => call.say(self.digest() % 1000),
             "dirty" => {
                 let places = self.scatter(words.number()?, words.number()?)?;
                 let replaced = self.change(places, words.number()?, call)?;
@@ -197,6 +194,11 @@ impl Probe {
             _ => return Err(Stop::UnknownCommand),
         }
         Ok(())
+    }
+
+    fn digest(&self) -> u32 {
+        let sample = |digest, &page| mix(digest ^ self.arena.read(page, LAST_WORD));
+        self.samples.iter().fold(self.history, sample) as u32
     }
 
     fn scatter(&self, count: u64, places: u64) -> Result<impl Iterator<Item = u64> + use<>> {

@@ -9,9 +9,7 @@ pub const MAPPED: u64 = MAPPED_GIB << 30;
 /// The one virtual page that [`remap`] moves.
 pub const WINDOW: u64 = MAPPED;
 
-const HALT: u64 = 0x20;
-const INVLPG: u64 = 0x21;
-const WRMSR: u64 = 0x22;
+const BREAKPOINT: u64 = 3;
 /// The interrupt that only ends a [`halt`].
 pub const WAKE: u64 = 0x30;
 /// The interrupt that also sets [`serial_rang`].
@@ -36,6 +34,7 @@ global_asm!(
 unsafe extern "C" {
     static idt: u8;
     static window_table: u8;
+    static breakpoint: u8;
     static gate_halt: u8;
     static gate_serial: u8;
     static gate_wake: u8;
@@ -79,12 +78,10 @@ pub fn port_write(port: u16, value: u8) {
     unsafe { asm!("out dx, al", in("dx") port, in("al") value, options(nostack)) };
 }
 
-/// Installs the gates and turns on the local APIC. Exceptions get no gate, so each is a crash.
+/// Installs the gates and turns on the local APIC. Faults get no gate, so each is a crash.
 pub fn init() {
     for (vector, gate) in [
-        (HALT, &raw const gate_halt),
-        (INVLPG, &raw const gate_invlpg),
-        (WRMSR, &raw const gate_wrmsr),
+        (BREAKPOINT, &raw const breakpoint),
         (WAKE, &raw const gate_wake),
         (SERIAL, &raw const gate_serial),
         (SPURIOUS, &raw const gate_wake),
@@ -111,7 +108,7 @@ pub fn route(irq: u32, vector: u64) {
 /// Waits for an interrupt, which may have come at any time since the last wait.
 pub fn halt() {
     // SAFETY: the gate runs on its own stack and keeps every register.
-    unsafe { asm!("int {}", const HALT, in("rdi") APIC_EOI, options(nostack)) };
+    unsafe { asm!("int3", in("rsi") &raw const gate_halt, in("rdi") APIC_EOI, options(nostack)) };
 }
 
 /// Whether the serial port has ended a [`halt`] since this was last asked.
@@ -124,9 +121,10 @@ pub fn set_alarm(deadline: u64) {
     const DEADLINE_MODE: u32 = 2 << 17;
     const DEADLINE_MSR: u32 = 0x6e0;
     set_register(APIC_TIMER, DEADLINE_MODE | WAKE as u32);
+    let gate = &raw const gate_wrmsr;
     let (low, high) = (deadline as u32, (deadline >> 32) as u32);
     // SAFETY: the gate keeps every register, and this MSR only arms the timer.
-    unsafe { asm!("int {}", const WRMSR, in("ecx") DEADLINE_MSR, in("eax") low, in("edx") high) };
+    unsafe { asm!("int3", in("rsi") gate, in("ecx") DEADLINE_MSR, in("eax") low, in("edx") high) };
 }
 
 pub fn tsc() -> u64 {
@@ -140,7 +138,7 @@ pub fn remap(address: u64) {
     // register.
     unsafe {
         store(&raw const window_table as u64, address & !0xfff | 0x67);
-        asm!("int {}", const INVLPG, in("rdi") WINDOW);
+        asm!("int3", in("rsi") &raw const gate_invlpg, in("rdi") WINDOW);
     }
 }
 

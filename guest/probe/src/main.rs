@@ -19,6 +19,7 @@
 //! | `dirty COUNT PLACES VALUE` | changes 4 words in each of COUNT pages, scattered by the seed PLACES | the sum of those pages' old last words |
 //! | `stride COUNT STEP VALUE` | the same, in the arena's pages 0, STEP, 2 STEP... | the same |
 //! | `state` | | the last change's VALUE (0 at boot); a digest of all changes and 3 pages of the last |
+//! | `?` | is `state` for the serial port, where each byte is an exit | the digest's last 3 digits |
 //! | `sum [COUNT PLACES]` | reads all of those pages, or of the arena | a checksum |
 //! | `peek ADDRESS` | reads a word of RAM | it |
 //! | `poke ADDRESS VALUE` | writes a word of RAM, outside of the second MiB | `ok` |

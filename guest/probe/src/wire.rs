@@ -191,7 +191,7 @@ mod tests {
                 (Reply::Failed(&text), real::Reply::Failed(text.clone())),
                 (Reply::Pong, real::Reply::Pong { busy: false }),
             ] {
-                let mut bytes = Vec::new();
+                let mut bytes = Vec::<u8>::new();
                 ours.encode(Tag { epoch, call }, &mut |piece| bytes.extend(piece));
                 assert_eq!(bytes, Frame { epoch, call, body }.encode(MAX_REPLY).unwrap());
             }
