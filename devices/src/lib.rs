@@ -1,1 +1,29 @@
-//! The devices of a Coppice machine.
+//! The devices of a Coppice machine: serial, power, VMGenID, and virtio block, vsock and rng.
+//!
+//! There is no KVM, thread or lock in here. A request is served, and its interrupt raised, within
+//! the call that announces it. So nothing is ever in flight: whoever holds the [`Devices`] while
+//! the vCPUs are stopped can save or restore them.
+//!
+//! Guest RAM is written only through `vm-memory`, so the [`WriteLog`] has every page that KVM's
+//! own log misses.
+
+#![forbid(unsafe_code)]
+
+mod bus;
+mod error;
+pub mod layout;
+mod random;
+mod serial;
+mod virtio;
+mod write_log;
+
+pub use bus::{Config, Devices, Power, State};
+pub use error::{Error, Fault};
+pub use virtio::block::{Disk, Drive};
+pub use write_log::WriteLog;
+
+/// Guest RAM, with a log of the pages that the host writes.
+pub type Ram = vm_memory::GuestMemoryMmap<WriteLog>;
+
+/// Raises an edge on the given GSI.
+pub type Interrupt = std::sync::Arc<dyn Fn(u32) + Send + Sync>;

@@ -1,0 +1,311 @@
+//! All the devices of one machine, and the routing of the guest's accesses to them.
+
+use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use vm_memory::{Bytes, GuestAddress};
+
+use crate::layout::{
+    GENERATION_ID_ADDRESS, GENERATION_ID_IRQ, MAX_VIRTIO, RESET_PORT, RESET_VALUE, SERIAL_PORT,
+    SLEEP_PORT, SLEEP_TYPE_OFF, VIRTIO_BASE, VIRTIO_FIRST_IRQ, VIRTIO_SIZE,
+};
+use crate::serial::{self, Serial};
+use crate::virtio::block::Block;
+use crate::virtio::mmio::{self, Transport};
+use crate::virtio::vsock::Vsock;
+use crate::virtio::{Device, Wake};
+use crate::{Disk, Drive, Error, Fault, Interrupt, Ram, random};
+
+const SERIAL_LAST_PORT: u16 = SERIAL_PORT + 7;
+const SLEEP_ENABLE: u8 = 1 << 5;
+/// The i8042's status. Its input buffer is empty, so a reboot does not wait for it. Its output
+/// buffer is always full, so a probe for a keyboard gives up instead of timing out.
+const I8042_STATUS: u8 = 0b01;
+
+/// Which devices a machine has.
+pub struct Config<D> {
+    /// The block devices, in the guest's order.
+    pub drives: Vec<Drive<D>>,
+    /// The guest's vsock address, if it has vsock.
+    pub vsock_cid: Option<u32>,
+    /// Whether it has an entropy device.
+    pub rng: bool,
+    /// Takes the serial port's output. It must never block.
+    pub console: Box<dyn Write + Send>,
+}
+
+/// The guest's request to stop the machine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Power {
+    /// It wants to reboot.
+    Reset,
+    /// It wants to power off.
+    Off,
+}
+
+/// All that the devices hold outside guest RAM and the disks.
+///
+/// Snapshots store it by field name, so no field within it is ever renamed or given a new meaning.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct State {
+    serial: serial::State,
+    virtio: Vec<mmio::State>,
+}
+
+/// The devices of one machine.
+pub struct Devices<D> {
+    ram: Ram,
+    interrupt: Interrupt,
+    serial: Serial,
+    virtio: Vec<Transport<D>>,
+    paused: bool,
+}
+
+impl<D: Disk> Devices<D> {
+    /// Makes the devices, paused. It opens no descriptor and writes no guest RAM.
+    pub fn new(config: Config<D>, ram: Ram, interrupt: Interrupt) -> Result<Self, Error> {
+        let vsock = config.vsock_cid.map(Vsock::new).transpose()?;
+        let drives = config.drives.into_iter().map(Block::new).map(Device::Block);
+        let virtio: Vec<_> = drives
+            .chain(vsock.map(|vsock| Device::Vsock(Box::new(vsock))))
+            .chain(config.rng.then_some(Device::Rng))
+            .zip(VIRTIO_FIRST_IRQ..)
+            .map(|(device, irq)| Transport::new(device, ram.clone(), interrupt.clone(), irq))
+            .collect();
+        if virtio.len() > MAX_VIRTIO {
+            return Err(Error::TooManyDevices(virtio.len()));
+        }
+        let serial = Serial::new(config.console, interrupt.clone());
+        Ok(Self {
+            ram,
+            interrupt,
+            serial,
+            virtio,
+            paused: true,
+        })
+    }
+
+    /// Reads an I/O port once for each byte of `data`. An unclaimed port reads as `0xff`.
+    pub fn port_read(&mut self, port: u16, data: &mut [u8]) {
+        data.fill_with(|| match port {
+            SERIAL_PORT..=SERIAL_LAST_PORT => self.serial.read((port - SERIAL_PORT) as u8),
+            SLEEP_PORT => 0,
+            RESET_PORT => I8042_STATUS,
+            _ => 0xff,
+        });
+    }
+
+    /// Writes each byte of `data` to an I/O port.
+    pub fn port_write(&mut self, port: u16, data: &[u8]) -> Option<Power> {
+        data.iter().find_map(|&byte| match port {
+            SERIAL_PORT..=SERIAL_LAST_PORT => {
+                self.serial.write((port - SERIAL_PORT) as u8, byte);
+                None
+            }
+            SLEEP_PORT if byte & SLEEP_ENABLE != 0 => {
+                ((byte >> 2) & 0b111 == SLEEP_TYPE_OFF).then_some(Power::Off)
+            }
+            RESET_PORT if byte == RESET_VALUE => Some(Power::Reset),
+            _ => None,
+        })
+    }
+
+    /// Reads a device's registers. An unclaimed address reads as zeros.
+    pub fn mmio_read(&mut self, address: u64, data: &mut [u8]) {
+        data.fill(0);
+        if let Some((transport, offset)) = self.virtio_at(address) {
+            transport.read(offset, data);
+        }
+    }
+
+    /// Writes a device's register, and serves the requests that this announces. While the devices
+    /// are paused, the requests wait for [`resume`](Self::resume).
+    ///
+    /// An error means that the guest has broken the device.
+    pub fn mmio_write(&mut self, address: u64, data: &[u8]) -> Result<(), Error> {
+        let paused = self.paused;
+        let (Some((transport, offset)), Ok(word)) = (self.virtio_at(address), data.try_into())
+        else {
+            return Ok(());
+        };
+        match transport.write(offset, u32::from_le_bytes(word))? {
+            Some(wake) if !paused => transport.serve(wake),
+            _ => Ok(()),
+        }
+    }
+
+    /// The drives' disks, in the order of the configuration.
+    pub fn disks(&mut self) -> impl Iterator<Item = &mut D> {
+        self.virtio
+            .iter_mut()
+            .filter_map(|transport| match &mut transport.device {
+                Device::Block(block) => Some(block.disk()),
+                _ => None,
+            })
+    }
+
+    /// Holds back requests and input, so that guest RAM and the interrupt lines stay as they are.
+    pub fn pause(&mut self) {
+        self.paused = true;
+    }
+
+    /// Serves all that was held back, including requests whose notification a restore has lost.
+    pub fn resume(&mut self) -> Result<(), Error> {
+        self.paused = false;
+        // One broken device does not keep the others waiting.
+        let served = self
+            .virtio
+            .iter_mut()
+            .map(|transport| transport.serve(Wake::Resumed));
+        served.fold(Ok(()), Result::and)
+    }
+
+    /// The devices' present state.
+    pub fn save(&self) -> State {
+        State {
+            serial: self.serial.save(),
+            virtio: self.virtio.iter().map(Transport::save).collect(),
+        }
+    }
+
+    /// Moves the devices to `state` and leaves them paused, or fails and changes nothing. It
+    /// touches no guest RAM and raises no interrupt.
+    ///
+    /// Users' vsock connections end: on the host now, and in the guest on resuming.
+    pub fn restore(&mut self, state: &State) -> Result<(), Error> {
+        let refused = |device: &str, fault| Error::Restore {
+            device: device.into(),
+            fault,
+        };
+        if state.virtio.len() != self.virtio.len() {
+            let fault = Fault::Invalid("the saved machine has a different number of them");
+            return Err(refused("the virtio devices", fault));
+        }
+        let checked = (self.virtio.iter().zip(&state.virtio))
+            .map(|(transport, state)| transport.check(state))
+            .collect::<Result<Vec<_>, _>>()?;
+        self.serial
+            .restore(&state.serial)
+            .map_err(|fault| refused("the serial port", fault))?;
+        for (transport, checked) in self.virtio.iter_mut().zip(checked) {
+            transport.restore(checked);
+        }
+        self.paused = true;
+        Ok(())
+    }
+
+    /// Gives the guest a new VM generation id and tells it so, even while paused.
+    pub fn new_generation(&mut self) -> Result<(), Error> {
+        let mut id = [0; 16];
+        random::fill(&mut id)
+            .and_then(|()| {
+                Ok(self
+                    .ram
+                    .write_slice(&id, GuestAddress(GENERATION_ID_ADDRESS))?)
+            })
+            .map_err(|fault| Error::Failed {
+                device: "VMGenID".into(),
+                fault,
+            })?;
+        (self.interrupt)(GENERATION_ID_IRQ);
+        Ok(())
+    }
+
+    /// Types on the console, and returns how many of the bytes it took.
+    pub fn console_input(&mut self, bytes: &[u8]) -> usize {
+        if self.paused {
+            0
+        } else {
+            self.serial.input(bytes)
+        }
+    }
+
+    /// How many bytes [`console_input`](Self::console_input) would take.
+    pub fn console_room(&self) -> usize {
+        if self.paused { 0 } else { self.serial.room() }
+    }
+
+    /// Whether the guest has the call channel open.
+    pub fn channel_open(&self) -> bool {
+        self.vsock().is_some_and(|vsock| vsock.channel.is_open())
+    }
+
+    /// Queues all of `bytes` on the call channel, and delivers as much as the guest has room for.
+    pub fn channel_send(&mut self, bytes: &[u8]) -> Result<(), Error> {
+        self.with_vsock(|vsock| vsock.channel.send(bytes))
+    }
+
+    /// How many bytes are queued for the guest. The caller is to keep this bounded.
+    pub fn channel_backlog(&self) -> usize {
+        self.vsock().map_or(0, |vsock| vsock.channel.backlog())
+    }
+
+    /// The unread bytes from the guest, 256 KiB at most. They outlast the channel's closing, until
+    /// it is opened again.
+    ///
+    /// More arrive only in [`mmio_write`](Self::mmio_write) and [`resume`](Self::resume).
+    pub fn channel_received(&self) -> &[u8] {
+        self.vsock().map_or(&[], |vsock| vsock.channel.received())
+    }
+
+    /// Drops up to `len` bytes from the front of the received ones, so the guest may send more.
+    pub fn channel_consume(&mut self, len: usize) -> Result<(), Error> {
+        self.with_vsock(|vsock| {
+            vsock.channel.consume(len);
+            Ok(())
+        })
+    }
+
+    /// Lets users reach the guest through `listener`, and the guest reach `<path>_<port>`.
+    ///
+    /// Call [`serve_vsock`](Self::serve_vsock) whenever the returned descriptor is readable.
+    pub fn attach_vsock(
+        &mut self,
+        listener: UnixListener,
+        path: PathBuf,
+    ) -> Result<OwnedFd, Error> {
+        let vsock = self.virtio.iter_mut().find_map(Transport::vsock_mut);
+        vsock
+            .ok_or(Error::NoVsock)?
+            .users
+            .attach(listener, path)
+            .map_err(Error::Sockets)
+    }
+
+    /// Serves users' vsock connections without blocking. The descriptor stays readable only if
+    /// another call would make progress.
+    pub fn serve_vsock(&mut self) -> Result<(), Error> {
+        self.with_vsock(|vsock| vsock.users.poll().map_err(Error::Sockets))
+    }
+
+    fn virtio_at(&mut self, address: u64) -> Option<(&mut Transport<D>, u32)> {
+        let offset = address.checked_sub(VIRTIO_BASE)?;
+        let transport = self.virtio.get_mut((offset / VIRTIO_SIZE) as usize)?;
+        Some((transport, (offset % VIRTIO_SIZE) as u32))
+    }
+
+    fn vsock(&self) -> Option<&Vsock> {
+        self.virtio.iter().find_map(Transport::vsock)
+    }
+
+    /// Changes the host's side of vsock, then tells the guest what follows from that.
+    fn with_vsock(
+        &mut self,
+        change: impl FnOnce(&mut Vsock) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        for transport in &mut self.virtio {
+            if let Some(vsock) = transport.vsock_mut() {
+                change(vsock)?;
+                return if self.paused {
+                    Ok(())
+                } else {
+                    transport.serve(Wake::Host)
+                };
+            }
+        }
+        Err(Error::NoVsock)
+    }
+}
