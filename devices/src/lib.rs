@@ -14,6 +14,8 @@ mod error;
 pub mod layout;
 mod random;
 mod serial;
+#[cfg(test)]
+mod tests;
 mod virtio;
 mod write_log;
 

@@ -1,0 +1,10 @@
+//! Tests that drive the devices as a guest does: through their registers, with rings in RAM.
+
+mod block;
+mod channel;
+mod driver;
+mod machine;
+mod malformed;
+mod platform;
+mod transport;
+mod users;
