@@ -1,0 +1,146 @@
+//! Forks of a running Linux guest.
+
+use std::collections::HashSet;
+use std::{fs, thread};
+
+use coppice_tests::{Vmm, json, scaled, scaled_ms, wait_until};
+
+use crate::support::{Guest, monitor, sandbox, sandbox_with};
+
+#[test]
+fn eight_forks_share_a_past_and_nothing_after_it() {
+    let vmm = monitor();
+    let parent = sandbox(&vmm);
+    parent.start_server();
+    parent.ask("len(data := bytearray([1]) * (8 * MIB))");
+    let children = parent.fork(8);
+    let family: Vec<_> = children.iter().chain([&parent]).collect();
+
+    for (index, member) in family.iter().enumerate() {
+        member.ask(&format!(
+            "data.__setitem__(slice(0, None, 4096), [{}] * 2048)",
+            index + 2
+        ));
+        member.run(&format!("echo {index} >/root/{index}; sync"));
+    }
+    let assert_own = |index: usize| {
+        let member = family[index];
+        assert_eq!(
+            member.ask("set(data[::4096]), set(data[1::4096])"),
+            format!("({{{}}}, {{1}})", index + 2)
+        );
+        assert_eq!(
+            member.run("dd iflag=direct status=none if=$(echo /root/*)"),
+            index.to_string()
+        );
+    };
+    (0..family.len()).for_each(assert_own);
+
+    let identity =
+        "hostname; cat /etc/machine-id; od -An -tx8 -N16 /dev/urandom; getent hosts $HOSTNAME >&2";
+    let identities: String = family
+        .iter()
+        .map(|member| member.run(identity) + "\n")
+        .collect();
+    assert_eq!(
+        identities.lines().collect::<HashSet<_>>().len(),
+        3 * family.len(),
+        "{identities}"
+    );
+
+    parent.delete();
+    children[..7].iter().for_each(|child| child.delete());
+    assert_own(7);
+    assert!(
+        children[7]
+            .atomic("rm /root/7; pkill -x python3; false")
+            .rolled_back
+    );
+    assert_own(7);
+    children[7].verify();
+}
+
+#[test]
+fn fifty_branches_with_servers_all_answer_in_turn_under_a_cap_of_four() {
+    let vmm = Vmm::linux().flag("--max-running", 4).start();
+    let parent = sandbox(&vmm);
+    parent.start_server();
+    let branches = parent.fork(50);
+    for (index, branch) in branches.iter().enumerate() {
+        branch.ask(&format!("(mine := {index})"));
+    }
+    for (index, branch) in branches.iter().enumerate() {
+        assert_eq!(branch.ask("mine"), index.to_string());
+        let running = vmm
+            .sandboxes()
+            .iter()
+            .filter(|sandbox| sandbox["state"] == "running")
+            .count();
+        assert!(running <= 4, "{running} are running");
+    }
+}
+
+/// The resident KiB of guests' RAM, and how many of them another mapping has too.
+fn guest_memory(vmm: &Vmm) -> (u64, u64) {
+    let (mut resident, mut shared, mut is_guest) = (0, 0, false);
+    for line in fs::read_to_string(format!("/proc/{}/smaps", vmm.pid()))
+        .unwrap()
+        .lines()
+    {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        match fields[..] {
+            ["Rss:", kib, _] if is_guest => resident += kib.parse::<u64>().unwrap(),
+            ["Shared_Clean:" | "Shared_Dirty:", kib, _] if is_guest => {
+                shared += kib.parse::<u64>().unwrap()
+            }
+            // A guest's RAM is private mappings of the golden snapshot and of the tree's memfds.
+            [range, access, ..] if !range.ends_with(':') => {
+                is_guest =
+                    access == "rw-p" && (line.contains("/golden/") || line.contains("/memfd:"));
+            }
+            _ => {}
+        }
+    }
+    (resident, shared)
+}
+
+#[test]
+fn twenty_idle_forks_share_nine_tenths_of_their_memory() {
+    let vmm = monitor();
+    let parent = sandbox(&vmm);
+    for fork in parent.fork(20) {
+        fork.exec(json!({"argv": ["true"]})).success();
+    }
+    parent.delete();
+    assert!(
+        vmm.sandboxes()
+            .iter()
+            .all(|sandbox| sandbox["state"] == "running")
+    );
+    let (resident, shared) = guest_memory(&vmm);
+    let percent = 100.0 * shared as f64 / resident as f64;
+    println!("20 idle forks: {shared} of {resident} resident KiB are shared ({percent:.1}%)");
+    assert!(percent >= 90.0);
+}
+
+#[test]
+fn a_sandbox_with_background_processes_suspends_when_idle_only_if_it_opted_in() {
+    let vmm = Vmm::linux()
+        .flag("--idle-suspend-ms", scaled_ms(200))
+        .start();
+    let busy = sandbox(&vmm);
+    busy.run("sleep 9999 &");
+    let willing = sandbox_with(&vmm, json!({"suspend_when_busy": true}));
+    willing.run("sleep 9999 &");
+    let plain = sandbox(&vmm);
+    plain.run("true");
+
+    wait_until("two to suspend", || {
+        plain.state() == "suspended" && willing.state() == "suspended"
+    });
+    thread::sleep(scaled(0.4));
+    assert_eq!(busy.state(), "running");
+    willing.run("pgrep -x sleep");
+    busy.run("pkill -x sleep");
+    wait_until("the last to suspend", || busy.state() == "suspended");
+}

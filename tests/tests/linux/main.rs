@@ -1,0 +1,20 @@
+//! End-to-end tests on a real Linux guest. They need KVM that can run one: see docs/lab.md.
+
+#![allow(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    reason = "all of this is tests"
+)]
+
+mod atomic;
+mod boot;
+mod calls;
+mod cpu;
+mod devices;
+mod entropy;
+mod files;
+mod forks;
+mod init;
+mod soak;
+mod storage;
+mod support;
