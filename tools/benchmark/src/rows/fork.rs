@@ -1,0 +1,91 @@
+//! Fork and wake: moving a spare VM to a snapshot.
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use super::{alternate, sample};
+use crate::bench::{Bench, settle, time};
+use crate::monitor::{Monitor, Sandbox};
+use crate::probe::{self, BRIEF_STATE, Change, MEMORY_MIB, MIB, Model, PROBE};
+use crate::report::{Measured, Sample};
+
+const CHANGE: Change = Change {
+    count: MIB,
+    places: 0,
+    value: 1,
+};
+
+/// A running sandbox that has made [`CHANGE`], its model and its state.
+fn parent(monitor: &Monitor) -> Result<(Sandbox<'_>, Model, String)> {
+    let (sandbox, mut model) = (monitor.create(PROBE)?, Model::filled(MEMORY_MIB));
+    model.apply(&sandbox, CHANGE)?;
+    let state = sandbox.run("state")?;
+    Ok((sandbox, model, state))
+}
+
+/// Times `work`, starting with a full pool and a quiet monitor.
+pub fn from_rest<T>(monitor: &Monitor, work: impl FnOnce() -> Result<T>) -> Result<(Sample, T)> {
+    monitor.await_spares()?;
+    let before = monitor.pages_moved()?;
+    settle();
+    let (micros, outcome) = time(work)?;
+    Ok((
+        sample((micros, monitor.pages_moved()?.saturating_sub(before))),
+        outcome,
+    ))
+}
+
+pub fn one(bench: &Bench) -> Result<Measured> {
+    forks(bench, 1, 100)
+}
+
+pub fn hundred(bench: &Bench) -> Result<Measured> {
+    forks(bench, 100, 5)
+}
+
+fn forks(bench: &Bench, count: usize, rounds: u64) -> Result<Measured> {
+    let (images, (reload, brief_state)) = (probe::images(bench)?, probe::reload(bench)?);
+    let monitor = images.serve()?;
+    let (parent, model, state) = parent(&monitor)?;
+    let rest = || (0..count.div_ceil(4)).for_each(|_| settle());
+    alternate(reload.baseline(), rounds, |_| {
+        // It has run since its last fork, so that snapshot will not do again.
+        parent.expect("state", &state)?;
+        let (ours, children) = from_rest(&monitor, || {
+            let children = parent.fork(&json!({"count": count}))?;
+            children
+                .iter()
+                .try_for_each(|child| child.expect("state", &state))?;
+            if count > 1 {
+                monitor.await_spares()?;
+            }
+            Ok(children)
+        })?;
+        for child in children {
+            model.check(&child, CHANGE)?;
+            child.delete()?;
+        }
+        rest();
+        let loads = (0..count).map(|_| reload.load(BRIEF_STATE, &brief_state));
+        let (theirs, loaded) = time(|| loads.collect::<Result<Vec<_>>>())?;
+        drop(loaded);
+        rest();
+        Ok((ours, theirs))
+    })
+}
+
+pub fn wake(bench: &Bench) -> Result<Measured> {
+    let (images, (reload, brief_state)) = (probe::images(bench)?, probe::reload(bench)?);
+    let monitor = images.serve()?;
+    let (sandbox, model, state) = parent(&monitor)?;
+    alternate(reload.baseline(), 100, |_| {
+        sandbox.post("suspend", &json!({}))?;
+        ensure!(
+            sandbox.state()? == "suspended",
+            "the sandbox did not suspend"
+        );
+        let (ours, ()) = from_rest(&monitor, || sandbox.expect("state", &state))?;
+        model.check(&sandbox, CHANGE)?;
+        Ok((ours, reload.time(BRIEF_STATE, &brief_state)?))
+    })
+}

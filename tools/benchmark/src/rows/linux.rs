@@ -1,0 +1,126 @@
+//! Python calls in the default image.
+//!
+//! Our init cannot outlive the reset of its vsock connection, so the baseline's guest has the same
+//! kernel, disk and warm-up under a bare shell. That spares it our cgroup, reseeding and clock.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use coppice_client::folders;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::fork::from_rest;
+use super::{alternate, sample};
+use crate::bench::{Bench, read, time};
+use crate::monitor::{Images, Sandbox, count, expect, string};
+use crate::reload::Reload;
+use crate::report::Measured;
+
+const ROUNDS: u64 = 10;
+const LINUX: &str = "linux";
+const PROMPT: &str = "%%";
+/// Prints 42 and fails, but only where it has not run before.
+const CALL: [&str; 3] = [
+    "python3",
+    "-c",
+    "open('/tmp/x','x').write('x'*2**20);print(6*7);exit(1)",
+];
+/// The same in the baseline's shell, and what it answers.
+const SHELL_CALL: (&str, &str) = ("c", "42\r\n1");
+
+#[derive(Serialize, Deserialize)]
+struct Image {
+    kernel: PathBuf,
+    initrd: Option<PathBuf>,
+    rootfs: PathBuf,
+    boot_args: Option<String>,
+    vcpus: u32,
+    memory_mib: u64,
+    warm: Vec<Vec<String>>,
+}
+
+fn prepare(bench: &Bench) -> Result<(Images<'_>, Reload<'_>)> {
+    let path = folders::home()?.join("images/default.json");
+    let image: Image = serde_json::from_str(&read(&path)?)
+        .with_context(|| format!("{} is not as tools/setup writes it", path.display()))?;
+    let boot_args = format!("console=ttyS0 loglevel=1 reboot=k panic=1 init=/bin/sh PS1={PROMPT}");
+    let drive = json!({
+        "drive_id": "root", "path_on_host": image.rootfs, "is_root_device": true, "is_read_only": true,
+    });
+    let machine = [
+        (
+            "/machine-config",
+            json!({"vcpu_count": image.vcpus, "mem_size_mib": image.memory_mib}),
+        ),
+        (
+            "/boot-source",
+            json!({"kernel_image_path": image.kernel, "boot_args": boot_args}),
+        ),
+        ("/drives/root", drive),
+        ("/entropy", json!({})),
+    ];
+    let (reload, ()) = Reload::new(bench, &machine, PROMPT, |console| {
+        console.ask("export PATH=/usr/bin:/usr/sbin HOME=/root; stty -echo")?;
+        let mut steps = vec!["mount -t proc proc /proc && mount -t tmpfs tmp /tmp".to_owned()];
+        steps.extend(image.warm.iter().map(|argv| quote(argv) + " >/dev/null"));
+        steps.push(format!("c() {{ {}; echo $?; }}", quote(&CALL)));
+        for step in steps {
+            expect(&step, &console.ask(&format!("{step}; echo $?"))?, "0")?;
+        }
+        Ok(())
+    })?;
+    Ok((
+        Images::new(bench, &[(LINUX, serde_json::to_value(&image)?)])?,
+        reload,
+    ))
+}
+
+fn quote(argv: &[impl AsRef<str>]) -> String {
+    let word = |word: &str| format!("'{}'", word.replace('\'', r"'\''"));
+    argv.iter()
+        .map(|each| word(each.as_ref()))
+        .collect::<Vec<_>>()
+        .join(" ")
+}
+
+/// Returns the pages moved.
+fn call(sandbox: &Sandbox, atomic: bool) -> Result<u64> {
+    let reply = sandbox.post("exec", &json!({"argv": CALL, "atomic": atomic}))?;
+    let is_right = string(&reply["stdout"])? == "42\n" && reply["exit_code"] == 1;
+    ensure!(
+        is_right && reply["rolled_back"] == atomic,
+        "the call answered {reply}"
+    );
+    if atomic {
+        count(&reply["pages"])
+    } else {
+        Ok(0)
+    }
+}
+
+pub fn atomic(bench: &Bench) -> Result<Measured> {
+    let (images, reload) = prepare(bench)?;
+    let monitor = images.serve()?;
+    let sandbox = monitor.create(LINUX)?;
+    alternate(reload.baseline(), ROUNDS, |_| {
+        // The timed call then waits for all that the guest does after a rollback.
+        call(&sandbox, true)?;
+        let ours = sample(time(|| call(&sandbox, true))?);
+        Ok((ours, reload.time(SHELL_CALL.0, SHELL_CALL.1)?))
+    })
+}
+
+pub fn fork(bench: &Bench) -> Result<Measured> {
+    let (images, reload) = prepare(bench)?;
+    let monitor = images.serve()?;
+    let parent = monitor.create(LINUX)?;
+    alternate(reload.baseline(), ROUNDS, |_| {
+        let (ours, children) = from_rest(&monitor, || {
+            let children = parent.fork(&json!({"count": 1}))?;
+            call(&children[0], false).map(|_| children)
+        })?;
+        children.into_iter().try_for_each(Sandbox::delete)?;
+        Ok((ours, reload.time(SHELL_CALL.0, SHELL_CALL.1)?))
+    })
+}

@@ -1,0 +1,114 @@
+//! The rows, and the loop that they share.
+
+mod footprint;
+mod fork;
+mod linux;
+mod rollback;
+
+use anyhow::{Context, Result};
+
+use crate::bench::Bench;
+use crate::report::{Baseline, Measured, Sample};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Guest {
+    Probe,
+    Linux,
+}
+
+pub struct Spec {
+    pub name: &'static str,
+    pub measures: &'static str,
+    /// The most that the ratio may be.
+    pub target: f64,
+    pub unit: &'static str,
+    pub guest: Guest,
+    pub measure: fn(&Bench) -> Result<Measured>,
+}
+
+const fn row(
+    name: &'static str,
+    target: f64,
+    measure: fn(&Bench) -> Result<Measured>,
+    measures: &'static str,
+) -> Spec {
+    Spec {
+        name,
+        measures,
+        target,
+        unit: "us",
+        guest: Guest::Probe,
+        measure,
+    }
+}
+
+impl Spec {
+    const fn in_bytes(self) -> Self {
+        Self {
+            unit: "bytes",
+            ..self
+        }
+    }
+
+    const fn on_linux(self) -> Self {
+        Self {
+            guest: Guest::Linux,
+            ..self
+        }
+    }
+}
+
+#[rustfmt::skip]
+pub static ROWS: &[Spec] = &[
+    row("rollback_10m", 1.25, rollback::ten_mib,
+        "rollback of 10 MiB, scattered anew each round"),
+    row("rollback_1m", 0.04, rollback::one_mib,
+        "rollback of 1 MiB, scattered anew each round"),
+    row("checkpoint_10m", 1.5, rollback::checkpoint,
+        "checkpoint of 10 MiB, with older snapshots deleted between rounds"),
+    row("cycle_10m", 1.5, rollback::cycle,
+        "rollback, then dirtying the same 10 MiB, less that work in an untracked guest"),
+    row("cycle_moving", 0.3, rollback::moving_cycle,
+        "rollback, then dirtying another 10 MiB; the baseline does that work too"),
+    row("rollback_big_ram", 1.5, rollback::big_ram,
+        "rollback_1m with 8 GiB, all touched"),
+    row("rollback_deep", 1.2, rollback::deep,
+        "rollback_1m under 1,000 snapshots of 16 pages each"),
+    row("fork_1", 0.1, fork::one,
+        "fork of a running sandbox that dirtied 1 MiB once, before its first fork"),
+    row("fork_100", 0.15, fork::hundred,
+        "100 such forks, their answers and refilling the pool, against 100 reloads"),
+    row("fork_memory", 0.02, footprint::forks,
+        "a monitor with 100 running forks of a snapshot of 200 MiB; each has read 1 MiB of it").in_bytes(),
+    row("idle_memory", 0.03, footprint::idle,
+        "each of 50,000 suspended sandboxes, all different, less its own pages").in_bytes(),
+    row("wake", 0.1, fork::wake,
+        "a call to a suspended sandbox that is 1 MiB from its golden image"),
+    row("linux_atomic", 0.3, linux::atomic,
+        "a failing atomic Python call right after another; the baseline makes the call too").on_linux(),
+    row("linux_fork", 0.5, linux::fork,
+        "fork, to a Python call's result; the baseline makes the call too").on_linux(),
+];
+
+/// Rounds that are run and not counted, so that neither side pays for a cold start.
+const WARM_UP: u64 = 3;
+
+/// Runs `round`, which measures the row and then its baseline, `count` times.
+fn alternate(
+    baseline: Baseline,
+    count: u64,
+    mut round: impl FnMut(u64) -> Result<(Sample, f64)>,
+) -> Result<Measured> {
+    let rounds = (0..WARM_UP + count).map(|n| round(n).with_context(|| format!("round {n}")));
+    let rounds = rounds
+        .collect::<Result<Vec<_>>>()?
+        .split_off(WARM_UP as usize);
+    Ok(Measured { baseline, rounds })
+}
+
+fn sample((value, pages): (f64, u64)) -> Sample {
+    Sample {
+        value,
+        pages: Some(pages),
+    }
+}
