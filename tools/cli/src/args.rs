@@ -1,0 +1,220 @@
+//! The command line. These doc comments are the help text.
+
+use std::collections::BTreeMap;
+
+use clap::{Args, Parser, Subcommand};
+use serde_json::{Value, json};
+
+use crate::values;
+
+/// Sandboxes for tool calls, with checkpoints, rollbacks and forks.
+///
+/// A sandbox or a snapshot is named by its id or its name. State lives under $COPPICE_HOME.
+/// If $COPPICE_SOCKET is set, it names the monitor to use, and none is ever started.
+#[derive(Parser)]
+#[command(name = "coppice", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Say what this host lacks, and how to get it
+    Doctor,
+    /// Run a command in a throwaway sandbox, and exit with its status
+    Run {
+        #[command(flatten)]
+        source: Source,
+        #[command(flatten)]
+        call: Call,
+    },
+    /// Create a sandbox and print its id, starting the monitor if none runs
+    Up {
+        #[command(flatten)]
+        source: Source,
+        #[command(flatten)]
+        identity: Identity,
+    },
+    /// Run a command in a sandbox, and exit with its status
+    Exec {
+        /// The sandbox to run it in
+        sandbox: String,
+        /// Roll the sandbox back if the command fails
+        #[arg(long)]
+        atomic: bool,
+        #[command(flatten)]
+        call: Call,
+    },
+    /// Save a sandbox's memory and disk as a snapshot, and print its id
+    Checkpoint {
+        /// The sandbox to save
+        sandbox: String,
+        #[command(flatten)]
+        identity: Identity,
+    },
+    /// Move a sandbox to a snapshot, in place
+    Rollback {
+        /// The sandbox to move
+        sandbox: String,
+        /// Where to [default: the snapshot that it stands on]
+        snapshot: Option<String>,
+    },
+    /// Copy a sandbox as it is now, and print each copy's id
+    Fork {
+        /// The sandbox to copy
+        sandbox: String,
+        /// How many copies
+        #[arg(short = 'n', long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+        count: u32,
+        /// Leave the copies suspended until their first call
+        #[arg(long)]
+        suspended: bool,
+        #[command(flatten)]
+        identity: Identity,
+    },
+    /// Take a sandbox's VM away until its next call
+    Suspend {
+        /// The sandbox to suspend
+        sandbox: String,
+    },
+    /// Draw the snapshots, and the sandboxes that stand on them
+    Tree,
+    /// List the sandboxes
+    Ls,
+    /// Remove sandboxes or snapshots
+    Rm {
+        /// What to remove. A sandbox's named snapshots outlive it
+        #[arg(required = true, value_name = "SANDBOX|SNAPSHOT")]
+        targets: Vec<String>,
+    },
+    /// List the files that differ between two snapshots
+    Diff {
+        /// The snapshot to compare from
+        from: String,
+        /// The snapshot to compare to
+        to: String,
+    },
+    /// Check that every change to a sandbox's memory and disk was tracked
+    Verify {
+        /// The sandbox to check
+        sandbox: String,
+    },
+    /// Stop the monitor, which discards every sandbox and snapshot
+    Down,
+}
+
+/// What a new sandbox is made from.
+#[derive(Args)]
+pub struct Source {
+    /// The image to start from [default: default]
+    #[arg(long)]
+    pub image: Option<String>,
+    /// The snapshot to start from
+    #[arg(long, value_name = "SNAPSHOT", conflicts_with_all = ["image", "cpus", "memory"])]
+    pub from: Option<String>,
+    /// How many vCPUs [default: the image's]
+    #[arg(long, value_name = "N")]
+    cpus: Option<u32>,
+    /// How much RAM, such as 512M or 2G [default: the image's]
+    #[arg(long, value_name = "SIZE", value_parser = values::mebibytes)]
+    memory: Option<u64>,
+}
+
+impl Source {
+    /// The image, unless the source is a snapshot.
+    pub fn image(&self) -> Option<&str> {
+        self.from
+            .is_none()
+            .then(|| self.image.as_deref().unwrap_or("default"))
+    }
+
+    pub fn add_to(&self, body: &mut Value) {
+        body["image"] = json!(self.image);
+        body["snapshot"] = json!(self.from);
+        body["vcpus"] = json!(self.cpus);
+        body["memory_mib"] = json!(self.memory);
+    }
+}
+
+/// What a new sandbox or snapshot is called, and how long it lives.
+#[derive(Args)]
+pub struct Identity {
+    /// A name to use in place of the id
+    #[arg(long)]
+    name: Option<String>,
+    /// Attach a label (repeatable)
+    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = values::pair)]
+    labels: Vec<(String, String)>,
+    /// Remove it after this long, such as 90s, 15m or 2h
+    #[arg(long, value_name = "DURATION", value_parser = values::milliseconds)]
+    ttl: Option<u64>,
+}
+
+impl Identity {
+    pub fn body(&self) -> Value {
+        json!({"name": self.name, "labels": object(&self.labels), "ttl_ms": self.ttl})
+    }
+}
+
+/// A command, and how to run it.
+#[derive(Args)]
+pub struct Call {
+    /// Kill the command and all that it started after this long
+    #[arg(long, value_name = "SECONDS", value_parser = values::milliseconds)]
+    timeout: Option<u64>,
+    /// Read stdin to its end, and pass it to the command
+    #[arg(short = 'i', long)]
+    pub stdin: bool,
+    /// Set an environment variable (repeatable)
+    #[arg(short, long, value_name = "KEY=VALUE", value_parser = values::pair)]
+    env: Vec<(String, String)>,
+    /// The working directory [default: the user's home]
+    #[arg(long, value_name = "DIR")]
+    cwd: Option<String>,
+    /// A name or a uid, with an optional :GROUP [default: root]
+    #[arg(long)]
+    user: Option<String>,
+    /// The program and its arguments. No shell reads them
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    argv: Vec<String>,
+}
+
+impl Call {
+    pub fn body(&self) -> Value {
+        json!({
+            "argv": self.argv,
+            "env": object(&self.env),
+            "cwd": self.cwd,
+            "user": self.user,
+            "timeout_ms": self.timeout,
+        })
+    }
+}
+
+fn object(pairs: &[(String, String)]) -> BTreeMap<&String, &String> {
+    pairs.iter().map(|(key, value)| (key, value)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn flags_after_the_separator_belong_to_the_command() {
+        let words = "coppice exec box --atomic -e A=b=c -- ls --json -i -- x".split(' ');
+        let cli = Cli::try_parse_from(words).unwrap();
+        let Command::Exec { atomic, call, .. } = cli.command else {
+            panic!("not exec")
+        };
+        assert!(atomic && !cli.json && !call.stdin);
+        assert_eq!(
+            call.body()["argv"],
+            json!(["ls", "--json", "-i", "--", "x"])
+        );
+        assert_eq!(call.body()["env"], json!({"A": "b=c"}));
+    }
+}

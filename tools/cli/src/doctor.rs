@@ -1,0 +1,160 @@
+//! `doctor`: what this host lacks, and how to get it. It changes nothing.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use coppice_client::folders;
+use rustix::fs::Access;
+use serde_json::{Value, json};
+
+use crate::checkout::Checkout;
+use crate::monitor;
+use crate::output::{Output, escape, table};
+
+enum Finding {
+    Ok(String),
+    /// Coppice works, but the user should know.
+    Note(String),
+    /// What is wrong, and the remedy.
+    Missing(String),
+}
+
+impl From<Result<String>> for Finding {
+    fn from(result: Result<String>) -> Self {
+        result.map_or_else(|error| Self::Missing(format!("{error:#}")), Self::Ok)
+    }
+}
+
+pub fn run(out: Output) -> Result<ExitCode> {
+    let (home, checkout) = (folders::home()?, Checkout::find()?);
+    let mut findings = Vec::new();
+    // A monitor that the user named has its own host, folders and images.
+    if monitor::named_socket().is_none() {
+        findings.extend(virtualisation(&checkout)?);
+        findings.extend([
+            ("home", writable(&home, "COPPICE_HOME").into()),
+            (
+                "cache",
+                writable(&folders::cache()?, "COPPICE_CACHE").into(),
+            ),
+            ("build", built(&checkout.monitor).into()),
+            ("image", image(&home.join("images/default.json")).into()),
+        ]);
+    }
+    findings.push(("monitor", running(&home).into()));
+
+    let healthy = !findings
+        .iter()
+        .any(|(_, finding)| matches!(finding, Finding::Missing(_)));
+    let (mut checks, mut rows) = (Vec::new(), Vec::new());
+    for (name, finding) in findings {
+        let (status, detail) = match finding {
+            Finding::Ok(detail) => ("ok", detail),
+            Finding::Note(detail) => ("note", detail),
+            Finding::Missing(detail) => ("missing", detail),
+        };
+        rows.push([status.into(), name.into(), escape(detail.as_bytes())]);
+        checks.push(json!({"name": name, "status": status, "detail": detail}));
+    }
+    out.result(&json!({"ok": healthy, "checks": checks}), table(&rows))?;
+    Ok(if healthy {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
+}
+
+fn virtualisation(checkout: &Checkout) -> Result<Vec<(&'static str, Finding)>> {
+    if !checkout.lab_needed()? {
+        return Ok(vec![("kvm", hardware_kvm().into())]);
+    }
+    let kvm = hardware_kvm().map_or_else(|lack| Finding::Note(format!("{lack:#}")), Finding::Ok);
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let has_qemu =
+        std::env::split_paths(&path).any(|folder| folder.join("qemu-system-x86_64").is_file());
+    let lab = if has_qemu {
+        Finding::Note(
+            "sandboxes run in the lab, an emulated host, far slower than on hardware".into(),
+        )
+    } else {
+        Finding::Missing(
+            "the lab stands in for hardware KVM, and needs QEMU: run tools/setup".into(),
+        )
+    };
+    Ok(vec![("kvm", kvm), ("lab", lab)])
+}
+
+fn hardware_kvm() -> Result<String> {
+    let cpu = fs::read_to_string("/proc/cpuinfo").context("cannot read /proc/cpuinfo")?;
+    ensure!(
+        cpu.split_whitespace()
+            .any(|flag| flag == "vmx" || flag == "svm"),
+        "the CPU shows neither VT-x nor AMD-V: turn it on in the firmware, or, in a virtual \
+         machine, turn on nested virtualisation"
+    );
+    File::options().read(true).write(true).open("/dev/kvm").map_err(|error| {
+        let remedy = match error.kind() {
+            ErrorKind::PermissionDenied => "run `sudo usermod -aG kvm $USER`, and log in again",
+            _ => "load kvm_intel or kvm_amd with modprobe, or give the container --device /dev/kvm",
+        };
+        anyhow::anyhow!("cannot open /dev/kvm ({error}): {remedy}")
+    })?;
+    Ok("/dev/kvm has hardware virtualisation".into())
+}
+
+fn writable(folder: &Path, variable: &str) -> Result<String> {
+    let existing = folder
+        .ancestors()
+        .find(|path| path.exists())
+        .unwrap_or(folder);
+    ensure!(
+        existing.is_dir() && rustix::fs::access(existing, Access::WRITE_OK).is_ok(),
+        "{} is not a folder that you can write to: set {variable} to one",
+        existing.display()
+    );
+    Ok(folder.display().to_string())
+}
+
+fn built(program: &Path) -> Result<String> {
+    ensure!(
+        program.is_file(),
+        "{} is not built: run tools/setup",
+        program.display()
+    );
+    Ok(program.display().to_string())
+}
+
+fn image(path: &Path) -> Result<String> {
+    let check = || {
+        let text = fs::read_to_string(path)?;
+        let image: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+        ensure!(image["kernel"].is_string(), "it names no kernel");
+        for file in ["kernel", "initrd", "rootfs"]
+            .iter()
+            .filter_map(|part| image[part].as_str())
+        {
+            ensure!(
+                path.with_file_name("").join(file).exists(),
+                "{file} is gone"
+            );
+        }
+        Ok(path.display().to_string())
+    };
+    check().map_err(|cause| anyhow::anyhow!("{}: {cause:#}: run tools/setup", path.display()))
+}
+
+fn running(home: &Path) -> Result<String> {
+    let Some(mut client) = monitor::find()? else {
+        return Ok("not running: `coppice up` starts it".into());
+    };
+    client.get("/version")?;
+    let emulated = monitor::named_socket().is_none() && monitor::in_lab(home);
+    Ok(format!(
+        "answers at {}{}",
+        client.socket().display(),
+        if emulated { " (emulated)" } else { "" }
+    ))
+}

@@ -1,0 +1,259 @@
+//! Finds, starts and stops the monitor.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use coppice_client::{Client, Error, folders};
+use serde_json::json;
+
+use crate::checkout::{self, Checkout};
+use crate::output::{Output, notice, with_progress};
+
+const SOCKET: &str = "api.sock";
+const LAB_SOCKET: &str = "/run/coppice-api.sock";
+const LAB_TIME_SCALE: &str = "10";
+/// How long a monitor may take to start or stop, even on an emulated and busy host.
+const PATIENCE: Duration = Duration::from_secs(120);
+const POLL: Duration = Duration::from_millis(10);
+
+/// The monitor that the user named, which is not ours to start.
+pub fn named_socket() -> Option<PathBuf> {
+    folders::from_env("COPPICE_SOCKET")
+}
+
+/// Connects to the monitor, if the home folder has one. One that the user named must answer.
+pub fn find() -> Result<Option<Client>> {
+    match named_socket() {
+        Some(socket) => Ok(Some(Client::connect(socket).context("COPPICE_SOCKET")?)),
+        None => greet(&folders::home()?.join(SOCKET)),
+    }
+}
+
+/// Connects to a monitor that must already run.
+pub fn connect() -> Result<Client> {
+    find()?.context("no monitor is running, so there are no sandboxes: make one with `coppice up`")
+}
+
+/// Connects to a monitor that can use `image`, after any set-up and start that this takes.
+pub fn connect_or_start(image: &str) -> Result<Client> {
+    if named_socket().is_some() {
+        return connect();
+    }
+    let (home, checkout) = (folders::home()?, Checkout::find()?);
+    let _lock = lock(&home)?;
+    if image == "default" && !home.join("images/default.json").exists() {
+        notice("the default image is not built yet: running tools/setup, which takes minutes");
+        checkout::run(&mut checkout.tool("setup")?)?;
+    }
+    let Some(client) = greet(&home.join(SOCKET))? else {
+        return start(&home, &checkout);
+    };
+    if in_lab(&home) {
+        notice("the monitor runs in the lab: this is emulated, and far slower than on hardware");
+    }
+    Ok(client)
+}
+
+/// Stops the monitor, and the lab if that is where it ran.
+pub fn down(out: Output) -> Result<()> {
+    let home = named_socket().is_none().then(folders::home).transpose()?;
+    let home = home.filter(|home| home.is_dir());
+    let _lock = home.as_deref().map(lock).transpose()?;
+    let client = find()?;
+    let running = client.is_some();
+    let stopped = client.map_or(Ok(()), shut_down);
+    if let Some(home) = home.filter(|home| in_lab(home)) {
+        checkout::run(Checkout::find()?.tool("lab")?.arg("down"))?;
+        remove_stale(&home.join(SOCKET))?;
+    } else {
+        stopped?;
+    }
+    if !running {
+        notice("no monitor was running");
+    }
+    out.quiet_result(&json!({"stopped": running}))
+}
+
+fn shut_down(mut client: Client) -> Result<()> {
+    client.set_timeout(Some(PATIENCE))?;
+    client.post("/v1/shutdown", &json!({}))?;
+    let start = Instant::now();
+    while greet(client.socket())?.is_some() {
+        ensure!(
+            start.elapsed() < PATIENCE,
+            "the monitor agreed to stop, but still answers"
+        );
+        thread::sleep(POLL);
+    }
+    Ok(())
+}
+
+/// Connects and asks a question, since the lab's forwarder accepts even with no monitor behind it.
+fn greet(socket: &Path) -> Result<Option<Client>> {
+    use ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotFound, UnexpectedEof};
+    let greeted = Client::connect(socket).and_then(|mut client| {
+        client.set_timeout(Some(PATIENCE))?;
+        client.get("/version")?;
+        client.set_timeout(None)?;
+        Ok(client)
+    });
+    match greeted {
+        Err(Error::Connect { cause, .. } | Error::Transport { cause, .. })
+            if [
+                NotFound,
+                ConnectionRefused,
+                ConnectionReset,
+                BrokenPipe,
+                UnexpectedEof,
+            ]
+            .contains(&cause.kind()) =>
+        {
+            Ok(None)
+        }
+        greeted => Ok(Some(greeted?)),
+    }
+}
+
+/// The lab forwards a socket by putting a link in its place.
+pub fn in_lab(home: &Path) -> bool {
+    fs::read_link(home.join(SOCKET)).is_ok_and(|to| to.parent().is_some_and(|f| f.ends_with("lab")))
+}
+
+/// Keeps other commands from starting or stopping this home's monitor until the file is dropped.
+fn lock(home: &Path) -> Result<File> {
+    let path = home.join("vmm.lock");
+    let acquire = || {
+        // Whoever reaches the socket controls every sandbox.
+        DirBuilder::new().recursive(true).mode(0o700).create(home)?;
+        let file = File::create(&path)?;
+        with_progress(
+            "waiting for another command to start or stop the monitor",
+            || file.lock(),
+        )?;
+        io::Result::Ok(file)
+    };
+    acquire().with_context(|| format!("cannot lock {}", path.display()))
+}
+
+fn start(home: &Path, checkout: &Checkout) -> Result<Client> {
+    let (socket, log_path) = (home.join(SOCKET), home.join("vmm.log"));
+    let program = checkout.monitor.display();
+    ensure!(
+        checkout.monitor.is_file(),
+        "{program} is missing: run tools/setup"
+    );
+    remove_stale(&socket)?;
+    let mut command = if checkout.lab_needed()? {
+        lab_command(checkout, &socket)?
+    } else {
+        // A relative name fits in a socket's address, however long the home's path is.
+        let mut command = Command::new(&checkout.monitor);
+        command.args(["--api-sock", SOCKET]);
+        command
+    };
+    // The last monitor's log may be the only record of why it is gone. There may be none.
+    let _ = fs::rename(&log_path, home.join("vmm.log.old"));
+    let log =
+        File::create(&log_path).with_context(|| format!("cannot write {}", log_path.display()))?;
+    command
+        .current_dir(home)
+        .env("COPPICE_HOME", home)
+        .env("COPPICE_CACHE", folders::cache()?);
+    command
+        .stdin(Stdio::null())
+        .stdout(log.try_clone()?)
+        .stderr(log);
+    let mut child = detach(&mut command)
+        .spawn()
+        .with_context(|| format!("cannot run {program}"))?;
+
+    let start = Instant::now();
+    let problem = loop {
+        if let Some(client) = greet(&socket)? {
+            return Ok(client);
+        } else if let Some(status) = child.try_wait()? {
+            break format!("ended at once ({status})");
+        } else if start.elapsed() > PATIENCE {
+            child.kill()?;
+            break "did not answer".into();
+        }
+        thread::sleep(POLL.max(start.elapsed() / 10));
+    };
+    let log = tail(&log_path).unwrap_or_default();
+    bail!(
+        "the monitor {problem}: try `coppice doctor`. {} ends:\n{log}",
+        log_path.display()
+    )
+}
+
+/// Readies the lab, which says that it is emulated, and returns what runs the monitor there.
+fn lab_command(checkout: &Checkout, socket: &Path) -> Result<Command> {
+    checkout::run(checkout.tool("lab")?.arg("up"))?;
+    checkout::run(
+        checkout
+            .tool("lab")?
+            .arg("forward")
+            .arg(socket)
+            .arg(LAB_SOCKET),
+    )?;
+    let mut command = checkout.tool("lab")?;
+    command.args([
+        "run",
+        "--",
+        "sh",
+        "-c",
+        r#"rm -f -- "$1" && exec "$0" --api-sock "$1""#,
+    ]);
+    command.arg(&checkout.monitor).arg(LAB_SOCKET);
+    if folders::from_env("COPPICE_TIME_SCALE").is_none() {
+        command.env("COPPICE_TIME_SCALE", LAB_TIME_SCALE);
+    }
+    Ok(command)
+}
+
+/// Gives the command its own session and none of our descriptors, so that it outlives the
+/// terminal and holds no caller's pipe open.
+fn detach(command: &mut Command) -> &mut Command {
+    // SAFETY: between fork and exec the closure only makes two system calls, neither of which
+    // touches memory. `close_range` closes nothing here: it marks descriptors close-on-exec, and
+    // on a kernel before 5.11 it fails harmlessly.
+    unsafe {
+        command.pre_exec(|| {
+            libc::syscall(
+                libc::SYS_close_range,
+                3,
+                u32::MAX,
+                libc::CLOSE_RANGE_CLOEXEC,
+            );
+            rustix::process::setsid()?;
+            Ok(())
+        })
+    }
+}
+
+/// Removes a socket, or the lab's link to one, on which nothing answers.
+fn remove_stale(socket: &Path) -> Result<()> {
+    let Ok(found) = socket.symlink_metadata() else {
+        return Ok(());
+    };
+    let path = socket.display();
+    ensure!(
+        found.file_type().is_socket() || found.is_symlink(),
+        "{path} is not a socket: move it"
+    );
+    fs::remove_file(socket).with_context(|| format!("cannot remove the stale {path}"))
+}
+
+fn tail(path: &Path) -> io::Result<String> {
+    let (mut file, mut bytes) = (File::open(path)?, Vec::new());
+    file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(2048)))?;
+    file.take(2048).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
