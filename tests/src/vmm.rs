@@ -20,6 +20,7 @@ pub struct Builder {
     folder: TempDir,
     flags: Vec<OsString>,
     program: PathBuf,
+    unread_stdout: bool,
 }
 
 impl Builder {
@@ -53,6 +54,12 @@ impl Builder {
         self
     }
 
+    /// Makes the monitor's stdout a pipe that nobody reads, so [`Vmm::serial`] stays empty.
+    pub fn unread_stdout(mut self) -> Self {
+        self.unread_stdout = true;
+        self
+    }
+
     /// Starts the monitor, and waits until it is ready.
     pub fn start(self) -> Vmm {
         let log = self.folder().join("vmm.log");
@@ -63,6 +70,9 @@ impl Builder {
             .stdin(Stdio::piped())
             .stdout(File::create(self.folder().join("serial.log")).unwrap())
             .stderr(File::create(&log).unwrap());
+        if self.unread_stdout {
+            command.stdout(Stdio::piped());
+        }
         let socket = self.folder().join("api.sock");
         let (mut process, _) = VmmProcess::spawn(&mut command, &socket, scaled(30.0))
             .unwrap_or_else(|error| panic!("{error}\n{}", read_lossy(&log)));
@@ -136,6 +146,7 @@ impl Vmm {
             folder: TempDir::with_prefix("coppice-").unwrap(),
             flags: Vec::new(),
             program: binary("coppice-vmm"),
+            unread_stdout: false,
         }
     }
 

@@ -1,0 +1,85 @@
+//! Starting and stopping the monitor, and what `doctor` says before that.
+
+use std::fs;
+use std::os::unix::net::UnixListener;
+
+use coppice_tests::{json, text};
+
+use crate::user::{Ran, User};
+
+#[test]
+fn commands_that_start_at_once_share_one_monitor_until_down() {
+    let user = User::with_probe("home");
+    let racers: Vec<_> = (0..6)
+        .map(|_| user.command("up").spawn().unwrap())
+        .collect();
+    // This also waits for the pipes to close, which a monitor that had kept them would prevent.
+    for racer in racers {
+        Ran::from(racer.wait_with_output().unwrap()).ends(0, "");
+    }
+    assert_eq!(user.json("ls")["sandboxes"].as_array().unwrap().len(), 6);
+
+    assert_eq!(user.json("down"), json!({"stopped": true}));
+    assert_eq!(user.json("ls"), json!({"sandboxes": []}));
+    assert_eq!(user.run("run -- echo again"), "again");
+}
+
+#[test]
+fn a_home_may_be_odd_and_too_long_for_a_sockets_address() {
+    let user = User::with_probe(&format!("it's $HOME, \"é\" {}", "x".repeat(150)));
+    user.run("up --name box");
+    assert_eq!(user.run("exec box -- echo hello"), "hello");
+    assert_eq!(user.json("down"), json!({"stopped": true}));
+}
+
+#[test]
+fn a_dead_monitors_socket_is_replaced_but_a_users_file_is_not() {
+    let user = User::with_probe("home");
+    let socket = user.home.join("api.sock");
+    fs::write(&socket, "mine").unwrap();
+    user.try_run("up").ends(1, "not a socket");
+    assert_eq!(fs::read_to_string(&socket).unwrap(), "mine");
+
+    fs::remove_file(&socket).unwrap();
+    drop(UnixListener::bind(&socket).unwrap());
+    assert_eq!(user.run("run -- echo hello"), "hello");
+}
+
+#[test]
+fn a_monitor_that_cannot_start_has_its_reason_shown() {
+    let user = User::with_probe("home").with("COPPICE_TIME_SCALE", "leisurely");
+    user.try_run("up")
+        .ends(1, "vmm.log")
+        .ends(1, "COPPICE_TIME_SCALE");
+}
+
+#[test]
+fn only_up_and_run_start_a_monitor() {
+    let user = User::with_probe("home");
+    user.try_run("exec box -- echo").ends(125, "coppice up");
+    user.try_run("checkpoint box").ends(1, "coppice up");
+    assert_eq!(user.run("tree"), "");
+    user.try_run("down").ends(0, "no monitor");
+    assert!(!user.home.join("vmm.log").exists());
+}
+
+#[test]
+fn doctor_says_what_is_missing_and_how_to_get_it() {
+    let image_check = |user: &User| {
+        let ran = user.try_run("doctor --json");
+        let report: serde_json::Value = serde_json::from_str(&ran.ends(1, "").stdout).unwrap();
+        let checks = report["checks"].as_array().unwrap();
+        let image = checks
+            .iter()
+            .find(|check| check["name"] == "image")
+            .unwrap();
+        assert_eq!(image["status"], "missing");
+        text(&image["detail"])
+    };
+    let user = User::new("home");
+    assert!(image_check(&user).contains("tools/setup"));
+    let user = user.with_image("\u{feff}{\"kernel\": \"vanished\", \"initrd\": null}\r\n".into());
+    assert!(image_check(&user).contains("vanished"));
+
+    assert!(!User::with_linux().run("doctor").contains("missing"));
+}

@@ -1,0 +1,202 @@
+//! Forks, and the VMs that they borrow.
+
+use std::collections::HashSet;
+use std::{fs, thread};
+
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
+
+use crate::model::Model;
+use crate::support::*;
+
+#[test]
+fn children_start_as_their_parent_and_then_see_nothing_of_each_other() {
+    let vmm = with_drive().start();
+    let parent = vmm.create();
+    let mut inherited = Model::new(&parent);
+    inherited.dirty(&parent, 2000, 1, 100);
+    inherited.write(&parent, 0, 100);
+
+    let mut children: Vec<_> = parent
+        .fork(8)
+        .into_iter()
+        .map(|c| (c, inherited.clone()))
+        .collect();
+    for ((child, model), value) in children.iter_mut().zip(1..) {
+        model.check_memory(child);
+        model.dirty(child, 500, 1, value);
+        model.write(child, value, value);
+    }
+    inherited.check_memory(&parent);
+    inherited.check_disk(&parent, 16);
+    for (child, model) in &children {
+        model.check_memory(child);
+        model.check_disk(child, 16);
+    }
+
+    let (last, model) = children.pop().unwrap();
+    parent.delete();
+    children.iter().for_each(|(child, _)| child.delete());
+    model.check_memory(&last.fork(1)[0]);
+    last.verify();
+}
+
+#[test]
+fn each_child_has_its_own_entropy_and_hostname() {
+    let vmm = Vmm::probe().start();
+    let parent = vmm.create();
+    let mut seen = HashSet::new();
+    for sandbox in parent.fork(8).iter().chain([&parent]) {
+        seen.extend(
+            sandbox
+                .run("seed; generation; random; hostname")
+                .lines()
+                .map(String::from),
+        );
+    }
+    assert_eq!(seen.len(), 4 * 9);
+}
+
+#[test]
+fn a_reused_vm_keeps_nothing_of_its_last_sandbox() {
+    let vmm = with_drive()
+        .flag("--max-running", 1)
+        .flag("--spares", 1)
+        .start();
+    let first = vmm.create();
+    let clean = Model::new(&first);
+    let registers = first.run("vector; input; io");
+    first.delete();
+    for round in 1..=10 {
+        let used = vmm.create();
+        used.run(&format!(
+            "dirty 3000 {round} 1; write 0 1; vector 1; random; io port 9"
+        ));
+        used.run("remap 0x400000; flood 20");
+        if round % 2 == 0 {
+            used.delete()
+        } else {
+            used.suspend()
+        }
+
+        let next = vmm.create();
+        assert_eq!(next.run("vector; input; io"), registers);
+        assert_eq!(next.exec(json!({"command": "window"})).exit_code, 2);
+        assert!(!next.console().contains("abcdefgh"));
+        clean.check_memory(&next);
+        clean.check_disk(&next, 8);
+        next.verify();
+        next.delete();
+    }
+}
+
+#[test]
+fn a_snapshot_deleted_while_it_is_being_restored_is_whole_or_not_found() {
+    let vmm = with_drive().start();
+    let (mover, mut rng) = (vmm.create(), Rng(3));
+    for round in 1..=40 {
+        let author = vmm.create();
+        author.run(&format!("dirty {} 1 {round}", rng.pick(&[100, 5000])));
+        let expected = author.run("sum");
+        let id = author.checkpoint_with(json!({"name": "contested"})).id;
+        author.delete();
+        let check = |restored: Result<Sandbox, Error>| match restored {
+            Ok(sandbox) => assert_eq!(sandbox.run("sum"), expected),
+            Err(error) => assert_eq!(error.code(), Some("not_found"), "{error}"),
+        };
+        thread::scope(|scope| {
+            scope.spawn(|| check(vmm.try_create(json!({"snapshot": id}))));
+            scope.spawn(|| {
+                check(
+                    mover
+                        .try_post("rollback", json!({"snapshot": id}))
+                        .map(|_| mover.clone()),
+                )
+            });
+            jitter(&mut rng);
+            vmm.delete("/v1/snapshots/contested");
+        });
+    }
+}
+
+#[test]
+fn alternate_pages_of_a_gibibyte_fork_a_hundred_ways_and_are_paid_for_once() {
+    let vmm = Vmm::probe().flag("--max-running", 128).start();
+    let parent = vmm.create_with(json!({"memory_mib": 1024}));
+    parent.run(&format!("stride {} 2 1", ask(&parent, "ram") / 2));
+    let expected = parent.run("sum 200 1");
+    for child in parent.fork(100) {
+        assert_eq!(child.run("sum 200 1"), expected);
+    }
+    assert_eq!(count_in_state(&vmm, "running"), 101);
+    let usage = vmm.usage();
+    assert!(usage.mappings < 60_000, "{usage:?}");
+    assert!(
+        usage.resident_bytes + usage.memfd_bytes < 6 * 1024 * MIB,
+        "{usage:?}"
+    );
+}
+
+/// Forks while the monitor has only `headroom` more of a resource than it uses.
+fn fork_while_short_of(resource: Resource, in_use: fn(&Vmm) -> u64, headroom: u64) {
+    let vmm = Vmm::probe().start();
+    let parent = vmm.create();
+    parent.run("dirty 100 1 5");
+    let pid = Pid::from_raw(vmm.pid().try_into().unwrap());
+    let maximum = getrlimit(resource).maximum;
+    let usual = prlimit(
+        pid,
+        resource,
+        Rlimit {
+            current: Some(in_use(&vmm) + headroom),
+            maximum,
+        },
+    );
+    let outcome = parent.try_post("fork", json!({"count": 40}));
+    prlimit(pid, resource, usual.unwrap()).unwrap();
+
+    if let Err(error) = &outcome {
+        assert!(
+            error.code().is_some(),
+            "the monitor did not answer: {error}"
+        );
+    }
+    let sandboxes = vmm.sandboxes();
+    assert_eq!(
+        sandboxes.len(),
+        if outcome.is_ok() { 41 } else { 1 },
+        "{outcome:?}"
+    );
+    for sandbox in sandboxes {
+        assert_eq!(ask(&vmm.sandbox(&text(&sandbox["id"])), "state"), 5);
+    }
+    assert_eq!(ask(&parent.fork(3)[2], "state"), 5);
+}
+
+#[test]
+fn a_fork_that_runs_out_of_descriptors_makes_all_or_none() {
+    fork_while_short_of(Resource::Nofile, |vmm| vmm.usage().descriptors as u64, 12);
+}
+
+#[test]
+fn a_fork_that_cannot_map_ram_or_stacks_makes_all_or_none() {
+    let mapped = |vmm: &Vmm| {
+        let statm = fs::read_to_string(format!("/proc/{}/statm", vmm.pid())).unwrap();
+        4096 * statm.split(' ').next().unwrap().parse::<u64>().unwrap()
+    };
+    fork_while_short_of(Resource::As, mapped, 360 * MIB);
+}
+
+#[test]
+fn each_child_can_have_its_own_vsock_socket_and_a_bad_path_makes_none() {
+    let vmm = Vmm::probe().start();
+    let parent = vmm.create();
+    let paths = ["a.sock", "b.sock", "missing/c.sock"].map(|name| vmm.folder().join(name));
+    let refusal = parent.try_post("fork", json!({"count": 3, "vsock_paths": paths}));
+    assert_400(refusal, "c.sock");
+    assert_eq!(vmm.sandboxes().len(), 1);
+
+    parent.fork_with(json!({"count": 2, "vsock_paths": paths[..2]}));
+    for path in &paths[..2] {
+        std::os::unix::net::UnixStream::connect(path).unwrap();
+    }
+}

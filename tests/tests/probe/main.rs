@@ -1,0 +1,27 @@
+//! End-to-end tests with the probe, whose commands are listed in `guest/probe/src/main.rs`.
+//!
+//! They run on any `/dev/kvm`. The soaks are ignored by default: `tools/test --long` adds them.
+
+#![allow(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    reason = "helpers are test code too"
+)]
+
+mod bad_input;
+mod budgets;
+mod calls;
+mod cpu;
+mod devices;
+mod firecracker;
+mod fork;
+mod golden;
+mod http;
+mod isolation;
+mod lifetimes;
+mod model;
+mod rollback;
+mod scale;
+mod snapshot_files;
+mod support;
+mod suspend;
