@@ -1,8 +1,8 @@
 //! Sandboxes that do not outlive the command, even one that is interrupted.
 
 use std::path::PathBuf;
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 use std::{io, thread};
 
 use anyhow::{Context, Result};
@@ -10,7 +10,7 @@ use coppice_client::Client;
 use serde_json::Value;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use signal_hook::{flag, low_level};
+use signal_hook::low_level;
 
 use crate::output::notice;
 use crate::sandbox;
@@ -69,29 +69,31 @@ impl Shared {
     }
 }
 
-/// The first signal removes the sandboxes, then takes its course. A second does not wait.
+/// The first signal removes the sandboxes, then takes its course. A later one does not wait.
 fn watch_signals(shared: Arc<Shared>) -> io::Result<()> {
     let mut watched = vec![SIGINT, SIGTERM];
     // SAFETY: ignoring a signal installs no code. The old setting tells whether `nohup` did so.
     if unsafe { libc::signal(SIGHUP, libc::SIG_IGN) } != libc::SIG_IGN {
         watched.push(SIGHUP);
     }
-    let signalled = Arc::new(AtomicBool::new(false));
-    for &signal in &watched {
-        flag::register_conditional_default(signal, signalled.clone())?;
-        flag::register(signal, signalled.clone())?;
-    }
     let mut signals = Signals::new(watched)?;
     thread::Builder::new().spawn(move || {
-        if let Some(signal) = signals.forever().next() {
-            if shared.ids.try_lock().is_err() {
-                notice("waiting for the sandbox, to remove it. Interrupt again to leave it");
-            }
+        let Some(signal) = signals.forever().next() else {
+            return;
+        };
+        let end = move || drop(low_level::emulate_default_handler(signal));
+        thread::spawn(move || {
             // Held to the end, so that the main thread cannot report its broken call as an error.
             let mut ids = shared.ids();
             shared.remove(&mut ids);
-            let _ = low_level::emulate_default_handler(signal);
-        }
+            end();
+        });
+        // One request to stop often arrives twice: sent to the process, and to its group.
+        thread::sleep(Duration::from_secs(1));
+        signals.pending().for_each(drop);
+        notice("waiting to remove the sandbox. Interrupt again to leave it");
+        signals.forever().next();
+        end();
     })?;
     Ok(())
 }
