@@ -61,7 +61,7 @@ fn a_timeout_rolls_back() {
 
 #[test]
 fn running_out_of_memory_rolls_back_even_if_the_call_exits_with_zero() {
-    let output = assert_undone("dd if=/dev/zero of=/dev/null bs=1G count=1; true", None);
+    let output = assert_undone("tail /dev/zero; true", None);
     assert!(
         output.out_of_memory && output.guest_failure.is_none(),
         "{output:?}"

@@ -8,8 +8,7 @@ use crate::support::{Guest, monitor, sandbox, sleep};
 fn a_call_that_takes_all_memory_ends_with_the_cause() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
-    let output =
-        sandbox.exec(json!({"argv": ["dd", "if=/dev/zero", "of=/dev/null", "bs=1G", "count=1"]}));
+    let output = sandbox.exec(json!({"argv": ["tail", "/dev/zero"]}));
     assert_eq!(
         (output.exit_code, output.out_of_memory),
         (137, true),
@@ -115,7 +114,9 @@ fn an_image_without_bash_runs_commands_in_sh() {
 fn calls_can_make_containers() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
-    let pivot = "mount --rbind / /mnt && cd /mnt && pivot_root . tmp && echo $$ $(id -u)";
+    let pivot = "import ctypes, os; c = ctypes.CDLL(None); recursive_bind = 0x5000
+print(c.mount(b'/', b'/mnt', None, recursive_bind, None), c.pivot_root(b'/mnt', b'/mnt/tmp'))
+print(os.getpid(), os.getuid())";
     let argv = [
         "unshare",
         "--map-root-user",
@@ -123,7 +124,7 @@ fn calls_can_make_containers() {
         "--pid",
         "--net",
         "--fork",
-        "sh",
+        "python3",
         "-c",
         pivot,
     ];
@@ -131,6 +132,6 @@ fn calls_can_make_containers() {
         sandbox
             .exec(json!({"argv": argv, "user": "user"}))
             .success(),
-        "1 0"
+        "0 0\n1 0"
     );
 }

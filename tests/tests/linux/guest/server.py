@@ -119,7 +119,9 @@ def start_disk_traffic() -> None:
         os.pwrite(fd, expected[run], run.start)
         run = sectors()
         os.preadv(fd, [actual[run]], run.start)
-        assert bytes(actual[run]) == bytes(expected[run]), f"disk and memory differ in {run}"
+        assert bytes(actual[run]) == bytes(expected[run]), (
+            f"disk and memory differ in {run}"
+        )
 
     repeat("disk", lap)
 
