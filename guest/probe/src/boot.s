@@ -45,7 +45,7 @@ _start:
     push USER_DATA
     lea rax, [rip + user_stack - 8]
     push rax
-    push 2                              # interrupts off
+    push 0x3002                         # interrupts off; IOPL 3, as QEMU 7 ignores a restored bitmap
     push USER_CODE
     lea rax, [rip + {main}]
     push rax

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use coppice_probe::pattern::{self, ARENA_START, DIRTY_WORDS, LAST_WORD, PAGE_SIZE};
 use serde_json::{Value, json};
 
@@ -44,7 +44,9 @@ pub fn reload(bench: &Bench) -> Result<(Reload<'_>, String)> {
     ];
     Reload::new(bench, &machine, "\n", |console| {
         expect("fill", &console.ask("fill")?, &ARENA_PAGES.to_string())?;
-        console.ask(BRIEF_STATE)
+        let state = console.ask(BRIEF_STATE)?;
+        ensure!(state.parse::<u16>().is_ok(), "the probe said {state:?}");
+        Ok(state)
     })
 }
 

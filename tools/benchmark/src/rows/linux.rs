@@ -20,6 +20,9 @@ use crate::report::Measured;
 const ROUNDS: u64 = 10;
 const LINUX: &str = "linux";
 const PROMPT: &str = "%%";
+/// The baseline's disk is read-only, and the image need not have `mount`.
+const MOUNT_TMP: &str =
+    "import ctypes; exit(ctypes.CDLL(None).mount(b'tmp', b'/tmp', b'tmpfs', 0, None))";
 /// Prints 42 and fails, but only where it has not run before.
 const CALL: [&str; 3] = [
     "python3",
@@ -62,7 +65,7 @@ fn prepare(bench: &Bench) -> Result<(Images<'_>, Reload<'_>)> {
     ];
     let (reload, ()) = Reload::new(bench, &machine, PROMPT, |console| {
         console.ask("export PATH=/usr/bin:/usr/sbin HOME=/root; stty -echo")?;
-        let mut steps = vec!["mount -t proc proc /proc && mount -t tmpfs tmp /tmp".to_owned()];
+        let mut steps = vec![quote(&["python3", "-c", MOUNT_TMP])];
         steps.extend(image.warm.iter().map(|argv| quote(argv) + " >/dev/null"));
         steps.push(format!("c() {{ {}; echo $?; }}", quote(&CALL)));
         for step in steps {
