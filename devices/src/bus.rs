@@ -79,13 +79,7 @@ impl<D: Disk> Devices<D> {
             return Err(Error::TooManyDevices(virtio.len()));
         }
         let serial = Serial::new(config.console, interrupt.clone());
-        Ok(Self {
-            ram,
-            interrupt,
-            serial,
-            virtio,
-            paused: true,
-        })
+        Ok(Self { ram, interrupt, serial, virtio, paused: true })
     }
 
     /// Reads an I/O port once for each byte of `data`. An unclaimed port reads as `0xff`.
@@ -139,12 +133,10 @@ impl<D: Disk> Devices<D> {
 
     /// The drives' disks, in the order of the configuration.
     pub fn disks(&mut self) -> impl Iterator<Item = &mut D> {
-        self.virtio
-            .iter_mut()
-            .filter_map(|transport| match &mut transport.device {
-                Device::Block(block) => Some(block.disk()),
-                _ => None,
-            })
+        self.virtio.iter_mut().filter_map(|transport| match &mut transport.device {
+            Device::Block(block) => Some(block.disk()),
+            _ => None,
+        })
     }
 
     /// Holds back requests and input, so that guest RAM and the interrupt lines stay as they are.
@@ -156,10 +148,7 @@ impl<D: Disk> Devices<D> {
     pub fn resume(&mut self) -> Result<(), Error> {
         self.paused = false;
         // One broken device does not keep the others waiting.
-        let served = self
-            .virtio
-            .iter_mut()
-            .map(|transport| transport.serve(Wake::Resumed));
+        let served = self.virtio.iter_mut().map(|transport| transport.serve(Wake::Resumed));
         served.fold(Ok(()), Result::and)
     }
 
@@ -176,10 +165,7 @@ impl<D: Disk> Devices<D> {
     ///
     /// Users' vsock connections end: on the host now, and in the guest on resuming.
     pub fn restore(&mut self, state: &State) -> Result<(), Error> {
-        let refused = |device: &str, fault| Error::Restore {
-            device: device.into(),
-            fault,
-        };
+        let refused = |device: &str, fault| Error::Restore { device: device.into(), fault };
         if state.virtio.len() != self.virtio.len() {
             let fault = Fault::Invalid("the saved machine has a different number of them");
             return Err(refused("the virtio devices", fault));
@@ -187,9 +173,7 @@ impl<D: Disk> Devices<D> {
         let checked = (self.virtio.iter().zip(&state.virtio))
             .map(|(transport, state)| transport.check(state))
             .collect::<Result<Vec<_>, _>>()?;
-        self.serial
-            .restore(&state.serial)
-            .map_err(|fault| refused("the serial port", fault))?;
+        self.serial.restore(&state.serial).map_err(|fault| refused("the serial port", fault))?;
         for (transport, checked) in self.virtio.iter_mut().zip(checked) {
             transport.restore(checked);
         }
@@ -201,26 +185,15 @@ impl<D: Disk> Devices<D> {
     pub fn new_generation(&mut self) -> Result<(), Error> {
         let mut id = [0; 16];
         random::fill(&mut id)
-            .and_then(|()| {
-                Ok(self
-                    .ram
-                    .write_slice(&id, GuestAddress(GENERATION_ID_ADDRESS))?)
-            })
-            .map_err(|fault| Error::Failed {
-                device: "VMGenID".into(),
-                fault,
-            })?;
+            .and_then(|()| Ok(self.ram.write_slice(&id, GuestAddress(GENERATION_ID_ADDRESS))?))
+            .map_err(|fault| Error::Failed { device: "VMGenID".into(), fault })?;
         (self.interrupt)(GENERATION_ID_IRQ);
         Ok(())
     }
 
     /// Types on the console, and returns how many of the bytes it took.
     pub fn console_input(&mut self, bytes: &[u8]) -> usize {
-        if self.paused {
-            0
-        } else {
-            self.serial.input(bytes)
-        }
+        if self.paused { 0 } else { self.serial.input(bytes) }
     }
 
     /// How many bytes [`console_input`](Self::console_input) would take.
@@ -268,11 +241,7 @@ impl<D: Disk> Devices<D> {
         path: PathBuf,
     ) -> Result<OwnedFd, Error> {
         let vsock = self.virtio.iter_mut().find_map(Transport::vsock_mut);
-        vsock
-            .ok_or(Error::NoVsock)?
-            .users
-            .attach(listener, path)
-            .map_err(Error::Sockets)
+        vsock.ok_or(Error::NoVsock)?.users.attach(listener, path).map_err(Error::Sockets)
     }
 
     /// Serves users' vsock connections without blocking. The descriptor stays readable only if
@@ -299,11 +268,7 @@ impl<D: Disk> Devices<D> {
         for transport in &mut self.virtio {
             if let Some(vsock) = transport.vsock_mut() {
                 change(vsock)?;
-                return if self.paused {
-                    Ok(())
-                } else {
-                    transport.serve(Wake::Host)
-                };
+                return if self.paused { Ok(()) } else { transport.serve(Wake::Host) };
             }
         }
         Err(Error::NoVsock)

@@ -54,13 +54,7 @@ impl Trigger for Line {
 impl Serial {
     pub fn new(output: Output, interrupt: Interrupt) -> Self {
         let connected = Cell::new(true);
-        Self(vm_superio::Serial::new(
-            Line {
-                interrupt,
-                connected,
-            },
-            output,
-        ))
+        Self(vm_superio::Serial::new(Line { interrupt, connected }, output))
     }
 
     pub fn read(&mut self, register: u8) -> u8 {

@@ -1,1 +1,111 @@
-//! Pages, their index and the snapshot tree.
+//! Pages, and the tree of snapshots that share them. Nothing here knows KVM or devices.
+//!
+//! A [`Memory`] or a [`Disk`] is an immutable [`Base`] file under a persistent index of the pages
+//! that differ from it, which live in a [`Pool`]. Cloning one takes constant time, and the
+//! difference of two skips all that they share. The [`Tree`] gives them names and lifetimes.
+
+mod base;
+mod disk;
+pub mod file;
+mod index;
+mod layer;
+mod mapping;
+mod memory;
+mod pool;
+mod tree;
+
+use std::io;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+pub use base::Base;
+pub use disk::Disk;
+pub use layer::{Layer, Layers, Placement};
+pub use mapping::memfd;
+pub use memory::Memory;
+pub use pool::Pool;
+pub use tree::{BadId, Hold, Lifetime, Node, SandboxId, SnapshotId, Tree};
+
+/// The size of a page of memory, and of a block of disk.
+pub const PAGE_SIZE: usize = 4096;
+
+/// The contents of a page.
+pub type Page = [u8; PAGE_SIZE];
+
+static ZERO_PAGE: Page = [0; PAGE_SIZE];
+
+/// A page's place in a memory or a disk. Memory is numbered without the guest's address holes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct PageNumber(pub u32);
+
+impl PageNumber {
+    /// The offset of the page's first byte.
+    pub fn offset(self) -> u64 {
+        u64::from(self.0) * PAGE_SIZE as u64
+    }
+}
+
+/// The pages of two ascending lists, ascending and each once.
+pub fn union(mut pages: Vec<PageNumber>, more: &[PageNumber]) -> Vec<PageNumber> {
+    if !more.is_empty() {
+        pages.extend_from_slice(more);
+        // The stable sort finds the two runs and merges them in linear time.
+        pages.sort();
+        pages.dedup();
+    }
+    pages
+}
+
+/// Why pages could not be kept or read.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// A pool has no room for another page.
+    #[error("the {pool} budget of {} MiB is used up; delete snapshots or raise it", .bytes >> 20)]
+    Full {
+        /// What the pool holds.
+        pool: &'static str,
+        /// Its capacity.
+        bytes: u64,
+    },
+    /// A base file is no longer what the snapshots were taken over.
+    #[error("{path:?} has changed since it was opened, so the snapshots over it cannot be used")]
+    BaseChanged {
+        /// The file.
+        path: PathBuf,
+    },
+    /// A file is not what it should be.
+    #[error("cannot use {path:?}: {why}")]
+    Invalid {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        why: String,
+    },
+    /// A file could not be opened, read or written.
+    #[error("cannot {action} {path:?}: {cause}")]
+    File {
+        /// What was being done.
+        action: &'static str,
+        /// The file.
+        path: PathBuf,
+        /// The system's answer.
+        cause: io::Error,
+    },
+    /// The host would not give us memory.
+    #[error("cannot allocate memory for pages: {0}")]
+    Allocate(io::Error),
+}
+
+impl Error {
+    fn file<E: Into<io::Error>>(
+        action: &'static str,
+        path: &std::path::Path,
+    ) -> impl FnOnce(E) -> Self {
+        move |cause| Self::File { action, path: path.into(), cause: cause.into() }
+    }
+
+    fn invalid(path: &std::path::Path, why: impl Into<String>) -> Self {
+        Self::Invalid { path: path.into(), why: why.into() }
+    }
+}

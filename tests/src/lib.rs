@@ -2,11 +2,7 @@
 //!
 //! Everything here panics when the monitor refuses, except the methods named `try_*`.
 
-#![allow(
-    clippy::unwrap_used,
-    clippy::expect_used,
-    reason = "only tests use this crate"
-)]
+#![allow(clippy::unwrap_used, clippy::expect_used, reason = "only tests use this crate")]
 
 mod rng;
 mod sandbox;
@@ -27,19 +23,13 @@ pub use vmm::{Builder, Usage, Vmm};
 pub fn binary(name: &str) -> PathBuf {
     let test = env::current_exe().unwrap();
     let path = test.ancestors().nth(2).unwrap().join(name);
-    assert!(
-        path.is_file(),
-        "{} is not built: run tools/setup",
-        path.display()
-    );
+    assert!(path.is_file(), "{} is not built: run tools/setup", path.display());
     path
 }
 
 /// A time limit, stretched by `COPPICE_TIME_SCALE` for a slow host.
 pub fn scaled(seconds: f64) -> Duration {
-    let scale = env::var("COPPICE_TIME_SCALE")
-        .ok()
-        .filter(|text| !text.is_empty());
+    let scale = env::var("COPPICE_TIME_SCALE").ok().filter(|text| !text.is_empty());
     let scale: f64 = scale.map_or(1.0, |text| text.parse().expect("COPPICE_TIME_SCALE"));
     Duration::from_secs_f64(seconds * scale)
 }
@@ -62,10 +52,9 @@ pub fn eventually<T>(mut check: impl FnMut() -> Result<T, String>) -> T {
     loop {
         match check() {
             Ok(value) => return value,
-            Err(complaint) => assert!(
-                start.elapsed() < scaled(30.0),
-                "gave up waiting: {complaint}"
-            ),
+            Err(complaint) => {
+                assert!(start.elapsed() < scaled(30.0), "gave up waiting: {complaint}")
+            }
         }
         thread::sleep(scaled(0.01));
     }
@@ -76,26 +65,18 @@ pub fn eventually<T>(mut check: impl FnMut() -> Result<T, String>) -> T {
 pub fn assert_refused<T: std::fmt::Debug>(result: Result<T, Error>, code: &str, cause: &str) {
     let error = result.expect_err("the request should have been refused");
     assert_eq!(error.code(), Some(code), "{error}");
-    let named = error
-        .to_string()
-        .to_lowercase()
-        .contains(&cause.to_lowercase());
+    let named = error.to_string().to_lowercase().contains(&cause.to_lowercase());
     assert!(named, "the error does not name {cause:?}: {error}");
 }
 
 /// A string in a reply.
 #[track_caller]
 pub fn text(value: &Value) -> String {
-    value
-        .as_str()
-        .unwrap_or_else(|| panic!("{value} is not a string"))
-        .to_owned()
+    value.as_str().unwrap_or_else(|| panic!("{value} is not a string")).to_owned()
 }
 
 /// A count in a reply.
 #[track_caller]
 pub fn number(value: &Value) -> u64 {
-    value
-        .as_u64()
-        .unwrap_or_else(|| panic!("{value} is not a count"))
+    value.as_u64().unwrap_or_else(|| panic!("{value} is not a count"))
 }

@@ -31,11 +31,7 @@ impl Output {
 
 impl From<Value> for Output {
     fn from(reply: Value) -> Self {
-        let flag = |name: &str| {
-            reply[name]
-                .as_bool()
-                .unwrap_or_else(|| panic!("{name}: {reply}"))
-        };
+        let flag = |name: &str| reply[name].as_bool().unwrap_or_else(|| panic!("{name}: {reply}"));
         Self {
             exit_code: reply["exit_code"].as_i64().unwrap(),
             stdout: text(&reply["stdout"]),
@@ -94,8 +90,7 @@ impl Sandbox<'_> {
 
     /// Posts to an action such as `checkpoint`, which may be refused.
     pub fn try_post(&self, action: &str, body: Value) -> Result<Value, Error> {
-        self.vmm
-            .try_request("POST", &format!("{}/{action}", self.path()), body)
+        self.vmm.try_request("POST", &format!("{}/{action}", self.path()), body)
     }
 
     /// Posts to an action that must succeed.
@@ -108,9 +103,7 @@ impl Sandbox<'_> {
     /// reply, or drop the connection to hang up.
     pub fn begin(&self, action: &str, body: Value) -> Client {
         let mut client = self.vmm.connect();
-        client
-            .send("POST", &format!("{}/{action}", self.path()), Some(&body))
-            .unwrap();
+        client.send("POST", &format!("{}/{action}", self.path()), Some(&body)).unwrap();
         client
     }
 
@@ -167,10 +160,7 @@ impl Sandbox<'_> {
     /// Rolls back to a snapshot, by id or name.
     #[track_caller]
     pub fn rollback_to(&self, snapshot: &str) -> Snapshot {
-        Snapshot::new(
-            &self.post("rollback", json!({"snapshot": snapshot})),
-            "snapshot",
-        )
+        Snapshot::new(&self.post("rollback", json!({"snapshot": snapshot})), "snapshot")
     }
 
     /// Forks `count` ways.

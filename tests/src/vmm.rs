@@ -117,28 +117,18 @@ impl Vmm {
     /// A monitor with the images and golden snapshots of the user's folders: Linux is `default`.
     pub fn linux() -> Builder {
         let image = folders::home().unwrap().join("images/default.json");
-        assert!(
-            image.is_file(),
-            "{} is missing: run tools/setup",
-            image.display()
-        );
+        assert!(image.is_file(), "{} is missing: run tools/setup", image.display());
         Self::builder()
     }
 
     /// A monitor with temporary images and golden snapshots: the probe, in 128 MiB, is `default`.
     pub fn probe() -> Builder {
         let builder = Self::builder();
-        let (images, golden) = (
-            builder.folder().join("images"),
-            builder.folder().join("golden"),
-        );
+        let (images, golden) = (builder.folder().join("images"), builder.folder().join("golden"));
         builder
             .path_flag("--images", images)
             .path_flag("--golden", golden)
-            .image(
-                "default",
-                json!({"kernel": binary("coppice-probe"), "memory_mib": 128}),
-            )
+            .image("default", json!({"kernel": binary("coppice-probe"), "memory_mib": 128}))
     }
 
     fn builder() -> Builder {
@@ -255,10 +245,7 @@ impl Vmm {
 
     /// A handle for an id or a name, such as `default`.
     pub fn sandbox(&self, id: &str) -> Sandbox<'_> {
-        Sandbox {
-            vmm: self,
-            id: id.into(),
-        }
+        Sandbox { vmm: self, id: id.into() }
     }
 
     /// Every sandbox.
@@ -279,13 +266,8 @@ impl Vmm {
     #[track_caller]
     pub fn metric(&self, series: &str) -> f64 {
         let metrics = self.get_text("/v1/metrics");
-        let value = metrics
-            .lines()
-            .find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
-        value
-            .unwrap_or_else(|| panic!("no {series} in:\n{metrics}"))
-            .parse()
-            .unwrap()
+        let value = metrics.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
+        value.unwrap_or_else(|| panic!("no {series} in:\n{metrics}")).parse().unwrap()
     }
 
     /// What the monitor's process holds now.
@@ -338,12 +320,7 @@ impl Vmm {
     #[track_caller]
     pub fn wait_for_exit(&self) -> ExitStatus {
         let mut process = self.process.lock().unwrap();
-        eventually(|| {
-            process
-                .try_wait()
-                .unwrap()
-                .ok_or_else(|| "the monitor still runs".into())
-        })
+        eventually(|| process.try_wait().unwrap().ok_or_else(|| "the monitor still runs".into()))
     }
 }
 

@@ -1,1 +1,42 @@
-//! A KVM monitor that checkpoints, rolls back and forks Linux VMs.
+//! A KVM monitor that checkpoints, rolls back and forks whole Linux VMs, at a cost that follows
+//! what changed.
+//!
+//! A [`Tenant`] has a tree of snapshots. A [`Sandbox`] is a cursor on that tree, which borrows a VM
+//! while it runs. Every method blocks, and can be called from any number of threads.
+//!
+//! ```no_run
+//! use coppice_vmm::{Call, Config, Image, Options, Tenant};
+//!
+//! let tenant = Tenant::new(Config::default())?;
+//! let sandbox = tenant.create(&Image::named("default"), Options::default())?;
+//! let outcome = sandbox.exec(&Call::shell("rm -rf /usr; exit 1").atomic())?;
+//! assert!(outcome.rolled_back);
+//! assert!(sandbox.exec(&Call::argv(["python3", "--version"]))?.success());
+//! # Ok::<(), coppice_vmm::Error>(())
+//! ```
+//!
+//! The `coppice-vmm` binary serves this library on a socket, and uses nothing that is private to it.
+
+mod boot;
+mod drive;
+mod error;
+mod json;
+mod kvm;
+mod machine;
+mod ram;
+mod sandbox;
+mod snapshot;
+mod tenant;
+mod vm;
+
+pub use boot::BootSource;
+pub use coppice_snapshot::{SandboxId, SnapshotId};
+pub use error::{Error, ErrorKind};
+pub use machine::{DriveConfig, MachineConfig};
+pub use sandbox::{
+    AutoSuspend, Call, Checkpoint, Fork, Options, Outcome, Rollback, Sandbox, SandboxInfo, Status,
+    Tags,
+};
+pub use snapshot::Moved;
+pub use tenant::{Config, Image, Limits, SnapshotInfo, Tenant};
+pub use vm::{Event, Observer, UntrackedBlock, Verification};

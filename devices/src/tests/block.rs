@@ -15,15 +15,11 @@ pub fn header(kind: u32, sector: u64) -> Vec<u8> {
 }
 
 fn range(sector: u64, count: u32, flags: u32) -> Vec<u8> {
-    [sector, u64::from(count) | u64::from(flags) << 32]
-        .map(u64::to_le_bytes)
-        .concat()
+    [sector, u64::from(count) | u64::from(flags) << 32].map(u64::to_le_bytes).concat()
 }
 
 fn status(machine: &mut Machine, kind: u32, sector: u64, data: &[u8], room: usize) -> u8 {
-    machine
-        .call(REQUESTS, &[&header(kind, sector), data], &[room, 1])
-        .1[room]
+    machine.call(REQUESTS, &[&header(kind, sector), data], &[room, 1]).1[room]
 }
 
 #[test]
@@ -38,11 +34,7 @@ fn data_comes_back_however_the_driver_cuts_it_and_its_pages_are_logged() {
         assert_eq!(machine.call(REQUESTS, &parts, &[1]), (1, vec![OK]));
         assert!(machine.disk().bytes[3 * 512..][..data.len()] == data);
 
-        let read = machine.call(
-            REQUESTS,
-            &[&header(VIRTIO_BLK_T_IN, 3)],
-            &[7, data.len() - 6],
-        );
+        let read = machine.call(REQUESTS, &[&header(VIRTIO_BLK_T_IN, 3)], &[7, data.len() - 6]);
         assert!(read == (data.len() + 1, [data, vec![OK]].concat()));
     }
 }
@@ -52,23 +44,13 @@ fn only_whole_sectors_within_the_disk_can_be_reached() {
     let machine = &mut Machine::booted();
     assert_eq!(u64::from(machine.read(BLOCK, VIRTIO_MMIO_CONFIG)), SECTORS);
     assert_eq!(status(machine, VIRTIO_BLK_T_IN, SECTORS - 1, &[], 512), OK);
-    for (sector, len) in [
-        (SECTORS, 512),
-        (SECTORS - 1, 1024),
-        (u64::MAX, 512),
-        (1 << 55, 512),
-        (0, 100),
-    ] {
+    for (sector, len) in
+        [(SECTORS, 512), (SECTORS - 1, 1024), (u64::MAX, 512), (1 << 55, 512), (0, 100)]
+    {
         assert_eq!(status(machine, VIRTIO_BLK_T_IN, sector, &[], len), IO_ERROR);
-        assert_eq!(
-            status(machine, VIRTIO_BLK_T_OUT, sector, &vec![1; len], 0),
-            IO_ERROR
-        );
+        assert_eq!(status(machine, VIRTIO_BLK_T_OUT, sector, &vec![1; len], 0), IO_ERROR);
     }
-    assert_eq!(
-        status(machine, VIRTIO_BLK_T_DISCARD, 0, &range(SECTORS, 1, 0), 0),
-        IO_ERROR
-    );
+    assert_eq!(status(machine, VIRTIO_BLK_T_DISCARD, 0, &range(SECTORS, 1, 0), 0), IO_ERROR);
     machine.disk().bytes.clear();
     assert_eq!(status(machine, VIRTIO_BLK_T_IN, 0, &[], 512), IO_ERROR);
 }
@@ -78,15 +60,9 @@ fn discard_and_write_zeroes_clear_exactly_their_range() {
     for (kind, flags) in [(VIRTIO_BLK_T_DISCARD, 0), (VIRTIO_BLK_T_WRITE_ZEROES, 1)] {
         let machine = &mut Machine::booted();
         machine.disk().bytes.fill(7);
-        assert_eq!(
-            status(machine, kind, 0, &range(0, 1, flags + 1), 0),
-            UNSUPPORTED
-        );
+        assert_eq!(status(machine, kind, 0, &range(0, 1, flags + 1), 0), UNSUPPORTED);
         assert_eq!(status(machine, kind, 0, &range(1, 2, flags), 0), OK);
-        assert_eq!(
-            machine.disk().bytes[..2048],
-            [[7; 512], [0; 512], [0; 512], [7; 512]].concat()
-        );
+        assert_eq!(machine.disk().bytes[..2048], [[7; 512], [0; 512], [0; 512], [7; 512]].concat());
     }
 }
 
@@ -96,16 +72,7 @@ fn requests_beyond_the_advertised_limits_are_refused() {
     machine.disk().bytes = vec![0; 64 << 20];
     let sectors = machine.read(BLOCK, VIRTIO_MMIO_CONFIG + 48);
     for (count, expected) in [(sectors, OK), (sectors + 1, IO_ERROR)] {
-        assert_eq!(
-            status(
-                machine,
-                VIRTIO_BLK_T_WRITE_ZEROES,
-                0,
-                &range(0, count, 0),
-                0
-            ),
-            expected
-        );
+        assert_eq!(status(machine, VIRTIO_BLK_T_WRITE_ZEROES, 0, &range(0, count, 0), 0), expected);
     }
 
     let [size, segments] = [8, 12].map(|field| machine.read(BLOCK, VIRTIO_MMIO_CONFIG + field));
@@ -128,35 +95,15 @@ fn requests_beyond_the_advertised_limits_are_refused() {
 
 #[test]
 fn a_read_only_drive_says_so_and_never_changes() {
-    let machine = &mut Machine::with(
-        Drive {
-            read_only: true,
-            ..drive()
-        },
-        true,
-    );
-    assert_ne!(
-        machine.read(BLOCK, VIRTIO_MMIO_DEVICE_FEATURES) & 1 << VIRTIO_BLK_F_RO,
-        0
-    );
+    let machine = &mut Machine::with(Drive { read_only: true, ..drive() }, true);
+    assert_ne!(machine.read(BLOCK, VIRTIO_MMIO_DEVICE_FEATURES) & 1 << VIRTIO_BLK_F_RO, 0);
     machine.set_up(BLOCK);
     machine.driver_ok(BLOCK).unwrap();
     machine.disk().bytes.fill(7);
     assert_eq!(status(machine, VIRTIO_BLK_T_OUT, 0, &[1; 512], 0), IO_ERROR);
-    assert_eq!(
-        status(machine, VIRTIO_BLK_T_DISCARD, 0, &range(0, 1, 0), 0),
-        IO_ERROR
-    );
-    assert_eq!(
-        status(machine, VIRTIO_BLK_T_WRITE_ZEROES, 0, &range(0, 1, 0), 0),
-        IO_ERROR
-    );
-    assert_eq!(
-        machine
-            .call(REQUESTS, &[&header(VIRTIO_BLK_T_IN, 0)], &[513])
-            .1[..512],
-        [7; 512]
-    );
+    assert_eq!(status(machine, VIRTIO_BLK_T_DISCARD, 0, &range(0, 1, 0), 0), IO_ERROR);
+    assert_eq!(status(machine, VIRTIO_BLK_T_WRITE_ZEROES, 0, &range(0, 1, 0), 0), IO_ERROR);
+    assert_eq!(machine.call(REQUESTS, &[&header(VIRTIO_BLK_T_IN, 0)], &[513]).1[..512], [7; 512]);
 }
 
 #[test]
@@ -167,10 +114,7 @@ fn a_flush_reaches_the_disk_only_if_it_is_offered() {
         assert_eq!(features & 1 << VIRTIO_BLK_F_FLUSH != 0, flush);
         let machine = &mut machine.boot();
         assert_eq!(
-            (
-                status(machine, VIRTIO_BLK_T_FLUSH, 0, &[], 0),
-                machine.disk().flushes
-            ),
+            (status(machine, VIRTIO_BLK_T_FLUSH, 0, &[], 0), machine.disk().flushes),
             expected
         );
     }
@@ -183,10 +127,7 @@ fn a_failing_disk_fails_the_request_and_not_the_device() {
         machine.disk().failing = failing;
         assert_eq!(status(machine, VIRTIO_BLK_T_IN, 0, &[], 512), expected);
         assert_eq!(status(machine, VIRTIO_BLK_T_OUT, 0, &[1; 512], 0), expected);
-        assert_eq!(
-            status(machine, VIRTIO_BLK_T_DISCARD, 0, &range(0, 1, 0), 0),
-            expected
-        );
+        assert_eq!(status(machine, VIRTIO_BLK_T_DISCARD, 0, &range(0, 1, 0), 0), expected);
         assert_eq!(status(machine, VIRTIO_BLK_T_FLUSH, 0, &[], 0), expected);
     }
     assert_eq!(status(machine, 99, 0, &[], 0), UNSUPPORTED);
@@ -194,18 +135,10 @@ fn a_failing_disk_fails_the_request_and_not_the_device() {
 
 #[test]
 fn the_serial_number_is_the_id_padded_or_cut_to_twenty_bytes() {
-    for (id, serial) in [
-        ("root", "root".to_owned() + &"\0".repeat(16)),
-        (&"x".repeat(30), "x".repeat(20)),
-    ] {
-        let mut machine = Machine::with(
-            Drive {
-                id: id.into(),
-                ..drive()
-            },
-            true,
-        )
-        .boot();
+    for (id, serial) in
+        [("root", "root".to_owned() + &"\0".repeat(16)), (&"x".repeat(30), "x".repeat(20))]
+    {
+        let mut machine = Machine::with(Drive { id: id.into(), ..drive() }, true).boot();
         let reply = machine.call(REQUESTS, &[&header(VIRTIO_BLK_T_GET_ID, 0)], &[20, 1]);
         assert_eq!(reply, (21, [serial.as_bytes(), &[OK]].concat()));
     }

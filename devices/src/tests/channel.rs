@@ -21,18 +21,12 @@ fn a_round_trip_takes_one_packet_and_one_interrupt_each_way_and_one_notification
         for _ in 0..100 {
             machine.devices.channel_send(b"ping").unwrap();
             let packets = machine.receive();
-            assert_eq!(
-                (ops(&packets), payload(&packets)),
-                (vec![DATA], b"ping".to_vec())
-            );
+            assert_eq!((ops(&packets), payload(&packets)), (vec![DATA], b"ping".to_vec()));
             machine.send(&link.data(b"pong"));
             assert_eq!(machine.devices.channel_received(), b"pong");
             machine.devices.channel_consume(4).unwrap();
         }
-        assert_eq!(
-            (machine.interrupts().len(), machine.notifications),
-            (200, 100)
-        );
+        assert_eq!((machine.interrupts().len(), machine.notifications), (200, 100));
     }
 }
 
@@ -40,20 +34,14 @@ fn a_round_trip_takes_one_packet_and_one_interrupt_each_way_and_one_notification
 fn a_large_send_follows_the_guests_credit_and_buffers() {
     for event_idx in [false, true] {
         let mut machine = Machine::with(drive(), event_idx).boot();
-        let mut link = Packet {
-            window: 100_000,
-            ..Packet::between(1000, PORT)
-        };
+        let mut link = Packet { window: 100_000, ..Packet::between(1000, PORT) };
         machine.send(&link.op(REQUEST));
         let (data, mut arrived) = (pattern(1_000_000), Vec::new());
         machine.devices.channel_send(&data).unwrap();
         while arrived.len() < data.len() {
             arrived.extend(payload(&machine.receive()));
             assert_eq!(arrived.len() as u32, link.consumed + link.window);
-            assert_eq!(
-                machine.devices.channel_backlog(),
-                data.len() - arrived.len()
-            );
+            assert_eq!(machine.devices.channel_backlog(), data.len() - arrived.len());
             link.consumed = arrived.len() as u32;
             machine.send(&link.op(CREDIT_UPDATE));
         }
@@ -93,13 +81,7 @@ fn a_credit_request_is_answered() {
     machine.send(&link.data(b"abc"));
     machine.devices.channel_consume(usize::MAX).unwrap();
     machine.send(&link.op(CREDIT_REQUEST));
-    assert_eq!(
-        machine.receive(),
-        [Packet {
-            consumed: 3,
-            ..link.op(CREDIT_UPDATE)
-        }]
-    );
+    assert_eq!(machine.receive(), [Packet { consumed: 3, ..link.op(CREDIT_UPDATE) }]);
 }
 
 #[test]
@@ -110,10 +92,7 @@ fn a_guest_that_overruns_its_credit_is_reset() {
     machine.send(&link.data(&[1]));
     assert_eq!(ops(&machine.receive()), [RESET]);
     assert_eq!(machine.devices.channel_received().len(), 256 << 10);
-    assert!(matches!(
-        machine.devices.channel_send(b"a"),
-        Err(Error::ChannelClosed)
-    ));
+    assert!(matches!(machine.devices.channel_send(b"a"), Err(Error::ChannelClosed)));
 }
 
 #[test]
@@ -122,23 +101,11 @@ fn a_second_channel_is_refused_until_the_first_is_closed() {
     let second = Packet::between(1001, PORT);
     machine.send(&second.op(REQUEST));
     machine.send(&second.data(b"intruder"));
-    assert_eq!(
-        machine.receive(),
-        vec![
-            Packet {
-                window: 0,
-                ..second.op(RESET)
-            };
-            2
-        ]
-    );
+    assert_eq!(machine.receive(), vec![Packet { window: 0, ..second.op(RESET) }; 2]);
 
     machine.send(&link.data(b"last words"));
     machine.send(&link.shutdown(3));
-    assert_eq!(
-        (ops(&machine.receive()), machine.devices.channel_open()),
-        (vec![RESET], false)
-    );
+    assert_eq!((ops(&machine.receive()), machine.devices.channel_open()), (vec![RESET], false));
     assert_eq!(machine.devices.channel_received(), b"last words");
 
     machine.connect(1001, PORT);
@@ -163,10 +130,7 @@ fn the_channel_survives_a_restore_in_the_middle_of_a_frame_each_way() {
         machine.restore(&snapshot);
         assert!(payload(&machine.receive()) == data);
         machine.send(&link.data(b"second half"));
-        assert_eq!(
-            machine.devices.channel_received(),
-            b"first half, second half"
-        );
+        assert_eq!(machine.devices.channel_received(), b"first half, second half");
     }
 }
 
@@ -200,9 +164,6 @@ fn a_guest_that_takes_no_replies_is_held_back_and_loses_none() {
         machine.rings[TX].reap().is_none()
     });
     machine.restore(&machine.snapshot());
-    let refused = machine
-        .receive()
-        .into_iter()
-        .map(|packet| (packet.op, packet.guest));
+    let refused = machine.receive().into_iter().map(|packet| (packet.op, packet.guest));
     assert!(refused.eq((0..=stalled.unwrap()).map(|port| (RESET, port))));
 }

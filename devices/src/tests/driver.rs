@@ -33,8 +33,7 @@ pub struct Ring {
 
 impl Ring {
     pub fn new(ram: &Ram, base: u64, size: u16) -> Self {
-        ram.write_slice(&[0; BUFFERS as usize], GuestAddress(base))
-            .unwrap();
+        ram.write_slice(&[0; BUFFERS as usize], GuestAddress(base)).unwrap();
         Self {
             ram: ram.clone(),
             size,
@@ -53,10 +52,7 @@ impl Ring {
     }
 
     pub fn in_ram(&self, ram: &Ram) -> Self {
-        Self {
-            ram: ram.clone(),
-            ..self.clone()
-        }
+        Self { ram: ram.clone(), ..self.clone() }
     }
 
     pub fn load(&self, address: u64) -> u16 {
@@ -83,23 +79,16 @@ impl Ring {
     }
 
     pub fn publish(&mut self, head: u16) {
-        self.store(
-            self.available + 4 + 2 * u64::from(self.added % self.size),
-            head,
-        );
+        self.store(self.available + 4 + 2 * u64::from(self.added % self.size), head);
         self.added = self.added.wrapping_add(1);
         self.store(self.available + 2, self.added);
     }
 
     pub fn add(&mut self, readable: &[&[u8]], writable: &[usize]) {
-        let inputs: Vec<_> = readable
-            .iter()
-            .map(|bytes| (self.place(bytes), bytes.len()))
-            .collect();
-        let outputs: Vec<_> = writable
-            .iter()
-            .map(|&len| (self.place(&vec![0xee; len]), len))
-            .collect();
+        let inputs: Vec<_> =
+            readable.iter().map(|bytes| (self.place(bytes), bytes.len())).collect();
+        let outputs: Vec<_> =
+            writable.iter().map(|&len| (self.place(&vec![0xee; len]), len)).collect();
         let (head, count) = (self.next_descriptor, inputs.len() + outputs.len());
         let first = if self.indirect { 0 } else { head };
         let mut chain = Vec::new();
@@ -123,10 +112,7 @@ impl Ring {
 
     /// Whether the device wants to hear of what was added, by the specification's rules.
     pub fn needs_notify(&mut self, event_idx: bool) -> bool {
-        let (old, new) = (
-            std::mem::replace(&mut self.notified, self.added),
-            self.added,
-        );
+        let (old, new) = (std::mem::replace(&mut self.notified, self.added), self.added);
         if !event_idx {
             return old != new && self.load(self.used) == 0;
         }
@@ -151,9 +137,7 @@ impl Ring {
         self.interrupt_after(self.reaped);
         let mut bytes = Vec::new();
         for (address, len) in outputs {
-            self.ram
-                .write_all_volatile_to(GuestAddress(address), &mut bytes, len)
-                .unwrap();
+            self.ram.write_all_volatile_to(GuestAddress(address), &mut bytes, len).unwrap();
         }
         Some((len as usize, bytes))
     }
@@ -186,12 +170,7 @@ pub struct Packet {
 
 impl Packet {
     pub fn between(guest: u32, host: u32) -> Self {
-        Self {
-            guest,
-            host,
-            window: 256 << 10,
-            ..Self::default()
-        }
+        Self { guest, host, window: 256 << 10, ..Self::default() }
     }
 
     pub fn op(&self, op: u16) -> Self {
@@ -199,32 +178,17 @@ impl Packet {
     }
 
     pub fn data(&self, data: &[u8]) -> Self {
-        Self {
-            data: data.to_vec(),
-            ..self.op(DATA)
-        }
+        Self { data: data.to_vec(), ..self.op(DATA) }
     }
 
     pub fn shutdown(&self, flags: u32) -> Self {
-        Self {
-            flags,
-            ..self.op(SHUTDOWN)
-        }
+        Self { flags, ..self.op(SHUTDOWN) }
     }
 
     pub fn header(&self) -> Vec<u8> {
         let (len, kind) = (self.data.len() as u32, 1 | u32::from(self.op) << 16);
-        let Self {
-            guest,
-            host,
-            flags,
-            window,
-            consumed,
-            ..
-        } = *self;
-        let words = [
-            CID, 0, 2, 0, guest, host, len, kind, flags, window, consumed,
-        ];
+        let Self { guest, host, flags, window, consumed, .. } = *self;
+        let words = [CID, 0, 2, 0, guest, host, len, kind, flags, window, consumed];
         words.map(u32::to_le_bytes).concat()
     }
 
@@ -249,15 +213,10 @@ pub fn ops(packets: &[Packet]) -> Vec<u16> {
 }
 
 pub fn payload(packets: &[Packet]) -> Vec<u8> {
-    packets
-        .iter()
-        .flat_map(|packet| packet.data.clone())
-        .collect()
+    packets.iter().flat_map(|packet| packet.data.clone()).collect()
 }
 
 /// Bytes in which a lost, repeated or misplaced run shows.
 pub fn pattern(len: usize) -> Vec<u8> {
-    (0..len as u32)
-        .map(|index| (index.wrapping_mul(0x9e37_79b1) >> 24) as u8)
-        .collect()
+    (0..len as u32).map(|index| (index.wrapping_mul(0x9e37_79b1) >> 24) as u8).collect()
 }

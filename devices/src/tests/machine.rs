@@ -40,11 +40,7 @@ impl MemoryDisk {
     fn range(&mut self, offset: u64, len: usize) -> io::Result<&mut [u8]> {
         assert!(offset.is_multiple_of(512) && len.is_multiple_of(512));
         let range = &mut self.bytes[offset as usize..][..len];
-        if self.failing {
-            Err(io::ErrorKind::StorageFull.into())
-        } else {
-            Ok(range)
-        }
+        if self.failing { Err(io::ErrorKind::StorageFull.into()) } else { Ok(range) }
     }
 }
 
@@ -54,13 +50,11 @@ impl Disk for MemoryDisk {
     }
 
     fn read(&mut self, offset: u64, buf: &mut [u8]) -> io::Result<()> {
-        self.range(offset, buf.len())
-            .map(|range| buf.copy_from_slice(range))
+        self.range(offset, buf.len()).map(|range| buf.copy_from_slice(range))
     }
 
     fn write(&mut self, offset: u64, data: &[u8]) -> io::Result<()> {
-        self.range(offset, data.len())
-            .map(|range| range.copy_from_slice(data))
+        self.range(offset, data.len()).map(|range| range.copy_from_slice(data))
     }
 
     fn zero(&mut self, offset: u64, len: u64) -> io::Result<()> {
@@ -88,16 +82,8 @@ impl Write for Console {
 }
 
 pub fn drive() -> Drive<MemoryDisk> {
-    let disk = MemoryDisk {
-        bytes: vec![0; DISK_SIZE],
-        ..MemoryDisk::default()
-    };
-    Drive {
-        id: "root".into(),
-        read_only: false,
-        flush: true,
-        disk,
-    }
+    let disk = MemoryDisk { bytes: vec![0; DISK_SIZE], ..MemoryDisk::default() };
+    Drive { id: "root".into(), read_only: false, flush: true, disk }
 }
 
 pub struct Snapshot {
@@ -136,16 +122,7 @@ impl Machine {
         let mut devices = Devices::new(config, ram.clone(), interrupt).unwrap();
         devices.resume().unwrap();
         let rings = (0..QUEUES.len()).map(|ring| new_ring(&ram, ring)).collect();
-        Self {
-            devices,
-            ram,
-            rings,
-            console,
-            event_idx,
-            audit: false,
-            notifications: 0,
-            interrupts,
-        }
+        Self { devices, ram, rings, console, event_idx, audit: false, notifications: 0, interrupts }
     }
 
     pub fn new() -> Self {
@@ -178,10 +155,7 @@ impl Machine {
         let written = self.written();
         for (region, (old, new)) in before.iter().zip(self.contents()).enumerate() {
             for (page, (old, new)) in old.chunks(4096).zip(new.chunks(4096)).enumerate() {
-                assert!(
-                    old == new || written.contains(&(region, page)),
-                    "{region}: {page}"
-                );
+                assert!(old == new || written.contains(&(region, page)), "{region}: {page}");
             }
         }
         result
@@ -191,10 +165,7 @@ impl Machine {
     pub fn written(&self) -> Vec<(usize, usize)> {
         let mut pages = Vec::new();
         for (index, region) in self.ram.iter().enumerate() {
-            region
-                .get_mmap()
-                .bitmap()
-                .drain(|page| pages.push((index, page)));
+            region.get_mmap().bitmap().drain(|page| pages.push((index, page)));
         }
         pages
     }
@@ -202,9 +173,7 @@ impl Machine {
     fn contents(&self) -> Vec<Vec<u8>> {
         let regions = self.ram.iter().map(|region| {
             let mut bytes = vec![0; region.len() as usize];
-            self.ram
-                .read_slice(&mut bytes, region.start_addr())
-                .unwrap();
+            self.ram.read_slice(&mut bytes, region.start_addr()).unwrap();
             bytes
         });
         regions.collect()
@@ -311,11 +280,7 @@ impl Machine {
         let mut bytes = Vec::new();
         ciborium::into_writer(&self.devices.save(), &mut bytes).unwrap();
         let state = ciborium::from_reader(&bytes[..]).unwrap();
-        Snapshot {
-            state,
-            ram: self.contents(),
-            rings: self.rings.clone(),
-        }
+        Snapshot { state, ram: self.contents(), rings: self.rings.clone() }
     }
 
     /// Leaves the devices paused.
@@ -324,11 +289,7 @@ impl Machine {
         for (region, bytes) in self.ram.iter().zip(&snapshot.ram) {
             self.ram.write_slice(bytes, region.start_addr()).unwrap();
         }
-        self.rings = snapshot
-            .rings
-            .iter()
-            .map(|ring| ring.in_ram(&self.ram))
-            .collect();
+        self.rings = snapshot.rings.iter().map(|ring| ring.in_ram(&self.ram)).collect();
         self.interrupts();
         self.written();
         self.devices.restore(&snapshot.state).unwrap();

@@ -13,11 +13,7 @@ use super::machine::*;
 use crate::{Drive, State};
 
 pub fn seeded() -> ProptestConfig {
-    ProptestConfig {
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Default::default()
-    }
+    ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() }
 }
 
 #[derive(Clone, Debug)]
@@ -75,19 +71,14 @@ fn take(machine: &mut Machine, step: Step) {
     let notify = |machine: &mut Machine, ring: usize| (QUEUES[ring].0, machine.notify(ring));
     let (device, result) = match step {
         Step::Chain(ring, chain, head) => {
-            (0..)
-                .zip(chain)
-                .for_each(|(index, entry)| machine.rings[ring].describe(index, entry));
+            (0..).zip(chain).for_each(|(index, entry)| machine.rings[ring].describe(index, entry));
             machine.rings[ring].publish(head);
             notify(machine, ring)
         }
         Step::Index(ring, index) => {
             machine.rings[ring].store(machine.rings[ring].available + 2, index);
             let (device, queue) = QUEUES[ring];
-            (
-                device,
-                machine.try_write(device, VIRTIO_MMIO_QUEUE_NOTIFY, queue),
-            )
+            (device, machine.try_write(device, VIRTIO_MMIO_QUEUE_NOTIFY, queue))
         }
         Step::Register(device, register, value) => {
             machine.read(device, register);
@@ -99,11 +90,7 @@ fn take(machine: &mut Machine, step: Step) {
         }
         Step::Packet(packet, at, byte) => {
             let mut header = packet.header();
-            header
-                .iter_mut()
-                .skip(at)
-                .take(1)
-                .for_each(|old| *old = byte);
+            header.iter_mut().skip(at).take(1).for_each(|old| *old = byte);
             machine.rings[TX].add(&[&header, &packet.data], &[]);
             notify(machine, TX)
         }
@@ -198,43 +185,15 @@ fn a_refused_state_names_the_device_and_the_cause_and_changes_nothing() {
     let state = busy(true).devices.save();
     let ports = Value::Map(vec![("host".into(), 1.into()), ("guest".into(), 1.into())]);
     for (field, bad, message) in [
-        (
-            "input",
-            Value::Bytes(vec![0; 65]),
-            "the serial port: it has more input",
-        ),
+        ("input", Value::Bytes(vec![0; 65]), "the serial port: it has more input"),
         ("virtio", Value::Array(vec![]), "a different number"),
-        (
-            "device",
-            "rng".into(),
-            "drive \"root\": the saved machine has another kind",
-        ),
-        (
-            "queues",
-            Value::Array(vec![]),
-            "the wrong number of virtqueues",
-        ),
-        (
-            "used",
-            (u64::MAX - 3).into(),
-            "a virtqueue is outside guest RAM",
-        ),
+        ("device", "rng".into(), "drive \"root\": the saved machine has another kind"),
+        ("queues", Value::Array(vec![]), "the wrong number of virtqueues"),
+        ("used", (u64::MAX - 3).into(), "a virtqueue is outside guest RAM"),
         ("size", 0.into(), "bad virtqueue"),
-        (
-            "cid",
-            4.into(),
-            "vsock: the saved guest has a different CID",
-        ),
-        (
-            "from_guest",
-            Value::Bytes(vec![0; 300_000]),
-            "more than the guest's credit",
-        ),
-        (
-            "resets",
-            Value::Array(vec![ports; 5000]),
-            "too many connections",
-        ),
+        ("cid", 4.into(), "vsock: the saved guest has a different CID"),
+        ("from_guest", Value::Bytes(vec![0; 300_000]), "more than the guest's credit"),
+        ("resets", Value::Array(vec![ports; 5000]), "too many connections"),
     ] {
         let damaged = edited(&state, |name, value| {
             if name == field {
@@ -248,21 +207,8 @@ fn a_refused_state_names_the_device_and_the_cause_and_changes_nothing() {
         assert_eq!(devices.save(), before);
     }
 
-    let mut read_only = Machine::with(
-        Drive {
-            read_only: true,
-            ..drive()
-        },
-        true,
-    );
-    assert!(
-        read_only
-            .devices
-            .restore(&state)
-            .unwrap_err()
-            .to_string()
-            .contains("features")
-    );
+    let mut read_only = Machine::with(Drive { read_only: true, ..drive() }, true);
+    assert!(read_only.devices.restore(&state).unwrap_err().to_string().contains("features"));
 }
 
 /// Stored snapshots have these names. A new field needs a default; none can be renamed.

@@ -51,19 +51,10 @@ fn the_write_log_loses_no_page_that_is_marked_during_a_drain() {
 #[test]
 fn only_the_right_values_reset_or_power_off() {
     let devices = &mut Machine::new().devices;
-    assert_eq!(
-        devices.port_write(RESET_PORT, &[RESET_VALUE]),
-        Some(Power::Reset)
-    );
-    assert_eq!(
-        devices.port_write(SLEEP_PORT, &[1 << 5 | SLEEP_TYPE_OFF << 2]),
-        Some(Power::Off)
-    );
+    assert_eq!(devices.port_write(RESET_PORT, &[RESET_VALUE]), Some(Power::Reset));
+    assert_eq!(devices.port_write(SLEEP_PORT, &[1 << 5 | SLEEP_TYPE_OFF << 2]), Some(Power::Off));
     assert_eq!(devices.port_write(RESET_PORT, &[0xaa]), None);
-    assert_eq!(
-        devices.port_write(SLEEP_PORT, &[SLEEP_TYPE_OFF << 2, 1 << 5 | 3 << 2, 0x80]),
-        None
-    );
+    assert_eq!(devices.port_write(SLEEP_PORT, &[SLEEP_TYPE_OFF << 2, 1 << 5 | 3 << 2, 0x80]), None);
     let [i8042, sleep, unclaimed] = [RESET_PORT, SLEEP_PORT, 0x2f8].map(|port| {
         let mut byte = [0x55];
         devices.port_read(port, &mut byte);
@@ -79,28 +70,16 @@ fn the_console_keeps_its_input_and_output_across_a_silent_restore() {
     machine.devices.port_write(SERIAL_PORT + 1, &[1]);
     let room = machine.devices.console_room();
     assert_eq!(machine.devices.console_input(&[b'a'; 100]), room);
-    assert_eq!(
-        (machine.devices.console_input(b"b"), machine.interrupts()),
-        (0, vec![SERIAL_IRQ])
-    );
+    assert_eq!((machine.devices.console_input(b"b"), machine.interrupts()), (0, vec![SERIAL_IRQ]));
 
     machine.load(&machine.snapshot());
     let mut typed = vec![0; room];
     machine.devices.port_read(SERIAL_PORT, &mut typed);
     assert_eq!(typed, vec![b'a'; room]);
-    assert_eq!(
-        (
-            machine.devices.console_room(),
-            machine.devices.console_input(b"c")
-        ),
-        (0, 0)
-    );
+    assert_eq!((machine.devices.console_room(), machine.devices.console_input(b"c")), (0, 0));
 
     machine.devices.resume().unwrap();
-    assert_eq!(
-        (machine.devices.console_input(b"c"), machine.interrupts()),
-        (1, vec![SERIAL_IRQ])
-    );
+    assert_eq!((machine.devices.console_input(b"c"), machine.interrupts()), (1, vec![SERIAL_IRQ]));
     machine.devices.port_write(SERIAL_PORT, b"two");
     assert_eq!(*machine.console.0.lock().unwrap(), b"one two");
 }
@@ -109,10 +88,7 @@ fn the_console_keeps_its_input_and_output_across_a_silent_restore() {
 fn a_console_in_loopback_offers_no_room() {
     let devices = &mut Machine::new().devices;
     devices.port_write(SERIAL_PORT + 4, &[1 << 4]);
-    assert_eq!(
-        (devices.console_room(), devices.console_input(b"a")),
-        (0, 0)
-    );
+    assert_eq!((devices.console_room(), devices.console_input(b"a")), (0, 0));
 }
 
 #[test]
@@ -122,15 +98,9 @@ fn each_generation_is_new_logged_and_announced() {
     machine.written();
     let [first, second] = [(); 2].map(|()| {
         machine.devices.new_generation().unwrap();
-        assert_eq!(
-            machine.written(),
-            [(0, GENERATION_ID_ADDRESS as usize / 4096)]
-        );
+        assert_eq!(machine.written(), [(0, GENERATION_ID_ADDRESS as usize / 4096)]);
         assert_eq!(machine.interrupts(), [GENERATION_ID_IRQ]);
-        machine
-            .ram
-            .read_obj::<u128>(GuestAddress(GENERATION_ID_ADDRESS))
-            .unwrap()
+        machine.ram.read_obj::<u128>(GuestAddress(GENERATION_ID_ADDRESS)).unwrap()
     });
     assert_ne!(first, second);
 }
@@ -153,21 +123,13 @@ fn entropy_is_bounded_logged_and_never_replayed() {
 fn an_impossible_configuration_is_refused_with_its_cause() {
     let refusal = |drives, cid| {
         let drives = (0..drives).map(|_| drive()).collect();
-        let config = Config {
-            drives,
-            vsock_cid: Some(cid),
-            rng: true,
-            console: Box::new(Vec::new()),
-        };
+        let config =
+            Config { drives, vsock_cid: Some(cid), rng: true, console: Box::new(Vec::new()) };
         Devices::new(config, Machine::new().ram, Arc::new(|_| ()))
             .err()
             .map(|error| error.to_string())
     };
     assert_eq!(refusal(MAX_VIRTIO - 2, 3), None);
-    assert!(
-        refusal(MAX_VIRTIO - 1, 3)
-            .unwrap()
-            .starts_with("19 virtio devices")
-    );
+    assert!(refusal(MAX_VIRTIO - 1, 3).unwrap().starts_with("19 virtio devices"));
     assert!(refusal(0, 2).unwrap().contains("CID 2 is reserved"));
 }

@@ -34,13 +34,7 @@ fn features_that_were_not_offered_are_not_accepted() {
     machine.write(RNG, VIRTIO_MMIO_DRIVER_FEATURES, 1);
     machine.write(RNG, VIRTIO_MMIO_STATUS, 11);
     assert_eq!(machine.read(RNG, VIRTIO_MMIO_STATUS), 3);
-    assert!(
-        machine
-            .driver_ok(RNG)
-            .unwrap_err()
-            .to_string()
-            .contains("features")
-    );
+    assert!(machine.driver_ok(RNG).unwrap_err().to_string().contains("features"));
 }
 
 #[test]
@@ -82,22 +76,14 @@ fn a_bad_chain_stops_only_its_device_and_only_until_a_reset() {
         machine.rings[ENTROPY].describe(0, first);
         machine.rings[ENTROPY].publish(0);
         let error = machine.notify(ENTROPY).unwrap_err().to_string();
-        assert!(
-            error.starts_with("rng failed") && error.contains(cause),
-            "{error}"
-        );
+        assert!(error.starts_with("rng failed") && error.contains(cause), "{error}");
 
         machine.restore(&machine.snapshot());
         machine.rings[ENTROPY].describe(0, descriptor(0, 8, WRITE, 0));
         machine.driver_ok(RNG).unwrap();
         machine.write(RNG, VIRTIO_MMIO_QUEUE_NOTIFY, 0);
         assert_eq!(machine.rings[ENTROPY].reap(), None);
-        assert_eq!(
-            machine
-                .call(REQUESTS, &[&header(VIRTIO_BLK_T_FLUSH, 0)], &[1])
-                .1,
-            [0]
-        );
+        assert_eq!(machine.call(REQUESTS, &[&header(VIRTIO_BLK_T_FLUSH, 0)], &[1]).1, [0]);
 
         machine.set_up(RNG);
         machine.driver_ok(RNG).unwrap();
@@ -126,10 +112,7 @@ fn a_batch_raises_one_interrupt_and_only_if_the_driver_wants_it() {
         machine.notify(ENTROPY).unwrap();
         assert!(machine.interrupts().is_empty());
         assert_eq!(machine.read(RNG, VIRTIO_MMIO_INTERRUPT_STATUS), 0);
-        assert_eq!(
-            std::iter::from_fn(|| machine.rings[ENTROPY].reap()).count(),
-            4
-        );
+        assert_eq!(std::iter::from_fn(|| machine.rings[ENTROPY].reap()).count(), 4);
     }
 }
 
@@ -148,12 +131,7 @@ fn a_notification_ends_while_another_vcpu_refills_the_ring_and_nothing_is_lost()
         let mut machine = Machine::with(drive(), event_idx).boot();
         let ring = Arc::new(Mutex::new(machine.rings[REQUESTS].clone()));
         let other = ring.clone();
-        let refill = move || {
-            other
-                .lock()
-                .unwrap()
-                .add(&[&header(VIRTIO_BLK_T_FLUSH, 0)], &[1])
-        };
+        let refill = move || other.lock().unwrap().add(&[&header(VIRTIO_BLK_T_FLUSH, 0)], &[1]);
         refill();
         machine.disk().meanwhile = Some(Box::new(refill));
         for served in 1..=10 {

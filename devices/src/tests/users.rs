@@ -21,15 +21,9 @@ impl Attached {
     fn new() -> Self {
         let (mut machine, folder) = (Machine::booted(), TempDir::new().unwrap());
         let path = folder.path().join("v");
-        let events = machine
-            .devices
-            .attach_vsock(UnixListener::bind(&path).unwrap(), path)
-            .unwrap();
-        Self {
-            machine,
-            events,
-            folder,
-        }
+        let events =
+            machine.devices.attach_vsock(UnixListener::bind(&path).unwrap(), path).unwrap();
+        Self { machine, events, folder }
     }
 
     /// Does as the monitor's event thread does, and fails if that would spin.
@@ -68,10 +62,7 @@ impl Attached {
     fn open(&mut self) -> (UnixStream, Packet) {
         let mut stream = self.dial(b"CONNECT 52\n");
         let link = self.answer();
-        assert_eq!(
-            read(&mut stream),
-            (format!("OK {}\n", link.host).into_bytes(), false)
-        );
+        assert_eq!(read(&mut stream), (format!("OK {}\n", link.host).into_bytes(), false));
         (stream, link)
     }
 
@@ -83,9 +74,8 @@ impl Attached {
 /// What there is to read, and whether the stream has ended.
 fn read(stream: &mut UnixStream) -> (Vec<u8>, bool) {
     let mut bytes = Vec::new();
-    let open = stream
-        .read_to_end(&mut bytes)
-        .is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+    let open =
+        stream.read_to_end(&mut bytes).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
     (bytes, !open)
 }
 
@@ -96,10 +86,7 @@ fn data_sent_with_connect_reaches_the_guest_even_if_the_user_then_leaves() {
     drop(host.dial(b"CONNECT 52\nhello"));
     assert_eq!(host.answer().guest, 52);
     let packets = host.receive();
-    assert_eq!(
-        (ops(&packets), payload(&packets)),
-        (vec![DATA, RESET], b"hello".to_vec())
-    );
+    assert_eq!((ops(&packets), payload(&packets)), (vec![DATA, RESET], b"hello".to_vec()));
 }
 
 #[test]
@@ -117,27 +104,16 @@ fn connect_may_come_a_byte_at_a_time_in_any_case_with_crlf() {
 #[test]
 fn a_bad_greeting_or_a_refusal_just_closes_the_socket() {
     let mut host = Attached::new();
-    for greeting in [
-        &b"\n"[..],
-        b"CONNECT\n",
-        b"CONNECT 4294967296\n",
-        b"GET 1\n",
-        b"\xff 1\n",
-        &[b'1'; 99],
-    ] {
+    for greeting in
+        [&b"\n"[..], b"CONNECT\n", b"CONNECT 4294967296\n", b"GET 1\n", b"\xff 1\n", &[b'1'; 99]]
+    {
         let mut stream = host.dial(greeting);
-        assert_eq!(
-            (host.receive(), read(&mut stream)),
-            (vec![], (vec![], true))
-        );
+        assert_eq!((host.receive(), read(&mut stream)), (vec![], (vec![], true)));
     }
     let mut stream = host.dial(b"CONNECT 52\n");
     let request = host.receive().remove(0);
     host.machine.send(&request.op(RESET));
-    assert_eq!(
-        (host.receive(), read(&mut stream)),
-        (vec![], (vec![], true))
-    );
+    assert_eq!((host.receive(), read(&mut stream)), (vec![], (vec![], true)));
 }
 
 #[test]
@@ -173,17 +149,11 @@ fn either_side_can_half_close_and_still_get_its_answer() {
 
     let (mut stream, link) = host.open();
     host.machine.send(&link.shutdown(2));
-    assert_eq!(
-        (host.receive(), read(&mut stream)),
-        (vec![], (vec![], true))
-    );
+    assert_eq!((host.receive(), read(&mut stream)), (vec![], (vec![], true)));
     stream.write_all(b"answer").unwrap();
     drop(stream);
     let packets = host.receive();
-    assert_eq!(
-        (ops(&packets), payload(&packets)),
-        (vec![DATA, RESET], b"answer".to_vec())
-    );
+    assert_eq!((ops(&packets), payload(&packets)), (vec![DATA, RESET], b"answer".to_vec()));
 }
 
 #[test]
@@ -229,10 +199,7 @@ fn a_guest_that_overruns_a_users_credit_is_reset() {
 fn a_users_data_waits_quietly_for_a_pause_for_buffers_and_for_credit() {
     let mut host = Attached::new();
     let (mut stream, link) = host.open();
-    let link = Packet {
-        window: 80_000,
-        ..link
-    };
+    let link = Packet { window: 80_000, ..link };
     host.machine.send(&link.op(CREDIT_UPDATE));
     let data = pattern(100_000);
     host.machine.devices.pause();
@@ -241,18 +208,12 @@ fn a_users_data_waits_quietly_for_a_pause_for_buffers_and_for_credit() {
     stream.write_all(&data).unwrap();
     drop(stream);
     host.settle();
-    assert_eq!(
-        (host.machine.written(), host.machine.interrupts()),
-        (vec![], vec![])
-    );
+    assert_eq!((host.machine.written(), host.machine.interrupts()), (vec![], vec![]));
 
     host.machine.devices.resume().unwrap();
     assert!(payload(&host.receive()) == data[..80_000]);
     host.settle();
-    host.machine.send(&Packet {
-        consumed: 80_000,
-        ..link.op(CREDIT_UPDATE)
-    });
+    host.machine.send(&Packet { consumed: 80_000, ..link.op(CREDIT_UPDATE) });
     let rest = host.receive();
     assert!(payload(&rest) == data[80_000..]);
     assert_eq!(rest.last().unwrap().op, RESET);
@@ -321,10 +282,7 @@ fn each_restore_ends_users_connections_and_the_very_next_one_works() {
         link = Packet::between(52, packets[1].host);
         host.machine.send(&link.op(RESPONSE));
         host.machine.send(&link.data(b"fresh"));
-        assert_eq!(
-            read(&mut stream),
-            (format!("OK {}\nfresh", link.host).into_bytes(), false)
-        );
+        assert_eq!(read(&mut stream), (format!("OK {}\nfresh", link.host).into_bytes(), false));
         assert_eq!(ops(&host.receive()), [RESET]);
     }
     host.machine.send(&channel.data(b"unharmed"));

@@ -75,10 +75,7 @@ impl From<Fault> for Refusal {
 
 impl<D: Disk> Block<D> {
     pub fn new(drive: Drive<D>) -> Self {
-        Self {
-            drive,
-            chunk: Vec::new(),
-        }
+        Self { drive, chunk: Vec::new() }
     }
 
     pub fn id(&self) -> &str {
@@ -108,14 +105,8 @@ impl<D: Disk> Block<D> {
             (offset_of!(Config, seg_max), MAX_SEGMENTS),
             (offset_of!(Config, max_discard_sectors), MAX_ZERO_SECTORS),
             (offset_of!(Config, max_discard_seg), 1),
-            (
-                offset_of!(Config, discard_sector_alignment),
-                DISCARD_ALIGNMENT_SECTORS,
-            ),
-            (
-                offset_of!(Config, max_write_zeroes_sectors),
-                MAX_ZERO_SECTORS,
-            ),
+            (offset_of!(Config, discard_sector_alignment), DISCARD_ALIGNMENT_SECTORS),
+            (offset_of!(Config, max_write_zeroes_sectors), MAX_ZERO_SECTORS),
             (offset_of!(Config, max_write_zeroes_seg), 1),
         ] {
             config[offset..offset + 4].copy_from_slice(&value.to_le_bytes());
@@ -153,26 +144,20 @@ impl<D: Disk> Block<D> {
                 Err(Refusal::Io)
             }
             VIRTIO_BLK_T_OUT => {
-                self.transfer(
-                    sector,
-                    request.readable() - HEADER,
-                    |disk, offset, done, chunk| {
-                        request.read(HEADER + done, chunk)?;
-                        Ok(disk.write(offset, chunk)?)
-                    },
-                )?;
+                self.transfer(sector, request.readable() - HEADER, |disk, offset, done, chunk| {
+                    request.read(HEADER + done, chunk)?;
+                    Ok(disk.write(offset, chunk)?)
+                })?;
                 Ok(0)
             }
             VIRTIO_BLK_T_DISCARD => self.zero(request, 0).map(|()| 0),
-            VIRTIO_BLK_T_WRITE_ZEROES => self
-                .zero(request, VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP)
-                .map(|()| 0),
+            VIRTIO_BLK_T_WRITE_ZEROES => {
+                self.zero(request, VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP).map(|()| 0)
+            }
             VIRTIO_BLK_T_FLUSH if self.drive.flush => Ok(self.drive.disk.flush().map(|()| 0)?),
             VIRTIO_BLK_T_GET_ID => {
                 let mut id = [0; VIRTIO_BLK_ID_BYTES as usize];
-                id.iter_mut()
-                    .zip(self.drive.id.bytes())
-                    .for_each(|(to, from)| *to = from);
+                id.iter_mut().zip(self.drive.id.bytes()).for_each(|(to, from)| *to = from);
                 let len = id.len().min(room);
                 request.write(0, &id[..len])?;
                 Ok(len)

@@ -41,10 +41,7 @@ struct Registers {
 
 impl Registers {
     fn new(queues: usize) -> Self {
-        Self {
-            queues: vec![Setup::default(); queues],
-            ..Self::default()
-        }
+        Self { queues: vec![Setup::default(); queues], ..Self::default() }
     }
 }
 
@@ -63,14 +60,7 @@ pub(crate) struct Checked<'a> {
 impl<D: Disk> Transport<D> {
     pub fn new(device: Device<D>, ram: Ram, interrupt: Interrupt, irq: u32) -> Self {
         let registers = Registers::new(device.queues_offered());
-        Self {
-            device,
-            registers,
-            queues: Vec::new(),
-            ram,
-            interrupt,
-            irq,
-        }
+        Self { device, registers, queues: Vec::new(), ram, interrupt, irq }
     }
 
     pub fn vsock(&self) -> Option<&Vsock> {
@@ -128,11 +118,7 @@ impl<D: Disk> Transport<D> {
             VIRTIO_MMIO_DEVICE_FEATURES_SEL => registers.device_features_select = value,
             VIRTIO_MMIO_DRIVER_FEATURES_SEL => registers.driver_features_select = value,
             VIRTIO_MMIO_DRIVER_FEATURES if registers.status & FEATURES_OK == 0 => {
-                set_half(
-                    &mut registers.driver_features,
-                    registers.driver_features_select,
-                    value,
-                );
+                set_half(&mut registers.driver_features, registers.driver_features_select, value);
             }
             VIRTIO_MMIO_QUEUE_SEL => registers.queue_select = value,
             _ if registers.status & DRIVER_OK == 0 => self.set_up_queue(offset, value),
@@ -142,10 +128,7 @@ impl<D: Disk> Transport<D> {
     }
 
     fn set_up_queue(&mut self, offset: u32, value: u32) {
-        let Some(queue) = self
-            .registers
-            .queues
-            .get_mut(self.registers.queue_select as usize)
+        let Some(queue) = self.registers.queues.get_mut(self.registers.queue_select as usize)
         else {
             return;
         };
@@ -191,9 +174,7 @@ impl<D: Disk> Transport<D> {
         )?;
         let event_idx = registers.driver_features & (1 << VIRTIO_RING_F_EVENT_IDX) != 0;
         let setups = registers.queues.iter().take(self.device.queues_used());
-        setups
-            .map(|setup| Queue::new(setup, event_idx, &self.ram))
-            .collect()
+        setups.map(|setup| Queue::new(setup, event_idx, &self.ram)).collect()
     }
 
     /// Lets the device work, then raises at most one interrupt for all of its queues.
@@ -226,10 +207,7 @@ impl<D: Disk> Transport<D> {
         self.registers.status |= NEEDS_RESET;
         self.queues.clear();
         self.device.reset();
-        Error::Failed {
-            device: self.device.name(),
-            fault,
-        }
+        Error::Failed { device: self.device.name(), fault }
     }
 
     fn reset(&mut self) {
@@ -243,10 +221,7 @@ impl<D: Disk> Transport<D> {
         for (setup, queue) in registers.queues.iter_mut().zip(&self.queues) {
             setup.next = queue.position();
         }
-        State {
-            registers,
-            device: self.device.save(),
-        }
+        State { registers, device: self.device.save() }
     }
 
     pub fn check<'a>(&self, state: &'a State) -> Result<Checked<'a>, Error> {
@@ -256,15 +231,9 @@ impl<D: Disk> Transport<D> {
                 state.registers.queues.len() == self.device.queues_offered(),
                 "it has the wrong number of virtqueues",
             )?;
-            Ok(Checked {
-                state,
-                queues: self.open_queues(&state.registers)?,
-            })
+            Ok(Checked { state, queues: self.open_queues(&state.registers)? })
         };
-        check().map_err(|fault| Error::Restore {
-            device: self.device.name(),
-            fault,
-        })
+        check().map_err(|fault| Error::Restore { device: self.device.name(), fault })
     }
 
     pub fn restore(&mut self, Checked { state, queues }: Checked) {

@@ -125,9 +125,7 @@ impl<D: Disk> Device<D> {
         match (self, state) {
             (Self::Vsock(vsock), DeviceState::Vsock(state)) => vsock.check(state),
             (Self::Block(_), DeviceState::Block) | (Self::Rng, DeviceState::Rng) => Ok(()),
-            _ => Err(Fault::Invalid(
-                "the saved machine has another kind of device in its place",
-            )),
+            _ => Err(Fault::Invalid("the saved machine has another kind of device in its place")),
         }
     }
 

@@ -28,14 +28,7 @@ pub(super) struct Setup {
 
 impl Default for Setup {
     fn default() -> Self {
-        Self {
-            size: MAX_SIZE.into(),
-            ready: false,
-            descriptors: 0,
-            available: 0,
-            used: 0,
-            next: 0,
-        }
+        Self { size: MAX_SIZE.into(), ready: false, descriptors: 0, available: 0, used: 0, next: 0 }
     }
 }
 
@@ -55,10 +48,7 @@ impl Queue {
             next_avail: setup.next,
             next_used: setup.next,
             event_idx_enabled: event_idx,
-            size: setup
-                .size
-                .try_into()
-                .map_err(|_| virtio_queue::Error::InvalidSize)?,
+            size: setup.size.try_into().map_err(|_| virtio_queue::Error::InvalidSize)?,
             ready: true,
             desc_table: setup.descriptors,
             avail_ring: setup.available,
@@ -71,11 +61,7 @@ impl Queue {
             readable: Buffers::default(),
             writable: Buffers::default(),
         };
-        Ok(Self {
-            ring,
-            request,
-            completed: false,
-        })
+        Ok(Self { ring, request, completed: false })
     }
 
     /// The index of the next request.
@@ -106,10 +92,7 @@ impl Queue {
         // Nothing is completed meanwhile, so an honest driver runs out of entries.
         for _ in 0..=ring.size() {
             let waiting = end.wrapping_sub(ring.next_avail());
-            require(
-                waiting <= ring.size(),
-                "a virtqueue has more requests than entries",
-            )?;
+            require(waiting <= ring.size(), "a virtqueue has more requests than entries")?;
             if !ring.event_idx_enabled() {
                 return Ok(waiting);
             }
@@ -151,8 +134,7 @@ impl Queue {
 
     /// Hands that request back to the driver. Until then it stays the next one.
     pub fn complete(&mut self, written: usize) -> Result<(), Fault> {
-        self.ring
-            .add_used(&self.request.ram, self.request.head, written as u32)?;
+        self.ring.add_used(&self.request.ram, self.request.head, written as u32)?;
         self.ring.set_next_avail(self.ring.next_used());
         self.completed = true;
         Ok(())
@@ -174,12 +156,7 @@ impl Queue {
 
     /// Copies the next request's descriptors, so that the guest cannot change them once checked.
     fn load(&mut self) -> Result<bool, Fault> {
-        let Request {
-            ram,
-            head,
-            readable,
-            writable,
-        } = &mut self.request;
+        let Request { ram, head, readable, writable } = &mut self.request;
         let Some(chain) = self.ring.iter(&*ram)?.next() else {
             return Ok(false);
         };
@@ -189,17 +166,11 @@ impl Queue {
         writable.0.clear();
         for descriptor in chain.take(MAX_SIZE.into()) {
             let (address, len) = (descriptor.addr(), descriptor.len() as usize);
-            require(
-                ram.check_range(address, len),
-                "a buffer is outside guest RAM",
-            )?;
+            require(ram.check_range(address, len), "a buffer is outside guest RAM")?;
             if descriptor.is_write_only() {
                 writable.0.push((address, len));
             } else {
-                require(
-                    writable.0.is_empty(),
-                    "a readable buffer follows a writable one",
-                )?;
+                require(writable.0.is_empty(), "a readable buffer follows a writable one")?;
                 readable.0.push((address, len));
             }
             if !descriptor.has_next() {
@@ -207,9 +178,7 @@ impl Queue {
             }
         }
         // The iterator just ends at whatever it cannot follow.
-        Err(Fault::Invalid(
-            "a descriptor chain loops, is too long, or leads nowhere",
-        ))
+        Err(Fault::Invalid("a descriptor chain loops, is too long, or leads nowhere"))
     }
 }
 
@@ -231,15 +200,12 @@ impl Request {
     }
 
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), Fault> {
-        self.readable.copy(offset, bytes.len(), |at, part| {
-            self.ram.read_slice(&mut bytes[part], at)
-        })
+        self.readable
+            .copy(offset, bytes.len(), |at, part| self.ram.read_slice(&mut bytes[part], at))
     }
 
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Fault> {
-        self.writable.copy(offset, bytes.len(), |at, part| {
-            self.ram.write_slice(&bytes[part], at)
-        })
+        self.writable.copy(offset, bytes.len(), |at, part| self.ram.write_slice(&bytes[part], at))
     }
 }
 

@@ -27,23 +27,14 @@ impl Account {
     pub fn look_up(spec: &str) -> Result<Self> {
         let read = |path| files::read_regular(Path::new(path), LONGEST_FILE).unwrap_or_default();
         let (passwd, group) = (read("/etc/passwd"), read("/etc/group"));
-        Self::resolve(
-            spec,
-            &String::from_utf8_lossy(&passwd),
-            &String::from_utf8_lossy(&group),
-        )
+        Self::resolve(spec, &String::from_utf8_lossy(&passwd), &String::from_utf8_lossy(&group))
     }
 
     fn resolve(spec: &str, passwd: &str, group: &str) -> Result<Self> {
         let (user, chosen_group) = spec.split_once(':').unwrap_or((spec, ""));
         let users = || {
             records(passwd, ROOT_USER).filter_map(|[name, _, uid, gid, _, home]| {
-                Some((
-                    name,
-                    id(uid)?,
-                    id(gid)?,
-                    if home.is_empty() { "/" } else { home },
-                ))
+                Some((name, id(uid)?, id(gid)?, if home.is_empty() { "/" } else { home }))
             })
         };
         let groups = || {
@@ -53,19 +44,13 @@ impl Account {
 
         let found = match id(user) {
             // A number needs no entry.
-            Some(uid) => users()
-                .find(|entry| entry.1 == uid)
-                .or(Some((user, uid, uid, "/"))),
+            Some(uid) => users().find(|entry| entry.1 == uid).or(Some((user, uid, uid, "/"))),
             None => users().find(|entry| entry.0 == user),
         };
         let (name, uid, mut gid, home) =
             found.with_context(|| format!("no user {user:?} in /etc/passwd"))?;
         if !chosen_group.is_empty() {
-            let named = || {
-                groups()
-                    .find(|entry| entry.0 == chosen_group)
-                    .map(|entry| entry.1)
-            };
+            let named = || groups().find(|entry| entry.0 == chosen_group).map(|entry| entry.1);
             let found = id(chosen_group).or_else(named);
             gid = found.with_context(|| format!("no group {chosen_group:?} in /etc/group"))?;
         }
@@ -75,23 +60,13 @@ impl Account {
         let mut groups: Vec<_> = joined.map(|entry| entry.1).chain([gid]).collect();
         groups.sort_unstable();
         groups.dedup();
-        Ok(Self {
-            name: name.into(),
-            home: home.into(),
-            uid,
-            gid,
-            groups,
-        })
+        Ok(Self { name: name.into(), home: home.into(), uid, gid, groups })
     }
 }
 
 /// The first `N` fields of each line that has so many.
 fn records<'a, const N: usize>(text: &'a str, last: &'a str) -> impl Iterator<Item = [&'a str; N]> {
-    let lines = text
-        .trim_start_matches('\u{feff}')
-        .lines()
-        .chain([last])
-        .map(str::trim);
+    let lines = text.trim_start_matches('\u{feff}').lines().chain([last]).map(str::trim);
     lines
         .filter(|line| !line.starts_with(['#', ':']) && !line.contains('\0'))
         .filter_map(|line| line.split(':').take(N).collect::<Vec<_>>().try_into().ok())
@@ -140,12 +115,9 @@ mod tests {
 
     #[test]
     fn an_unknown_name_is_refused_by_name() {
-        for (spec, name) in [
-            ("eve", "eve"),
-            ("bad", "bad"),
-            ("ada:staff", "staff"),
-            ("4294967295", "4294967295"),
-        ] {
+        for (spec, name) in
+            [("eve", "eve"), ("bad", "bad"), ("ada:staff", "staff"), ("4294967295", "4294967295")]
+        {
             assert!(resolve(spec).unwrap_err().to_string().contains(name));
         }
     }

@@ -37,12 +37,7 @@ pub fn set_up() -> Result<()> {
     // Calls run without these, as they must on a read-only root or a smaller kernel.
     let terminals = c"gid=5,mode=620,ptmxmode=666";
     let comforts = [
-        mount_new(
-            "devpts",
-            "/dev/pts",
-            MountFlags::NOSUID | MountFlags::NOEXEC,
-            terminals,
-        ),
+        mount_new("devpts", "/dev/pts", MountFlags::NOSUID | MountFlags::NOEXEC, terminals),
         mount_new("mqueue", "/dev/mqueue", INERT, c""),
         link_descriptors().context("cannot link /dev/fd"),
         open_up_tmp().context("cannot prepare /tmp"),
@@ -52,10 +47,7 @@ pub fn set_up() -> Result<()> {
         complain(format_args!("{error:#}"));
     }
 
-    let files = Rlimit {
-        current: Some(1 << 16),
-        maximum: Some(1 << 20),
-    };
+    let files = Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) };
     setrlimit(Resource::Nofile, files).context("cannot raise the limit on open files")?;
     // Memory needs no such care. The OOM killer never picks PID 1, and with no swap neither our
     // heap nor our code, which lies in the initramfs, can be evicted.

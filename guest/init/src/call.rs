@@ -148,19 +148,14 @@ impl Call {
         let [stdout, stderr] = [&self.stdout, &self.stderr]
             .map(|output| output.pipe().filter(|_| room || !output.is_wanted()));
         let emptying = matches!(self.stage, Stage::Reaped(_) | Stage::Answered);
-        let events = self
-            .cgroup
-            .as_ref()
-            .filter(|_| emptying)
-            .map(Cgroup::events);
+        let events = self.cgroup.as_ref().filter(|_| emptying).map(Cgroup::events);
         let all = [
             (Source::Stdin, self.stdin.waiting(), PollFlags::OUT),
             (Source::Stdout, stdout, PollFlags::IN),
             (Source::Stderr, stderr, PollFlags::IN),
             (Source::Cgroup, events, PollFlags::PRI),
         ];
-        all.into_iter()
-            .filter_map(|(source, fd, flags)| Some((source, fd?, flags)))
+        all.into_iter().filter_map(|(source, fd, flags)| Some((source, fd?, flags)))
     }
 
     pub fn ready(&mut self, source: Source, channel: &mut Channel) {
@@ -179,10 +174,7 @@ impl Call {
 
     /// Moves through as many stages as it can.
     pub fn advance(&mut self, channel: &mut Channel) {
-        if self
-            .deadline
-            .is_some_and(|deadline| deadline <= Instant::now())
-        {
+        if self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
             self.timed_out = true;
             self.kill();
         }

@@ -53,12 +53,7 @@ impl Cgroups {
             Ok((open(&dir, "cgroup.events", OFlags::RDONLY)?, dir))
         });
         let (events, dir) = opened.inspect_err(|_| remove(self.dir.as_fd(), &name))?;
-        Ok(Cgroup {
-            parent: Rc::clone(&self.dir),
-            name,
-            dir,
-            events,
-        })
+        Ok(Cgroup { parent: Rc::clone(&self.dir), name, dir, events })
     }
 
     pub fn populated(&self) -> bool {

@@ -34,11 +34,7 @@ impl Channel {
     pub fn connect() -> Result<Self> {
         let socket = sys::connect_to_host(PORT)?;
         io::ioctl_fionbio(&socket, true)?;
-        let mut channel = Self {
-            socket,
-            incoming: Vec::new(),
-            outgoing: VecDeque::new(),
-        };
+        let mut channel = Self { socket, incoming: Vec::new(), outgoing: VecDeque::new() };
         channel.send(Key::default(), Reply::Hello { version: VERSION });
         Ok(channel)
     }
@@ -66,13 +62,7 @@ impl Channel {
         while let Some((frame, len)) = Frame::decode(&self.incoming[used..], MAX_REQUEST)
             .context("cannot understand the host")?
         {
-            requests.push((
-                Key {
-                    epoch: frame.epoch,
-                    call: frame.call,
-                },
-                frame.body,
-            ));
+            requests.push((Key { epoch: frame.epoch, call: frame.call }, frame.body));
             used += len;
         }
         self.incoming.drain(..used);

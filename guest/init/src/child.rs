@@ -142,10 +142,7 @@ fn search(name: &str, path: &str, argv: &[CString], env: &[CString]) -> io::Erro
         return attempt(name.into());
     }
     let mut failure = io::Error::from(io::ErrorKind::NotFound);
-    for dir in path
-        .split(':')
-        .map(|dir| if dir.is_empty() { "." } else { dir })
-    {
+    for dir in path.split(':').map(|dir| if dir.is_empty() { "." } else { dir }) {
         match attempt(format!("{dir}/{name}")) {
             error if is_absent(&error) => {}
             error if error.kind() == io::ErrorKind::PermissionDenied => failure = error,
@@ -156,15 +153,9 @@ fn search(name: &str, path: &str, argv: &[CString], env: &[CString]) -> io::Erro
 }
 
 fn is_absent(error: &io::Error) -> bool {
-    matches!(
-        error.kind(),
-        io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
-    )
+    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
 }
 
 fn c_strings(strings: impl IntoIterator<Item = String>) -> Option<Vec<CString>> {
-    strings
-        .into_iter()
-        .map(|string| CString::new(string).ok())
-        .collect()
+    strings.into_iter().map(|string| CString::new(string).ok()).collect()
 }

@@ -39,13 +39,7 @@ impl Clock {
 /// A frame that waited makes a right clock seem to lead. So a lead counts only if no wait explains
 /// it, or if something in the guest has stepped the clock forward.
 fn is_wrong(lead: i128, stepped: i128) -> bool {
-    lead < -MARGIN
-        || lead
-            > if stepped > MARGIN {
-                MARGIN
-            } else {
-                LONGEST_DELAY
-            }
+    lead < -MARGIN || lead > if stepped > MARGIN { MARGIN } else { LONGEST_DELAY }
 }
 
 fn read(clock: ClockId) -> i128 {

@@ -15,9 +15,7 @@ use sha2::{Digest, Sha256};
 use crate::complain;
 
 /// Opening a FIFO or a terminal with these neither waits nor has an effect.
-const READ: OFlags = OFlags::NONBLOCK
-    .union(OFlags::NOCTTY)
-    .union(OFlags::CLOEXEC);
+const READ: OFlags = OFlags::NONBLOCK.union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
 
 /// `files list`: a record for each entry of the root file system.
 pub fn list() -> Result<()> {
@@ -128,31 +126,18 @@ fn visit(
         // Two forks can write different bytes in the same tick of the clock.
         _ => (stat.stx_size, digest(dir, name, &stat)?),
     };
-    write!(
-        out,
-        "{:o} {} {} {size} {stamp} ",
-        stat.stx_mode, stat.stx_uid, stat.stx_gid
-    )?;
+    write!(out, "{:o} {} {} {size} {stamp} ", stat.stx_mode, stat.stx_uid, stat.stx_gid)?;
     out.write_all(path)?;
     out.write_all(b"\0")?;
     if !is_dir {
         return Ok(None);
     }
-    let dir = openat(
-        dir,
-        name,
-        READ | OFlags::DIRECTORY | OFlags::NOFOLLOW,
-        Mode::empty(),
-    )?;
+    let dir = openat(dir, name, READ | OFlags::DIRECTORY | OFlags::NOFOLLOW, Mode::empty())?;
     let names = Dir::read_from(&dir)?.map(|entry| Ok(entry?.file_name().to_owned()));
     let mut names = names.collect::<io::Result<Vec<_>>>()?;
     names.retain(|name| !matches!(name.as_bytes(), b"." | b".."));
     names.sort_unstable_by(|a, b| b.cmp(a));
-    Ok(Some(Level {
-        dir,
-        names,
-        path_len: path.len(),
-    }))
+    Ok(Some(Level { dir, names, path_len: path.len() }))
 }
 
 /// `h` and the SHA-256 of a file's contents, a link's target, or anything else's device number.
@@ -205,9 +190,7 @@ mod tests {
         list_tree(&root, boot, &mut out).unwrap();
         let out = String::from_utf8(out).unwrap();
         let records = out.split_terminator('\0');
-        records
-            .map(|record| record.splitn(4, ' ').last().unwrap().into())
-            .collect()
+        records.map(|record| record.splitn(4, ' ').last().unwrap().into()).collect()
     }
 
     #[test]

@@ -78,29 +78,15 @@ impl Identity {
 
 /// Mounts a copy in RAM over a file in `/etc`, so that changing it dirties no disk block.
 fn cover_in_etc(name: &str, default: &str) -> io::Result<File> {
-    let (original, copy) = (
-        Path::new("/etc").join(name),
-        Path::new("/run/coppice").join(name),
-    );
+    let (original, copy) = (Path::new("/etc").join(name), Path::new("/run/coppice").join(name));
     if !original.exists() {
         fs::create_dir_all("/etc")?;
         fs::write(&original, "")?;
     }
     let contents = files::read_regular(&original, LONGEST_HOSTS)?;
     fs::create_dir_all("/run/coppice")?;
-    let file = OpenOptions::new()
-        .read(true)
-        .write(true)
-        .create_new(true)
-        .open(&copy)?;
-    rewrite(
-        &file,
-        if contents.is_empty() {
-            default.as_bytes()
-        } else {
-            &contents
-        },
-    )?;
+    let file = OpenOptions::new().read(true).write(true).create_new(true).open(&copy)?;
+    rewrite(&file, if contents.is_empty() { default.as_bytes() } else { &contents })?;
     rustix::mount::mount_bind(&copy, &original)?;
     Ok(file)
 }
@@ -112,11 +98,8 @@ fn rewrite(file: &File, contents: &[u8]) -> io::Result<()> {
 
 fn hosts_naming(hosts: &[u8], hostname: &str) -> Vec<u8> {
     let lines = hosts.split_inclusive(|&byte| byte == b'\n');
-    let mut edited: Vec<u8> = lines
-        .filter(|line| !line.ends_with(OURS))
-        .flatten()
-        .copied()
-        .collect();
+    let mut edited: Vec<u8> =
+        lines.filter(|line| !line.ends_with(OURS)).flatten().copied().collect();
     if edited.last().is_some_and(|&byte| byte != b'\n') {
         edited.push(b'\n');
     }

@@ -23,13 +23,7 @@ impl Input {
     pub fn open() -> io::Result<(Self, OwnedFd)> {
         let (theirs, ours) = pipe_with(PipeFlags::CLOEXEC)?;
         io::ioctl_fionbio(&ours, true)?;
-        Ok((
-            Self {
-                pipe: Some(ours),
-                ..Self::default()
-            },
-            theirs,
-        ))
+        Ok((Self { pipe: Some(ours), ..Self::default() }, theirs))
     }
 
     /// Returns false, and takes nothing, if that would be more than init can hold.
@@ -55,10 +49,7 @@ impl Input {
 
     /// The pipe, while there is something to write to it.
     pub fn waiting(&self) -> Option<BorrowedFd<'_>> {
-        self.pipe
-            .as_ref()
-            .filter(|_| !self.unwritten.is_empty())
-            .map(AsFd::as_fd)
+        self.pipe.as_ref().filter(|_| !self.unwritten.is_empty()).map(AsFd::as_fd)
     }
 
     pub fn write(&mut self) {
@@ -91,15 +82,7 @@ impl Output {
     pub fn open(limit: u64) -> io::Result<(Self, OwnedFd)> {
         let (ours, theirs) = pipe_with(PipeFlags::CLOEXEC)?;
         io::ioctl_fionbio(&ours, true)?;
-        Ok((
-            Self {
-                pipe: Some(ours),
-                allowance: limit,
-                truncated: false,
-                sealed: false,
-            },
-            theirs,
-        ))
+        Ok((Self { pipe: Some(ours), allowance: limit, truncated: false, sealed: false }, theirs))
     }
 
     pub fn pipe(&self) -> Option<BorrowedFd<'_>> {
@@ -117,10 +100,7 @@ impl Output {
 
     /// Ends the call's output with what is in the pipe now.
     pub fn seal(&mut self) {
-        let held = self
-            .pipe()
-            .and_then(|pipe| io::ioctl_fionread(pipe).ok())
-            .unwrap_or(0);
+        let held = self.pipe().and_then(|pipe| io::ioctl_fionread(pipe).ok()).unwrap_or(0);
         self.truncated |= held > self.allowance;
         self.allowance = self.allowance.min(held);
         self.sealed = true;

@@ -78,10 +78,8 @@ impl Server {
     /// Sleeps until there is something to do. Only a call's time limit sets a timer.
     fn wait(&self) -> Result<Vec<Event>> {
         let mut events = vec![Event::Requests, Event::ChildEnded];
-        let mut fds = vec![
-            self.channel.interest(),
-            PollFd::new(&self.child_signals, PollFlags::IN),
-        ];
+        let mut fds =
+            vec![self.channel.interest(), PollFd::new(&self.child_signals, PollFlags::IN)];
         for (index, call) in self.calls.iter().enumerate() {
             for (source, fd, flags) in call.interests(self.channel.takes_output()) {
                 events.push(Event::Call(index, source));
@@ -90,17 +88,11 @@ impl Server {
         }
         let deadline = self.calls.iter().filter_map(Call::deadline).min();
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        match poll(
-            &mut fds,
-            left.and_then(|left| Timespec::try_from(left).ok()).as_ref(),
-        ) {
+        match poll(&mut fds, left.and_then(|left| Timespec::try_from(left).ok()).as_ref()) {
             Ok(_) | Err(Errno::INTR | Errno::NOMEM) => {}
             Err(error) => return Err(error).context("cannot poll"),
         }
-        let ready = events
-            .into_iter()
-            .zip(fds)
-            .filter(|(_, fd)| !fd.revents().is_empty());
+        let ready = events.into_iter().zip(fds).filter(|(_, fd)| !fd.revents().is_empty());
         Ok(ready.map(|(event, _)| event).collect())
     }
 
@@ -118,12 +110,7 @@ impl Server {
                     Err(error) => self.channel.send(key, Reply::Failed(format!("{error:#}"))),
                 },
                 (Request::Ping, _) => {
-                    self.channel.send(
-                        key,
-                        Reply::Pong {
-                            busy: self.cgroups.populated(),
-                        },
-                    );
+                    self.channel.send(key, Reply::Pong { busy: self.cgroups.populated() });
                 }
                 (Request::Stdin(bytes), Some(call)) => call.feed(&bytes, &mut self.channel),
                 (Request::CloseStdin, Some(call)) => call.close_stdin(),
@@ -137,10 +124,7 @@ impl Server {
 
     fn begin(&mut self, begin: Begin) -> Result<()> {
         // The clock goes first, since its reading only gets older.
-        let fresh = self
-            .clock
-            .set(begin.now_ns)
-            .and(self.entropy.reseed(begin.seed));
+        let fresh = self.clock.set(begin.now_ns).and(self.entropy.reseed(begin.seed));
         if let Err(error) = self.identity.assume(begin.hostname, begin.machine_id) {
             complain(format_args!("{error:#}"));
         }
@@ -150,25 +134,17 @@ impl Server {
 
     fn start(&mut self, key: Key, exec: &Exec) -> Result<Call> {
         let epoch = *self.epoch.as_ref().map_err(|error| anyhow!("{error:#}"))?;
-        ensure!(
-            key.epoch == epoch,
-            "the call is from epoch {}, and this is {epoch}",
-            key.epoch
-        );
+        ensure!(key.epoch == epoch, "the call is from epoch {}, and this is {epoch}", key.epoch);
         self.clock.correct(exec.now_ns)?;
         Call::start(key, exec, &mut self.cgroups, self.null.as_fd())
     }
 
     fn reap(&mut self) {
         // Signals merge, so this one says only that there is at least one child to collect.
-        let _ = rustix::io::read(
-            &self.child_signals,
-            &mut [0; size_of::<libc::signalfd_siginfo>()],
-        );
+        let _ =
+            rustix::io::read(&self.child_signals, &mut [0; size_of::<libc::signalfd_siginfo>()]);
         while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
-            self.calls
-                .iter_mut()
-                .for_each(|call| call.reaped(pid, status));
+            self.calls.iter_mut().for_each(|call| call.reaped(pid, status));
         }
     }
 }

@@ -120,10 +120,7 @@ pub fn connect_to_host(port: u32) -> Result<OwnedFd> {
     let flags = SocketFlags::CLOEXEC;
     let socket = socket_with(AddressFamily::VSOCK, SocketType::STREAM, flags, None)?;
     // The default of two seconds can pass while the guest is paused.
-    let patience = libc::timeval {
-        tv_sec: 86_400,
-        tv_usec: 0,
-    };
+    let patience = libc::timeval { tv_sec: 86_400, tv_usec: 0 };
     let address = libc::sockaddr_vm {
         svm_family: libc::AF_VSOCK as _,
         svm_reserved1: 0,
@@ -135,18 +132,8 @@ pub fn connect_to_host(port: u32) -> Result<OwnedFd> {
     // SAFETY: each call reads one structure, of the size given.
     unsafe {
         let (value, len) = ((&raw const patience).cast(), size_of_val(&patience) as _);
-        check(libc::setsockopt(
-            fd,
-            libc::AF_VSOCK,
-            CONNECT_TIMEOUT,
-            value,
-            len,
-        ))?;
-        check(libc::connect(
-            fd,
-            (&raw const address).cast(),
-            size_of_val(&address) as _,
-        ))?;
+        check(libc::setsockopt(fd, libc::AF_VSOCK, CONNECT_TIMEOUT, value, len))?;
+        check(libc::connect(fd, (&raw const address).cast(), size_of_val(&address) as _))?;
     }
     Ok(socket)
 }
@@ -161,18 +148,10 @@ pub fn reseed<const N: usize>(random: BorrowedFd, bytes: [u8; N]) -> Result<()> 
         len: u32,
         bytes: [u8; N],
     }
-    let entropy = Entropy {
-        bits: N as u32 * 8,
-        len: N as u32,
-        bytes,
-    };
+    let entropy = Entropy { bits: N as u32 * 8, len: N as u32, bytes };
     // SAFETY: the first ioctl reads the header and `len` bytes after it; the second, nothing.
     unsafe {
-        check(libc::ioctl(
-            random.as_raw_fd(),
-            RNDADDENTROPY as _,
-            &entropy,
-        ))?;
+        check(libc::ioctl(random.as_raw_fd(), RNDADDENTROPY as _, &entropy))?;
         check(libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG as _, 0)).map(drop)
     }
 }

@@ -21,17 +21,9 @@ fn hash_goes_on_past_a_missing_path_and_names_it() {
     std::fs::write(dir.path().join("-a\nb"), "abc").unwrap();
     let mut command = init().unwrap();
     command.args(["files", "hash"]).current_dir(&dir);
-    command
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.spawn().unwrap();
-    child
-        .stdin
-        .take()
-        .unwrap()
-        .write_all(b"missing\0-a\nb\0")
-        .unwrap();
+    child.stdin.take().unwrap().write_all(b"missing\0-a\nb\0").unwrap();
     let output = child.wait_with_output().unwrap();
     let expected = "hba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad -a\nb\0";
     assert_eq!(output.stdout, expected.as_bytes());

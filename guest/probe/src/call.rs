@@ -30,11 +30,7 @@ pub struct Call<'a> {
 
 impl<'a> Call<'a> {
     pub fn new(channel: Option<&'a mut Channel>, on_serial: bool) -> Self {
-        Self {
-            channel,
-            on_serial,
-            output: Buffer::new(),
-        }
+        Self { channel, on_serial, output: Buffer::new() }
     }
 
     /// Writes a line of output.
@@ -80,10 +76,7 @@ impl<'a> Call<'a> {
 
     /// Whether another request waits for this one to end.
     pub fn has_successor(&self) -> bool {
-        self.channel
-            .as_deref()
-            .is_some_and(Channel::has_queued_call)
-            || serial::has_input()
+        self.channel.as_deref().is_some_and(Channel::has_queued_call) || serial::has_input()
     }
 
     pub fn finish(mut self, outcome: Result<(), Stop>) {

@@ -132,8 +132,7 @@ impl Probe {
                 call.write(&name);
             }
             "write" => {
-                self.drivers
-                    .write_sector(words.number()?, words.number()?)?;
+                self.drivers.write_sector(words.number()?, words.number()?)?;
                 call.say("ok");
             }
             "read" => call.say(self.drivers.read_sector(words.number()?)?),
@@ -144,8 +143,7 @@ impl Probe {
                 call.say("ok");
             }
             "break" => {
-                self.drivers
-                    .break_queue(words.0.next().unwrap_or("index"))?;
+                self.drivers.break_queue(words.0.next().unwrap_or("index"))?;
                 call.say("ok");
             }
             "echo" => {
@@ -224,8 +222,7 @@ impl Probe {
                 if word == LAST_WORD {
                     replaced = replaced.wrapping_add(self.arena.read(page, word));
                 }
-                self.arena
-                    .write(page, word, pattern::dirtied(page, word, value));
+                self.arena.write(page, word, pattern::dirtied(page, word, value));
             }
             self.history = self.history.rotate_left(7) ^ page;
             self.samples[slot % self.samples.len()] = page;

@@ -49,11 +49,7 @@ impl Drivers {
 
     /// Hands the entropy device, or failing that the drive, a queue that breaks the rules.
     pub fn break_queue(&mut self, how: &str) -> Result<()> {
-        let queue = if self.rng().is_ok() {
-            self.rng()?
-        } else {
-            self.disk()?
-        };
+        let queue = if self.rng().is_ok() { self.rng()? } else { self.disk()? };
         let (address, flags, offers) = match how {
             "index" => (INPUT.address(0), WRITE, 2 * DESCRIPTORS),
             "loop" => (INPUT.address(0), WRITE | NEXT, 1),

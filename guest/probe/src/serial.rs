@@ -22,10 +22,7 @@ impl Serial {
     pub fn new() -> Self {
         cpu::route(IRQ, cpu::SERIAL);
         cpu::port_write(INTERRUPT_ENABLE, 1);
-        Self {
-            line: Line::new(),
-            may_have_input: false,
-        }
+        Self { line: Line::new(), may_have_input: false }
     }
 
     /// Whether the port has interrupted since it was last found empty.

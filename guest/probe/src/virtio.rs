@@ -85,10 +85,8 @@ pub struct Device {
 impl Device {
     /// The first device of that kind.
     pub fn find(kind: Kind) -> Option<Self> {
-        let slots = (0..SLOTS).map(|slot| Self {
-            base: BASE + u64::from(slot) * STRIDE,
-            irq: FIRST_IRQ + slot,
-        });
+        let slots = (0..SLOTS)
+            .map(|slot| Self { base: BASE + u64::from(slot) * STRIDE, irq: FIRST_IRQ + slot });
         slots
             .take_while(|device| load::<u32>(device.base) == MAGIC)
             .find(|device| load::<u32>(device.base + DEVICE_ID) == kind as u32)
@@ -136,24 +134,15 @@ impl Queue {
         page.write(start, &[0; QUEUE_BYTES as usize]);
         device.set(QUEUE_SELECT, index);
         device.set(QUEUE_SIZE, DESCRIPTORS.into());
-        for (register, offset) in [
-            (QUEUE_DESCRIPTORS, 0),
-            (QUEUE_AVAILABLE, AVAILABLE),
-            (QUEUE_USED, USED),
-        ] {
+        for (register, offset) in
+            [(QUEUE_DESCRIPTORS, 0), (QUEUE_AVAILABLE, AVAILABLE), (QUEUE_USED, USED)]
+        {
             device.set(register, page.address(start + offset) as u32);
             device.set(register + 4, 0);
         }
         device.set(QUEUE_READY, 1);
         let (offered, taken) = (0, 0);
-        Self {
-            device,
-            index,
-            page,
-            start,
-            offered,
-            taken,
-        }
+        Self { device, index, page, start, offered, taken }
     }
 
     /// Asks the device not to interrupt for this queue.

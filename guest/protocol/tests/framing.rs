@@ -8,27 +8,16 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 fn exec() -> impl Strategy<Value = Exec> {
-    let program = prop_oneof![
-        vec(".*", 0..4).prop_map(Program::Argv),
-        ".*".prop_map(Program::Shell)
-    ];
+    let program =
+        prop_oneof![vec(".*", 0..4).prop_map(Program::Argv), ".*".prop_map(Program::Shell)];
     (
         program,
         vec((".*", ".*"), 0..3),
         any::<(Option<String>, Option<String>, bool, Option<u64>, u64, u64)>(),
     )
-        .prop_map(
-            |(program, env, (cwd, user, stdin, timeout_ms, output_limit, now_ns))| Exec {
-                program,
-                env,
-                cwd,
-                user,
-                stdin,
-                timeout_ms,
-                output_limit,
-                now_ns,
-            },
-        )
+        .prop_map(|(program, env, (cwd, user, stdin, timeout_ms, output_limit, now_ns))| {
+            Exec { program, env, cwd, user, stdin, timeout_ms, output_limit, now_ns }
+        })
 }
 
 fn frame() -> impl Strategy<Value = Frame<Request>> {
@@ -91,19 +80,13 @@ proptest! {
 
 #[test]
 fn a_full_chunk_fits_in_a_reply() {
-    let frame = Frame {
-        epoch: u64::MAX,
-        call: u64::MAX,
-        body: Reply::Stdout(vec![255; MAX_CHUNK]),
-    };
+    let frame =
+        Frame { epoch: u64::MAX, call: u64::MAX, body: Reply::Stdout(vec![255; MAX_CHUNK]) };
     assert!(frame.encode(MAX_REPLY).is_ok());
 }
 
 #[test]
 fn a_huge_length_inside_a_frame_is_malformed() {
     let wire = b"\x0c\0\0\0\0\0\x01\xff\xff\xff\xff\xff\xff\xff\xff\x7f";
-    assert!(matches!(
-        Frame::<Reply>::decode(wire, MAX_REPLY),
-        Err(FrameError::Malformed(_))
-    ));
+    assert!(matches!(Frame::<Reply>::decode(wire, MAX_REPLY), Err(FrameError::Malformed(_))));
 }

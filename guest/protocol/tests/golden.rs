@@ -11,17 +11,8 @@ fn assert_wire<T>(body: T, encoded: &[u8])
 where
     T: Serialize + DeserializeOwned + Debug + PartialEq,
 {
-    let frame = Frame {
-        epoch: 300,
-        call: 7,
-        body,
-    };
-    let wire = [
-        &[encoded.len() as u8 + 3],
-        &b"\0\0\0\xac\x02\x07"[..],
-        encoded,
-    ]
-    .concat();
+    let frame = Frame { epoch: 300, call: 7, body };
+    let wire = [&[encoded.len() as u8 + 3], &b"\0\0\0\xac\x02\x07"[..], encoded].concat();
     assert_eq!(frame.encode(255).as_ref(), Ok(&wire));
     assert_eq!(Frame::decode(&wire, 255), Ok(Some((frame, wire.len()))));
 }
@@ -80,28 +71,9 @@ fn replies_keep_their_encoding() {
     assert_wire(Reply::Stdout(vec![0, 255]), b"\x01\x02\x00\xff");
     assert_wire(Reply::Stderr(vec![128]), b"\x02\x01\x80");
     let exit = Exit::default();
-    assert_wire(
-        Reply::Exit(Exit {
-            code: 124,
-            timed_out: true,
-            ..exit
-        }),
-        b"\x03\xf8\x01\x01\0\0",
-    );
-    assert_wire(
-        Reply::Exit(Exit {
-            out_of_memory: true,
-            ..exit
-        }),
-        b"\x03\0\0\x01\0",
-    );
-    assert_wire(
-        Reply::Exit(Exit {
-            truncated: true,
-            ..exit
-        }),
-        b"\x03\0\0\0\x01",
-    );
+    assert_wire(Reply::Exit(Exit { code: 124, timed_out: true, ..exit }), b"\x03\xf8\x01\x01\0\0");
+    assert_wire(Reply::Exit(Exit { out_of_memory: true, ..exit }), b"\x03\0\0\x01\0");
+    assert_wire(Reply::Exit(Exit { truncated: true, ..exit }), b"\x03\0\0\0\x01");
     assert_wire(Reply::Failed("no".into()), b"\x04\x02no");
     assert_wire(Reply::Pong { busy: true }, b"\x05\x01");
 }

@@ -43,31 +43,15 @@ fn shapes_labels_and_times_to_live_reach_the_monitor_and_show_in_ls() {
     let vmm = Vmm::probe().start();
     let user = User::of(&vmm);
     let sandbox = user.json("up --name box --cpus 2 --memory 0.25G --label a=b=c --ttl 2h");
-    assert_eq!(
-        (number(&sandbox["vcpus"]), number(&sandbox["memory_mib"])),
-        (2, 256)
-    );
+    assert_eq!((number(&sandbox["vcpus"]), number(&sandbox["memory_mib"])), (2, 256));
     assert!((7_000_000..=7_200_000).contains(&number(&sandbox["expires_in_ms"])));
     user.run("checkpoint box --name saved --label step=1 --ttl 1h");
-    assert_eq!(
-        vmm.get("/v1/snapshots/saved")["labels"],
-        json!({"step": "1"})
-    );
-    user.command("fork box --suspended --label")
-        .arg("note=two\nlines")
-        .output()
-        .unwrap();
+    assert_eq!(vmm.get("/v1/snapshots/saved")["labels"], json!({"step": "1"}));
+    user.command("fork box --suspended --label").arg("note=two\nlines").output().unwrap();
 
     let listing = user.run("ls");
     assert_eq!(listing.lines().count(), 3, "{listing}");
-    for shown in [
-        &text(&sandbox["id"]),
-        "box",
-        "256 MiB",
-        "a=b=c",
-        "suspended",
-        r"two\nlines",
-    ] {
+    for shown in [&text(&sandbox["id"]), "box", "256 MiB", "a=b=c", "suspended", r"two\nlines"] {
         assert!(listing.contains(shown), "{shown} is not in:\n{listing}");
     }
     assert_eq!(user.json("ls")["sandboxes"].as_array().unwrap().len(), 2);
@@ -79,23 +63,14 @@ fn exec_exits_with_the_commands_status_and_says_what_else_happened() {
     let user = User::of(&vmm);
     user.run("up --name box");
     let plain = user.try_run("exec box -- exit 42");
-    assert_eq!(
-        (plain.status, &*plain.stdout, &*plain.stderr),
-        (Some(42), "42\n", "")
-    );
-    user.try_run("exec box --atomic -- exit 3 10 1 1")
-        .ends(3, "rolled back");
-    user.try_run("exec box --timeout 0.1 -- sleep 0xffffffffffff")
-        .ends(124, "timed out");
-    user.try_run("exec box --atomic -- crash")
-        .ends(255, "the guest failed");
+    assert_eq!((plain.status, &*plain.stdout, &*plain.stderr), (Some(42), "42\n", ""));
+    user.try_run("exec box --atomic -- exit 3 10 1 1").ends(3, "rolled back");
+    user.try_run("exec box --timeout 0.1 -- sleep 0xffffffffffff").ends(124, "timed out");
+    user.try_run("exec box --atomic -- crash").ends(255, "the guest failed");
 
     let ran = user.try_run("exec box --atomic --json -- exit 3");
     let reply: serde_json::Value = serde_json::from_str(&ran.ends(3, "").stdout).unwrap();
-    assert_eq!(
-        (&reply["stdout"], &reply["rolled_back"]),
-        (&json!("3\n"), &json!(true))
-    );
+    assert_eq!((&reply["stdout"], &reply["rolled_back"]), (&json!("3\n"), &json!(true)));
 }
 
 #[test]
@@ -104,10 +79,8 @@ fn our_own_failures_exit_125_from_a_call_and_name_their_cause() {
     let user = User::of(&vmm);
     user.run("up --name box");
     user.try_run("exec nobody -- echo").ends(125, "nobody");
-    user.try_run("exec box --timeout soon -- echo")
-        .ends(125, "--timeout");
-    user.try_run("run --image nothing -- echo")
-        .ends(125, "nothing");
+    user.try_run("exec box --timeout soon -- echo").ends(125, "--timeout");
+    user.try_run("run --image nothing -- echo").ends(125, "nothing");
     Ran::from(user.feed("exec box -i -- echo", &vec![0; 21 << 20])).ends(125, "stdin");
     user.try_run("rollback box nowhere").ends(1, "nowhere");
     user.try_run("up --memory lots").ends(2, "--memory");
@@ -119,14 +92,7 @@ fn a_name_is_only_ever_a_name() {
     let vmm = Vmm::probe().start();
     let user = User::of(&vmm);
     user.run("up --name box");
-    for name in [
-        "",
-        "box/",
-        "box?x",
-        "%62ox",
-        "../sandboxes/box",
-        "box HTTP/1.1\r\n\r\n",
-    ] {
+    for name in ["", "box/", "box?x", "%62ox", "../sandboxes/box", "box HTTP/1.1\r\n\r\n"] {
         Ran::from(user.command("rm").arg(name).output().unwrap()).ends(1, "coppice:");
     }
     assert_eq!(vmm.sandboxes().len(), 1);
@@ -139,9 +105,7 @@ fn rm_removes_what_it_can_and_will_not_guess() {
     user.run("up --name twin");
     user.run("checkpoint twin --name twin");
     user.run("up --name other");
-    user.try_run("rm twin nobody other")
-        .ends(1, "both")
-        .ends(1, "nobody");
+    user.try_run("rm twin nobody other").ends(1, "both").ends(1, "nobody");
     assert_eq!((vmm.sandboxes().len(), vmm.snapshots().len()), (1, 2));
 }
 
@@ -158,11 +122,7 @@ fn tree_shows_each_snapshots_size_and_who_stands_on_it() {
     let drawing = user.run("tree");
     let lines: Vec<_> = drawing.lines().collect();
     assert_eq!(lines.len(), 303);
-    assert!(
-        lines[1].starts_with(&format!("● {} large  own ", large.id)),
-        "{}",
-        lines[1]
-    );
+    assert!(lines[1].starts_with(&format!("● {} large  own ", large.id)), "{}", lines[1]);
     assert!(lines[1].contains("10 MiB"), "{}", lines[1]);
     assert_eq!(lines[302], format!("└─○ {} box  running", sandbox.id));
     assert_eq!(user.json("tree")["snapshots"], json!(vmm.snapshots()));
@@ -190,19 +150,10 @@ fn a_closed_stdout_is_no_failure_but_a_full_one_is() {
     let vmm = Vmm::probe().start();
     let user = User::of(&vmm);
     user.run("up --name box");
-    for line in [
-        "ls",
-        "tree --json",
-        "--help",
-        "exec box -- print 200000",
-        "verify box",
-    ] {
+    for line in ["ls", "tree --json", "--help", "exec box -- print 200000", "verify box"] {
         let (_, closed) = io::pipe().unwrap();
         let ran = Ran::from(user.command(line).stdout(closed).output().unwrap());
-        assert!(
-            ran.status == Some(0) && !ran.stderr.contains("panic"),
-            "{line}: {ran:?}"
-        );
+        assert!(ran.status == Some(0) && !ran.stderr.contains("panic"), "{line}: {ran:?}");
     }
     let full = File::options().write(true).open("/dev/full").unwrap();
     Ran::from(user.command("ls").stdout(full).output().unwrap()).ends(1, "No space");
@@ -222,18 +173,8 @@ fn verify_fails_and_names_the_page_when_the_monitor_reports_one() {
     let report =
         json!({"clean": false, "pages": 9, "blocks": 0, "dirty_pages": 1, "untracked_pages": [7]});
     let report = report.to_string();
-    write!(
-        stream,
-        "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{report}",
-        report.len()
-    )
-    .unwrap();
-    assert!(
-        Ran::from(verify.wait_with_output().unwrap())
-            .ends(1, "")
-            .stdout
-            .contains("page 7")
-    );
+    write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{report}", report.len()).unwrap();
+    assert!(Ran::from(verify.wait_with_output().unwrap()).ends(1, "").stdout.contains("page 7"));
 }
 
 #[test]

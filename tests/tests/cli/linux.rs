@@ -12,11 +12,7 @@ use crate::user::{Ran, User};
 static TURN: Mutex<()> = Mutex::new(());
 
 fn lab_says_yes(user: &User, question: &str) -> bool {
-    let lab = binary("coppice")
-        .ancestors()
-        .nth(3)
-        .unwrap()
-        .join("tools/lab");
+    let lab = binary("coppice").ancestors().nth(3).unwrap().join("tools/lab");
     Command::new(lab)
         .arg(question)
         .env("COPPICE_HOME", &user.home)
@@ -33,10 +29,7 @@ fn run_starts_what_it_needs_passes_everything_unchanged_and_down_stops_it() {
     let emulated = lab_says_yes(&user, "needed");
     let first = user.script("run", "uname; echo problem >&2; exit 3");
     assert_eq!(first.ends(3, "problem\n").stdout, "Linux\n");
-    let notices = first
-        .stderr
-        .lines()
-        .filter(|line| line.contains("emulated"));
+    let notices = first.stderr.lines().filter(|line| line.contains("emulated"));
     assert_eq!(notices.count(), usize::from(emulated));
     assert_eq!(lab_says_yes(&user, "status"), emulated);
 
@@ -44,20 +37,12 @@ fn run_starts_what_it_needs_passes_everything_unchanged_and_down_stops_it() {
     assert!(user.feed("run -i -- cat", &bytes).stdout == bytes);
     assert_eq!(user.feed("run -- cat", b"not asked for").stdout, b"");
     let words = ["a b", "", "$HOME", "it's \"so\"", "-n", "two\nlines"];
-    let printed = user
-        .command("run -- printf [%s]")
-        .args(words)
-        .output()
-        .unwrap();
+    let printed = user.command("run -- printf [%s]").args(words).output().unwrap();
     assert_eq!(Ran::from(printed).stdout, format!("[{}]", words.join("][")));
-    let placed = user.script(
-        "run --env A=b=c --cwd /tmp --user nobody",
-        "echo $A $PWD $(id -un)",
-    );
+    let placed = user.script("run --env A=b=c --cwd /tmp --user nobody", "echo $A $PWD $(id -un)");
     assert_eq!(placed.ends(0, "").stdout, "b=c /tmp nobody\n");
     assert_eq!(user.json(r"run -- printf \377")["stdout_base64"], "/w==");
-    user.try_run("run --timeout 1 -- sleep 1000")
-        .ends(124, "timed out");
+    user.try_run("run --timeout 1 -- sleep 1000").ends(124, "timed out");
     let flood = user.try_run("run -- head -c 9000000 /dev/zero");
     assert!(
         flood.stderr.contains("truncated") && flood.stdout.len() == 8 << 20,
@@ -90,10 +75,7 @@ fn diff_lists_exactly_the_files_that_differ() {
         "M /srv/d/mode",
         r"A /srv/d/odd \n\xff",
     ];
-    assert_eq!(
-        user.run("diff old new").lines().collect::<Vec<_>>(),
-        expected
-    );
+    assert_eq!(user.run("diff old new").lines().collect::<Vec<_>>(), expected);
     assert_eq!(user.json("diff new new"), json!({"changes": []}));
     user.try_run("diff old nowhere").ends(1, "nowhere");
     assert_eq!(user.json("ls")["sandboxes"].as_array().unwrap().len(), 1);

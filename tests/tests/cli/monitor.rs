@@ -10,9 +10,7 @@ use crate::user::{Ran, User};
 #[test]
 fn commands_that_start_at_once_share_one_monitor_until_down() {
     let user = User::with_probe("home");
-    let racers: Vec<_> = (0..6)
-        .map(|_| user.command("up").spawn().unwrap())
-        .collect();
+    let racers: Vec<_> = (0..6).map(|_| user.command("up").spawn().unwrap()).collect();
     // This also waits for the pipes to close, which a monitor that had kept them would prevent.
     for racer in racers {
         Ran::from(racer.wait_with_output().unwrap()).ends(0, "");
@@ -48,9 +46,7 @@ fn a_dead_monitors_socket_is_replaced_but_a_users_file_is_not() {
 #[test]
 fn a_monitor_that_cannot_start_has_its_reason_shown() {
     let user = User::with_probe("home").with("COPPICE_TIME_SCALE", "leisurely");
-    user.try_run("up")
-        .ends(1, "vmm.log")
-        .ends(1, "COPPICE_TIME_SCALE");
+    user.try_run("up").ends(1, "vmm.log").ends(1, "COPPICE_TIME_SCALE");
 }
 
 #[test]
@@ -69,10 +65,7 @@ fn doctor_says_what_is_missing_and_how_to_get_it() {
         let ran = user.try_run("doctor --json");
         let report: serde_json::Value = serde_json::from_str(&ran.ends(1, "").stdout).unwrap();
         let checks = report["checks"].as_array().unwrap();
-        let image = checks
-            .iter()
-            .find(|check| check["name"] == "image")
-            .unwrap();
+        let image = checks.iter().find(|check| check["name"] == "image").unwrap();
         assert_eq!(image["status"], "missing");
         text(&image["detail"])
     };

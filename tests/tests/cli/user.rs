@@ -20,10 +20,7 @@ impl Ran {
     /// Asserts the status, and that stderr has `notice`.
     #[track_caller]
     pub fn ends(&self, status: i32, notice: &str) -> &Self {
-        assert!(
-            self.status == Some(status) && self.stderr.contains(notice),
-            "{self:#?}"
-        );
+        assert!(self.status == Some(status) && self.stderr.contains(notice), "{self:#?}");
         self
     }
 }
@@ -51,11 +48,7 @@ impl User {
         let folder = TempDir::with_prefix("coppice-").unwrap();
         let home = folder.path().join(name);
         fs::create_dir_all(&home).unwrap();
-        Self {
-            env: vec![("COPPICE_HOME", home.clone())],
-            home,
-            _folder: folder,
-        }
+        Self { env: vec![("COPPICE_HOME", home.clone())], home, _folder: folder }
     }
 
     /// One who names a running monitor.
@@ -68,9 +61,7 @@ impl User {
         let user = Self::new(name);
         let cache = user.home.join("cache");
         let image = json!({"kernel": binary("coppice-probe"), "memory_mib": 32});
-        user.with("COPPICE_LAB", "never")
-            .with("COPPICE_CACHE", cache)
-            .with_image(image.to_string())
+        user.with("COPPICE_LAB", "never").with("COPPICE_CACHE", cache).with_image(image.to_string())
     }
 
     /// One whose default image is the Linux that `tools/setup` built.
@@ -93,14 +84,8 @@ impl User {
     /// `coppice` with the words of `line`, and with all three streams piped.
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(binary("coppice"));
-        command
-            .args(line.split_whitespace())
-            .env_remove("COPPICE_SOCKET")
-            .envs(self.env.clone());
-        command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
+        command.args(line.split_whitespace()).env_remove("COPPICE_SOCKET").envs(self.env.clone());
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }
 
@@ -122,11 +107,7 @@ impl User {
 
     /// Runs a shell script through `line`, which is a `run` or an `exec`.
     pub fn script(&self, line: &str, script: &str) -> Ran {
-        self.command(line)
-            .args(["--", "bash", "-ec", script])
-            .output()
-            .unwrap()
-            .into()
+        self.command(line).args(["--", "bash", "-ec", script]).output().unwrap().into()
     }
 
     pub fn feed(&self, line: &str, input: &[u8]) -> std::process::Output {

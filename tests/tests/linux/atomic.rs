@@ -13,10 +13,7 @@ fn assert_undone(ending: &str, timeout_ms: Option<u64>) -> Output {
     let command = format!("echo lost >/root/file; echo so far; {ending}");
     let output =
         sandbox.exec(json!({"command": command, "atomic": true, "timeout_ms": timeout_ms}));
-    assert!(
-        output.rolled_back && output.stdout == "so far\n",
-        "{output:?}"
-    );
+    assert!(output.rolled_back && output.stdout == "so far\n", "{output:?}");
     assert_eq!(sandbox.run("cat /root/file"), "kept");
     sandbox.assert_quiet_kernel();
     output
@@ -62,22 +59,13 @@ fn a_timeout_rolls_back() {
 #[test]
 fn running_out_of_memory_rolls_back_even_if_the_call_exits_with_zero() {
     let output = assert_undone("tail /dev/zero; true", None);
-    assert!(
-        output.out_of_memory && output.guest_failure.is_none(),
-        "{output:?}"
-    );
+    assert!(output.out_of_memory && output.guest_failure.is_none(), "{output:?}");
 }
 
 #[test]
 fn a_kernel_panic_rolls_back() {
-    let output = assert_undone(
-        &format!("{}; echo c >/proc/sysrq-trigger", sleep(0.1)),
-        None,
-    );
-    assert!(
-        output.exit_code == 255 && output.guest_failure.is_some(),
-        "{output:?}"
-    );
+    let output = assert_undone(&format!("{}; echo c >/proc/sysrq-trigger", sleep(0.1)), None);
+    assert!(output.exit_code == 255 && output.guest_failure.is_some(), "{output:?}");
 }
 
 #[test]
@@ -85,10 +73,7 @@ fn a_guest_that_stops_answering_rolls_back() {
     let freeze_init =
         "cd /sys/fs/cgroup; mkdir ice; echo 1 >ice/cgroup.procs; echo 1 >ice/cgroup.freeze";
     let output = assert_undone(&format!("{}; {freeze_init}", sleep(0.1)), None);
-    assert!(
-        output.exit_code == 255 && output.guest_failure.is_some(),
-        "{output:?}"
-    );
+    assert!(output.exit_code == 255 && output.guest_failure.is_some(), "{output:?}");
 }
 
 #[test]
@@ -98,13 +83,9 @@ fn a_guest_that_powered_off_rebooted_or_panicked_can_be_rolled_back() {
     sandbox.run("echo kept >/root/file");
     sandbox.checkpoint();
     for key in ["o", "b", "c"] {
-        let output = sandbox.attempt(&format!(
-            "rm /root/file; echo {key} >/proc/sysrq-trigger; sleep 9999"
-        ));
-        assert!(
-            output.guest_failure.is_some() && !output.rolled_back,
-            "{key}: {output:?}"
-        );
+        let output =
+            sandbox.attempt(&format!("rm /root/file; echo {key} >/proc/sysrq-trigger; sleep 9999"));
+        assert!(output.guest_failure.is_some() && !output.rolled_back, "{key}: {output:?}");
         assert_eq!(sandbox.state(), "stopped");
         sandbox.rollback();
         assert_eq!(sandbox.run("cat /root/file"), "kept");
@@ -116,10 +97,8 @@ fn a_failing_atomic_call_never_undoes_another_calls_work() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
     let earlier = sandbox.start(&format!("{}; touch /root/earlier", sleep(0.2)), json!({}));
-    let atomic = sandbox.start(
-        &format!("touch /root/atomic; {}; false", sleep(0.2)),
-        json!({"atomic": true}),
-    );
+    let atomic = sandbox
+        .start(&format!("touch /root/atomic; {}; false", sleep(0.2)), json!({"atomic": true}));
     sandbox.run("touch /root/later");
     finish(earlier).success();
     assert!(finish(atomic).rolled_back);
@@ -130,10 +109,8 @@ fn a_failing_atomic_call_never_undoes_another_calls_work() {
 fn a_client_that_hangs_up_has_its_call_rolled_back() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
-    let call = sandbox.start(
-        "touch /root/half; echo halfway >/dev/ttyS0; sleep 9999",
-        json!({"atomic": true}),
-    );
+    let call = sandbox
+        .start("touch /root/half; echo halfway >/dev/ttyS0; sleep 9999", json!({"atomic": true}));
     coppice_tests::wait_until("the call to do half its work", || {
         sandbox.console().contains("halfway")
     });

@@ -18,10 +18,7 @@ fn image_file(field: &str) -> PathBuf {
 }
 
 fn configure_kernel(vmm: &Vmm, kernel: &str, arguments: &str) {
-    vmm.put(
-        "/machine-config",
-        json!({"vcpu_count": 1, "mem_size_mib": MEMORY_MIB}),
-    );
+    vmm.put("/machine-config", json!({"vcpu_count": 1, "mem_size_mib": MEMORY_MIB}));
     let source = json!({
         "kernel_image_path": image_file("kernel").with_file_name(kernel),
         "initrd_path": image_file("initrd"),
@@ -42,10 +39,7 @@ fn add_drive(vmm: &Vmm, id: &str, file: &Path, copy_on_write: bool) {
 }
 
 fn add_vsock(vmm: &Vmm) {
-    vmm.put(
-        "/vsock",
-        json!({"guest_cid": 3, "uds_path": vsock_path(vmm)}),
-    );
+    vmm.put("/vsock", json!({"guest_cid": 3, "uds_path": vsock_path(vmm)}));
 }
 
 /// A monitor with a whole machine, ready to start.
@@ -65,10 +59,8 @@ fn start(vmm: &Vmm) -> Sandbox<'_> {
 
 #[track_caller]
 fn assert_exits_on(sandbox: &Sandbox, sysrq: char) {
-    let _call = sandbox.begin(
-        "exec",
-        json!({"command": format!("echo {sysrq} >/proc/sysrq-trigger")}),
-    );
+    let _call =
+        sandbox.begin("exec", json!({"command": format!("echo {sysrq} >/proc/sysrq-trigger")}));
     assert!(sandbox.vmm.wait_for_exit().success());
 }
 
@@ -78,10 +70,8 @@ fn a_vmlinux_boots_with_its_console_on_stdio_and_the_monitor_exits_on_poweroff()
     let sandbox = start(&vmm);
     assert!(sandbox.run("cat /proc/cmdline").contains(ARGUMENTS));
     assert!(vmm.serial().contains("Linux version"));
-    let call = sandbox.begin(
-        "exec",
-        json!({"command": "exec 3<>/dev/ttyS0; echo name? >&3; head -n 1 <&3"}),
-    );
+    let call = sandbox
+        .begin("exec", json!({"command": "exec 3<>/dev/ttyS0; echo name? >&3; head -n 1 <&3"}));
     wait_until("the prompt", || vmm.serial().contains("name?"));
     vmm.serial_write("typed\n");
     assert_eq!(crate::support::finish(call).success(), "typed");
@@ -102,9 +92,7 @@ fn an_initrd_alone_serves_calls_with_no_disk_console_or_rng() {
     let vmm = monitor();
     configure_kernel(&vmm, "vmlinux", "8250.nr_uarts=0 reboot=k panic=-1");
     add_vsock(&vmm);
-    let listing = start(&vmm)
-        .exec(json!({"argv": ["/proc/1/exe", "files", "list"]}))
-        .success();
+    let listing = start(&vmm).exec(json!({"argv": ["/proc/1/exe", "files", "list"]})).success();
     assert!(listing.contains(" /init\0"), "{listing}");
 }
 
@@ -134,10 +122,7 @@ fn a_plain_drive_writes_through_and_so_rules_out_checkpoints() {
 #[test]
 fn four_vcpus_and_ram_above_4_gib_work_and_roll_back() {
     let vmm = configured("vmlinux");
-    vmm.put(
-        "/machine-config",
-        json!({"vcpu_count": 4, "mem_size_mib": 4352}),
-    );
+    vmm.put("/machine-config", json!({"vcpu_count": 4, "mem_size_mib": 4352}));
     let sandbox = start(&vmm);
     assert!(
         sandbox
@@ -145,10 +130,7 @@ fn four_vcpus_and_ram_above_4_gib_work_and_roll_back() {
             .lines()
             .any(|line| line.starts_with("100000000-") && line.ends_with("System RAM"))
     );
-    let kib: u64 = sandbox
-        .run("read -r _ kib _ </proc/meminfo; echo $kib")
-        .parse()
-        .unwrap();
+    let kib: u64 = sandbox.run("read -r _ kib _ </proc/meminfo; echo $kib").parse().unwrap();
     assert!(kib > 4 << 20, "{kib} KiB");
 
     // Linux hands out the highest zone first.
@@ -157,10 +139,7 @@ fn four_vcpus_and_ram_above_4_gib_work_and_roll_back() {
     sandbox.run("shred -n 1 /run/data");
     sandbox.rollback();
     for cpu in 0..4 {
-        assert_eq!(
-            sandbox.run(&format!("taskset -c {cpu} cksum /run/data")),
-            sum
-        );
+        assert_eq!(sandbox.run(&format!("taskset -c {cpu} cksum /run/data")), sum);
     }
 }
 

@@ -11,10 +11,7 @@ fn a_call_returns_both_streams_and_its_status() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
     let output = sandbox.attempt("[[ $BASH ]] && echo out; echo err >&2; exit 3");
-    assert_eq!(
-        (output.exit_code, &*output.stdout, &*output.stderr),
-        (3, "out\n", "err\n")
-    );
+    assert_eq!((output.exit_code, &*output.stdout, &*output.stderr), (3, "out\n", "err\n"));
     assert!(!output.timed_out && !output.rolled_back && !output.truncated && !output.out_of_memory);
     assert_eq!(sandbox.attempt("kill -TERM $$").exit_code, 143);
 }
@@ -23,19 +20,9 @@ fn a_call_returns_both_streams_and_its_status() {
 fn awkward_arguments_variables_and_folders_arrive_unchanged() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
-    for text in [
-        "-n",
-        "",
-        "a  b",
-        "it's \"so\"",
-        "$HOME `id` *",
-        "one\ntwo\n",
-        "\\ü🌳",
-    ] {
+    for text in ["-n", "", "a  b", "it's \"so\"", "$HOME `id` *", "one\ntwo\n", "\\ü🌳"] {
         assert_eq!(
-            sandbox
-                .exec(json!({"argv": ["printf", "[%s]", text]}))
-                .stdout,
+            sandbox.exec(json!({"argv": ["printf", "[%s]", text]})).stdout,
             format!("[{text}]")
         );
         let output = sandbox.exec(json!({"argv": ["printenv", "X"], "env": {"X": text}}));
@@ -56,11 +43,7 @@ fn awkward_arguments_variables_and_folders_arrive_unchanged() {
 fn binary_input_comes_back_exactly_though_both_pipes_fill() {
     let vmm = monitor();
     let mut rng = Rng(1);
-    let input = STANDARD.encode(
-        (0..2 << 20)
-            .map(|_| rng.below(256) as u8)
-            .collect::<Vec<_>>(),
-    );
+    let input = STANDARD.encode((0..2 << 20).map(|_| rng.below(256) as u8).collect::<Vec<_>>());
     let call = json!({"argv": ["tee", "/dev/stderr"], "stdin": input, "encoding": "base64"});
     let output = sandbox(&vmm).exec(call);
     assert!(output.success() == input && output.stderr == input);
@@ -88,11 +71,7 @@ fn a_call_starts_with_nothing_of_inits() {
     );
     assert_eq!(argv(&["ls", "/proc/self/fd"]), "0\n1\n2\n3");
     let status = argv(&["cat", "/proc/self/status"]);
-    for line in [
-        "SigBlk:\t0000000000000000",
-        "SigIgn:\t0000000000000000",
-        "Umask:\t0022",
-    ] {
+    for line in ["SigBlk:\t0000000000000000", "SigIgn:\t0000000000000000", "Umask:\t0022"] {
         assert!(status.contains(line), "{status}");
     }
     let rest =
@@ -105,9 +84,7 @@ fn another_user_has_its_home_groups_and_a_working_system() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
     let run = |user: &str, command: &str| {
-        sandbox
-            .exec(json!({"command": command, "user": user, "stdin": "input"}))
-            .success()
+        sandbox.exec(json!({"command": command, "user": user, "stdin": "input"})).success()
     };
     assert_eq!(
         run("user", "echo $USER $HOME $PWD $(id -Gn)"),
@@ -125,17 +102,11 @@ fn another_user_has_its_home_groups_and_a_working_system() {
 fn a_program_that_cannot_run_ends_as_in_a_shell() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
-    for (program, code) in [
-        ("no-such-tool", 127),
-        ("/no/such", 127),
-        ("/etc/passwd", 126),
-        ("/tmp", 126),
-    ] {
+    for (program, code) in
+        [("no-such-tool", 127), ("/no/such", 127), ("/etc/passwd", 126), ("/tmp", 126)]
+    {
         let output = sandbox.exec(json!({"argv": [program]}));
-        assert!(
-            output.exit_code == code && output.stderr.contains(program),
-            "{output:?}"
-        );
+        assert!(output.exit_code == code && output.stderr.contains(program), "{output:?}");
     }
 }
 
@@ -169,10 +140,7 @@ fn a_timeout_kills_the_whole_tree_daemons_included() {
     let sandbox = sandbox(&vmm);
     let command = "trap '' TERM HUP; (setsid sleep 9999 &); sleep 9999 & echo so far; wait";
     let output = sandbox.exec(json!({"command": command, "timeout_ms": scaled_ms(500)}));
-    assert_eq!(
-        (output.exit_code, output.timed_out, &*output.stdout),
-        (124, true, "so far\n")
-    );
+    assert_eq!((output.exit_code, output.timed_out, &*output.stdout), (124, true, "so far\n"));
     assert_eq!(sandbox.attempt("pgrep -x sleep").exit_code, 1);
 }
 
@@ -181,14 +149,9 @@ fn a_daemon_that_holds_stdout_outlives_its_call_and_can_still_write() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
     let daemon = "(read -r </run/go; head -c 1M /dev/zero && echo wrote >/run/daemon) &";
-    assert_eq!(
-        sandbox.run(&format!("mkfifo /run/go; {daemon} echo started")),
-        "started"
-    );
+    assert_eq!(sandbox.run(&format!("mkfifo /run/go; {daemon} echo started")), "started");
     sandbox.run("echo >/run/go");
-    wait_until("the daemon to finish", || {
-        sandbox.attempt("cat /run/daemon").stdout == "wrote\n"
-    });
+    wait_until("the daemon to finish", || sandbox.attempt("cat /run/daemon").stdout == "wrote\n");
 }
 
 #[test]
@@ -201,7 +164,5 @@ fn a_chatty_call_starves_no_other_and_dies_when_its_client_hangs_up() {
     assert_eq!(finish(waiting).success(), "across");
     sandbox.run("pgrep -x yes");
     drop(chatty);
-    wait_until("the call to die", || {
-        sandbox.attempt("pgrep -x yes").exit_code == 1
-    });
+    wait_until("the call to die", || sandbox.attempt("pgrep -x yes").exit_code == 1);
 }

@@ -83,10 +83,7 @@ fn a_guest_wakes_to_the_right_time_and_its_monotonic_clock_has_not_jumped() {
     assert_right_time(|| sandbox.ask("time.time()"));
     let passed: f64 = sandbox.ask("time.monotonic() - before").parse().unwrap();
     let awake = start.elapsed() - asleep;
-    assert!(
-        (0.0..(awake + asleep / 2).as_secs_f64()).contains(&passed),
-        "{passed} s in {awake:?}"
-    );
+    assert!((0.0..(awake + asleep / 2).as_secs_f64()).contains(&passed), "{passed} s in {awake:?}");
     sandbox.assert_quiet_kernel();
 }
 
@@ -95,9 +92,7 @@ fn a_call_sees_the_right_time_after_a_clock_has_stepped() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
     for step in ["1 hour ago", "1 hour", "20 seconds ago", "20 seconds"] {
-        sandbox
-            .exec(json!({"argv": ["date", "--set", step]}))
-            .success();
+        sandbox.exec(json!({"argv": ["date", "--set", step]})).success();
         assert_right_time(|| sandbox.run("echo $EPOCHREALTIME"));
     }
 }
@@ -109,10 +104,6 @@ fn asynchronous_page_faults_are_hidden_from_the_guest() {
     let sandbox = sandbox(&vmm);
     sandbox.install("kvm-features", include_str!("guest/kvm_features.c"));
     let report = sandbox.run("kvm-features");
-    let features: u32 = report
-        .strip_prefix("KVMKVMKVM ")
-        .expect(&report)
-        .parse()
-        .unwrap();
+    let features: u32 = report.strip_prefix("KVMKVMKVM ").expect(&report).parse().unwrap();
     assert_eq!(features & ASYNC_PAGE_FAULTS, 0, "{features:#x}");
 }

@@ -14,10 +14,7 @@ fn assert_all_differ(sandbox: &Sandbox, rollbacks: usize, read: impl Fn() -> Str
         sandbox.rollback();
         let bytes = read();
         assert!(bytes.len() >= 32, "too short: {bytes:?}");
-        assert!(
-            seen.insert(bytes),
-            "rollback {round} repeated an earlier one"
-        );
+        assert!(seen.insert(bytes), "rollback {round} repeated an earlier one");
     }
 }
 
@@ -26,9 +23,7 @@ fn two_hundred_rollbacks_give_two_hundred_first_reads_of_getrandom() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
     sandbox.install("first-random", include_str!("guest/first_random.c"));
-    assert_all_differ(&sandbox, 200, || {
-        sandbox.exec(json!({"argv": ["first-random"]})).success()
-    });
+    assert_all_differ(&sandbox, 200, || sandbox.exec(json!({"argv": ["first-random"]})).success());
 }
 
 #[test]
@@ -52,12 +47,7 @@ fn bytes_buffered_by_the_rng_driver_are_never_replayed() {
 fn the_kernel_hears_of_each_restore_through_vmgenid() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
-    let reseeds = || {
-        sandbox
-            .run("dmesg")
-            .matches("reseeded due to virtual machine fork")
-            .count()
-    };
+    let reseeds = || sandbox.run("dmesg").matches("reseeded due to virtual machine fork").count();
     for _ in 0..3 {
         sandbox.checkpoint();
         // Counted after the checkpoint, so that no reseed still under way passes for the next.

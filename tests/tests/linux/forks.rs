@@ -17,10 +17,7 @@ fn eight_forks_share_a_past_and_nothing_after_it() {
     let family: Vec<_> = children.iter().chain([&parent]).collect();
 
     for (index, member) in family.iter().enumerate() {
-        member.ask(&format!(
-            "data.__setitem__(slice(0, None, 4096), [{}] * 2048)",
-            index + 2
-        ));
+        member.ask(&format!("data.__setitem__(slice(0, None, 4096), [{}] * 2048)", index + 2));
         member.run(&format!("echo {index} >/root/{index}; sync"));
     }
     let assert_own = |index: usize| {
@@ -29,33 +26,19 @@ fn eight_forks_share_a_past_and_nothing_after_it() {
             member.ask("set(data[::4096]), set(data[1::4096])"),
             format!("({{{}}}, {{1}})", index + 2)
         );
-        assert_eq!(
-            member.run("dd iflag=direct status=none if=$(echo /root/*)"),
-            index.to_string()
-        );
+        assert_eq!(member.run("dd iflag=direct status=none if=$(echo /root/*)"), index.to_string());
     };
     (0..family.len()).for_each(assert_own);
 
     let identity =
         "hostname; cat /etc/machine-id; od -An -tx8 -N16 /dev/urandom; getent hosts $HOSTNAME >&2";
-    let identities: String = family
-        .iter()
-        .map(|member| member.run(identity) + "\n")
-        .collect();
-    assert_eq!(
-        identities.lines().collect::<HashSet<_>>().len(),
-        3 * family.len(),
-        "{identities}"
-    );
+    let identities: String = family.iter().map(|member| member.run(identity) + "\n").collect();
+    assert_eq!(identities.lines().collect::<HashSet<_>>().len(), 3 * family.len(), "{identities}");
 
     parent.delete();
     children[..7].iter().for_each(|child| child.delete());
     assert_own(7);
-    assert!(
-        children[7]
-            .atomic("rm /root/7; pkill -x python3; false")
-            .rolled_back
-    );
+    assert!(children[7].atomic("rm /root/7; pkill -x python3; false").rolled_back);
     assert_own(7);
     children[7].verify();
 }
@@ -71,11 +54,8 @@ fn fifty_branches_with_servers_all_answer_in_turn_under_a_cap_of_four() {
     }
     for (index, branch) in branches.iter().enumerate() {
         assert_eq!(branch.ask("mine"), index.to_string());
-        let running = vmm
-            .sandboxes()
-            .iter()
-            .filter(|sandbox| sandbox["state"] == "running")
-            .count();
+        let running =
+            vmm.sandboxes().iter().filter(|sandbox| sandbox["state"] == "running").count();
         assert!(running <= 4, "{running} are running");
     }
 }
@@ -83,10 +63,7 @@ fn fifty_branches_with_servers_all_answer_in_turn_under_a_cap_of_four() {
 /// The resident KiB of guests' RAM, and how many of them another mapping has too.
 fn guest_memory(vmm: &Vmm) -> (u64, u64) {
     let (mut resident, mut shared, mut is_guest) = (0, 0, false);
-    for line in fs::read_to_string(format!("/proc/{}/smaps", vmm.pid()))
-        .unwrap()
-        .lines()
-    {
+    for line in fs::read_to_string(format!("/proc/{}/smaps", vmm.pid())).unwrap().lines() {
         let fields: Vec<_> = line.split_whitespace().collect();
         match fields[..] {
             ["Rss:", kib, _] if is_guest => resident += kib.parse::<u64>().unwrap(),
@@ -112,11 +89,7 @@ fn twenty_idle_forks_share_nine_tenths_of_their_memory() {
         fork.exec(json!({"argv": ["true"]})).success();
     }
     parent.delete();
-    assert!(
-        vmm.sandboxes()
-            .iter()
-            .all(|sandbox| sandbox["state"] == "running")
-    );
+    assert!(vmm.sandboxes().iter().all(|sandbox| sandbox["state"] == "running"));
     let (resident, shared) = guest_memory(&vmm);
     let percent = 100.0 * shared as f64 / resident as f64;
     println!("20 idle forks: {shared} of {resident} resident KiB are shared ({percent:.1}%)");
@@ -125,9 +98,7 @@ fn twenty_idle_forks_share_nine_tenths_of_their_memory() {
 
 #[test]
 fn a_sandbox_with_background_processes_suspends_when_idle_only_if_it_opted_in() {
-    let vmm = Vmm::linux()
-        .flag("--idle-suspend-ms", scaled_ms(200))
-        .start();
+    let vmm = Vmm::linux().flag("--idle-suspend-ms", scaled_ms(200)).start();
     let busy = sandbox(&vmm);
     busy.run("sleep 9999 &");
     let willing = sandbox_with(&vmm, json!({"suspend_when_busy": true}));
@@ -135,9 +106,7 @@ fn a_sandbox_with_background_processes_suspends_when_idle_only_if_it_opted_in() 
     let plain = sandbox(&vmm);
     plain.run("true");
 
-    wait_until("two to suspend", || {
-        plain.state() == "suspended" && willing.state() == "suspended"
-    });
+    wait_until("two to suspend", || plain.state() == "suspended" && willing.state() == "suspended");
     thread::sleep(scaled(0.4));
     assert_eq!(busy.state(), "running");
     willing.run("pgrep -x sleep");

@@ -9,11 +9,7 @@ fn a_call_that_takes_all_memory_ends_with_the_cause() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
     let output = sandbox.exec(json!({"argv": ["tail", "/dev/zero"]}));
-    assert_eq!(
-        (output.exit_code, output.out_of_memory),
-        (137, true),
-        "{output:?}"
-    );
+    assert_eq!((output.exit_code, output.out_of_memory), (137, true), "{output:?}");
     let next = sandbox.attempt("true");
     assert_eq!((next.exit_code, next.out_of_memory), (0, false));
 }
@@ -23,10 +19,7 @@ fn a_call_that_takes_all_the_cpu_still_times_out() {
     let vmm = monitor();
     let command = "for i in {1..30}; do while :; do :; done & done; wait";
     let output = sandbox(&vmm).exec(json!({"command": command, "timeout_ms": scaled_ms(700)}));
-    assert!(
-        output.timed_out && output.guest_failure.is_none(),
-        "{output:?}"
-    );
+    assert!(output.timed_out && output.guest_failure.is_none(), "{output:?}");
 }
 
 #[test]
@@ -35,14 +28,9 @@ fn a_call_that_forks_without_end_leaves_room_for_the_next() {
     let sandbox = sandbox(&vmm);
     sandbox.install("swarm", include_str!("guest/swarm.c"));
     let report = sandbox.run("swarm");
-    assert!(
-        report.ends_with("Resource temporarily unavailable"),
-        "{report}"
-    );
+    assert!(report.ends_with("Resource temporarily unavailable"), "{report}");
     sandbox.run("pkill -KILL -x swarm");
-    wait_until("init to reap them all", || {
-        sandbox.attempt("pgrep -x swarm").exit_code == 1
-    });
+    wait_until("init to reap them all", || sandbox.attempt("pgrep -x swarm").exit_code == 1);
 }
 
 #[test]
@@ -53,9 +41,7 @@ fn cgroups_go_when_their_last_process_does() {
     sandbox.run("cd /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup); mkdir -p a/b c; sleep 9999 & echo $! >a/b/cgroup.procs");
     assert_eq!(count(), "5");
     sandbox.run("pkill -x sleep");
-    wait_until("only the counting call's cgroup to be left", || {
-        count() == "1"
-    });
+    wait_until("only the counting call's cgroup to be left", || count() == "1");
 }
 
 #[test]
@@ -89,12 +75,7 @@ fn a_fifo_in_place_of_the_password_file_hangs_nothing() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
     sandbox.run("rm /etc/passwd; mkfifo /etc/passwd");
-    assert_eq!(
-        sandbox
-            .exec(json!({"argv": ["printenv", "USER"]}))
-            .success(),
-        "root"
-    );
+    assert_eq!(sandbox.exec(json!({"argv": ["printenv", "USER"]})).success(), "root");
     assert_refused(
         sandbox.try_post("exec", json!({"argv": ["true"], "user": "user"})),
         "bad_request",
@@ -128,10 +109,5 @@ print(os.getpid(), os.getuid())";
         "-c",
         pivot,
     ];
-    assert_eq!(
-        sandbox
-            .exec(json!({"argv": argv, "user": "user"}))
-            .success(),
-        "0 0\n1 0"
-    );
+    assert_eq!(sandbox.exec(json!({"argv": argv, "user": "user"})).success(), "0 0\n1 0");
 }

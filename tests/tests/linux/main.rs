@@ -1,10 +1,6 @@
 //! End-to-end tests on a real Linux guest. They need KVM that can run one: see docs/lab.md.
 
-#![allow(
-    clippy::unwrap_used,
-    clippy::expect_used,
-    reason = "all of this is tests"
-)]
+#![allow(clippy::unwrap_used, clippy::expect_used, reason = "all of this is tests")]
 
 mod atomic;
 mod boot;

@@ -21,24 +21,13 @@ impl Model {
             _ => (rng.below(u64::MAX), 1 + rng.below(20_000)),
         };
         self.0[index] = (word, count);
-        guest.ask(&format!(
-            "change({}, {word}, {count}, {})",
-            index % SLOTS,
-            index / SLOTS
-        ));
+        guest.ask(&format!("change({}, {word}, {count}, {})", index % SLOTS, index / SLOTS));
     }
 
     #[track_caller]
     fn assert_matches(&self, guest: &mut Connection, round: usize) {
-        let expected = self
-            .0
-            .map(|(word, count)| format!("{word}x{count}"))
-            .join(" ");
-        assert_eq!(
-            guest.ask(&format!("state({SLOTS})")),
-            expected,
-            "round {round}"
-        );
+        let expected = self.0.map(|(word, count)| format!("{word}x{count}")).join(" ");
+        assert_eq!(guest.ask(&format!("state({SLOTS})")), expected, "round {round}");
     }
 }
 

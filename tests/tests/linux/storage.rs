@@ -51,11 +51,7 @@ fn writing_or_discarding_one_sector_keeps_the_rest_of_its_block() {
     let sandbox = sandbox(&vmm);
     sandbox.start_server();
     sandbox.run("printf 'a%.0s' {1..4096} >/root/block; sync");
-    let read = || {
-        sandbox
-            .attempt("dd if=/root/block iflag=direct bs=4096 status=none")
-            .stdout
-    };
+    let read = || sandbox.attempt("dd if=/root/block iflag=direct bs=4096 status=none").stdout;
     let a = |sectors: usize| "a".repeat(512 * sectors);
     sandbox.checkpoint();
 
@@ -65,9 +61,7 @@ fn writing_or_discarding_one_sector_keeps_the_rest_of_its_block() {
     assert_eq!(read(), a(8));
 
     let offset = sandbox.ask("disk_offset('/root/block') + SECTOR");
-    sandbox.run(&format!(
-        "blkdiscard --force --offset {offset} --length 512 /dev/vda"
-    ));
+    sandbox.run(&format!("blkdiscard --force --offset {offset} --length 512 /dev/vda"));
     let block = read();
     assert_eq!((&block[..512], &block[1024..]), (&*a(1), &*a(6)));
     sandbox.rollback();
@@ -81,9 +75,7 @@ fn writes_from_before_a_rollback_never_land_after_it() {
     let sandbox = sandbox(&vmm);
     sandbox.run("head -c 1M /dev/zero >/root/file; yes | head -c 1M >/run/ink; sync");
     let blank = || {
-        sandbox
-            .attempt("dd if=/root/file iflag=direct bs=1M | cmp -n 1M - /dev/zero")
-            .exit_code
+        sandbox.attempt("dd if=/root/file iflag=direct bs=1M | cmp -n 1M - /dev/zero").exit_code
             == 0
     };
     sandbox.checkpoint();

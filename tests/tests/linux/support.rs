@@ -55,15 +55,7 @@ impl Guest for Sandbox<'_> {
     }
 
     fn install(&self, name: &str, source: &str) {
-        let argv = [
-            "gcc",
-            "-pipe",
-            "-x",
-            "c",
-            "-",
-            "-o",
-            &format!("/usr/local/bin/{name}"),
-        ];
+        let argv = ["gcc", "-pipe", "-x", "c", "-", "-o", &format!("/usr/local/bin/{name}")];
         self.exec(json!({"argv": argv, "stdin": source})).success();
     }
 
@@ -79,19 +71,12 @@ impl Guest for Sandbox<'_> {
         let command = format!(
             r#"exec 3<>/dev/tcp/127.0.0.1/{SERVER_PORT} && echo "$Q" >&3 && read -r -u 3 && echo "$REPLY""#
         );
-        value_of(
-            &self
-                .exec(json!({"command": command, "env": {"Q": expression}}))
-                .success(),
-        )
+        value_of(&self.exec(json!({"command": command, "env": {"Q": expression}})).success())
     }
 
     fn start(&self, command: &str, mut fields: Value) -> Client {
         // The console is the one way out of a guest that an atomic call has to itself.
-        let mark = format!(
-            "started-{}",
-            std::time::UNIX_EPOCH.elapsed().unwrap().as_nanos()
-        );
+        let mark = format!("started-{}", std::time::UNIX_EPOCH.elapsed().unwrap().as_nanos());
         fields["command"] = format!("echo {mark} >/dev/ttyS0; {command}").into();
         let call = self.begin("exec", fields);
         wait_until("the call to start", || self.console().contains(&mark));
@@ -132,20 +117,14 @@ pub fn assert_no_complaint(kernel_log: &str) {
         "nobody cared",
     ];
     for complaint in COMPLAINTS {
-        assert!(
-            !kernel_log.contains(complaint),
-            "{complaint:?} in:\n{kernel_log}"
-        );
+        assert!(!kernel_log.contains(complaint), "{complaint:?} in:\n{kernel_log}");
     }
 }
 
 #[track_caller]
 fn value_of(reply: &str) -> String {
     let value = reply.strip_prefix('=');
-    value
-        .unwrap_or_else(|| panic!("the server said {reply:?}"))
-        .trim()
-        .into()
+    value.unwrap_or_else(|| panic!("the server said {reply:?}")).trim().into()
 }
 
 /// A user's own vsock connection to the server of [`served_sandbox`].
@@ -165,10 +144,7 @@ impl Connection {
     }
 
     pub fn send(&mut self, line: &str) {
-        self.0
-            .get_mut()
-            .write_all(format!("{line}\n").as_bytes())
-            .unwrap();
+        self.0.get_mut().write_all(format!("{line}\n").as_bytes()).unwrap();
     }
 
     #[track_caller]

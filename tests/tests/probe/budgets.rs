@@ -8,15 +8,8 @@ fn a_fork_over_the_sandbox_budget_makes_none() {
     let vmm = Vmm::probe().flag("--max-sandboxes", 4).start();
     let parent = vmm.create();
     let snapshots = vmm.snapshots().len();
-    assert_refused(
-        parent.try_post("fork", json!({"count": 4})),
-        "over_budget",
-        "sandboxes",
-    );
-    assert_eq!(
-        (vmm.sandboxes().len(), vmm.snapshots().len()),
-        (1, snapshots)
-    );
+    assert_refused(parent.try_post("fork", json!({"count": 4})), "over_budget", "sandboxes");
+    assert_eq!((vmm.sandboxes().len(), vmm.snapshots().len()), (1, snapshots));
 
     let children = parent.fork(3);
     assert_refused(vmm.try_create(json!({})), "over_budget", "sandboxes");
@@ -29,9 +22,7 @@ fn the_snapshot_budget_refuses_checkpoints_until_one_is_deleted() {
     let vmm = Vmm::probe().flag("--max-snapshots", 4).start();
     let sandbox = vmm.create();
     sandbox.checkpoint_with(json!({"name": "first"}));
-    let refusal = (0..4)
-        .map(|_| sandbox.try_post("checkpoint", json!({})))
-        .find(Result::is_err);
+    let refusal = (0..4).map(|_| sandbox.try_post("checkpoint", json!({}))).find(Result::is_err);
     assert_refused(refusal.unwrap(), "over_budget", "snapshots");
     assert!(sandbox.atomic("exit 1").rolled_back);
     vmm.delete("/v1/snapshots/first");
@@ -59,17 +50,10 @@ fn a_checkpoint_over_the_memory_budget_is_refused_and_loses_no_dirty_page() {
     saved.last().unwrap().1.check_memory(&sandbox);
 
     model.dirty(&sandbox, STEP, 1, 99);
-    assert_refused(
-        sandbox.try_post("checkpoint", json!({})),
-        "over_budget",
-        "memory",
-    );
+    assert_refused(sandbox.try_post("checkpoint", json!({})), "over_budget", "memory");
     vmm.delete(&format!("/v1/snapshots/{}", saved[0].0));
-    let complete = eventually(|| {
-        sandbox
-            .try_post("checkpoint", json!({}))
-            .map_err(|e| e.to_string())
-    });
+    let complete =
+        eventually(|| sandbox.try_post("checkpoint", json!({})).map_err(|e| e.to_string()));
     sandbox.rollback_to(&saved[1].0);
     sandbox.rollback_to(&text(&complete["id"]));
     model.check_memory(&sandbox);
@@ -83,17 +67,11 @@ fn the_disk_budget_bounds_what_guests_write_and_spares_what_was_saved() {
     let first = sandbox.checkpoint();
     // Each round needs one more block. Either the write or the checkpoint may be what is refused.
     let refused = (0..1000).any(|value| {
-        if sandbox
-            .exec(json!({"command": format!("write 0 {value}")}))
-            .exit_code
-            != 0
-        {
+        if sandbox.exec(json!({"command": format!("write 0 {value}")})).exit_code != 0 {
             return true;
         }
         let refusal = sandbox.try_post("checkpoint", json!({})).err();
-        refusal
-            .map(|error| assert_refused::<()>(Err(error), "over_budget", "disk"))
-            .is_some()
+        refusal.map(|error| assert_refused::<()>(Err(error), "over_budget", "disk")).is_some()
     });
     assert!(refused && vmm.metric("coppice_disk_bytes") <= 1.1 * MIB as f64);
     sandbox.rollback_to(&first.id);
@@ -112,13 +90,7 @@ fn near_the_memory_budget_the_largest_sandbox_stops_and_the_rest_survive() {
     }
 
     let output = hog.exec(json!({"command": format!("fill; {WAIT}")}));
-    assert!(
-        output
-            .guest_failure
-            .as_ref()
-            .is_some_and(|why| why.contains("memory")),
-        "{output:?}"
-    );
+    assert!(output.guest_failure.as_ref().is_some_and(|why| why.contains("memory")), "{output:?}");
     assert_eq!(hog.state(), "stopped");
     for sibling in siblings {
         assert_eq!(ask(sibling, "state"), 2);

@@ -11,10 +11,7 @@ fn a_failing_call_is_data_and_keeps_its_changes() {
     let vmm = Vmm::probe().start();
     let sandbox = vmm.create();
     let output = sandbox.exec(json!({"argv": ["exit", "3", "10", "1", "8"]}));
-    assert_eq!(
-        (output.exit_code, output.stdout.as_str(), output.rolled_back),
-        (3, "3\n", false)
-    );
+    assert_eq!((output.exit_code, output.stdout.as_str(), output.rolled_back), (3, "3\n", false));
     assert_eq!(ask(&sandbox, "state"), 8);
 }
 
@@ -23,13 +20,7 @@ fn output_of_many_frames_arrives_whole_in_either_encoding() {
     let vmm = Vmm::probe().start();
     let sandbox = vmm.create();
     let expected: Vec<u8> = (b'a'..=b'z').cycle().take(600_000).chain([b'\n']).collect();
-    assert!(
-        sandbox
-            .exec(json!({"command": "print 600000"}))
-            .stdout
-            .as_bytes()
-            == expected
-    );
+    assert!(sandbox.exec(json!({"command": "print 600000"})).stdout.as_bytes() == expected);
     let encoded = sandbox.exec(json!({"command": "print 600000", "encoding": "base64"}));
     assert!(BASE64_STANDARD.decode(encoded.stdout).unwrap() == expected);
 }
@@ -37,13 +28,8 @@ fn output_of_many_frames_arrives_whole_in_either_encoding() {
 #[test]
 fn the_host_bounds_the_output_of_a_guest_that_ignores_the_limit() {
     let vmm = Vmm::probe().start();
-    let output = vmm
-        .create()
-        .exec(json!({"command": format!("print {}", 9 * MIB)}));
-    assert_eq!(
-        (output.truncated, output.stdout.len() as u64),
-        (true, 8 * MIB)
-    );
+    let output = vmm.create().exec(json!({"command": format!("print {}", 9 * MIB)}));
+    assert_eq!((output.truncated, output.stdout.len() as u64), (true, 8 * MIB));
 }
 
 #[test]
@@ -56,10 +42,7 @@ fn an_atomic_call_is_kept_on_success_and_undone_on_failure() {
     let before = sandbox.run("sum; read 0; read 1");
 
     let undone = sandbox.atomic("write 0 3; write 1 3; exit 9 300 1 3");
-    assert!(
-        undone.exit_code == 9 && undone.rolled_back && undone.pages >= 300,
-        "{undone:?}"
-    );
+    assert!(undone.exit_code == 9 && undone.rolled_back && undone.pages >= 300, "{undone:?}");
     assert_eq!(undone.stdout, "ok\nok\n9\n");
     assert_eq!(sandbox.run("sum; read 0; read 1"), before);
     assert_eq!(numbers(&sandbox, "read 0"), [1]);
@@ -73,10 +56,7 @@ fn an_atomic_call_that_kills_or_wedges_the_guest_is_undone_and_keeps_its_output(
     sandbox.run("dirty 50 1 1");
     for ending in ["crash", "poweroff", "spin"] {
         let output = sandbox.atomic(&format!("echo so far; dirty 50 1 2; {ending}"));
-        assert!(
-            output.rolled_back && output.guest_failure.is_some(),
-            "{output:?}"
-        );
+        assert!(output.rolled_back && output.guest_failure.is_some(), "{output:?}");
         assert!(output.stdout.starts_with("so far\n"), "{output:?}");
         assert_eq!(ask(&sandbox, "state"), 1, "after {ending}");
     }
@@ -103,9 +83,7 @@ fn atomic_calls_leave_no_snapshot_and_no_memory_behind() {
         assert_eq!(output.rolled_back, round % 2 == 1);
     }
     assert_eq!(vmm.snapshots().len(), snapshots);
-    wait_until("the calls' pages to be freed", || {
-        snapshot_bytes(&vmm) < 4 * MIB
-    });
+    wait_until("the calls' pages to be freed", || snapshot_bytes(&vmm) < 4 * MIB);
 
     assert_eq!(ask(&sandbox, "state"), 1000);
     assert_eq!(sandbox.rollback().id, own.id);
@@ -121,17 +99,11 @@ fn a_failing_atomic_call_loses_no_other_calls_acknowledged_work() {
         scope.spawn(|| (0..200).for_each(|_| assert!(sandbox.atomic("exit 1").rolled_back)));
         for slot in 0..200 {
             let command = format!("poke {} 1", address(slot));
-            sandbox
-                .exec(json!({"command": command, "atomic": slot % 2 == 0}))
-                .success();
+            sandbox.exec(json!({"command": command, "atomic": slot % 2 == 0})).success();
         }
     });
     for slot in 0..200 {
-        assert_eq!(
-            ask(&sandbox, &format!("peek {}", address(slot))),
-            1,
-            "slot {slot}"
-        );
+        assert_eq!(ask(&sandbox, &format!("peek {}", address(slot))), 1, "slot {slot}");
     }
 }
 
@@ -160,10 +132,7 @@ fn rollback_interrupts_any_call_and_no_reply_goes_astray() {
     // These fall inside the call's frames, which the restored guest goes on sending.
     let mut call = start_call(&sandbox, "echo", "print 2000000", false);
     let snapshots: Vec<_> = (0..5).map(|_| sandbox.checkpoint().id).collect();
-    assert_eq!(
-        Output::from(call.receive().unwrap()).stdout.len(),
-        "\nok\n\n".len() + 2_000_000
-    );
+    assert_eq!(Output::from(call.receive().unwrap()).stdout.len(), "\nok\n\n".len() + 2_000_000);
     for snapshot in snapshots {
         sandbox.rollback_to(&snapshot);
         assert_eq!(sandbox.run("echo mine"), "mine");
@@ -179,11 +148,5 @@ fn a_checkpoint_never_captures_half_of_an_atomic_call() {
     linger();
     drop(call);
     let snapshot = checkpoint.receive().unwrap();
-    assert_eq!(
-        ask(
-            &vmm.create_with(json!({"snapshot": snapshot["id"]})),
-            "state"
-        ),
-        0
-    );
+    assert_eq!(ask(&vmm.create_with(json!({"snapshot": snapshot["id"]})), "state"), 0);
 }

@@ -18,10 +18,7 @@ fn a_register_read_in_flight_is_never_lost_or_given_to_another_timeline() {
             jitter(&mut rng);
             sandbox.rollback_to(snapshot);
             let counts = numbers(&sandbox, "io");
-            assert!(
-                counts[0] > 0 && counts[1] == 0,
-                "{bus} reads, and wrong ones: {counts:?}"
-            );
+            assert!(counts[0] > 0 && counts[1] == 0, "{bus} reads, and wrong ones: {counts:?}");
         }
     }
 }
@@ -53,10 +50,7 @@ fn a_timer_that_was_set_at_the_checkpoint_fires_after_every_restore() {
         sandbox.rollback_to(&asleep.id);
         assert_eq!(ask(&sandbox, "sleep 1000000; state"), 7);
     }
-    assert_eq!(
-        ask(&vmm.create_with(json!({"snapshot": asleep.id})), "state"),
-        7
-    );
+    assert_eq!(ask(&vmm.create_with(json!({"snapshot": asleep.id})), "state"), 7);
 }
 
 #[test]
@@ -108,10 +102,7 @@ fn no_interrupt_or_halt_of_an_abandoned_timeline_disturbs_the_next() {
             Ok(reply) => drop(Output::from(reply).success()),
             Err(error) => assert_eq!(error.code(), Some("interrupted_by_rollback"), "{error}"),
         }
-        assert_eq!(
-            ask(&sandbox, "random; sleep 1000; read 3"),
-            original_sector(3)
-        );
+        assert_eq!(ask(&sandbox, "random; sleep 1000; read 3"), original_sector(3));
         assert_eq!(sandbox.run("state"), state);
     }
     sandbox.verify();

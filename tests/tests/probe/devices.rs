@@ -33,15 +33,9 @@ fn a_guest_that_crashed_rebooted_or_powered_off_can_be_rolled_back() {
     sandbox.checkpoint();
     for ending in ["crash", "reset", "poweroff"] {
         let output = sandbox.exec(json!({"command": format!("dirty 100 1 2; {ending}")}));
-        assert!(
-            output.guest_failure.is_some() && output.exit_code == 255,
-            "{output:?}"
-        );
+        assert!(output.guest_failure.is_some() && output.exit_code == 255, "{output:?}");
         let info = sandbox.info();
-        assert!(
-            info["state"] == "stopped" && info["stop_reason"].is_string(),
-            "{info}"
-        );
+        assert!(info["state"] == "stopped" && info["stop_reason"].is_string(), "{info}");
         assert_refused(
             sandbox.try_post("exec", json!({"command": "state"})),
             "wrong_state",
@@ -60,11 +54,7 @@ fn serial_output_that_nobody_reads_neither_blocks_the_guest_nor_grows() {
     let sandbox = vmm.create();
     assert_eq!(sandbox.run("flood 150000; flood 3"), "ok\nok");
     let console = sandbox.console();
-    assert!(
-        (32 << 10..=64 << 10).contains(&console.len()),
-        "{} bytes",
-        console.len()
-    );
+    assert!((32 << 10..=64 << 10).contains(&console.len()), "{} bytes", console.len());
     assert!(console.ends_with("\nabc\n"));
 }
 
@@ -88,12 +78,7 @@ fn every_restore_brings_a_new_seed_generation_id_and_random_bytes() {
     let mut seen = HashSet::new();
     for _ in 0..200 {
         sandbox.rollback();
-        seen.extend(
-            sandbox
-                .run("seed; generation; random")
-                .lines()
-                .map(String::from),
-        );
+        seen.extend(sandbox.run("seed; generation; random").lines().map(String::from));
     }
     assert_eq!(seen.len(), 3 * 200);
 }

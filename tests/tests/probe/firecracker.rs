@@ -30,10 +30,7 @@ fn the_instance_describes_itself_as_it_starts_pauses_and_resumes() {
     assert_eq!(vmm.get("/")["state"], "Running");
 
     set_state(&vmm, "Paused");
-    assert_eq!(
-        (vmm.get("/")["state"].take(), sandbox.state()),
-        (json!("Paused"), "paused".into())
-    );
+    assert_eq!((vmm.get("/")["state"].take(), sandbox.state()), (json!("Paused"), "paused".into()));
     vmm.serial_write("echo held back\n");
     linger();
     assert!(!vmm.serial().contains("held back"));
@@ -48,10 +45,7 @@ fn the_machine_is_configured_as_put_and_patched() {
         || ["vcpu_count", "mem_size_mib"].map(|field| number(&vmm.get("/machine-config")[field]));
     assert_eq!(shape(), [1, 128]);
     configure_default(&vmm);
-    vmm.put(
-        "/machine-config",
-        json!({"vcpu_count": 2, "mem_size_mib": 32, "smt": false}),
-    );
+    vmm.put("/machine-config", json!({"vcpu_count": 2, "mem_size_mib": 32, "smt": false}));
     vmm.request("PATCH", "/machine-config", json!({"mem_size_mib": 64}));
     assert_eq!(shape(), [2, 64]);
     assert_eq!(ask(&start_default(&vmm), "ram"), 62 * PAGES_PER_MIB);
@@ -60,10 +54,7 @@ fn the_machine_is_configured_as_put_and_patched() {
 #[test]
 fn a_guest_with_only_a_serial_port_checkpoints_rolls_back_and_forks() {
     let vmm = Vmm::probe().start();
-    vmm.put(
-        "/boot-source",
-        json!({"kernel_image_path": binary("coppice-probe")}),
-    );
+    vmm.put("/boot-source", json!({"kernel_image_path": binary("coppice-probe")}));
     let sandbox = start_default(&vmm);
     ask_serial(&vmm, "dirty 500 1 1");
     let expected = ask_serial(&vmm, "sum");
@@ -73,11 +64,7 @@ fn a_guest_with_only_a_serial_port_checkpoints_rolls_back_and_forks() {
     assert_eq!(ask_serial(&vmm, "sum"), expected);
     sandbox.verify();
     sandbox.fork(1)[0].verify();
-    assert_refused(
-        sandbox.try_post("exec", json!({"command": "state"})),
-        "wrong_state",
-        "vsock",
-    );
+    assert_refused(sandbox.try_post("exec", json!({"command": "state"})), "wrong_state", "vsock");
 }
 
 #[test]
@@ -101,10 +88,7 @@ fn a_copy_on_write_drive_rolls_back_and_never_changes_its_file() {
     sandbox.checkpoint();
     sandbox.run("write 0 2");
     sandbox.rollback();
-    assert_eq!(
-        (ask(&sandbox, "read 0"), first_word_on_host(&vmm)),
-        (1, original_sector(0))
-    );
+    assert_eq!((ask(&sandbox, "read 0"), first_word_on_host(&vmm)), (1, original_sector(0)));
 }
 
 #[test]
@@ -113,11 +97,7 @@ fn a_read_only_drive_refuses_writes_and_sectors_past_its_end() {
     add_drive(&vmm, true, false);
     let sandbox = boot_default(&vmm);
     for command in ["write 0 1".into(), format!("read {SECTORS}")] {
-        assert_eq!(
-            sandbox.exec(json!({"command": command})).exit_code,
-            2,
-            "{command}"
-        );
+        assert_eq!(sandbox.exec(json!({"command": command})).exit_code, 2, "{command}");
     }
     assert_eq!(ask(&sandbox, "read 0"), original_sector(0));
     sandbox.checkpoint();
@@ -138,11 +118,7 @@ fn the_process_outlives_a_guest_that_has_a_checkpoint_or_company() {
     for has_checkpoint in [true, false] {
         let vmm = Vmm::probe().start();
         let sandbox = boot_default(&vmm);
-        let survivor = if has_checkpoint {
-            sandbox.clone()
-        } else {
-            vmm.create()
-        };
+        let survivor = if has_checkpoint { sandbox.clone() } else { vmm.create() };
         survivor.checkpoint();
         vmm.serial_write("poweroff\n");
         wait_until("the guest to stop", || sandbox.state() == "stopped");
@@ -158,11 +134,8 @@ fn a_shutdown_or_sigterm_ends_the_process_in_the_middle_of_a_call() {
         let vmm = Vmm::probe().start();
         let _call = occupy(&vmm.create());
         if by_signal {
-            kill_process(
-                Pid::from_raw(vmm.pid().try_into().unwrap()).unwrap(),
-                Signal::TERM,
-            )
-            .unwrap();
+            kill_process(Pid::from_raw(vmm.pid().try_into().unwrap()).unwrap(), Signal::TERM)
+                .unwrap();
         } else {
             vmm.post("/v1/shutdown", json!({}));
         }
@@ -176,36 +149,20 @@ fn requests_in_the_wrong_state_are_refused_with_400() {
     let vmm = Vmm::probe().start();
     let start = json!({"action_type": "InstanceStart"});
     assert_400(vmm.try_request("PUT", "/actions", start.clone()), "boot");
-    assert_400(
-        vmm.try_request("PATCH", "/vm", json!({"state": "Paused"})),
-        "start",
-    );
-    assert_400(
-        vmm.try_request("PUT", "/actions", json!({"action_type": "Dance"})),
-        "Dance",
-    );
+    assert_400(vmm.try_request("PATCH", "/vm", json!({"state": "Paused"})), "start");
+    assert_400(vmm.try_request("PUT", "/actions", json!({"action_type": "Dance"})), "Dance");
 
     let sandbox = boot_default(&vmm);
     for (path, body) in [
         ("/actions", start),
-        (
-            "/machine-config",
-            json!({"vcpu_count": 1, "mem_size_mib": 64}),
-        ),
-        (
-            "/boot-source",
-            json!({"kernel_image_path": binary("coppice-probe")}),
-        ),
+        ("/machine-config", json!({"vcpu_count": 1, "mem_size_mib": 64})),
+        ("/boot-source", json!({"kernel_image_path": binary("coppice-probe")})),
         ("/entropy", json!({})),
     ] {
         assert_400(vmm.try_request("PUT", path, body), "start");
     }
     set_state(&vmm, "Paused");
-    assert_refused(
-        sandbox.try_post("exec", json!({"command": "state"})),
-        "wrong_state",
-        "paused",
-    );
+    assert_refused(sandbox.try_post("exec", json!({"command": "state"})), "wrong_state", "paused");
     set_state(&vmm, "Resumed");
     assert_eq!(sandbox.run("echo alive"), "alive");
 }

@@ -16,11 +16,7 @@ fn children_start_as_their_parent_and_then_see_nothing_of_each_other() {
     inherited.dirty(&parent, 2000, 1, 100);
     inherited.write(&parent, 0, 100);
 
-    let mut children: Vec<_> = parent
-        .fork(8)
-        .into_iter()
-        .map(|c| (c, inherited.clone()))
-        .collect();
+    let mut children: Vec<_> = parent.fork(8).into_iter().map(|c| (c, inherited.clone())).collect();
     for ((child, model), value) in children.iter_mut().zip(1..) {
         model.check_memory(child);
         model.dirty(child, 500, 1, value);
@@ -46,31 +42,21 @@ fn each_child_has_its_own_entropy_and_hostname() {
     let parent = vmm.create();
     let mut seen = HashSet::new();
     for sandbox in parent.fork(8).iter().chain([&parent]) {
-        seen.extend(
-            sandbox
-                .run("seed; generation; random; hostname")
-                .lines()
-                .map(String::from),
-        );
+        seen.extend(sandbox.run("seed; generation; random; hostname").lines().map(String::from));
     }
     assert_eq!(seen.len(), 4 * 9);
 }
 
 #[test]
 fn a_reused_vm_keeps_nothing_of_its_last_sandbox() {
-    let vmm = with_drive()
-        .flag("--max-running", 1)
-        .flag("--spares", 1)
-        .start();
+    let vmm = with_drive().flag("--max-running", 1).flag("--spares", 1).start();
     let first = vmm.create();
     let clean = Model::new(&first);
     let registers = first.run("vector; input; io");
     first.delete();
     for round in 1..=10 {
         let used = vmm.create();
-        used.run(&format!(
-            "dirty 3000 {round} 1; write 0 1; vector 1; random; io port 9"
-        ));
+        used.run(&format!("dirty 3000 {round} 1; write 0 1; vector 1; random; io port 9"));
         used.run("remap 0x400000; flood 20");
         if round % 2 == 0 {
             used.delete()
@@ -106,11 +92,7 @@ fn a_snapshot_deleted_while_it_is_being_restored_is_whole_or_not_found() {
         thread::scope(|scope| {
             scope.spawn(|| check(vmm.try_create(json!({"snapshot": id}))));
             scope.spawn(|| {
-                check(
-                    mover
-                        .try_post("rollback", json!({"snapshot": id}))
-                        .map(|_| mover.clone()),
-                )
+                check(mover.try_post("rollback", json!({"snapshot": id})).map(|_| mover.clone()))
             });
             jitter(&mut rng);
             vmm.delete("/v1/snapshots/contested");
@@ -130,10 +112,7 @@ fn alternate_pages_of_a_gibibyte_fork_a_hundred_ways_and_are_paid_for_once() {
     assert_eq!(count_in_state(&vmm, "running"), 101);
     let usage = vmm.usage();
     assert!(usage.mappings < 60_000, "{usage:?}");
-    assert!(
-        usage.resident_bytes + usage.memfd_bytes < 6 * 1024 * MIB,
-        "{usage:?}"
-    );
+    assert!(usage.resident_bytes + usage.memfd_bytes < 6 * 1024 * MIB, "{usage:?}");
 }
 
 /// Forks while the monitor has only `headroom` more of a resource than it uses.
@@ -143,29 +122,15 @@ fn fork_while_short_of(resource: Resource, in_use: fn(&Vmm) -> u64, headroom: u6
     parent.run("dirty 100 1 5");
     let pid = Pid::from_raw(vmm.pid().try_into().unwrap());
     let maximum = getrlimit(resource).maximum;
-    let usual = prlimit(
-        pid,
-        resource,
-        Rlimit {
-            current: Some(in_use(&vmm) + headroom),
-            maximum,
-        },
-    );
+    let usual = prlimit(pid, resource, Rlimit { current: Some(in_use(&vmm) + headroom), maximum });
     let outcome = parent.try_post("fork", json!({"count": 40}));
     prlimit(pid, resource, usual.unwrap()).unwrap();
 
     if let Err(error) = &outcome {
-        assert!(
-            error.code().is_some(),
-            "the monitor did not answer: {error}"
-        );
+        assert!(error.code().is_some(), "the monitor did not answer: {error}");
     }
     let sandboxes = vmm.sandboxes();
-    assert_eq!(
-        sandboxes.len(),
-        if outcome.is_ok() { 41 } else { 1 },
-        "{outcome:?}"
-    );
+    assert_eq!(sandboxes.len(), if outcome.is_ok() { 41 } else { 1 }, "{outcome:?}");
     for sandbox in sandboxes {
         assert_eq!(ask(&vmm.sandbox(&text(&sandbox["id"])), "state"), 5);
     }

@@ -33,10 +33,7 @@ fn shrink(file: &File, length: u64) {
 fn damage(path: &Path, how: fn(&File, u64)) {
     let before = path.metadata().unwrap();
     fs::set_permissions(path, Permissions::from_mode(0o600)).unwrap();
-    how(
-        &File::options().write(true).open(path).unwrap(),
-        before.len(),
-    );
+    how(&File::options().write(true).open(path).unwrap(), before.len());
     fs::set_permissions(path, before.permissions()).unwrap();
 }
 
@@ -44,21 +41,12 @@ fn assert_refused_by_name_or_rebuilt(vmm: &Vmm) {
     match vmm.try_create(json!({})) {
         Ok(sandbox) => Model::new(&sandbox).check_memory(&sandbox),
         Err(error) => {
-            assert!(
-                error.code().is_some(),
-                "the monitor did not answer: {error}"
-            );
+            assert!(error.code().is_some(), "the monitor did not answer: {error}");
             let folder = vmm.folder().join("golden");
-            assert!(
-                error.to_string().contains(folder.to_str().unwrap()),
-                "{error}"
-            );
+            assert!(error.to_string().contains(folder.to_str().unwrap()), "{error}");
         }
     }
-    assert_eq!(
-        vmm.create_with(json!({"memory_mib": 48})).run("echo alive"),
-        "alive"
-    );
+    assert_eq!(vmm.create_with(json!({"memory_mib": 48})).run("echo alive"), "alive");
 }
 
 #[test]
@@ -67,18 +55,11 @@ fn a_golden_snapshot_is_made_once_kept_read_only_and_never_written() {
     vmm.create().run("fill");
     let identify = |path: PathBuf| {
         let file = path.metadata().unwrap();
-        assert!(
-            file.permissions().readonly(),
-            "{} is writable",
-            path.display()
-        );
+        assert!(file.permissions().readonly(), "{} is writable", path.display());
         (file.ino(), file.modified().unwrap())
     };
     let identities = |vmm: &Vmm| -> Vec<_> {
-        files(&vmm.folder().join("golden"))
-            .into_iter()
-            .map(identify)
-            .collect()
+        files(&vmm.folder().join("golden")).into_iter().map(identify).collect()
     };
     let before = identities(&vmm);
     assert!(!before.is_empty());

@@ -26,27 +26,18 @@ impl Wire {
 
     fn reply(&mut self) -> (u16, Value) {
         let response = self.1.read(&mut self.0).unwrap();
-        (
-            response.status,
-            serde_json::from_slice(&response.body).unwrap_or_default(),
-        )
+        (response.status, serde_json::from_slice(&response.body).unwrap_or_default())
     }
 }
 
 fn exec(sandbox: &Sandbox, body: impl AsRef<[u8]>) -> Vec<u8> {
     let (path, body) = (sandbox.path(), body.as_ref());
-    let head = format!(
-        "POST {path}/exec HTTP/1.1\r\ncontent-length: {}\r\n\r\n",
-        body.len()
-    );
+    let head = format!("POST {path}/exec HTTP/1.1\r\ncontent-length: {}\r\n\r\n", body.len());
     [head.as_bytes(), body].concat()
 }
 
 fn echo(sandbox: &Sandbox, word: impl std::fmt::Display) -> Vec<u8> {
-    exec(
-        sandbox,
-        json!({"command": format!("echo {word}")}).to_string(),
-    )
+    exec(sandbox, json!({"command": format!("echo {word}")}).to_string())
 }
 
 #[test]
@@ -64,11 +55,7 @@ fn a_request_may_arrive_a_byte_at_a_time() {
 fn pipelined_requests_are_answered_in_order() {
     let vmm = Vmm::probe().start();
     let (sandbox, mut wire) = (vmm.create(), Wire::open(&vmm));
-    wire.send(
-        (0..50)
-            .flat_map(|index| echo(&sandbox, index))
-            .collect::<Vec<_>>(),
-    );
+    wire.send((0..50).flat_map(|index| echo(&sandbox, index)).collect::<Vec<_>>());
     for index in 0..50 {
         assert_eq!(wire.reply().1["stdout"], format!("{index}\n"));
     }
@@ -86,14 +73,8 @@ fn a_client_that_expects_100_continue_gets_it() {
 #[test]
 fn a_body_works_with_a_byte_order_mark_and_crlf() {
     let vmm = Vmm::probe().start();
-    let request = exec(
-        &vmm.create(),
-        "\u{feff}{\r\n  \"command\": \"echo saved\"\r\n}\r\n",
-    );
-    assert_eq!(
-        Wire::open(&vmm).send(request).reply().1["stdout"],
-        "saved\n"
-    );
+    let request = exec(&vmm.create(), "\u{feff}{\r\n  \"command\": \"echo saved\"\r\n}\r\n");
+    assert_eq!(Wire::open(&vmm).send(request).reply().1["stdout"], "saved\n");
 }
 
 #[test]
@@ -101,26 +82,13 @@ fn malformed_json_is_refused_and_the_connection_goes_on() {
     let vmm = Vmm::probe().start();
     let (sandbox, mut wire) = (vmm.create(), Wire::open(&vmm));
     let deep = "[".repeat(100_000);
-    let bodies: [&[u8]; 6] = [
-        b"{",
-        b"7",
-        b"{} {}",
-        b"{\"command\": \"\xff\"}",
-        b"\0",
-        deep.as_bytes(),
-    ];
+    let bodies: [&[u8]; 6] =
+        [b"{", b"7", b"{} {}", b"{\"command\": \"\xff\"}", b"\0", deep.as_bytes()];
     for body in bodies {
         let (status, fault) = wire.send(exec(&sandbox, body)).reply();
-        assert_eq!(
-            (status, &fault["code"]),
-            (400, &json!("bad_request")),
-            "{fault}"
-        );
+        assert_eq!((status, &fault["code"]), (400, &json!("bad_request")), "{fault}");
     }
-    assert_eq!(
-        wire.send(echo(&sandbox, "alive")).reply().1["stdout"],
-        "alive\n"
-    );
+    assert_eq!(wire.send(echo(&sandbox, "alive")).reply().1["stdout"], "alive\n");
 }
 
 #[test]
@@ -149,10 +117,7 @@ fn malformed_http_gets_an_error_and_harms_no_other_connection() {
             "{request:.80}"
         );
     }
-    assert_eq!(
-        (vmm.sandboxes().len(), sandbox.run("echo alive")),
-        (1, "alive".into())
-    );
+    assert_eq!((vmm.sandboxes().len(), sandbox.run("echo alive")), (1, "alive".into()));
 }
 
 #[test]
@@ -169,11 +134,7 @@ fn requests_mangled_at_random_never_harm_the_monitor() {
         let mut wire = Wire::open(&vmm);
         wire.send(request).0.shutdown(Shutdown::Write).unwrap();
         if let Err(error) = wire.1.read(&mut wire.0) {
-            assert_ne!(
-                error.kind(),
-                std::io::ErrorKind::WouldBlock,
-                "the monitor hung"
-            );
+            assert_ne!(error.kind(), std::io::ErrorKind::WouldBlock, "the monitor hung");
         }
     }
     assert_eq!(sandbox.run("echo alive"), "alive");

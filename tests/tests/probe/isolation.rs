@@ -36,11 +36,7 @@ fn a_guest_that_spins_for_ever_holds_up_no_other_and_can_be_deleted() {
     let _call = start_call(&spinner, "echo", "spin", false);
     exercise(&bystander);
     spinner.delete();
-    assert!(
-        vmm.sandboxes()
-            .iter()
-            .all(|sandbox| sandbox["id"] != spinner.id)
-    );
+    assert!(vmm.sandboxes().iter().all(|sandbox| sandbox["id"] != spinner.id));
 }
 
 #[test]
@@ -62,10 +58,8 @@ fn clients_that_stall_or_never_read_hold_up_no_other() {
         stream.write_all(start.as_bytes()).unwrap();
         stream
     };
-    let half_a_body = format!(
-        "POST {}/exec HTTP/1.1\r\nContent-Length: 99\r\n\r\n{{",
-        sandbox.path()
-    );
+    let half_a_body =
+        format!("POST {}/exec HTTP/1.1\r\nContent-Length: 99\r\n\r\n{{", sandbox.path());
     let starts = ["", "GET /v1/sand", &half_a_body];
     let _stalled: Vec<_> = starts.into_iter().cycle().take(30).map(stall).collect();
     // Far more than a socket's buffer holds.

@@ -12,16 +12,8 @@ fn a_name_stands_for_an_id_and_is_free_again_after_deletion() {
     let vmm = Vmm::probe().start();
     let sandbox = vmm.create_with(json!({"name": "web-1.a_b"}));
     assert_eq!(vmm.sandbox("web-1.a_b").info()["id"], sandbox.id);
-    assert_refused(
-        vmm.try_create(json!({"name": "web-1.a_b"})),
-        "conflict",
-        "web-1.a_b",
-    );
-    assert_refused(
-        sandbox.try_post("fork", json!({"name": "web-1.a_b"})),
-        "conflict",
-        "web-1.a_b",
-    );
+    assert_refused(vmm.try_create(json!({"name": "web-1.a_b"})), "conflict", "web-1.a_b");
+    assert_refused(sandbox.try_post("fork", json!({"name": "web-1.a_b"})), "conflict", "web-1.a_b");
     assert_eq!(vmm.sandboxes().len(), 1);
 
     let saved = sandbox.checkpoint_with(json!({"name": "base"}));
@@ -35,18 +27,7 @@ fn a_name_stands_for_an_id_and_is_free_again_after_deletion() {
 fn names_that_could_be_mistaken_for_something_else_are_refused() {
     let vmm = Vmm::probe().start();
     let sandbox = vmm.create();
-    for name in [
-        "",
-        "a/b",
-        "..",
-        "-a",
-        "a b",
-        "a\nb",
-        "é",
-        "sb-12",
-        "sn-12",
-        &"a".repeat(64),
-    ] {
+    for name in ["", "a/b", "..", "-a", "a b", "a\nb", "é", "sb-12", "sn-12", &"a".repeat(64)] {
         assert_refused(vmm.try_create(json!({"name": name})), "bad_request", "name");
         assert_refused(
             sandbox.try_post("checkpoint", json!({"name": name})),
@@ -83,9 +64,7 @@ fn what_has_a_time_to_live_goes_when_it_is_up_and_nothing_else_does() {
     vmm.create_with(json!({"ttl_ms": 100}));
     lasting.fork_with(json!({"count": 2, "ttl_ms": 100, "suspended": true}));
 
-    wait_until("them to expire", || {
-        vmm.sandboxes().len() == 1 && snapshot(&vmm, "brief").is_err()
-    });
+    wait_until("them to expire", || vmm.sandboxes().len() == 1 && snapshot(&vmm, "brief").is_err());
     lasting.rollback_to("lasting");
     assert_eq!(lasting.run("echo alive"), "alive");
 }
@@ -103,17 +82,9 @@ fn removing_a_sandbox_keeps_only_its_named_snapshots() {
     sandbox.delete();
 
     assert_refused(snapshot(&vmm, &unnamed.id), "not_found", &unnamed.id);
-    let [root, kept] = &vmm.snapshots()[..] else {
-        panic!("{:?}", vmm.snapshots())
-    };
-    assert_eq!(
-        (&kept["id"], &kept["parent"]),
-        (&json!(named.id), &root["id"])
-    );
-    assert_eq!(
-        vmm.create_with(json!({"snapshot": "kept"})).run("sum"),
-        expected
-    );
+    let [root, kept] = &vmm.snapshots()[..] else { panic!("{:?}", vmm.snapshots()) };
+    assert_eq!((&kept["id"], &kept["parent"]), (&json!(named.id), &root["id"]));
+    assert_eq!(vmm.create_with(json!({"snapshot": "kept"})).run("sum"), expected);
 }
 
 #[test]
@@ -152,11 +123,7 @@ fn deleting_from_the_middle_of_a_chain_frees_exactly_the_pages_that_nothing_else
     let mut model = Model::new(&sandbox);
     // The last snapshot overwrites half of the middle one's pages, and still needs the rest.
     let mut chain = Vec::new();
-    for (name, count, value) in [
-        ("first", STEP, 1),
-        ("middle", 2 * STEP, 2),
-        ("last", STEP, 3),
-    ] {
+    for (name, count, value) in [("first", STEP, 1), ("middle", 2 * STEP, 2), ("last", STEP, 3)] {
         model.dirty(&sandbox, count, 1, value);
         sandbox.checkpoint_with(json!({"name": name}));
         chain.push((name, model.clone()));
@@ -174,14 +141,9 @@ fn deleting_from_the_middle_of_a_chain_frees_exactly_the_pages_that_nothing_else
             .then_some(())
             .ok_or(format!("the metrics show {freed} bytes freed"))
     });
-    wait_for_usage(&vmm, before, |now| {
-        now.memfd_bytes + STEP * 4096 <= before.memfd_bytes
-    });
+    wait_for_usage(&vmm, before, |now| now.memfd_bytes + STEP * 4096 <= before.memfd_bytes);
 
-    assert_eq!(
-        snapshot(&vmm, "last").unwrap()["parent"],
-        snapshot(&vmm, "first").unwrap()["id"]
-    );
+    assert_eq!(snapshot(&vmm, "last").unwrap()["parent"], snapshot(&vmm, "first").unwrap()["id"]);
     for (name, model) in [&chain[0], &chain[2]] {
         model.check_memory(&vmm.create_with(json!({"snapshot": name})));
     }

@@ -2,11 +2,7 @@
 //!
 //! They run on any `/dev/kvm`. The soaks are ignored by default: `tools/test --long` adds them.
 
-#![allow(
-    clippy::unwrap_used,
-    clippy::expect_used,
-    reason = "helpers are test code too"
-)]
+#![allow(clippy::unwrap_used, clippy::expect_used, reason = "helpers are test code too")]
 
 mod bad_input;
 mod budgets;

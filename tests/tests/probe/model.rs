@@ -40,22 +40,14 @@ impl Model {
             _ => 0,
         };
         let expected = pattern::sum(0..self.pages.len() as u64, read);
-        assert_eq!(
-            ask(sandbox, "sum"),
-            expected,
-            "the memory of {sandbox:?} is wrong"
-        );
+        assert_eq!(ask(sandbox, "sum"), expected, "the memory of {sandbox:?} is wrong");
     }
 
     /// Compares the first `count` sectors of the drive.
     #[track_caller]
     pub fn check_disk(&self, sandbox: &Sandbox, count: usize) {
         for (sector, &expected) in self.sectors.iter().enumerate().take(count) {
-            assert_eq!(
-                ask(sandbox, &format!("read {sector}")),
-                expected,
-                "sector {sector}"
-            );
+            assert_eq!(ask(sandbox, &format!("read {sector}")), expected, "sector {sector}");
         }
     }
 }

@@ -10,10 +10,7 @@ fn random_walk(seed: u64, vcpus: u32, rounds: u64) {
     let vmm = with_drive().start();
     let mut sandbox = vmm.create_with(json!({"vcpus": vcpus}));
     let (mut rng, mut model) = (Rng(seed), Model::new(&sandbox));
-    let mut saved = vec![(
-        sandbox.checkpoint_with(json!({"name": "start"})).id,
-        model.clone(),
-    )];
+    let mut saved = vec![(sandbox.checkpoint_with(json!({"name": "start"})).id, model.clone())];
     for round in 1..=rounds {
         // Mostly a few pages, and now and then a delta that is large enough to be mapped.
         let most = *rng.pick(&[8, 8, 300, 300, 6000]);
@@ -67,11 +64,7 @@ fn rollback_reverts_pages_written_only_by_a_device() {
         assert_ne!(ask(&sandbox, command), original_sector(1));
         sandbox.verify();
         sandbox.rollback();
-        assert_eq!(
-            ask(&sandbox, "input"),
-            original_sector(1),
-            "after {command}"
-        );
+        assert_eq!(ask(&sandbox, "input"), original_sector(1), "after {command}");
         sandbox.verify();
     }
 }
@@ -132,13 +125,8 @@ fn rollback_to_a_sibling_or_descendant_moves_every_page_that_differs() {
 fn the_first_and_last_pages_on_both_sides_of_the_hole_revert() {
     let vmm = Vmm::probe().start();
     let sandbox = vmm.create_with(json!({"memory_mib": 4200}));
-    let [_, low_end, high_end] = numbers(&sandbox, "ram")[..] else {
-        panic!("no memory map")
-    };
-    assert!(
-        low_end < 1 << 32 && high_end > 1 << 32,
-        "{low_end:#x} {high_end:#x}"
-    );
+    let [_, low_end, high_end] = numbers(&sandbox, "ram")[..] else { panic!("no memory map") };
+    assert!(low_end < 1 << 32 && high_end > 1 << 32, "{low_end:#x} {high_end:#x}");
     let edges = [8, low_end - 8, 1 << 32, high_end - 8];
     let read = || edges.map(|address| ask(&sandbox, &format!("peek {address}")));
     let write = |value| edges.map(|address| sandbox.run(&format!("poke {address} {value}")));
@@ -203,10 +191,7 @@ fn pages_that_were_only_read_do_not_bloat_a_snapshot() {
     let after_reading = sandbox.checkpoint().pages;
     linger();
     let after_idling = sandbox.checkpoint().pages;
-    assert!(
-        after_reading <= SLACK && after_idling <= SLACK,
-        "{after_reading}, {after_idling}"
-    );
+    assert!(after_reading <= SLACK && after_idling <= SLACK, "{after_reading}, {after_idling}");
 }
 
 #[test]
@@ -221,20 +206,11 @@ fn only_changed_pages_move_and_the_metrics_count_them() {
     for places in 1..=20 {
         sandbox.run(&format!("dirty 300 {places} 2"));
         let moved = sandbox.rollback().pages;
-        assert!(
-            (300..=2 * 300 + SLACK).contains(&moved),
-            "{moved} in round {places}"
-        );
+        assert!((300..=2 * 300 + SLACK).contains(&moved), "{moved} in round {places}");
         total += moved;
     }
-    assert_eq!(
-        vmm.metric(r#"coppice_pages_moved_total{operation="rollback"}"#),
-        total as f64
-    );
-    assert_eq!(
-        vmm.metric(r#"coppice_operation_seconds_count{operation="rollback"}"#),
-        20.0
-    );
+    assert_eq!(vmm.metric(r#"coppice_pages_moved_total{operation="rollback"}"#), total as f64);
+    assert_eq!(vmm.metric(r#"coppice_operation_seconds_count{operation="rollback"}"#), 20.0);
 }
 
 #[test]
@@ -243,19 +219,8 @@ fn rollback_refuses_a_snapshot_of_another_shape_and_harms_nothing() {
     let other = vmm.create_with(json!({"memory_mib": 64})).checkpoint();
     let sandbox = vmm.create();
     sandbox.run("dirty 10 1 5");
-    let refusal = sandbox
-        .try_post("rollback", json!({"snapshot": other.id}))
-        .unwrap_err();
-    assert!(
-        matches!(
-            refusal,
-            Error::Api {
-                status: 400 | 409,
-                ..
-            }
-        ),
-        "{refusal:?}"
-    );
+    let refusal = sandbox.try_post("rollback", json!({"snapshot": other.id})).unwrap_err();
+    assert!(matches!(refusal, Error::Api { status: 400 | 409, .. }), "{refusal:?}");
     assert_eq!(ask(&sandbox, "state"), 5);
     sandbox.verify();
 }

@@ -30,10 +30,7 @@ fn leaves_nothing_behind(rounds: u64) {
             && now.memfd_bytes <= before.memfd_bytes + MIB
     });
     assert_eq!((vmm.sandboxes().len(), vmm.snapshots().len()), (0, 1));
-    println!(
-        "before {rounds} rounds: {before:?}\nafter: {:?}",
-        vmm.usage()
-    );
+    println!("before {rounds} rounds: {before:?}\nafter: {:?}", vmm.usage());
 }
 
 #[test]
@@ -54,16 +51,10 @@ fn suspended_sandboxes_wake_right(count: u64, woken: u64) {
     let make = |value| {
         author.rollback_to(&start.id);
         author.run(&format!("dirty 2 {value} {value}"));
-        (
-            author.run("state"),
-            author.fork_with(json!({"suspended": true})).remove(0),
-        )
+        (author.run("state"), author.fork_with(json!({"suspended": true})).remove(0))
     };
     let sandboxes: Vec<_> = (1..=count).map(make).collect();
-    assert_eq!(
-        vmm.metric(r#"coppice_sandboxes{state="suspended"}"#),
-        count as f64
-    );
+    assert_eq!(vmm.metric(r#"coppice_sandboxes{state="suspended"}"#), count as f64);
     let after = vmm.usage();
     assert!(after.descriptors < before.descriptors + 32 && after.threads < before.threads + 8);
     println!("before: {before:?}\nwith {count} suspended: {after:?}");
@@ -101,10 +92,7 @@ fn sandboxes_run_at_once(count: usize) {
         };
         let mut times: Vec<_> = (0..9).map(first_work).collect();
         times.sort();
-        println!(
-            "a fork's first 10 MiB beside {running} running: {:.1?} (median of 9)",
-            times[4]
-        );
+        println!("a fork's first 10 MiB beside {running} running: {:.1?} (median of 9)", times[4]);
     };
     report(1);
     let crowd = parent.fork(count - 1);
@@ -146,9 +134,7 @@ fn a_chain_is_crossed_and_dropped(depth: u64) {
         assert_eq!(ask(&sandbox, "peek 0x400000"), value);
     }
     sandbox.delete();
-    wait_until("the chain to go", || {
-        vmm.snapshots().len() == 1 && snapshot_bytes(&vmm) < MIB
-    });
+    wait_until("the chain to go", || vmm.snapshots().len() == 1 && snapshot_bytes(&vmm) < MIB);
     assert_eq!(vmm.create().run("echo alive"), "alive");
 }
 

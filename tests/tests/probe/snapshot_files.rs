@@ -21,8 +21,7 @@ fn save(vmm: &Vmm, folder: &Path) {
 fn try_load<'a>(vmm: &'a Vmm, folder: &Path, resume: bool) -> Result<Sandbox<'a>, Error> {
     let memory = json!({"backend_type": "File", "backend_path": folder.join("memory.snap")});
     let body = json!({"snapshot_path": folder.join("state.snap"), "mem_backend": memory, "resume_vm": resume});
-    vmm.try_request("PUT", "/snapshot/load", body)
-        .map(|_| vmm.sandbox("default"))
+    vmm.try_request("PUT", "/snapshot/load", body).map(|_| vmm.sandbox("default"))
 }
 
 /// A monitor that has saved a guest in its own folder, and what that guest held.

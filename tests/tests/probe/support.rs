@@ -21,16 +21,11 @@ pub fn with_drive() -> Builder {
     let rootfs = builder.folder().join("drive.img");
     fs::write(&rootfs, drive_contents()).unwrap();
     let kernel = binary("coppice-probe");
-    builder.image(
-        "default",
-        json!({"kernel": kernel, "rootfs": rootfs, "memory_mib": 32}),
-    )
+    builder.image("default", json!({"kernel": kernel, "rootfs": rootfs, "memory_mib": 32}))
 }
 
 pub fn drive_contents() -> Vec<u8> {
-    (0..SECTORS)
-        .flat_map(|sector| original_sector(sector).to_le_bytes().repeat(64))
-        .collect()
+    (0..SECTORS).flat_map(|sector| original_sector(sector).to_le_bytes().repeat(64)).collect()
 }
 
 pub fn original_sector(sector: u64) -> u64 {
@@ -41,13 +36,7 @@ pub fn original_sector(sector: u64) -> u64 {
 #[track_caller]
 pub fn numbers(sandbox: &Sandbox, command: &str) -> Vec<u64> {
     let answer = sandbox.run(command);
-    answer
-        .lines()
-        .last()
-        .unwrap()
-        .split(' ')
-        .map(|word| word.parse().unwrap())
-        .collect()
+    answer.lines().last().unwrap().split(' ').map(|word| word.parse().unwrap()).collect()
 }
 
 /// The first of [`numbers`]. For `state`, that is the value of the last change.
@@ -84,10 +73,7 @@ pub fn jitter(rng: &mut Rng) {
 }
 
 pub fn count_in_state(vmm: &Vmm, state: &str) -> usize {
-    vmm.sandboxes()
-        .iter()
-        .filter(|sandbox| sandbox["state"] == state)
-        .count()
+    vmm.sandboxes().iter().filter(|sandbox| sandbox["state"] == state).count()
 }
 
 pub fn snapshot_bytes(vmm: &Vmm) -> u64 {
@@ -100,9 +86,7 @@ pub fn snapshot_bytes(vmm: &Vmm) -> u64 {
 pub fn wait_for_usage(vmm: &Vmm, before: Usage, holds: impl Fn(Usage) -> bool) {
     eventually(|| {
         let now = vmm.usage();
-        holds(now)
-            .then_some(())
-            .ok_or_else(|| format!("{before:?} has become {now:?}"))
+        holds(now).then_some(()).ok_or_else(|| format!("{before:?} has become {now:?}"))
     });
 }
 
@@ -111,23 +95,14 @@ pub fn wait_for_usage(vmm: &Vmm, before: Usage, holds: impl Fn(Usage) -> bool) {
 pub fn assert_400<T: Debug>(result: Result<T, Error>, cause: &str) {
     let error = result.expect_err("the request should have been refused");
     assert!(matches!(error, Error::Api { status: 400, .. }), "{error:?}");
-    let named = error
-        .to_string()
-        .to_lowercase()
-        .contains(&cause.to_lowercase());
+    let named = error.to_string().to_lowercase().contains(&cause.to_lowercase());
     assert!(named, "the error does not name {cause:?}: {error}");
 }
 
 /// Configures `default` through Firecracker's routes, with a call channel, and leaves it unstarted.
 pub fn configure_default(vmm: &Vmm) {
-    vmm.put(
-        "/machine-config",
-        json!({"vcpu_count": 1, "mem_size_mib": 32}),
-    );
-    vmm.put(
-        "/boot-source",
-        json!({"kernel_image_path": binary("coppice-probe")}),
-    );
+    vmm.put("/machine-config", json!({"vcpu_count": 1, "mem_size_mib": 32}));
+    vmm.put("/boot-source", json!({"kernel_image_path": binary("coppice-probe")}));
     vmm.put("/vsock", json!({"guest_cid": 3, "uds_path": "vsock.sock"}));
     vmm.put("/entropy", json!({}));
 }

@@ -49,10 +49,7 @@ fn a_suspended_sandbox_can_be_checkpointed_forked_and_born_that_way() {
     let child = sandbox.fork_with(json!({"suspended": true})).remove(0);
     assert_eq!(child.state(), "suspended");
     let copy = vmm.create_with(json!({"snapshot": child.checkpoint().id}));
-    assert_eq!(
-        [&sandbox, &child, &copy].map(|each| ask(each, "state")),
-        [4; 3]
-    );
+    assert_eq!([&sandbox, &child, &copy].map(|each| ask(each, "state")), [4; 3]);
 }
 
 #[test]
@@ -99,9 +96,7 @@ fn an_idle_sandbox_suspends_by_itself_but_not_during_a_call() {
 
 #[test]
 fn pages_that_a_rollback_copied_are_given_back_once_the_sandbox_is_idle() {
-    let vmm = Vmm::probe()
-        .flag("--idle-suspend-ms", scaled_ms(500))
-        .start();
+    let vmm = Vmm::probe().flag("--idle-suspend-ms", scaled_ms(500)).start();
     let sandbox = vmm.create();
     sandbox.checkpoint();
     let before = vmm.usage();
@@ -143,15 +138,9 @@ fn a_call_queues_while_every_vm_is_busy() {
     let (first_call, _second_call) = (occupy(&first), occupy(&second));
     let mut queued = third.begin("exec", json!({"command": "echo at last"}));
     linger();
-    assert_eq!(
-        [&first, &second, &third].map(Sandbox::state),
-        ["running", "running", "suspended"]
-    );
+    assert_eq!([&first, &second, &third].map(Sandbox::state), ["running", "running", "suspended"]);
 
     drop(first_call);
     assert_eq!(Output::from(queued.receive().unwrap()).success(), "at last");
-    assert_eq!(
-        [&first, &second].map(Sandbox::state),
-        ["suspended", "running"]
-    );
+    assert_eq!([&first, &second].map(Sandbox::state), ["suspended", "running"]);
 }

@@ -25,11 +25,7 @@ pub struct Bench {
 impl Bench {
     pub fn new(firecracker: Option<PathBuf>) -> Result<Self> {
         let find = |path: PathBuf| {
-            ensure!(
-                path.is_file(),
-                "--firecracker: {} is not a file",
-                path.display()
-            );
+            ensure!(path.is_file(), "--firecracker: {} is not a file", path.display());
             Ok(fs::canonicalize(path)?)
         };
         // A hundred live baselines hold three descriptors each.
@@ -67,10 +63,7 @@ impl Bench {
         let serial = if console { Stdio::piped } else { Stdio::null };
         let socket = format!("{}.sock", self.names.replace(self.names.get() + 1));
         // Filling 8 GiB, or anything in the lab, outlasts the usual limits on a guest.
-        command
-            .env("COPPICE_TIME_SCALE", "20")
-            .stdin(serial())
-            .stdout(serial());
+        command.env("COPPICE_TIME_SCALE", "20").stdin(serial()).stdout(serial());
         let socket = self.scratch.path().join(socket);
         let (process, client) = VmmProcess::spawn(command, &socket, PATIENCE)?;
         client.set_timeout(Some(PATIENCE))?;
@@ -87,11 +80,7 @@ pub fn time<T>(work: impl FnOnce() -> Result<T>) -> Result<(f64, T)> {
 
 /// Lets one side's clearing up end before the other side is timed.
 pub fn settle() {
-    thread::sleep(Duration::from_millis(if crate::lab::is_here() {
-        500
-    } else {
-        20
-    }));
+    thread::sleep(Duration::from_millis(if crate::lab::is_here() { 500 } else { 20 }));
 }
 
 pub fn read(path: impl AsRef<Path>) -> Result<String> {

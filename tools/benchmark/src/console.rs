@@ -41,10 +41,7 @@ impl Console {
             if let Some(answer) = text.strip_suffix(self.prompt) {
                 return Ok(answer.trim().into());
             }
-            let ready = poll(
-                &mut [PollFd::new(&self.output, PollFlags::IN)],
-                Some(&limit),
-            )?;
+            let ready = poll(&mut [PollFd::new(&self.output, PollFlags::IN)], Some(&limit))?;
             ensure!(ready > 0, "the console went silent after {text:?}");
             let len = self.output.read(&mut chunk)?;
             ensure!(len > 0, "the console closed after {text:?}");

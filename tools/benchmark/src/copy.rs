@@ -22,10 +22,7 @@ pub struct Buffers {
 impl Buffers {
     pub fn new() -> Self {
         let resident = || vec![Page([1; _]); ARENA_PAGES as usize];
-        Self {
-            ram: resident(),
-            saved: resident(),
-        }
+        Self { ram: resident(), saved: resident() }
     }
 
     /// The microseconds to copy over pages that were just changed, as a rollback does.

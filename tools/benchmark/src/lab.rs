@@ -35,10 +35,7 @@ pub fn prepare(bench: &Bench, guest: Guest) -> Result<()> {
     if guest == Guest::Linux && !is_here() {
         let mut setup = Command::new(bench.script("setup"));
         let status = setup.arg("image").stdout(std::io::stderr()).status();
-        ensure!(
-            status.context("cannot run tools/setup")?.success(),
-            "`tools/setup image` failed"
-        );
+        ensure!(status.context("cannot run tools/setup")?.success(), "`tools/setup image` failed");
     }
     Ok(())
 }
@@ -60,10 +57,7 @@ pub fn run(bench: &Bench, rows: &[&Spec]) -> Result<Report> {
         fs::copy(firecracker, &copy).context("cannot copy Firecracker for the lab")?;
         lab.arg("--firecracker").arg(copy);
     }
-    let output = lab
-        .stderr(Stdio::inherit())
-        .output()
-        .context("cannot run tools/lab")?;
+    let output = lab.stderr(Stdio::inherit()).output().context("cannot run tools/lab")?;
     serde_json::from_slice(&output.stdout)
         .with_context(|| format!("no report from the lab ({})", output.status))
 }

@@ -71,10 +71,7 @@ fn run(options: Options) -> Result<ExitCode> {
     if !for_lab.is_empty() {
         let emulated = lab::run(&bench, &for_lab).unwrap_or_else(|error| Report {
             rows: Vec::new(),
-            failures: for_lab
-                .iter()
-                .map(|spec| Failure::new(spec, &error))
-                .collect(),
+            failures: for_lab.iter().map(|spec| Failure::new(spec, &error)).collect(),
         });
         report.rows.extend(emulated.rows);
         report.failures.extend(emulated.failures);

@@ -36,26 +36,16 @@ pub fn available() -> Result<u64> {
 }
 
 fn kernel() -> Result<u64> {
-    Ok(sum(
-        &read("/proc/meminfo")?,
-        &["SecPageTables:", "VmallocUsed:", "SUnreclaim:"],
-    ))
+    Ok(sum(&read("/proc/meminfo")?, &["SecPageTables:", "VmallocUsed:", "SUnreclaim:"]))
 }
 
 /// PSS, except that a memfd's own pages are left to [`memfds`]: only private copies count here.
 fn mapped(smaps: &str) -> u64 {
     let mut field = "Pss:";
     let of_line = |line: &str| {
-        let is_heading = line
-            .split(' ')
-            .next()
-            .is_some_and(|range| range.contains('-'));
+        let is_heading = line.split(' ').next().is_some_and(|range| range.contains('-'));
         if is_heading {
-            field = if line.contains(" /memfd:") {
-                "Anonymous:"
-            } else {
-                "Pss:"
-            };
+            field = if line.contains(" /memfd:") { "Anonymous:" } else { "Pss:" };
         }
         sum(line, &[field])
     };

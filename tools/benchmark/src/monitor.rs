@@ -25,17 +25,11 @@ impl<'a> Images<'a> {
     pub fn new(bench: &'a Bench, images: &[(&str, Value)]) -> Result<Self> {
         let folder = bench.folder()?;
         for (name, image) in images {
-            fs::write(
-                folder.path().join(format!("{name}.json")),
-                image.to_string(),
-            )?;
+            fs::write(folder.path().join(format!("{name}.json")), image.to_string())?;
         }
         let prepared = Self { bench, folder };
         for (name, _) in images {
-            prepared
-                .serve()?
-                .create(name)
-                .context("cannot boot the image")?;
+            prepared.serve()?.create(name).context("cannot boot the image")?;
         }
         rustix::fs::syncfs(fs::File::open(prepared.folder.path())?)?;
         Ok(prepared)
@@ -45,15 +39,10 @@ impl<'a> Images<'a> {
     pub fn serve(&self) -> Result<Monitor> {
         let mut command = Command::new(self.bench.program("coppice-vmm"));
         command.arg("--images").arg(self.folder.path());
-        command
-            .arg("--golden")
-            .arg(self.folder.path().join("golden"));
+        command.arg("--golden").arg(self.folder.path().join("golden"));
         command.args(["--max-running", "128", "--spares", &SPARES.to_string()]);
         let (process, client) = self.bench.spawn(&mut command, false)?;
-        Ok(Monitor {
-            process,
-            client: client.into(),
-        })
+        Ok(Monitor { process, client: client.into() })
     }
 }
 
@@ -85,10 +74,7 @@ impl Monitor {
     pub fn await_spares(&self) -> Result<()> {
         let start = Instant::now();
         while self.metric("coppice_spare_vms")? < SPARES.into() {
-            ensure!(
-                start.elapsed() < PATIENCE / 20,
-                "the pool of spare VMs stays short"
-            );
+            ensure!(start.elapsed() < PATIENCE / 20, "the pool of spare VMs stays short");
             std::thread::sleep(Duration::from_micros(200));
         }
         Ok(())
@@ -97,19 +83,14 @@ impl Monitor {
     /// The sum of a metric over its labels.
     fn metric(&self, name: &str) -> Result<u64> {
         let text = self.client.borrow_mut().get_text("/v1/metrics")?;
-        let values = text
-            .lines()
-            .filter_map(|line| line.strip_prefix(name)?.rsplit(' ').next());
+        let values = text.lines().filter_map(|line| line.strip_prefix(name)?.rsplit(' ').next());
         let sum: Result<u64, _> = values.map(str::parse::<u64>).sum();
         sum.with_context(|| format!("{name} is not a count"))
     }
 
     fn sandbox(&self, id: &Value) -> Result<Sandbox<'_>> {
         let path = format!("/v1/sandboxes/{}", string(id)?);
-        Ok(Sandbox {
-            monitor: self,
-            path,
-        })
+        Ok(Sandbox { monitor: self, path })
     }
 }
 
@@ -120,8 +101,7 @@ pub struct Sandbox<'a> {
 
 impl<'a> Sandbox<'a> {
     pub fn post(&self, action: &str, body: &Value) -> Result<Value> {
-        self.monitor
-            .request("POST", &format!("{}/{action}", self.path), Some(body))
+        self.monitor.request("POST", &format!("{}/{action}", self.path), Some(body))
     }
 
     /// The trimmed output of a command that must succeed.
@@ -149,14 +129,8 @@ impl<'a> Sandbox<'a> {
 
     pub fn fork(&self, body: &Value) -> Result<Vec<Sandbox<'a>>> {
         let reply = self.post("fork", body)?;
-        let ids = reply["sandboxes"]
-            .as_array()
-            .context("a fork has no sandboxes")?;
-        ensure!(
-            body["count"] == ids.len(),
-            "a fork has {} sandboxes",
-            ids.len()
-        );
+        let ids = reply["sandboxes"].as_array().context("a fork has no sandboxes")?;
+        ensure!(body["count"] == ids.len(), "a fork has {} sandboxes", ids.len());
         ids.iter().map(|id| self.monitor.sandbox(id)).collect()
     }
 
@@ -170,21 +144,14 @@ impl<'a> Sandbox<'a> {
 }
 
 pub fn expect(request: &str, found: &str, wanted: &str) -> Result<()> {
-    ensure!(
-        found == wanted,
-        "`{request}` answered {found:?}, and not {wanted:?}"
-    );
+    ensure!(found == wanted, "`{request}` answered {found:?}, and not {wanted:?}");
     Ok(())
 }
 
 pub fn string(value: &Value) -> Result<&str> {
-    value
-        .as_str()
-        .with_context(|| format!("{value} is not a string"))
+    value.as_str().with_context(|| format!("{value} is not a string"))
 }
 
 pub fn count(value: &Value) -> Result<u64> {
-    value
-        .as_u64()
-        .with_context(|| format!("{value} is not a count"))
+    value.as_u64().with_context(|| format!("{value} is not a count"))
 }

@@ -36,10 +36,7 @@ pub fn images(bench: &Bench) -> Result<Images<'_>> {
 pub fn reload(bench: &Bench) -> Result<(Reload<'_>, String)> {
     let kernel = bench.program("coppice-probe");
     let machine = [
-        (
-            "/machine-config",
-            json!({"vcpu_count": 1, "mem_size_mib": MEMORY_MIB}),
-        ),
+        ("/machine-config", json!({"vcpu_count": 1, "mem_size_mib": MEMORY_MIB})),
         ("/boot-source", json!({"kernel_image_path": text(&kernel)?})),
     ];
     Reload::new(bench, &machine, "\n", |console| {
@@ -64,11 +61,7 @@ pub struct Change {
 impl Change {
     /// A change whose pages and contents are unlike those of any other `round`.
     pub fn new(count: u64, round: u64) -> Self {
-        Self {
-            count,
-            places: round,
-            value: round + 1,
-        }
+        Self { count, places: round, value: round + 1 }
     }
 
     pub fn pages(self, arena_pages: u64) -> impl Iterator<Item = u64> {
@@ -89,17 +82,12 @@ pub struct Model {
 
 impl Model {
     pub fn filled(memory_mib: u64) -> Self {
-        Self {
-            pages: arena_pages(memory_mib),
-            values: HashMap::new(),
-        }
+        Self { pages: arena_pages(memory_mib), values: HashMap::new() }
     }
 
     /// What the change answers. That covers a word of every page, so it shows a missed rollback.
     pub fn answer(&self, change: Change) -> String {
-        let old = change
-            .pages(self.pages)
-            .map(|page| self.read(page, LAST_WORD));
+        let old = change.pages(self.pages).map(|page| self.read(page, LAST_WORD));
         old.fold(0, u64::wrapping_add).to_string()
     }
 
@@ -116,17 +104,13 @@ impl Model {
     }
 
     pub fn record(&mut self, change: Change) {
-        self.values
-            .extend(change.pages(self.pages).map(|page| (page, change.value)));
+        self.values.extend(change.pages(self.pages).map(|page| (page, change.value)));
     }
 
     /// Checks every word of the change's pages.
     pub fn check(&self, sandbox: &Sandbox, change: Change) -> Result<()> {
         let sum = pattern::sum(change.pages(self.pages), |page, word| self.read(page, word));
-        sandbox.expect(
-            &format!("sum {} {}", change.count, change.places),
-            &sum.to_string(),
-        )
+        sandbox.expect(&format!("sum {} {}", change.count, change.places), &sum.to_string())
     }
 
     /// Checks every word of the arena.
@@ -135,11 +119,7 @@ impl Model {
     }
 
     fn read(&self, page: u64, word: u64) -> u64 {
-        match DIRTY_WORDS
-            .contains(&word)
-            .then(|| self.values.get(&page))
-            .flatten()
-        {
+        match DIRTY_WORDS.contains(&word).then(|| self.values.get(&page)).flatten() {
             Some(&value) => pattern::dirtied(page, word, value),
             None => pattern::filled(page, word),
         }

@@ -39,25 +39,14 @@ impl<'a> Reload<'a> {
         prepare: impl FnOnce(&mut Console) -> Result<T>,
     ) -> Result<(Self, T)> {
         let folder = bench.folder()?;
-        let reload = Self {
-            bench,
-            folder,
-            prompt,
-        };
+        let reload = Self { bench, folder, prompt };
         let prepared = reload.save(machine, prepare);
-        Ok((
-            reload,
-            prepared.context("cannot make the baseline's snapshot")?,
-        ))
+        Ok((reload, prepared.context("cannot make the baseline's snapshot")?))
     }
 
     pub fn baseline(&self) -> Baseline {
         let counts = self.bench.firecracker.is_some();
-        let name = if counts {
-            "reload (Firecracker)"
-        } else {
-            "reload (coppice-vmm)"
-        };
+        let name = if counts { "reload (Firecracker)" } else { "reload (coppice-vmm)" };
         Baseline { name, counts }
     }
 
@@ -70,14 +59,9 @@ impl<'a> Reload<'a> {
             "mem_backend": {"backend_type": "File", "backend_path": text(&folder.join("memory"))?},
             "resume_vm": true,
         });
-        client
-            .put("/snapshot/load", &body)
-            .context("the baseline cannot load")?;
+        client.put("/snapshot/load", &body).context("the baseline cannot load")?;
         expect(request, &console.ask(request)?, answer)?;
-        Ok(Loaded {
-            _process: process,
-            _console: console,
-        })
+        Ok(Loaded { _process: process, _console: console })
     }
 
     /// The microseconds of one [`Self::load`], with quiet before and after.
@@ -128,6 +112,5 @@ impl<'a> Reload<'a> {
 
 /// A path, as JSON can carry it.
 pub fn text(path: &Path) -> Result<&str> {
-    path.to_str()
-        .with_context(|| format!("{} is not UTF-8", path.display()))
+    path.to_str().with_context(|| format!("{} is not UTF-8", path.display()))
 }

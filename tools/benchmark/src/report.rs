@@ -54,9 +54,7 @@ pub struct Row {
 impl Row {
     pub fn new(spec: &Spec, Measured { baseline, rounds }: Measured, emulated: bool) -> Self {
         let values = || rounds.iter().map(|(sample, _)| sample.value);
-        let pages = rounds
-            .iter()
-            .filter_map(|(sample, _)| Some(sample.pages? as f64));
+        let pages = rounds.iter().filter_map(|(sample, _)| Some(sample.pages? as f64));
         let p50 = percentile(values(), 50).unwrap_or(f64::NAN);
         let baseline_p50 = percentile(rounds.iter().map(|round| round.1), 50).unwrap_or(f64::NAN);
         let ratio = p50 / baseline_p50;
@@ -71,9 +69,7 @@ impl Row {
             ratio,
             target: spec.target,
             met: baseline.counts.then_some(ratio <= spec.target),
-            pages: percentile(pages, 50)
-                .map(|pages| pages.round() as i64)
-                .map(i64::unsigned_abs),
+            pages: percentile(pages, 50).map(|pages| pages.round() as i64).map(i64::unsigned_abs),
             rounds: rounds.len(),
             measures: spec.measures.into(),
         }
@@ -96,10 +92,7 @@ pub struct Failure {
 
 impl Failure {
     pub fn new(spec: &Spec, error: &anyhow::Error) -> Self {
-        Self {
-            name: spec.name.into(),
-            error: format!("{error:#}"),
-        }
+        Self { name: spec.name.into(), error: format!("{error:#}") }
     }
 }
 
@@ -111,27 +104,12 @@ pub struct Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let mut line = |[
-            name,
-            host,
-            p50,
-            p99,
-            pages,
-            base,
-            ratio,
-            target,
-            verdict,
-            against,
-        ]: [&str; 10]| {
-            write!(
-                f,
-                "{name:<17}{host:<9}{p50:>10}{p99:>11}{pages:>7}{base:>11}"
-            )?;
-            writeln!(f, "{ratio:>8}{target:>7}  {verdict:<8}{against}")
-        };
-        line([
-            "row", "host", "p50", "p99", "pages", "baseline", "ratio", "target", "", "against",
-        ])?;
+        let mut line =
+            |[name, host, p50, p99, pages, base, ratio, target, verdict, against]: [&str; 10]| {
+                write!(f, "{name:<17}{host:<9}{p50:>10}{p99:>11}{pages:>7}{base:>11}")?;
+                writeln!(f, "{ratio:>8}{target:>7}  {verdict:<8}{against}")
+            };
+        line(["row", "host", "p50", "p99", "pages", "baseline", "ratio", "target", "", "against"])?;
         for row in &self.rows {
             let [p50, p99, base] =
                 [row.p50, row.p99, row.baseline_p50].map(|value| human(value, &row.unit));
@@ -195,30 +173,18 @@ mod tests {
     use crate::rows::ROWS;
 
     fn report(value: f64, counts: bool) -> Report {
-        let sample = |value| Sample {
-            value,
-            pages: Some(7),
-        };
+        let sample = |value| Sample { value, pages: Some(7) };
         let measured = Measured {
-            baseline: Baseline {
-                name: "copy",
-                counts,
-            },
+            baseline: Baseline { name: "copy", counts },
             rounds: vec![(sample(9e3), 1.0), (sample(value), 1e3), (sample(1.0), 9e3)],
         };
-        Report {
-            rows: vec![Row::new(&ROWS[0], measured, false)],
-            failures: Vec::new(),
-        }
+        Report { rows: vec![Row::new(&ROWS[0], measured, false)], failures: Vec::new() }
     }
 
     #[test]
     fn the_ratio_is_of_the_two_medians() {
         let row = &serde_json::to_value(report(1100.0, true)).unwrap()["rows"][0];
-        assert_eq!(
-            [&row["p50"], &row["p99"], &row["ratio"]],
-            [1100.0, 9e3, 1.1]
-        );
+        assert_eq!([&row["p50"], &row["p99"], &row["ratio"]], [1100.0, 9e3, 1.1]);
         assert_eq!(row["met"], true);
         assert_eq!(row["pages"], 7);
     }

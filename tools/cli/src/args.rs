@@ -127,9 +127,7 @@ pub struct Source {
 impl Source {
     /// The image, unless the source is a snapshot.
     pub fn image(&self) -> Option<&str> {
-        self.from
-            .is_none()
-            .then(|| self.image.as_deref().unwrap_or("default"))
+        self.from.is_none().then(|| self.image.as_deref().unwrap_or("default"))
     }
 
     pub fn add_to(&self, body: &mut Value) {
@@ -207,14 +205,9 @@ mod tests {
     fn flags_after_the_separator_belong_to_the_command() {
         let words = "coppice exec box --atomic -e A=b=c -- ls --json -i -- x".split(' ');
         let cli = Cli::try_parse_from(words).unwrap();
-        let Command::Exec { atomic, call, .. } = cli.command else {
-            panic!("not exec")
-        };
+        let Command::Exec { atomic, call, .. } = cli.command else { panic!("not exec") };
         assert!(atomic && !cli.json && !call.stdin);
-        assert_eq!(
-            call.body()["argv"],
-            json!(["ls", "--json", "-i", "--", "x"])
-        );
+        assert_eq!(call.body()["argv"], json!(["ls", "--json", "-i", "--", "x"]));
         assert_eq!(call.body()["env"], json!({"A": "b=c"}));
     }
 }

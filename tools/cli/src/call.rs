@@ -32,21 +32,14 @@ pub fn call(client: &mut Client, id: &str, mut body: Value, input: Option<&[u8]>
         let decoded = BASE64_STANDARD.decode(sandbox::field(&reply, name)?);
         decoded.with_context(|| format!("the monitor's {name} is not base64"))
     };
-    Ok(Ended {
-        stdout: stream("stdout")?,
-        stderr: stream("stderr")?,
-        reply,
-    })
+    Ok(Ended { stdout: stream("stdout")?, stderr: stream("stderr")?, reply })
 }
 
 pub fn exec(out: Output, id: &str, atomic: bool, command: &Call) -> Result<ExitCode> {
     let mut client = monitor::connect()?;
     let mut body = command.body();
     body["atomic"] = json!(atomic);
-    report(
-        out,
-        call(&mut client, id, body, input(command)?.as_deref())?,
-    )
+    report(out, call(&mut client, id, body, input(command)?.as_deref())?)
 }
 
 pub fn run(out: Output, source: &Source, command: &Call) -> Result<ExitCode> {
@@ -66,25 +59,12 @@ fn input(command: &Call) -> Result<Option<Vec<u8>>> {
         return Ok(None);
     }
     let (limit, mut bytes) = (MAX_INPUT_MIB << 20, Vec::new());
-    io::stdin()
-        .take(limit as u64 + 1)
-        .read_to_end(&mut bytes)
-        .context("cannot read stdin")?;
-    ensure!(
-        bytes.len() <= limit,
-        "stdin is over the {MAX_INPUT_MIB} MiB that one call takes"
-    );
+    io::stdin().take(limit as u64 + 1).read_to_end(&mut bytes).context("cannot read stdin")?;
+    ensure!(bytes.len() <= limit, "stdin is over the {MAX_INPUT_MIB} MiB that one call takes");
     Ok(Some(bytes))
 }
 
-fn report(
-    out: Output,
-    Ended {
-        stdout,
-        stderr,
-        mut reply,
-    }: Ended,
-) -> Result<ExitCode> {
+fn report(out: Output, Ended { stdout, stderr, mut reply }: Ended) -> Result<ExitCode> {
     if out.json {
         set_bytes(&mut reply, "stdout", &stdout);
         set_bytes(&mut reply, "stderr", &stderr);
@@ -94,15 +74,9 @@ fn report(
         relay(io::stderr(), &stderr)?;
     }
     for (flag, meaning) in [
-        (
-            "truncated",
-            "the output was truncated: the rest of it is lost",
-        ),
+        ("truncated", "the output was truncated: the rest of it is lost"),
         ("timed_out", "the command timed out, and was killed"),
-        (
-            "out_of_memory",
-            "the sandbox ran out of memory, and a process was killed",
-        ),
+        ("out_of_memory", "the sandbox ran out of memory, and a process was killed"),
     ] {
         if reply[flag] == true {
             notice(meaning);
@@ -114,8 +88,6 @@ fn report(
     if reply["rolled_back"] == true {
         notice(format_args!("rolled back ({} pages moved)", reply["pages"]));
     }
-    let status = reply["exit_code"]
-        .as_i64()
-        .context("the monitor's reply has no exit_code")?;
+    let status = reply["exit_code"].as_i64().context("the monitor's reply has no exit_code")?;
     Ok(u8::try_from(status).unwrap_or(u8::MAX).into())
 }

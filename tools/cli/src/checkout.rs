@@ -18,10 +18,7 @@ impl Checkout {
     pub fn find() -> Result<Self> {
         let executable = env::current_exe().context("cannot tell where this executable is")?;
         // Only where Cargo puts it: a script in any other folder above is not ours to run.
-        let target = executable
-            .ancestors()
-            .nth(2)
-            .filter(|folder| folder.ends_with("target"));
+        let target = executable.ancestors().nth(2).filter(|folder| folder.ends_with("target"));
         let tools = target.map(|target| target.with_file_name("tools"));
         Ok(Self {
             monitor: executable.with_file_name("coppice-vmm"),
@@ -44,11 +41,7 @@ impl Checkout {
         if self.tools.is_none() {
             return Ok(false);
         }
-        let status = self
-            .tool("lab")?
-            .arg("needed")
-            .status()
-            .context("cannot run tools/lab")?;
+        let status = self.tool("lab")?.arg("needed").status().context("cannot run tools/lab")?;
         match status.code() {
             Some(0) => Ok(true),
             Some(1) => Ok(false),
@@ -60,9 +53,7 @@ impl Checkout {
 /// Runs a script that must succeed.
 pub fn run(command: &mut Command) -> Result<()> {
     let program = PathBuf::from(command.get_program());
-    let status = command
-        .status()
-        .with_context(|| format!("cannot run {}", program.display()))?;
+    let status = command.status().with_context(|| format!("cannot run {}", program.display()))?;
     ensure!(status.success(), "{} failed ({status})", program.display());
     Ok(())
 }

@@ -62,10 +62,8 @@ pub fn run(out: Output, from: &str, to: &str) -> Result<()> {
     let (old, new) = ask_both("list", None)?;
     let (mut changes, unsettled) = compare(&parse_listing(&old)?, &parse_listing(&new)?);
     if !unsettled.is_empty() {
-        let input: Vec<u8> = unsettled
-            .iter()
-            .flat_map(|path| [path, &b"\0"[..]].concat())
-            .collect();
+        let input: Vec<u8> =
+            unsettled.iter().flat_map(|path| [path, &b"\0"[..]].concat()).collect();
         let (old, new) = ask_both("hash", Some(&input))?;
         let (old, new) = (parse_hashes(&old)?, parse_hashes(&new)?);
         for path in unsettled {
@@ -90,16 +88,8 @@ pub fn run(out: Output, from: &str, to: &str) -> Result<()> {
 }
 
 fn ask_init(client: &mut Client, id: &str, verb: &str, input: Option<&[u8]>) -> Result<Vec<u8>> {
-    let ended = call::call(
-        client,
-        id,
-        json!({"argv": ["/proc/1/exe", "files", verb]}),
-        input,
-    )?;
-    ensure!(
-        ended.reply["truncated"] != true,
-        "there are too many for one call's output"
-    );
+    let ended = call::call(client, id, json!({"argv": ["/proc/1/exe", "files", verb]}), input)?;
+    ensure!(ended.reply["truncated"] != true, "there are too many for one call's output");
     let status = &ended.reply["exit_code"];
     let stderr = escape(ended.stderr[..ended.stderr.len().min(1000)].trim_ascii());
     let cause = ended.reply["guest_failure"].as_str().unwrap_or(&stderr);
@@ -136,35 +126,22 @@ fn compare<'a>(
 
 fn parse_listing(bytes: &[u8]) -> Result<Listing<'_>> {
     let entry = |[mode, uid, gid, size, stamp, path]: [_; 6]| {
-        (
-            path,
-            Entry {
-                mode_and_owner: [mode, uid, gid],
-                size,
-                stamp,
-            },
-        )
+        (path, Entry { mode_and_owner: [mode, uid, gid], size, stamp })
     };
     records(bytes).map(|record| record.map(entry)).collect()
 }
 
 fn parse_hashes(bytes: &[u8]) -> Result<BTreeMap<&[u8], &[u8]>> {
-    records(bytes)
-        .map(|record| record.map(|[hash, path]| (path, hash)))
-        .collect()
+    records(bytes).map(|record| record.map(|[hash, path]| (path, hash))).collect()
 }
 
 /// Splits NUL-terminated records into `N` fields, of which only the last may hold spaces.
 fn records<const N: usize>(bytes: &[u8]) -> impl Iterator<Item = Result<[&[u8]; N]>> {
     bytes.split_inclusive(|&byte| byte == 0).map(|record| {
-        let record = record
-            .strip_suffix(b"\0")
-            .context("the guest's list of files is cut short")?;
+        let record =
+            record.strip_suffix(b"\0").context("the guest's list of files is cut short")?;
         let fields: Vec<_> = record.splitn(N, |&byte| byte == b' ').collect();
-        fields
-            .try_into()
-            .ok()
-            .context("the guest's list of files has a malformed record")
+        fields.try_into().ok().context("the guest's list of files has a malformed record")
     })
 }
 
@@ -189,10 +166,7 @@ mod tests {
             .iter()
             .map(|(path, change)| format!("{} {}", change.letter_and_word().0, escape(path)))
             .collect();
-        assert_eq!(
-            changes,
-            ["A /a b", "M /edited", "D /gone", "M /grown", "M /owned"]
-        );
+        assert_eq!(changes, ["A /a b", "M /edited", "D /gone", "M /grown", "M /owned"]);
         assert_eq!(unsettled, [b"/touched"]);
     }
 

@@ -36,19 +36,14 @@ pub fn run(out: Output) -> Result<ExitCode> {
         findings.extend(virtualisation(&checkout)?);
         findings.extend([
             ("home", writable(&home, "COPPICE_HOME").into()),
-            (
-                "cache",
-                writable(&folders::cache()?, "COPPICE_CACHE").into(),
-            ),
+            ("cache", writable(&folders::cache()?, "COPPICE_CACHE").into()),
             ("build", built(&checkout.monitor).into()),
             ("image", image(&home.join("images/default.json")).into()),
         ]);
     }
     findings.push(("monitor", running(&home).into()));
 
-    let healthy = !findings
-        .iter()
-        .any(|(_, finding)| matches!(finding, Finding::Missing(_)));
+    let healthy = !findings.iter().any(|(_, finding)| matches!(finding, Finding::Missing(_)));
     let (mut checks, mut rows) = (Vec::new(), Vec::new());
     for (name, finding) in findings {
         let (status, detail) = match finding {
@@ -60,11 +55,7 @@ pub fn run(out: Output) -> Result<ExitCode> {
         checks.push(json!({"name": name, "status": status, "detail": detail}));
     }
     out.result(&json!({"ok": healthy, "checks": checks}), table(&rows))?;
-    Ok(if healthy {
-        ExitCode::SUCCESS
-    } else {
-        ExitCode::FAILURE
-    })
+    Ok(if healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 fn virtualisation(checkout: &Checkout) -> Result<Vec<(&'static str, Finding)>> {
@@ -90,8 +81,7 @@ fn virtualisation(checkout: &Checkout) -> Result<Vec<(&'static str, Finding)>> {
 fn hardware_kvm() -> Result<String> {
     let cpu = fs::read_to_string("/proc/cpuinfo").context("cannot read /proc/cpuinfo")?;
     ensure!(
-        cpu.split_whitespace()
-            .any(|flag| flag == "vmx" || flag == "svm"),
+        cpu.split_whitespace().any(|flag| flag == "vmx" || flag == "svm"),
         "the CPU shows neither VT-x nor AMD-V: turn it on in the firmware, or, in a virtual \
          machine, turn on nested virtualisation"
     );
@@ -106,10 +96,7 @@ fn hardware_kvm() -> Result<String> {
 }
 
 fn writable(folder: &Path, variable: &str) -> Result<String> {
-    let existing = folder
-        .ancestors()
-        .find(|path| path.exists())
-        .unwrap_or(folder);
+    let existing = folder.ancestors().find(|path| path.exists()).unwrap_or(folder);
     ensure!(
         existing.is_dir() && rustix::fs::access(existing, Access::WRITE_OK).is_ok(),
         "{} is not a folder that you can write to: set {variable} to one",
@@ -119,11 +106,7 @@ fn writable(folder: &Path, variable: &str) -> Result<String> {
 }
 
 fn built(program: &Path) -> Result<String> {
-    ensure!(
-        program.is_file(),
-        "{} is not built: run tools/setup",
-        program.display()
-    );
+    ensure!(program.is_file(), "{} is not built: run tools/setup", program.display());
     Ok(program.display().to_string())
 }
 
@@ -132,14 +115,8 @@ fn image(path: &Path) -> Result<String> {
         let text = fs::read_to_string(path)?;
         let image: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
         ensure!(image["kernel"].is_string(), "it names no kernel");
-        for file in ["kernel", "initrd", "rootfs"]
-            .iter()
-            .filter_map(|part| image[part].as_str())
-        {
-            ensure!(
-                path.with_file_name("").join(file).exists(),
-                "{file} is gone"
-            );
+        for file in ["kernel", "initrd", "rootfs"].iter().filter_map(|part| image[part].as_str()) {
+            ensure!(path.with_file_name("").join(file).exists(), "{file} is gone");
         }
         Ok(path.display().to_string())
     };

@@ -37,11 +37,7 @@ fn main() -> ExitCode {
         Err(usage) => {
             // Help for a reader who has gone away is no failure.
             let _ = usage.print();
-            if usage.use_stderr() {
-                failure(2)
-            } else {
-                ExitCode::SUCCESS
-            }
+            if usage.use_stderr() { failure(2) } else { ExitCode::SUCCESS }
         }
     }
 }
@@ -51,22 +47,15 @@ fn run(cli: Cli) -> Result<ExitCode> {
     match cli.command {
         Command::Doctor => return doctor::run(out),
         Command::Run { source, call } => return call::run(out, &source, &call),
-        Command::Exec {
-            sandbox,
-            atomic,
-            call,
-        } => return call::exec(out, &sandbox, atomic, &call),
+        Command::Exec { sandbox, atomic, call } => return call::exec(out, &sandbox, atomic, &call),
         Command::Verify { sandbox } => return sandbox::verify(out, &sandbox),
         Command::Rm { targets } => return sandbox::remove(out, &targets),
         Command::Up { source, identity } => sandbox::up(out, &source, &identity),
         Command::Checkpoint { sandbox, identity } => sandbox::checkpoint(out, &sandbox, &identity),
         Command::Rollback { sandbox, snapshot } => sandbox::rollback(out, &sandbox, snapshot),
-        Command::Fork {
-            sandbox,
-            count,
-            suspended,
-            identity,
-        } => sandbox::fork(out, &sandbox, count, suspended, &identity),
+        Command::Fork { sandbox, count, suspended, identity } => {
+            sandbox::fork(out, &sandbox, count, suspended, &identity)
+        }
         Command::Suspend { sandbox } => sandbox::suspend(out, &sandbox),
         Command::Ls => sandbox::list(out),
         Command::Tree => tree::run(out),

@@ -86,10 +86,7 @@ fn shut_down(mut client: Client) -> Result<()> {
     client.post("/v1/shutdown", &json!({}))?;
     let start = Instant::now();
     while greet(client.socket())?.is_some() {
-        ensure!(
-            start.elapsed() < PATIENCE,
-            "the monitor agreed to stop, but still answers"
-        );
+        ensure!(start.elapsed() < PATIENCE, "the monitor agreed to stop, but still answers");
         thread::sleep(POLL);
     }
     Ok(())
@@ -106,14 +103,8 @@ fn greet(socket: &Path) -> Result<Option<Client>> {
     });
     match greeted {
         Err(Error::Connect { cause, .. } | Error::Transport { cause, .. })
-            if [
-                NotFound,
-                ConnectionRefused,
-                ConnectionReset,
-                BrokenPipe,
-                UnexpectedEof,
-            ]
-            .contains(&cause.kind()) =>
+            if [NotFound, ConnectionRefused, ConnectionReset, BrokenPipe, UnexpectedEof]
+                .contains(&cause.kind()) =>
         {
             Ok(None)
         }
@@ -133,10 +124,7 @@ fn lock(home: &Path) -> Result<File> {
         // Whoever reaches the socket controls every sandbox.
         DirBuilder::new().recursive(true).mode(0o700).create(home)?;
         let file = File::create(&path)?;
-        with_progress(
-            "waiting for another command to start or stop the monitor",
-            || file.lock(),
-        )?;
+        with_progress("waiting for another command to start or stop the monitor", || file.lock())?;
         io::Result::Ok(file)
     };
     acquire().with_context(|| format!("cannot lock {}", path.display()))
@@ -145,10 +133,7 @@ fn lock(home: &Path) -> Result<File> {
 fn start(home: &Path, checkout: &Checkout) -> Result<Client> {
     let (socket, log_path) = (home.join(SOCKET), home.join("vmm.log"));
     let program = checkout.monitor.display();
-    ensure!(
-        checkout.monitor.is_file(),
-        "{program} is missing: run tools/setup"
-    );
+    ensure!(checkout.monitor.is_file(), "{program} is missing: run tools/setup");
     remove_stale(&socket)?;
     let mut command = if checkout.lab_needed()? {
         lab_command(checkout, &socket)?
@@ -162,17 +147,10 @@ fn start(home: &Path, checkout: &Checkout) -> Result<Client> {
     let _ = fs::rename(&log_path, home.join("vmm.log.old"));
     let log =
         File::create(&log_path).with_context(|| format!("cannot write {}", log_path.display()))?;
-    command
-        .current_dir(home)
-        .env("COPPICE_HOME", home)
-        .env("COPPICE_CACHE", folders::cache()?);
-    command
-        .stdin(Stdio::null())
-        .stdout(log.try_clone()?)
-        .stderr(log);
-    let mut child = detach(&mut command)
-        .spawn()
-        .with_context(|| format!("cannot run {program}"))?;
+    command.current_dir(home).env("COPPICE_HOME", home).env("COPPICE_CACHE", folders::cache()?);
+    command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
+    let mut child =
+        detach(&mut command).spawn().with_context(|| format!("cannot run {program}"))?;
 
     let start = Instant::now();
     let problem = loop {
@@ -187,30 +165,15 @@ fn start(home: &Path, checkout: &Checkout) -> Result<Client> {
         thread::sleep(POLL.max(start.elapsed() / 10));
     };
     let log = tail(&log_path).unwrap_or_default();
-    bail!(
-        "the monitor {problem}: try `coppice doctor`. {} ends:\n{log}",
-        log_path.display()
-    )
+    bail!("the monitor {problem}: try `coppice doctor`. {} ends:\n{log}", log_path.display())
 }
 
 /// Readies the lab, which says that it is emulated, and returns what runs the monitor there.
 fn lab_command(checkout: &Checkout, socket: &Path) -> Result<Command> {
     checkout::run(checkout.tool("lab")?.arg("up"))?;
-    checkout::run(
-        checkout
-            .tool("lab")?
-            .arg("forward")
-            .arg(socket)
-            .arg(LAB_SOCKET),
-    )?;
+    checkout::run(checkout.tool("lab")?.arg("forward").arg(socket).arg(LAB_SOCKET))?;
     let mut command = checkout.tool("lab")?;
-    command.args([
-        "run",
-        "--",
-        "sh",
-        "-c",
-        r#"rm -f -- "$1" && exec "$0" --api-sock "$1""#,
-    ]);
+    command.args(["run", "--", "sh", "-c", r#"rm -f -- "$1" && exec "$0" --api-sock "$1""#]);
     command.arg(&checkout.monitor).arg(LAB_SOCKET);
     if folders::from_env("COPPICE_TIME_SCALE").is_none() {
         command.env("COPPICE_TIME_SCALE", LAB_TIME_SCALE);
@@ -226,12 +189,7 @@ fn detach(command: &mut Command) -> &mut Command {
     // on a kernel before 5.11 it fails harmlessly.
     unsafe {
         command.pre_exec(|| {
-            libc::syscall(
-                libc::SYS_close_range,
-                3,
-                u32::MAX,
-                libc::CLOSE_RANGE_CLOEXEC,
-            );
+            libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
             rustix::process::setsid()?;
             Ok(())
         })
@@ -244,10 +202,7 @@ fn remove_stale(socket: &Path) -> Result<()> {
         return Ok(());
     };
     let path = socket.display();
-    ensure!(
-        found.file_type().is_socket() || found.is_symlink(),
-        "{path} is not a socket: move it"
-    );
+    ensure!(found.file_type().is_socket() || found.is_symlink(), "{path} is not a socket: move it");
     fs::remove_file(socket).with_context(|| format!("cannot remove the stale {path}"))
 }
 

@@ -23,9 +23,7 @@ impl Output {
         let written = if self.json {
             writeln!(stdout, "{value}")
         } else {
-            lines
-                .into_iter()
-                .try_for_each(|line| writeln!(stdout, "{line}"))
+            lines.into_iter().try_for_each(|line| writeln!(stdout, "{line}"))
         };
         unless_closed(written.and_then(|()| stdout.flush()))
     }
@@ -70,10 +68,7 @@ pub fn with_progress<T>(label: &str, work: impl FnOnce() -> T) -> T {
             while ended.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
                 seconds += 1;
                 if terminal {
-                    to_stderr(&format!(
-                        "\rcoppice: {} ({seconds} s)",
-                        escape_controls(label)
-                    ));
+                    to_stderr(&format!("\rcoppice: {} ({seconds} s)", escape_controls(label)));
                 } else if seconds == 1 || seconds % 20 == 0 {
                     notice(format_args!("{label} ({seconds} s)"));
                 }

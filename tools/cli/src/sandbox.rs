@@ -38,11 +38,8 @@ impl Sandbox {
 
     fn row(self) -> [String; 9] {
         let status = self.status();
-        let labels: Vec<_> = self
-            .labels
-            .iter()
-            .map(|(key, value)| format!("{key}={value}"))
-            .collect();
+        let labels: Vec<_> =
+            self.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
         let or_dash =
             |text: Option<String>| text.map_or("-".into(), |text| escape(text.as_bytes()));
         [
@@ -71,9 +68,7 @@ pub fn act(client: &mut Client, sandbox: &str, action: &str, body: &Value) -> Re
 
 /// A string that a reply must have.
 pub fn field<'a>(reply: &'a Value, name: &str) -> Result<&'a str> {
-    reply[name]
-        .as_str()
-        .with_context(|| format!("the monitor's reply has no {name}"))
+    reply[name].as_str().with_context(|| format!("the monitor's reply has no {name}"))
 }
 
 /// The list of `sandboxes` or of `snapshots`, which is empty if no monitor runs.
@@ -95,9 +90,7 @@ pub fn parse<'a, T: Deserialize<'a>>(list: &'a Value) -> Result<Vec<T>> {
 
 /// A snapshot lives in a running monitor, so only an image is worth starting one for.
 pub fn monitor_for(source: &Source) -> Result<Client> {
-    source
-        .image()
-        .map_or_else(monitor::connect, monitor::connect_or_start)
+    source.image().map_or_else(monitor::connect, monitor::connect_or_start)
 }
 
 pub fn create(client: &mut Client, body: &Value) -> Result<Value> {
@@ -116,27 +109,14 @@ pub fn up(out: Output, source: &Source, identity: &Identity) -> Result<()> {
 }
 
 pub fn checkpoint(out: Output, sandbox: &str, identity: &Identity) -> Result<()> {
-    let reply = act(
-        &mut monitor::connect()?,
-        sandbox,
-        "checkpoint",
-        &identity.body(),
-    )?;
+    let reply = act(&mut monitor::connect()?, sandbox, "checkpoint", &identity.body())?;
     out.result(&reply, [field(&reply, "id")?])
 }
 
 pub fn rollback(out: Output, sandbox: &str, snapshot: Option<String>) -> Result<()> {
-    let reply = act(
-        &mut monitor::connect()?,
-        sandbox,
-        "rollback",
-        &json!({"snapshot": snapshot}),
-    )?;
+    let reply = act(&mut monitor::connect()?, sandbox, "rollback", &json!({"snapshot": snapshot}))?;
     if !out.json {
-        notice(format_args!(
-            "moved {} pages and {} disk blocks",
-            reply["pages"], reply["blocks"]
-        ));
+        notice(format_args!("moved {} pages and {} disk blocks", reply["pages"], reply["blocks"]));
     }
     out.result(&reply, [field(&reply, "snapshot")?])
 }
@@ -163,9 +143,7 @@ pub fn suspend(out: Output, sandbox: &str) -> Result<()> {
 
 pub fn list(out: Output) -> Result<()> {
     let sandboxes = fetch_all(monitor::find()?.as_mut(), "sandboxes")?;
-    let head = [
-        "ID", "NAME", "STATE", "IMAGE", "CPUS", "MEMORY", "SNAPSHOT", "EXPIRES", "LABELS",
-    ];
+    let head = ["ID", "NAME", "STATE", "IMAGE", "CPUS", "MEMORY", "SNAPSHOT", "EXPIRES", "LABELS"];
     let mut rows = vec![head.map(String::from)];
     rows.extend(parse(&sandboxes)?.into_iter().map(Sandbox::row));
     out.result(&json!({"sandboxes": sandboxes}), table(&rows))
@@ -173,9 +151,7 @@ pub fn list(out: Output) -> Result<()> {
 
 pub fn verify(out: Output, sandbox: &str) -> Result<ExitCode> {
     let mut client = monitor::connect()?;
-    let report = with_progress("comparing", || {
-        act(&mut client, sandbox, "verify", &json!({}))
-    })?;
+    let report = with_progress("comparing", || act(&mut client, sandbox, "verify", &json!({})))?;
     let clean = report["clean"] == true;
     let mut lines = vec![format!(
         "{}: compared {} pages and {} disk blocks; {} pages are tracked as dirty",
@@ -191,11 +167,7 @@ pub fn verify(out: Output, sandbox: &str) -> Result<ExitCode> {
             .map(|at| format!("block {} of drive {}", at["block"], at["drive"])),
     );
     out.result(&report, lines)?;
-    Ok(if clean {
-        ExitCode::SUCCESS
-    } else {
-        ExitCode::FAILURE
-    })
+    Ok(if clean { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 /// Removes all that it can, and fails if there was any that it could not.
@@ -203,10 +175,7 @@ pub fn remove(out: Output, targets: &[String]) -> Result<ExitCode> {
     let mut client = monitor::connect()?;
     let (mut removed, mut status) = (Vec::new(), ExitCode::SUCCESS);
     // Look all up first: removing a sandbox takes its unnamed snapshots, which may be next in line.
-    let found: Vec<_> = targets
-        .iter()
-        .map(|target| look_up(&mut client, target))
-        .collect();
+    let found: Vec<_> = targets.iter().map(|target| look_up(&mut client, target)).collect();
     for found in found {
         let outcome = found.and_then(|(kind, id)| {
             match client.delete(&format!("/v1/{kind}/{}", segment(&id))) {
@@ -242,7 +211,5 @@ fn look_up(client: &mut Client, target: &str) -> Result<(&'static str, String)> 
             "{target:?} names both the sandbox {sandbox} and the snapshot {snapshot}: give the id"
         );
     }
-    found
-        .pop()
-        .with_context(|| format!("there is no sandbox or snapshot {target:?}"))
+    found.pop().with_context(|| format!("there is no sandbox or snapshot {target:?}"))
 }

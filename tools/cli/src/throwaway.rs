@@ -26,10 +26,7 @@ struct Shared {
 
 impl Throwaways {
     pub fn new(client: &Client) -> Result<Self> {
-        let shared = Arc::new(Shared {
-            socket: client.socket().into(),
-            ids: Mutex::default(),
-        });
+        let shared = Arc::new(Shared { socket: client.socket().into(), ids: Mutex::default() });
         watch_signals(shared.clone()).context("cannot handle signals")?;
         Ok(Self(shared))
     }
@@ -61,9 +58,7 @@ impl Shared {
             if let Err(error) = removed
                 && error.code() != Some("not_found")
             {
-                notice(format_args!(
-                    "cannot remove the throwaway sandbox {id}: {error}"
-                ));
+                notice(format_args!("cannot remove the throwaway sandbox {id}: {error}"));
             }
         }
     }

@@ -38,10 +38,7 @@ pub fn run(out: Output) -> Result<()> {
     let snapshots = fetch_all(client.as_mut(), "snapshots")?;
     let sandboxes = fetch_all(client.as_mut(), "sandboxes")?;
     let lines = draw(&parse(&snapshots)?, &parse(&sandboxes)?);
-    out.result(
-        &json!({"snapshots": snapshots, "sandboxes": sandboxes}),
-        lines,
-    )
+    out.result(&json!({"snapshots": snapshots, "sandboxes": sandboxes}), lines)
 }
 
 /// Draws snapshots that are listed oldest first.
@@ -57,34 +54,21 @@ fn draw(snapshots: &[Snapshot], sandboxes: &[Sandbox]) -> Vec<String> {
             lines.push(String::new());
         }
         let margin = "│ ".repeat(column);
-        let lead = if opens {
-            "│ ".repeat(column - 1) + "├─"
-        } else {
-            margin.clone()
-        };
+        let lead = if opens { "│ ".repeat(column - 1) + "├─" } else { margin.clone() };
         let image = snapshot.image.as_ref().filter(|_| node.parent.is_none());
         lines.push(format!(
             "{lead}● {}{}  own {}, shared {}",
             title(&snapshot.id, snapshot.name.as_deref()),
-            image
-                .map(|image| format!(" (image {})", escape(image.as_bytes())))
-                .unwrap_or_default(),
+            image.map(|image| format!(" (image {})", escape(image.as_bytes()))).unwrap_or_default(),
             size(snapshot.own_bytes),
             size(snapshot.shared_bytes),
         ));
 
-        let trunk = node
-            .children
-            .iter()
-            .copied()
-            .max_by_key(|&child| (nodes[child].descendants, child));
+        let trunk =
+            node.children.iter().copied().max_by_key(|&child| (nodes[child].descendants, child));
         for (position, sandbox) in node.sandboxes.iter().enumerate() {
             let last = trunk.is_none() && position + 1 == node.sandboxes.len();
-            lines.push(format!(
-                "{margin}{}{}",
-                if last { "└─" } else { "├─" },
-                describe(sandbox)
-            ));
+            lines.push(format!("{margin}{}{}", if last { "└─" } else { "├─" }, describe(sandbox)));
         }
         pending.extend(trunk.map(|trunk| (trunk, column, false)));
         let branches = node.children.iter().filter(|&&child| Some(child) != trunk);
@@ -102,15 +86,8 @@ fn link<'a>(snapshots: &[Snapshot], sandboxes: &'a [Sandbox]) -> (Vec<Node<'a>>,
     let mut positions = HashMap::new();
     let mut nodes = Vec::with_capacity(snapshots.len());
     for (index, snapshot) in snapshots.iter().enumerate() {
-        let parent = snapshot
-            .parent
-            .as_ref()
-            .and_then(|id| positions.get(id))
-            .copied();
-        nodes.push(Node {
-            parent,
-            ..Node::default()
-        });
+        let parent = snapshot.parent.as_ref().and_then(|id| positions.get(id)).copied();
+        nodes.push(Node { parent, ..Node::default() });
         positions.insert(&snapshot.id, index);
     }
     for index in (0..nodes.len()).rev() {
@@ -130,11 +107,7 @@ fn link<'a>(snapshots: &[Snapshot], sandboxes: &'a [Sandbox]) -> (Vec<Node<'a>>,
 }
 
 fn describe(sandbox: &Sandbox) -> String {
-    format!(
-        "○ {}  {}",
-        title(&sandbox.id, sandbox.name.as_deref()),
-        sandbox.status()
-    )
+    format!("○ {}  {}", title(&sandbox.id, sandbox.name.as_deref()), sandbox.status())
 }
 
 fn title(id: &str, name: Option<&str>) -> String {
@@ -167,16 +140,9 @@ mod tests {
     #[test]
     fn branches_are_indented_and_every_sandbox_is_shown() {
         let parents = [None, Some(0), Some(0), Some(1), Some(3), Some(2)];
-        let snapshots: Vec<_> = parents
-            .iter()
-            .enumerate()
-            .map(|(id, &p)| snapshot(id, p))
-            .collect();
-        let sandboxes = [
-            sandbox("a", "sn-1"),
-            sandbox("b", "sn-5"),
-            sandbox("c", "deleted"),
-        ];
+        let snapshots: Vec<_> =
+            parents.iter().enumerate().map(|(id, &p)| snapshot(id, p)).collect();
+        let sandboxes = [sandbox("a", "sn-1"), sandbox("b", "sn-5"), sandbox("c", "deleted")];
         let expected = [
             "● sn-0 (image default)  own 4 KiB, shared 0 B",
             "├─● sn-2  own 4 KiB, shared 0 B",

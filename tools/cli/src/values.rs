@@ -1,14 +1,8 @@
 //! Sizes, durations and pairs, as people type and read them.
 
 const SIZES: &[(&str, f64)] = &[("", 1.0), ("m", 1.0), ("g", 1024.0), ("t", 1024.0 * 1024.0)];
-const DURATIONS: &[(&str, f64)] = &[
-    ("", 1e3),
-    ("ms", 1.0),
-    ("s", 1e3),
-    ("m", 60e3),
-    ("h", 3600e3),
-    ("d", 86_400e3),
-];
+const DURATIONS: &[(&str, f64)] =
+    &[("", 1e3), ("ms", 1.0), ("s", 1e3), ("m", 60e3), ("h", 3600e3), ("d", 86_400e3)];
 
 /// Parses `512M`, `1.5G` or `2GiB`. Units are powers of 1,024, and a bare number is in MiB.
 pub fn mebibytes(text: &str) -> Result<u64, String> {
@@ -80,21 +74,14 @@ mod tests {
         for text in ["1536", "1536M", "1536mb", "1536 MiB", "1.5G", "1.5GiB"] {
             assert_eq!(mebibytes(text), Ok(1536), "{text}");
         }
-        for text in [
-            "", "0", "-1G", "1.5", "512B", "512K", "G", "1e3", "inf", "nan",
-        ] {
+        for text in ["", "0", "-1G", "1.5", "512B", "512K", "G", "1e3", "inf", "nan"] {
             assert!(mebibytes(text).is_err(), "{text}");
         }
     }
 
     #[test]
     fn a_bare_time_is_in_seconds() {
-        for (text, expected) in [
-            ("2", 2000),
-            ("0.1", 100),
-            ("250ms", 250),
-            ("1.5h", 5_400_000),
-        ] {
+        for (text, expected) in [("2", 2000), ("0.1", 100), ("250ms", 250), ("1.5h", 5_400_000)] {
             assert_eq!(milliseconds(text), Ok(expected), "{text}");
         }
         for text in ["", "0", "-1", "1w", "99999999999999999999"] {

@@ -70,11 +70,7 @@ impl Client {
     pub fn connect(socket: impl Into<PathBuf>) -> Result<Self, Error> {
         let socket = socket.into();
         match connect(&socket) {
-            Ok(stream) => Ok(Self {
-                socket,
-                stream,
-                reader: ResponseReader::default(),
-            }),
+            Ok(stream) => Ok(Self { socket, stream, reader: ResponseReader::default() }),
             Err(cause) => Err(Error::Connect { socket, cause }),
         }
     }
@@ -87,8 +83,7 @@ impl Client {
     /// Limits each wait to read or write.
     pub fn set_timeout(&self, limit: Option<Duration>) -> Result<(), Error> {
         let set = self.stream.set_read_timeout(limit);
-        set.and_then(|()| self.stream.set_write_timeout(limit))
-            .map_err(|e| self.broken(e))
+        set.and_then(|()| self.stream.set_write_timeout(limit)).map_err(|e| self.broken(e))
     }
 
     /// Sends a `GET`.
@@ -147,10 +142,7 @@ impl Client {
             Ok(()) => Ok(()),
             // A server that refuses a request by its head says why, then hangs up.
             Err(cause)
-                if matches!(
-                    cause.kind(),
-                    ErrorKind::BrokenPipe | ErrorKind::ConnectionReset
-                ) =>
+                if matches!(cause.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) =>
             {
                 match self.receive_bytes() {
                     Err(refusal @ Error::Api { .. }) => Err(refusal),
@@ -171,10 +163,7 @@ impl Client {
     }
 
     fn receive_bytes(&mut self) -> Result<Vec<u8>, Error> {
-        let response = self
-            .reader
-            .read(&mut self.stream)
-            .map_err(|e| self.broken(e))?;
+        let response = self.reader.read(&mut self.stream).map_err(|e| self.broken(e))?;
         let status = response.status;
         if (200..300).contains(&status) {
             return Ok(response.body);
@@ -195,10 +184,7 @@ impl Client {
             ErrorKind::WouldBlock => ErrorKind::TimedOut.into(),
             _ => cause,
         };
-        Error::Transport {
-            socket: self.socket.clone(),
-            cause,
-        }
+        Error::Transport { socket: self.socket.clone(), cause }
     }
 }
 
@@ -247,12 +233,7 @@ mod tests {
         let mut client = Client::connect(long).unwrap();
         let (mut server, _) = listener.accept().unwrap();
         let body = r#"{"fault_message":"no such sandbox","code":"not_found"}"#;
-        write!(
-            server,
-            "HTTP/1.1 404 \r\nContent-Length: {}\r\n\r\n{body}",
-            body.len()
-        )
-        .unwrap();
+        write!(server, "HTTP/1.1 404 \r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
         write!(server, "HTTP/1.1 204 \r\n\r\n").unwrap();
 
         let error = client.get("/").unwrap_err();

@@ -42,15 +42,8 @@ impl VmmProcess {
         let program = PathBuf::from(command.get_program());
         let failed = |error| SpawnError::Run(program.clone(), error);
         let start = Instant::now();
-        let child = command
-            .arg("--api-sock")
-            .arg(socket)
-            .spawn()
-            .map_err(failed)?;
-        let mut process = Self {
-            child,
-            socket: socket.into(),
-        };
+        let child = command.arg("--api-sock").arg(socket).spawn().map_err(failed)?;
+        let mut process = Self { child, socket: socket.into() };
         loop {
             let refusal = match process.connect() {
                 Ok(client) => return Ok((process, client)),
@@ -112,6 +105,5 @@ impl Drop for VmmProcess {
 
 fn is_socket(path: &Path) -> bool {
     use std::os::unix::fs::FileTypeExt;
-    path.symlink_metadata()
-        .is_ok_and(|found| found.file_type().is_socket())
+    path.symlink_metadata().is_ok_and(|found| found.file_type().is_socket())
 }

@@ -42,10 +42,7 @@ impl ResponseReader {
         if missing > 0 && stream.take(missing as u64).read_to_end(&mut body)? < missing {
             return Err(closed());
         }
-        Ok(Response {
-            status: head.status,
-            body,
-        })
+        Ok(Response { status: head.status, body })
     }
 }
 
@@ -78,26 +75,16 @@ impl Head {
             }
         }
         let status = response.code.ok_or_else(|| invalid("it has no status"))?;
-        Ok(Some(Self {
-            status,
-            length,
-            body_length,
-        }))
+        Ok(Some(Self { status, length, body_length }))
     }
 }
 
 fn closed() -> io::Error {
-    io::Error::new(
-        ErrorKind::UnexpectedEof,
-        "the connection closed before the reply was whole",
-    )
+    io::Error::new(ErrorKind::UnexpectedEof, "the connection closed before the reply was whole")
 }
 
 fn invalid(why: &str) -> io::Error {
-    io::Error::new(
-        ErrorKind::InvalidData,
-        format!("the reply is not usable HTTP: {why}"),
-    )
+    io::Error::new(ErrorKind::InvalidData, format!("the reply is not usable HTTP: {why}"))
 }
 
 #[cfg(test)]

@@ -88,11 +88,7 @@ impl Channel {
             None if header.op == op::REQUEST => {
                 let mut credit = Credit::default();
                 credit.observe(header);
-                self.link = Some(Link {
-                    guest_port: header.ports.guest,
-                    answered: false,
-                    credit,
-                });
+                self.link = Some(Link { guest_port: header.ports.guest, answered: false, credit });
                 self.from_guest.clear();
             }
             Some(link) if link.guest_port == header.ports.guest => {
@@ -119,10 +115,7 @@ impl Channel {
         let Some(link) = &mut self.link else {
             return Ok(());
         };
-        let ports = Ports {
-            host: PORT,
-            guest: link.guest_port,
-        };
+        let ports = Ports { host: PORT, guest: link.guest_port };
         loop {
             let sendable = self.to_guest.len().min(link.credit.available());
             let (op, len) = if !link.answered {
@@ -138,10 +131,7 @@ impl Channel {
                 return Ok(());
             };
             let len = len.min(room);
-            sender.send(
-                link.credit.stamp(ports, op, len),
-                &self.to_guest.bytes()[..len],
-            )?;
+            sender.send(link.credit.stamp(ports, op, len), &self.to_guest.bytes()[..len])?;
             self.to_guest.consume(len);
             link.answered = true;
         }

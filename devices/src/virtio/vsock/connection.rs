@@ -145,10 +145,7 @@ impl Connection {
             }
             Phase::Open if !flowing && self.host_shut & shut::RECEIVE != 0 => Some(op::RESET),
             Phase::Open if self.host_shut != self.announced_shut => Some(op::SHUTDOWN),
-            Phase::Open => self
-                .credit
-                .update_due(self.to_host.len())
-                .then_some(op::CREDIT_UPDATE),
+            Phase::Open => self.credit.update_due(self.to_host.len()).then_some(op::CREDIT_UPDATE),
         }
     }
 
@@ -178,13 +175,8 @@ impl Connection {
             op::RESET => self.phase = Phase::Draining,
             _ => {}
         }
-        sender.send(
-            Header {
-                flags,
-                ..self.credit.stamp(self.ports, op, payload.len())
-            },
-            payload,
-        )?;
+        sender
+            .send(Header { flags, ..self.credit.stamp(self.ports, op, payload.len()) }, payload)?;
         Ok(true)
     }
 

@@ -25,10 +25,7 @@ const SOCKET_FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEX
 const INPUT: EventFlags = EventFlags::IN.union(EventFlags::ET);
 const TRAFFIC: EventFlags = INPUT.union(EventFlags::OUT);
 /// Stands for the listener and its callers. No user's connection has the call channel's port.
-const LOBBY: Ports = Ports {
-    host: coppice_protocol::PORT,
-    guest: 0,
-};
+const LOBBY: Ports = Ports { host: coppice_protocol::PORT, guest: 0 };
 const REMINDER: Ports = Ports { guest: 1, ..LOBBY };
 
 pub(super) struct Host {
@@ -50,14 +47,7 @@ impl Host {
         epoll::add(&epoll, &listener, token(LOBBY), INPUT)?;
         let reminder = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         epoll::add(&epoll, &reminder, token(REMINDER), INPUT)?;
-        Ok(Self {
-            epoll,
-            reminder,
-            listener,
-            path,
-            callers: VecDeque::new(),
-            knocked: false,
-        })
+        Ok(Self { epoll, reminder, listener, path, callers: VecDeque::new(), knocked: false })
     }
 
     pub fn descriptor(&self) -> io::Result<OwnedFd> {
@@ -73,10 +63,7 @@ impl Host {
         };
         for event in events {
             let token = event.data.u64();
-            match (Ports {
-                host: (token >> 32) as u32,
-                guest: token as u32,
-            }) {
+            match (Ports { host: (token >> 32) as u32, guest: token as u32 }) {
                 LOBBY => self.knocked = true,
                 REMINDER => {}
                 ports => each(ports, event.flags),
@@ -120,10 +107,7 @@ impl Host {
                 break;
             };
             if epoll::add(&self.epoll, &socket, token(LOBBY), INPUT).is_ok() {
-                self.callers.push_back(Caller {
-                    socket,
-                    line: Vec::new(),
-                });
+                self.callers.push_back(Caller { socket, line: Vec::new() });
             }
             if left == 0 {
                 self.knocked = true;
@@ -137,8 +121,7 @@ impl Host {
                 _ => {}
             }
         }
-        self.callers
-            .drain(..(self.callers.len() + named.len()).saturating_sub(room));
+        self.callers.drain(..(self.callers.len() + named.len()).saturating_sub(room));
         named
     }
 
@@ -161,10 +144,7 @@ impl Caller {
     fn read_port(&mut self) -> Result<u32, Errno> {
         while self.line.len() < MAX_LINE {
             let mut byte = [0];
-            match (
-                net::recv(&self.socket, &mut byte, RecvFlags::empty())?.0,
-                byte,
-            ) {
+            match (net::recv(&self.socket, &mut byte, RecvFlags::empty())?.0, byte) {
                 (0, _) => break,
                 (_, [b'\n']) => return parse_connect(&self.line).ok_or(Errno::PROTO),
                 (_, [byte]) => self.line.push(byte),
@@ -175,12 +155,6 @@ impl Caller {
 }
 
 fn parse_connect(line: &[u8]) -> Option<u32> {
-    let (verb, port) = str::from_utf8(line)
-        .ok()?
-        .trim()
-        .split_once(char::is_whitespace)?;
-    port.trim()
-        .parse()
-        .ok()
-        .filter(|_| verb.eq_ignore_ascii_case("connect"))
+    let (verb, port) = str::from_utf8(line).ok()?.trim().split_once(char::is_whitespace)?;
+    port.trim().parse().ok().filter(|_| verb.eq_ignore_ascii_case("connect"))
 }

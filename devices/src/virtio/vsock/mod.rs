@@ -59,14 +59,7 @@ impl Resets {
         while let Some(&ports) = self.0.front()
             && sender.room()?.is_some()
         {
-            sender.send(
-                Header {
-                    ports,
-                    op: op::RESET,
-                    ..Header::default()
-                },
-                &[],
-            )?;
+            sender.send(Header { ports, op: op::RESET, ..Header::default() }, &[])?;
             self.0.pop_front();
         }
         Ok(())
@@ -79,12 +72,7 @@ impl Vsock {
             return Err(Error::ReservedCid(cid));
         }
         let (channel, users, resets) = Default::default();
-        Ok(Self {
-            cid,
-            channel,
-            users,
-            resets,
-        })
+        Ok(Self { cid, channel, users, resets })
     }
 
     pub(super) fn config(&self) -> [u8; 8] {
@@ -103,10 +91,7 @@ impl Vsock {
         // Taking packets on the host's behalf could suppress the guest's notification, and that
         // is the monitor's cue to read the channel.
         let mut waiting = if wake == Wake::Host { 0 } else { tx.waiting()? };
-        let mut sender = Sender {
-            queue: rx,
-            cid: self.cid,
-        };
+        let mut sender = Sender { queue: rx, cid: self.cid };
         loop {
             while waiting > 0 && self.vacancies() > 0 {
                 if let Some(packet) = Packet::parse(tx.take()?, self.cid)? {
@@ -155,23 +140,14 @@ impl Vsock {
         State {
             cid: self.cid,
             channel: self.channel.save(),
-            resets: self
-                .resets
-                .0
-                .iter()
-                .copied()
-                .chain(self.users.ports())
-                .collect(),
+            resets: self.resets.0.iter().copied().chain(self.users.ports()).collect(),
             next_host_port: self.users.next_port,
         }
     }
 
     pub(super) fn check(&self, state: &State) -> Result<(), Fault> {
         require(state.cid == self.cid, "the saved guest has a different CID")?;
-        require(
-            state.resets.len() <= MAX_KNOWN,
-            "it has too many connections",
-        )?;
+        require(state.resets.len() <= MAX_KNOWN, "it has too many connections")?;
         state.channel.check()
     }
 

@@ -67,26 +67,15 @@ impl<'a> Packet<'a> {
         let u32_at = |offset| u32::from_le_bytes(field(&bytes, offset));
         let u64_at = |offset| u64::from_le_bytes(field(&bytes, offset));
         let len = u32_at(24) as usize;
-        require(
-            len <= request.readable() - HEADER,
-            "a packet is shorter than its header says",
-        )?;
+        require(len <= request.readable() - HEADER, "a packet is shorter than its header says")?;
         let header = Header {
-            ports: Ports {
-                guest: u32_at(16),
-                host: u32_at(20),
-            },
+            ports: Ports { guest: u32_at(16), host: u32_at(20) },
             op: u16_at(30),
             flags: u32_at(32),
             window: u32_at(36),
             consumed: u32_at(40),
         };
-        let packet = Self {
-            header,
-            is_stream: u16_at(28) == TYPE_STREAM,
-            len,
-            request,
-        };
+        let packet = Self { header, is_stream: u16_at(28) == TYPE_STREAM, len, request };
         Ok((u64_at(0) == u64::from(cid) && u64_at(8) == HOST_CID).then_some(packet))
     }
 
@@ -108,10 +97,7 @@ impl Sender<'_> {
         let Some(buffer) = self.queue.peek()? else {
             return Ok(None);
         };
-        require(
-            buffer.writable() > HEADER,
-            "a receive buffer has no room for data",
-        )?;
+        require(buffer.writable() > HEADER, "a receive buffer has no room for data")?;
         Ok(Some(MAX_PAYLOAD.min(buffer.writable() - HEADER)))
     }
 

@@ -30,8 +30,7 @@ impl Credit {
 
     /// How many more bytes the guest can take. It may shrink its window below what it holds.
     pub fn available(&self) -> usize {
-        self.guest_window
-            .saturating_sub(self.sent.wrapping_sub(self.guest_consumed)) as usize
+        self.guest_window.saturating_sub(self.sent.wrapping_sub(self.guest_consumed)) as usize
     }
 
     pub fn consume(&mut self, len: usize) {
@@ -50,13 +49,7 @@ impl Credit {
         self.sent = self.sent.wrapping_add(len as u32);
         self.announced = self.consumed;
         self.asked = false;
-        Header {
-            ports,
-            op,
-            flags: 0,
-            window: WINDOW,
-            consumed: self.consumed,
-        }
+        Header { ports, op, flags: 0, window: WINDOW, consumed: self.consumed }
     }
 }
 

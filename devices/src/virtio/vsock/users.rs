@@ -82,18 +82,14 @@ impl Users {
         };
         for (socket, guest) in host.accept(room) {
             let ports = loop {
-                let ports = Ports {
-                    host: FIRST_PORT + self.next_port % FIRST_PORT,
-                    guest,
-                };
+                let ports = Ports { host: FIRST_PORT + self.next_port % FIRST_PORT, guest };
                 self.next_port = self.next_port.wrapping_add(1);
                 if !self.connections.contains_key(&ports) && !resets.0.contains(&ports) {
                     break ports;
                 }
             };
             if host.watch(&socket, ports).is_ok() {
-                self.connections
-                    .insert(ports, Connection::from_host(ports, socket));
+                self.connections.insert(ports, Connection::from_host(ports, socket));
                 self.ready.insert(ports);
             }
         }
@@ -110,8 +106,7 @@ impl Users {
             && let Some(host) = &self.host
             && let Ok(socket) = host.connect(header.ports)
         {
-            self.connections
-                .insert(header.ports, Connection::from_guest(header, socket));
+            self.connections.insert(header.ports, Connection::from_guest(header, socket));
         } else {
             resets.refuse(header);
         }
@@ -122,9 +117,7 @@ impl Users {
     /// Sends the guest a packet from each ready connection in turn.
     pub(super) fn deliver(&mut self, sender: &mut Sender) -> Result<(), Fault> {
         for _ in 0..MAX_TURNS {
-            let mut later = self
-                .ready
-                .range((Bound::Excluded(self.last), Bound::Unbounded));
+            let mut later = self.ready.range((Bound::Excluded(self.last), Bound::Unbounded));
             let Some(&ports) = later.next().or(self.ready.first()) else {
                 return Ok(());
             };

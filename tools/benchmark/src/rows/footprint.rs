@@ -24,13 +24,7 @@ pub fn forks(bench: &Bench) -> Result<Measured> {
     parent.delete()?;
     for child in &children {
         child.expect("state", &state)?;
-        model.check(
-            child,
-            Change {
-                count: MIB,
-                ..change
-            },
-        )?;
+        model.check(child, Change { count: MIB, ..change })?;
     }
     settle();
     let value = meter.read(monitor.process.pid())? as f64;
@@ -41,13 +35,7 @@ pub fn forks(bench: &Bench) -> Result<Measured> {
     let theirs = ((FORKS * MEMORY_MIB) << 20) as f64;
     Ok(Measured {
         baseline: Baseline::new("100 x 512 MiB"),
-        rounds: vec![(
-            Sample {
-                value,
-                pages: Some(pages),
-            },
-            theirs,
-        )],
+        rounds: vec![(Sample { value, pages: Some(pages) }, theirs)],
     })
 }
 
@@ -59,10 +47,7 @@ pub fn idle(bench: &Bench) -> Result<Measured> {
     let (parent, model) = (monitor.create(PROBE)?, Model::filled(MEMORY_MIB));
     let (root, _) = parent.checkpoint()?;
     // Always the same page, so that the parent's own memory stays out of the figure.
-    let change = |index| Change {
-        places: 0,
-        ..Change::new(1, index)
-    };
+    let change = |index| Change { places: 0, ..Change::new(1, index) };
     let mut sandboxes = Vec::new();
     for index in 0..SANDBOXES {
         model.try_out(&parent, change(index))?;
@@ -75,29 +60,20 @@ pub fn idle(bench: &Bench) -> Result<Measured> {
 
     let tree = monitor.request("GET", "/v1/snapshots", None)?;
     let mut own_pages = 0;
-    for snapshot in tree["snapshots"]
-        .as_array()
-        .context("no list of snapshots")?
-    {
+    for snapshot in tree["snapshots"].as_array().context("no list of snapshots")? {
         if !snapshot["parent"].is_null() && string(&snapshot["id"])? != root {
             own_pages += count(&snapshot["pages"])?;
         }
     }
     for index in scatter(SANDBOXES, 0).take(WOKEN) {
         let (sandbox, mut model) = (&sandboxes[index as usize], Model::filled(MEMORY_MIB));
-        ensure!(
-            sandbox.state()? == "suspended",
-            "a sandbox is not suspended"
-        );
+        ensure!(sandbox.state()? == "suspended", "a sandbox is not suspended");
         model.record(change(index));
         model.check(sandbox, change(index))?;
     }
     let beyond = total.checked_sub(own_pages * PAGE_SIZE);
     let value = beyond.context("the snapshots list more pages than the monitor holds")? as f64;
-    let ours = Sample {
-        value: value / SANDBOXES as f64,
-        pages: Some(own_pages / SANDBOXES),
-    };
+    let ours = Sample { value: value / SANDBOXES as f64, pages: Some(own_pages / SANDBOXES) };
     Ok(Measured {
         baseline: Baseline::new("2 MiB, a Wasm instance's"),
         rounds: vec![(ours, f64::from(2 << 20))],

@@ -9,11 +9,7 @@ use crate::monitor::{Monitor, Sandbox};
 use crate::probe::{self, BRIEF_STATE, Change, MEMORY_MIB, MIB, Model, PROBE};
 use crate::report::{Measured, Sample};
 
-const CHANGE: Change = Change {
-    count: MIB,
-    places: 0,
-    value: 1,
-};
+const CHANGE: Change = Change { count: MIB, places: 0, value: 1 };
 
 /// A running sandbox that has made [`CHANGE`], its model and its state.
 fn parent(monitor: &Monitor) -> Result<(Sandbox<'_>, Model, String)> {
@@ -29,10 +25,7 @@ pub fn from_rest<T>(monitor: &Monitor, work: impl FnOnce() -> Result<T>) -> Resu
     let before = monitor.pages_moved()?;
     settle();
     let (micros, outcome) = time(work)?;
-    Ok((
-        sample((micros, monitor.pages_moved()?.saturating_sub(before))),
-        outcome,
-    ))
+    Ok((sample((micros, monitor.pages_moved()?.saturating_sub(before))), outcome))
 }
 
 pub fn one(bench: &Bench) -> Result<Measured> {
@@ -53,9 +46,7 @@ fn forks(bench: &Bench, count: usize, rounds: u64) -> Result<Measured> {
         parent.expect("state", &state)?;
         let (ours, children) = from_rest(&monitor, || {
             let children = parent.fork(&json!({"count": count}))?;
-            children
-                .iter()
-                .try_for_each(|child| child.expect("state", &state))?;
+            children.iter().try_for_each(|child| child.expect("state", &state))?;
             if count > 1 {
                 monitor.await_spares()?;
             }
@@ -80,10 +71,7 @@ pub fn wake(bench: &Bench) -> Result<Measured> {
     let (sandbox, model, state) = parent(&monitor)?;
     alternate(reload.baseline(), 100, |_| {
         sandbox.post("suspend", &json!({}))?;
-        ensure!(
-            sandbox.state()? == "suspended",
-            "the sandbox did not suspend"
-        );
+        ensure!(sandbox.state()? == "suspended", "the sandbox did not suspend");
         let (ours, ()) = from_rest(&monitor, || sandbox.expect("state", &state))?;
         model.check(&sandbox, CHANGE)?;
         Ok((ours, reload.time(BRIEF_STATE, &brief_state)?))

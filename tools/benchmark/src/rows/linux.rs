@@ -24,11 +24,7 @@ const PROMPT: &str = "%%";
 const MOUNT_TMP: &str =
     "import ctypes; exit(ctypes.CDLL(None).mount(b'tmp', b'/tmp', b'tmpfs', 0, None))";
 /// Prints 42 and fails, but only where it has not run before.
-const CALL: [&str; 3] = [
-    "python3",
-    "-c",
-    "open('/tmp/x','x').write('x'*2**20);print(6*7);exit(1)",
-];
+const CALL: [&str; 3] = ["python3", "-c", "open('/tmp/x','x').write('x'*2**20);print(6*7);exit(1)"];
 /// The same in the baseline's shell, and what it answers.
 const SHELL_CALL: (&str, &str) = ("c", "42\r\n1");
 
@@ -52,14 +48,8 @@ fn prepare(bench: &Bench) -> Result<(Images<'_>, Reload<'_>)> {
         "drive_id": "root", "path_on_host": image.rootfs, "is_root_device": true, "is_read_only": true,
     });
     let machine = [
-        (
-            "/machine-config",
-            json!({"vcpu_count": image.vcpus, "mem_size_mib": image.memory_mib}),
-        ),
-        (
-            "/boot-source",
-            json!({"kernel_image_path": image.kernel, "boot_args": boot_args}),
-        ),
+        ("/machine-config", json!({"vcpu_count": image.vcpus, "mem_size_mib": image.memory_mib})),
+        ("/boot-source", json!({"kernel_image_path": image.kernel, "boot_args": boot_args})),
         ("/drives/root", drive),
         ("/entropy", json!({})),
     ];
@@ -73,33 +63,20 @@ fn prepare(bench: &Bench) -> Result<(Images<'_>, Reload<'_>)> {
         }
         Ok(())
     })?;
-    Ok((
-        Images::new(bench, &[(LINUX, serde_json::to_value(&image)?)])?,
-        reload,
-    ))
+    Ok((Images::new(bench, &[(LINUX, serde_json::to_value(&image)?)])?, reload))
 }
 
 fn quote(argv: &[impl AsRef<str>]) -> String {
     let word = |word: &str| format!("'{}'", word.replace('\'', r"'\''"));
-    argv.iter()
-        .map(|each| word(each.as_ref()))
-        .collect::<Vec<_>>()
-        .join(" ")
+    argv.iter().map(|each| word(each.as_ref())).collect::<Vec<_>>().join(" ")
 }
 
 /// Returns the pages moved.
 fn call(sandbox: &Sandbox, atomic: bool) -> Result<u64> {
     let reply = sandbox.post("exec", &json!({"argv": CALL, "atomic": atomic}))?;
     let is_right = string(&reply["stdout"])? == "42\n" && reply["exit_code"] == 1;
-    ensure!(
-        is_right && reply["rolled_back"] == atomic,
-        "the call answered {reply}"
-    );
-    if atomic {
-        count(&reply["pages"])
-    } else {
-        Ok(0)
-    }
+    ensure!(is_right && reply["rolled_back"] == atomic, "the call answered {reply}");
+    if atomic { count(&reply["pages"]) } else { Ok(0) }
 }
 
 pub fn atomic(bench: &Bench) -> Result<Measured> {

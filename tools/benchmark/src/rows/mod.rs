@@ -32,29 +32,16 @@ const fn row(
     measure: fn(&Bench) -> Result<Measured>,
     measures: &'static str,
 ) -> Spec {
-    Spec {
-        name,
-        measures,
-        target,
-        unit: "us",
-        guest: Guest::Probe,
-        measure,
-    }
+    Spec { name, measures, target, unit: "us", guest: Guest::Probe, measure }
 }
 
 impl Spec {
     const fn in_bytes(self) -> Self {
-        Self {
-            unit: "bytes",
-            ..self
-        }
+        Self { unit: "bytes", ..self }
     }
 
     const fn on_linux(self) -> Self {
-        Self {
-            guest: Guest::Linux,
-            ..self
-        }
+        Self { guest: Guest::Linux, ..self }
     }
 }
 
@@ -100,15 +87,10 @@ fn alternate(
     mut round: impl FnMut(u64) -> Result<(Sample, f64)>,
 ) -> Result<Measured> {
     let rounds = (0..WARM_UP + count).map(|n| round(n).with_context(|| format!("round {n}")));
-    let rounds = rounds
-        .collect::<Result<Vec<_>>>()?
-        .split_off(WARM_UP as usize);
+    let rounds = rounds.collect::<Result<Vec<_>>>()?.split_off(WARM_UP as usize);
     Ok(Measured { baseline, rounds })
 }
 
 fn sample((value, pages): (f64, u64)) -> Sample {
-    Sample {
-        value,
-        pages: Some(pages),
-    }
+    Sample { value, pages: Some(pages) }
 }

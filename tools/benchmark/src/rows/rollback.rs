@@ -32,11 +32,7 @@ impl<'a> Subject<'a> {
             sandbox.checkpoint()?;
         }
         let state = sandbox.run("state")?;
-        Ok(Self {
-            sandbox,
-            model,
-            state,
-        })
+        Ok(Self { sandbox, model, state })
     }
 
     fn usual(monitor: &'a Monitor) -> Result<Self> {
@@ -125,9 +121,7 @@ pub fn checkpoint(bench: &Bench) -> Result<Measured> {
     break_in().try_for_each(|change| step(change).map(drop))?;
     let measured = alternate(COPY, ROUNDS, |round| step(Change::new(10 * MIB, round)))?;
     // With all of RAM overwritten, what comes back can only be from the snapshots.
-    subject
-        .model
-        .try_out(&subject.sandbox, Change::new(ARENA_PAGES, 2 * OTHER_SEEDS))?;
+    subject.model.try_out(&subject.sandbox, Change::new(ARENA_PAGES, 2 * OTHER_SEEDS))?;
     subject.check_all().map(|()| measured)
 }
 
@@ -138,10 +132,7 @@ pub fn cycle(bench: &Bench) -> Result<Measured> {
     // Nothing ever collects this one's dirty pages, so after one round they take no faults.
     let mut untracked = Subject::usual(&monitor)?;
     let measured = alternate(COPY, 3 * ROUNDS, |round| {
-        let change = Change {
-            places: 0,
-            ..Change::new(10 * MIB, round)
-        };
+        let change = Change { places: 0, ..Change::new(10 * MIB, round) };
         let mut ours = subject.cycle(change)?;
         let (command, answer) = (change.command(), untracked.model.answer(change));
         ours.value -= time(|| untracked.sandbox.expect(&command, &answer))?.0;
@@ -159,10 +150,7 @@ pub fn moving_cycle(bench: &Bench) -> Result<Measured> {
     let measured = alternate(reload.baseline(), ROUNDS / 2, |round| {
         let change = Change::new(10 * MIB, round);
         let ours = subject.cycle(change)?;
-        Ok((
-            ours,
-            reload.time(&change.command(), &subject.model.answer(change))?,
-        ))
+        Ok((ours, reload.time(&change.command(), &subject.model.answer(change))?))
     })?;
     subject.check_all().map(|()| measured)
 }
@@ -174,17 +162,11 @@ pub fn big_ram(bench: &Bench) -> Result<Measured> {
         free_mib > BIG_MIB + 1024,
         "it needs 9 GiB of free memory, and there are {free_mib} MiB"
     );
-    let (big, usual) = (
-        probe::image(bench, BIG_MIB)?,
-        probe::image(bench, MEMORY_MIB)?,
-    );
+    let (big, usual) = (probe::image(bench, BIG_MIB)?, probe::image(bench, MEMORY_MIB)?);
     let images = Images::new(bench, &[("big", big), (PROBE, usual)])?;
     // A monitor each, so that a cost that follows the whole process cannot cancel out.
     let (ours, theirs) = (images.serve()?, images.serve()?);
-    let subjects = [
-        Subject::new(&ours, "big", BIG_MIB, 0)?,
-        Subject::usual(&theirs)?,
-    ];
+    let subjects = [Subject::new(&ours, "big", BIG_MIB, 0)?, Subject::usual(&theirs)?];
     against_itself("itself at 512 MiB", subjects)
 }
 
@@ -192,10 +174,7 @@ pub fn deep(bench: &Bench) -> Result<Measured> {
     let images = probe::images(bench)?;
     let (ours, theirs) = (images.serve()?, images.serve()?);
     let at_depth = |monitor, depth| Subject::new(monitor, PROBE, MEMORY_MIB, depth);
-    against_itself(
-        "itself at depth 1",
-        [at_depth(&ours, 1000)?, at_depth(&theirs, 1)?],
-    )
+    against_itself("itself at depth 1", [at_depth(&ours, 1000)?, at_depth(&theirs, 1)?])
 }
 
 fn against_itself(name: &'static str, [ours, theirs]: [Subject; 2]) -> Result<Measured> {

@@ -1,0 +1,174 @@
+//! A persistent radix tree from page number to stored page.
+//!
+//! A clone shares every node, and a write copies only the path to its page. So a lookup ignores
+//! how many snapshots came before, and a difference never enters a subtree that both sides share.
+
+use std::sync::{Arc, Weak};
+
+use crate::pool::{Entry, Pool};
+use crate::{Error, Page, PageNumber};
+
+/// Scattered writes copy a leaf each, so narrow nodes keep a checkpoint near the cost of its pages.
+const BITS: u32 = 5;
+const FAN_OUT: usize = 1 << BITS;
+
+type Link = Option<Arc<Node>>;
+
+#[derive(Clone)]
+enum Node {
+    Branch([Link; FAN_OUT]),
+    Leaf(Leaf),
+}
+
+/// Holds each of its entries once.
+struct Leaf {
+    pool: Arc<Pool>,
+    entries: [Entry; FAN_OUT],
+}
+
+impl Clone for Leaf {
+    fn clone(&self) -> Self {
+        self.pool.hold(&self.entries);
+        Self { pool: self.pool.clone(), entries: self.entries }
+    }
+}
+
+impl Drop for Leaf {
+    fn drop(&mut self) {
+        self.pool.release(&self.entries);
+    }
+}
+
+/// The pages of a memory or disk that are not its base's.
+#[derive(Clone)]
+pub(crate) struct Index {
+    pool: Arc<Pool>,
+    root: Link,
+    /// The levels of branches above the leaves.
+    height: u32,
+    len: usize,
+}
+
+/// Remembers an index without keeping its pages.
+pub(crate) struct WeakIndex {
+    root: Weak<Node>,
+}
+
+fn digit(page: PageNumber, level: u32) -> usize {
+    (page.0 >> (level * BITS)) as usize % FAN_OUT
+}
+
+impl Index {
+    /// An empty index for page numbers below `pages`.
+    pub(crate) fn new(pool: Arc<Pool>, pages: u32) -> Self {
+        let height = pages.saturating_sub(1).checked_ilog2().unwrap_or(0) / BITS;
+        Self { pool, root: None, height, len: 0 }
+    }
+
+    /// How many pages are not the base's.
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The page, unless it is the base's.
+    pub(crate) fn get(&self, page: PageNumber) -> Option<&Page> {
+        // SAFETY: a leaf of ours holds the entry, and cannot change while `self` is borrowed.
+        unsafe { self.pool.page(self.entry(page)) }
+    }
+
+    fn entry(&self, page: PageNumber) -> Entry {
+        let (mut link, mut level) = (&self.root, self.height);
+        loop {
+            match link.as_deref() {
+                None => return Entry::BASE,
+                Some(Node::Leaf(leaf)) => return leaf.entries[digit(page, 0)],
+                Some(Node::Branch(children)) => link = &children[digit(page, level)],
+            }
+            level -= 1;
+        }
+    }
+
+    /// Replaces the page with a copy of `contents`.
+    pub(crate) fn set(&mut self, page: PageNumber, contents: &Page) -> Result<(), Error> {
+        let entry = self.pool.store(contents)?;
+        if entry == Entry::ZERO && self.entry(page) == Entry::ZERO {
+            return Ok(());
+        }
+        let (mut link, mut level) = (&mut self.root, self.height);
+        let leaf = loop {
+            let node = link.get_or_insert_with(|| {
+                Arc::new(match level {
+                    0 => Node::Leaf(Leaf {
+                        pool: self.pool.clone(),
+                        entries: [Entry::BASE; FAN_OUT],
+                    }),
+                    _ => Node::Branch(Default::default()),
+                })
+            });
+            match Arc::make_mut(node) {
+                Node::Leaf(leaf) => break leaf,
+                Node::Branch(children) => link = &mut children[digit(page, level)],
+            }
+            level -= 1;
+        };
+        match std::mem::replace(&mut leaf.entries[digit(page, 0)], entry) {
+            Entry::BASE => self.len += 1,
+            old => self.pool.release(&[old]),
+        }
+        Ok(())
+    }
+
+    /// The pages that are not the base's, ascending.
+    pub(crate) fn pages(&self) -> Vec<PageNumber> {
+        self.diff_root(None)
+    }
+
+    /// The pages that are not the same stored page in both, ascending.
+    pub(crate) fn diff(&self, other: &Self) -> Vec<PageNumber> {
+        self.diff_root(other.root.as_deref())
+    }
+
+    /// As [`Self::diff`], if anything still keeps `other`.
+    pub(crate) fn diff_weak(&self, other: &WeakIndex) -> Option<Vec<PageNumber>> {
+        other.root.upgrade().map(|root| self.diff_root(Some(&root)))
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakIndex {
+        WeakIndex { root: self.root.as_ref().map_or_else(Weak::new, Arc::downgrade) }
+    }
+
+    fn diff_root(&self, other: Option<&Node>) -> Vec<PageNumber> {
+        let mut pages = Vec::new();
+        diff(self.root.as_deref(), other, 0, &mut pages);
+        pages
+    }
+}
+
+/// `prefix` is the digits of the path so far.
+fn diff(a: Option<&Node>, b: Option<&Node>, prefix: u32, pages: &mut Vec<PageNumber>) {
+    fn child(node: Option<&Node>, digit: usize) -> Option<&Node> {
+        match node? {
+            Node::Branch(children) => children[digit].as_deref(),
+            Node::Leaf(_) => None,
+        }
+    }
+    fn entry(node: Option<&Node>, digit: usize) -> Entry {
+        match node {
+            Some(Node::Leaf(leaf)) => leaf.entries[digit],
+            _ => Entry::BASE,
+        }
+    }
+
+    if a.map(std::ptr::from_ref) == b.map(std::ptr::from_ref) {
+        return;
+    }
+    let leaves = matches!(a.or(b), Some(Node::Leaf(_)));
+    for digit in 0..FAN_OUT {
+        let path = prefix << BITS | digit as u32;
+        if !leaves {
+            diff(child(a, digit), child(b, digit), path, pages);
+        } else if entry(a, digit) != entry(b, digit) {
+            pages.push(PageNumber(path));
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! Sharing a large snapshot's own pages between the VMs that start from it.
+//!
+//! A new VM maps the base and copies what differs. When that is a lot and happens often, the
+//! changed stretches are written once to a memfd, a *layer*, which each VM maps over the base.
+
+use std::fs::File;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use crate::index::WeakIndex;
+use crate::{Error, Memory, PAGE_SIZE, PageNumber, memfd, union};
+
+/// Fewer pages than this are always copied.
+const SMALL: usize = 1024;
+/// A layer is made of chunks of 2 MiB.
+const CHUNK: u32 = 512;
+/// A chunk with fewer changed pages than this is not worth its size.
+const DENSE: usize = 32;
+/// Runs this close are joined, to save mappings.
+const GAP: u32 = 2 * CHUNK;
+/// Each run costs every VM two mappings, and a process gets 65,530.
+const MAX_RUNS: usize = 64;
+
+/// Stretches of one snapshot's memory, in a file at their own offsets.
+pub struct Layer {
+    file: File,
+    runs: Vec<Range<u32>>,
+    /// The snapshot's changed pages outside the runs.
+    rest: Vec<PageNumber>,
+    /// Weak, so that a running VM does not keep a deleted snapshot's pages.
+    source: WeakIndex,
+    /// The base that it belongs over.
+    base: usize,
+    total: Arc<AtomicU64>,
+}
+
+impl Layer {
+    /// The file to map.
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    /// The ranges of pages to map, ascending.
+    pub fn runs(&self) -> &[Range<u32>] {
+        &self.runs
+    }
+
+    /// Whether the page is mapped from this layer.
+    pub fn covers(&self, page: PageNumber) -> bool {
+        covers(&self.runs, page)
+    }
+}
+
+impl Drop for Layer {
+    fn drop(&mut self) {
+        self.total.fetch_sub(bytes(&self.runs), Ordering::Relaxed);
+    }
+}
+
+/// How to give a new VM some memory: map its base, map the layer over that, copy the pages.
+pub struct Placement {
+    /// The layer, if one helps.
+    pub layer: Option<Arc<Layer>>,
+    /// The pages to copy, ascending.
+    pub copy: Vec<PageNumber>,
+}
+
+/// The layers in use. Each lasts while a VM maps it, and a moment longer.
+#[derive(Default)]
+pub struct Layers {
+    state: Mutex<State>,
+    total: Arc<AtomicU64>,
+}
+
+#[derive(Default)]
+struct State {
+    live: Vec<Weak<Layer>>,
+    /// The newest layer and its source, for forks that come and go one at a time.
+    newest: Option<(Arc<Layer>, Memory)>,
+    /// Pages of large placements copied since a layer was last built.
+    copied: usize,
+    /// Whether there was a large placement since the last trim.
+    busy: bool,
+}
+
+impl Layers {
+    /// Plans the first of `count` placements of `memory`.
+    ///
+    /// A layer is built once copying would have cost as much, so a snapshot that is placed once
+    /// never pays for one, and one that is placed often pays at most twice. It takes at most `room`
+    /// bytes.
+    pub fn place(&self, memory: &Memory, count: usize, room: u64) -> Result<Placement, Error> {
+        if memory.index.len() < SMALL {
+            return Ok(Placement { layer: None, copy: memory.index.pages() });
+        }
+        let mut state = self.state.lock();
+        state.busy = true;
+        let nearest = state
+            .live
+            .iter()
+            .filter_map(|layer| over(layer.upgrade()?, memory))
+            .min_by_key(|placement| placement.copy.len())
+            .filter(|placement| placement.copy.len() < memory.index.len())
+            .unwrap_or_else(|| Placement { layer: None, copy: memory.index.pages() });
+        if nearest.copy.len() < SMALL {
+            return Ok(nearest);
+        }
+
+        let mut rest = memory.index.pages();
+        let runs = dense_runs(&rest);
+        rest.retain(|&page| !covers(&runs, page));
+        let saving = nearest.copy.len().saturating_sub(rest.len());
+        let worth = ((state.copied + saving * count) * PAGE_SIZE) as u64;
+        if saving < SMALL || bytes(&runs) > worth.min(room) {
+            state.copied += saving;
+            return Ok(nearest);
+        }
+
+        let file = memfd("coppice-layer", memory.base().bytes())?;
+        memory.write_ranges(&file, &runs).map_err(Error::Allocate)?;
+        self.total.fetch_add(bytes(&runs), Ordering::Relaxed);
+        let layer = Arc::new(Layer {
+            file,
+            runs,
+            rest: rest.clone(),
+            source: memory.index.downgrade(),
+            base: base_id(memory),
+            total: self.total.clone(),
+        });
+        state.live.push(Arc::downgrade(&layer));
+        state.newest = Some((layer.clone(), memory.clone()));
+        state.copied = 0;
+        Ok(Placement { layer: Some(layer), copy: rest })
+    }
+
+    /// The size of all layers.
+    pub fn bytes(&self) -> u64 {
+        self.total.load(Ordering::Relaxed)
+    }
+
+    /// Lets go of layers that no VM maps, unless there was a large placement since the last call.
+    pub fn trim(&self) {
+        let Some(mut state) = self.state.try_lock() else { return };
+        if !std::mem::take(&mut state.busy) {
+            state.newest = None;
+        }
+        state.live.retain(|layer| layer.strong_count() > 0);
+    }
+}
+
+/// The placement of `memory` over `layer`, if they are related and its source still exists.
+fn over(layer: Arc<Layer>, memory: &Memory) -> Option<Placement> {
+    let differing = (layer.base == base_id(memory)).then(|| memory.index.diff_weak(&layer.source));
+    Some(Placement { copy: union(differing??, &layer.rest), layer: Some(layer) })
+}
+
+/// An address is identity enough: while a layer's source exists, so does its base.
+fn base_id(memory: &Memory) -> usize {
+    std::ptr::from_ref(memory.base()).addr()
+}
+
+/// The longest stretches of chunks that are mostly worth sharing, ascending.
+fn dense_runs(pages: &[PageNumber]) -> Vec<Range<u32>> {
+    let mut runs: Vec<Range<u32>> = Vec::new();
+    let chunks = pages.chunk_by(|a, b| a.0 / CHUNK == b.0 / CHUNK);
+    for chunk in chunks.filter(|chunk| chunk.len() >= DENSE) {
+        let (start, end) = (chunk[0].0, chunk[chunk.len() - 1].0 + 1);
+        match runs.last_mut() {
+            Some(last) if start - last.end <= GAP => last.end = end,
+            _ => runs.push(start..end),
+        }
+    }
+    runs.sort_by_key(|run| std::cmp::Reverse(run.len()));
+    runs.truncate(MAX_RUNS);
+    runs.sort_by_key(|run| run.start);
+    runs
+}
+
+fn covers(runs: &[Range<u32>], page: PageNumber) -> bool {
+    runs.get(runs.partition_point(|run| run.end <= page.0)).is_some_and(|run| run.contains(&page.0))
+}
+
+fn bytes(runs: &[Range<u32>]) -> u64 {
+    runs.iter().map(|run| (run.len() * PAGE_SIZE) as u64).sum()
+}

@@ -1,0 +1,65 @@
+//! Files in memory, and files seen as arrays of pages.
+
+use std::fs::File;
+use std::io;
+use std::ptr::{self, NonNull};
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use crate::{Error, PAGE_SIZE, Page};
+
+/// A sparse file of `bytes` zeros in memory, whose size can never change.
+pub fn memfd(name: &str, bytes: u64) -> Result<File, Error> {
+    let create = || -> io::Result<File> {
+        let fd = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        fs::ftruncate(&fd, bytes)?;
+        fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW)?;
+        Ok(fd.into())
+    };
+    create().map_err(Error::Allocate)
+}
+
+/// The first pages of a file, mapped for as long as this lives.
+pub(crate) struct Mapping {
+    pages: NonNull<[Page]>,
+}
+
+// SAFETY: a mapping belongs to no thread, and this type only hands out raw pointers into it.
+unsafe impl Send for Mapping {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    pub(crate) fn read_only(file: &File, pages: usize) -> io::Result<Self> {
+        Self::new(file, pages, ProtFlags::READ, MapFlags::PRIVATE)
+    }
+
+    pub(crate) fn writable(file: &File, pages: usize) -> io::Result<Self> {
+        Self::new(file, pages, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED)
+    }
+
+    fn new(file: &File, pages: usize, prot: ProtFlags, flags: MapFlags) -> io::Result<Self> {
+        // SAFETY: the kernel picks the address, so nothing that exists is replaced.
+        let start = unsafe { mm::mmap(ptr::null_mut(), pages * PAGE_SIZE, prot, flags, file, 0) }?;
+        let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::AddrNotAvailable)?;
+        Ok(Self { pages: NonNull::slice_from_raw_parts(start, pages) })
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.pages.len()
+    }
+
+    /// A pointer to a page of the mapping.
+    pub(crate) fn page(&self, index: u32) -> *mut Page {
+        assert!((index as usize) < self.len(), "page {index} is outside its mapping");
+        self.pages.as_ptr().cast::<Page>().wrapping_add(index as usize)
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range is ours, and every reference into it borrows from our owner.
+        let _ = unsafe { mm::munmap(self.pages.as_ptr().cast(), self.len() * PAGE_SIZE) };
+    }
+}

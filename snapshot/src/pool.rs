@@ -1,0 +1,178 @@
+//! Stored pages: counted slots in one sparse memfd.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustix::fs::{FallocateFlags, fallocate};
+
+use crate::mapping::{Mapping, memfd};
+use crate::{Error, PAGE_SIZE, Page, ZERO_PAGE};
+
+/// How many freed pages a busy pool keeps: reusing one costs a third of getting it from the kernel.
+const WARM_PAGES: usize = 16 << 10;
+
+/// What an index says of a page. An id, never a pointer, so that a page's home can change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Entry(u32);
+
+impl Entry {
+    /// The page is as the base file has it.
+    pub(crate) const BASE: Self = Self(0);
+    /// The page is all zeros, and takes no room.
+    pub(crate) const ZERO: Self = Self(1);
+    const FIRST_SLOT: u32 = 2;
+
+    fn slot(self) -> Option<u32> {
+        self.0.checked_sub(Self::FIRST_SLOT)
+    }
+}
+
+/// Where pages that differ from their base live. A page never changes once it is stored.
+pub struct Pool {
+    name: &'static str,
+    file: File,
+    mapping: Mapping,
+    slots: Mutex<Slots>,
+}
+
+#[derive(Default)]
+struct Slots {
+    /// How many index leaves hold each slot that has ever been used.
+    holders: Vec<u32>,
+    /// Free slots that still have memory behind them.
+    warm: Vec<u32>,
+    /// Free slots that are holes.
+    cold: Vec<u32>,
+    used: usize,
+    /// Whether a slot was taken since the last trim.
+    busy: bool,
+}
+
+impl Pool {
+    /// An empty pool that can grow to `bytes`. Errors call it the "`name` budget".
+    pub fn new(name: &'static str, bytes: u64) -> Result<Arc<Self>, Error> {
+        let most = u64::from(u32::MAX - Entry::FIRST_SLOT);
+        let pages = (bytes / PAGE_SIZE as u64).clamp(1, most);
+        let file = memfd(&format!("coppice-{name}-pool"), pages * PAGE_SIZE as u64)?;
+        let mapping = Mapping::writable(&file, pages as usize).map_err(Error::Allocate)?;
+        Ok(Arc::new(Self { name, file, mapping, slots: Mutex::default() }))
+    }
+
+    /// The size of the pages that something still needs.
+    pub fn bytes(&self) -> u64 {
+        (self.slots.lock().used * PAGE_SIZE) as u64
+    }
+
+    /// Returns freed pages to the kernel: all of them, unless pages were stored since the last
+    /// call. Meant to be called about once a second, off any hot path.
+    pub fn trim(&self) {
+        let mut freed = {
+            let mut slots = self.slots.lock();
+            let keep = if std::mem::take(&mut slots.busy) { WARM_PAGES } else { 0 };
+            let excess = slots.warm.len().saturating_sub(keep);
+            slots.warm.drain(..excess).collect::<Vec<_>>()
+        };
+        freed.sort_unstable();
+        for run in freed.chunk_by(|a, b| a + 1 == *b) {
+            let [offset, len] = [run[0] as usize, run.len()].map(|n| (n * PAGE_SIZE) as u64);
+            // If this fails the slots merely keep their memory until they are used again.
+            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let _ = fallocate(&self.file, punch, offset, len);
+            self.slots.lock().cold.extend(run.iter().rev());
+        }
+    }
+
+    /// Keeps a copy of `page`. The caller holds the entry once.
+    pub(crate) fn store(&self, page: &Page) -> Result<Entry, Error> {
+        if *page == ZERO_PAGE {
+            return Ok(Entry::ZERO);
+        }
+        let slot = self.allocate()?;
+        // SAFETY: the slot is inside the mapping, and was free, so nothing refers to it.
+        unsafe { self.mapping.page(slot).copy_from_nonoverlapping(page, 1) };
+        Ok(Entry(slot + Entry::FIRST_SLOT))
+    }
+
+    fn allocate(&self) -> Result<u32, Error> {
+        let mut slots = self.slots.lock();
+        let slot = match slots.warm.pop().or_else(|| slots.cold.pop()) {
+            Some(slot) => slot,
+            None if slots.holders.len() < self.mapping.len() => {
+                slots.holders.push(0);
+                slots.holders.len() as u32 - 1
+            }
+            None => {
+                let bytes = (self.mapping.len() * PAGE_SIZE) as u64;
+                return Err(Error::Full { pool: self.name, bytes });
+            }
+        };
+        slots.holders[slot as usize] = 1;
+        slots.used += 1;
+        slots.busy = true;
+        Ok(slot)
+    }
+
+    /// The page that `entry` stands for, unless that is the base's.
+    ///
+    /// # Safety
+    /// The entry must be of this pool, and stay held for as long as the reference lives.
+    pub(crate) unsafe fn page(&self, entry: Entry) -> Option<&Page> {
+        match entry.slot() {
+            // SAFETY: a held slot is inside the mapping, and is neither written nor punched.
+            Some(slot) => Some(unsafe { &*self.mapping.page(slot) }),
+            None => (entry == Entry::ZERO).then_some(&ZERO_PAGE),
+        }
+    }
+
+    /// Holds each entry once more.
+    pub(crate) fn hold(&self, entries: &[Entry]) {
+        let mut slots = self.slots.lock();
+        for slot in entries.iter().filter_map(|entry| entry.slot()) {
+            slots.holders[slot as usize] += 1;
+        }
+    }
+
+    /// Lets go of each entry once.
+    pub(crate) fn release(&self, entries: &[Entry]) {
+        let mut slots = self.slots.lock();
+        for slot in entries.iter().filter_map(|entry| entry.slot()) {
+            slots.holders[slot as usize] -= 1;
+            if slots.holders[slot as usize] == 0 {
+                slots.used -= 1;
+                slots.warm.push(slot);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    #[test]
+    fn freed_pages_go_back_to_the_kernel_once_the_pool_is_quiet() {
+        let pool = Pool::new("test", 1 << 20).unwrap();
+        let resident = || pool.file.metadata().unwrap().blocks() * 512 / PAGE_SIZE as u64;
+        let entries: Vec<_> = (1..=100).map(|n| pool.store(&[n; PAGE_SIZE]).unwrap()).collect();
+        pool.release(&entries[10..]);
+        pool.trim();
+        assert_eq!(resident(), 100);
+        pool.trim();
+        assert_eq!(resident(), 10);
+        // SAFETY: the first ten entries are still held.
+        assert_eq!(unsafe { pool.page(entries[9]) }, Some(&[10; PAGE_SIZE]));
+    }
+
+    #[test]
+    fn a_full_pool_refuses_pages_but_still_takes_zeros() {
+        let pool = Pool::new("test", PAGE_SIZE as u64).unwrap();
+        let only = pool.store(&[1; PAGE_SIZE]).unwrap();
+        assert!(matches!(pool.store(&[2; PAGE_SIZE]), Err(Error::Full { pool: "test", .. })));
+        assert_eq!(pool.store(&ZERO_PAGE).unwrap(), Entry::ZERO);
+        pool.release(&[only]);
+        assert!(pool.store(&[2; PAGE_SIZE]).is_ok());
+    }
+}

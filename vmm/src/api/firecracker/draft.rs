@@ -1,0 +1,223 @@
+//! The machine that Firecracker's routes put together, piece by piece, before it starts.
+
+use std::path::PathBuf;
+
+use coppice_vmm::{BootSource, DriveConfig, ErrorKind, MachineConfig, SandboxInfo};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+
+use super::only;
+use crate::api::{Result, bad};
+
+/// For a client that gives none: reboot on a panic, and probe for nothing that is not there.
+const BOOT_ARGS: &str =
+    "reboot=k panic=1 pci=off nomodule 8250.nr_uarts=0 i8042.noaux i8042.nomux i8042.dumbkbd";
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Machine {
+    vcpu_count: Option<u32>,
+    mem_size_mib: Option<u64>,
+    smt: Option<bool>,
+    track_dirty_pages: Option<bool>,
+    cpu_template: Option<String>,
+    huge_pages: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Boot {
+    kernel_image_path: PathBuf,
+    initrd_path: Option<PathBuf>,
+    boot_args: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Drive {
+    drive_id: String,
+    path_on_host: Option<PathBuf>,
+    is_root_device: Option<bool>,
+    is_read_only: Option<bool>,
+    copy_on_write: Option<bool>,
+    partuuid: Option<String>,
+    cache_type: Option<String>,
+    io_engine: Option<String>,
+    rate_limiter: Option<IgnoredAny>,
+    socket: Option<IgnoredAny>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Vsock {
+    guest_cid: u32,
+    uds_path: PathBuf,
+    /// Firecracker ignores it too.
+    #[serde(rename = "vsock_id")]
+    _vsock_id: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Entropy {
+    rate_limiter: Option<IgnoredAny>,
+}
+
+#[derive(Clone)]
+struct Root {
+    drive_id: String,
+    partuuid: Option<String>,
+}
+
+/// A change that is refused leaves it as it was.
+#[derive(Default)]
+pub struct Draft {
+    machine: MachineConfig,
+    /// Only reported back: dirty pages are always tracked.
+    track_dirty_pages: bool,
+    source: Option<BootSource>,
+    root: Option<Root>,
+    vsock_path: Option<PathBuf>,
+    touched: bool,
+}
+
+impl Draft {
+    pub fn describe_machine(&self, started: Option<SandboxInfo>) -> Value {
+        let drafted = (self.machine.vcpus, self.machine.memory_mib);
+        let (vcpus, memory_mib) = started.map_or(drafted, |info| (info.vcpus, info.memory_mib));
+        json!({
+            "vcpu_count": vcpus,
+            "mem_size_mib": memory_mib,
+            "smt": false,
+            "track_dirty_pages": self.track_dirty_pages,
+            "huge_pages": "None",
+        })
+    }
+
+    pub fn put_machine(&mut self, machine: Machine) -> Result<()> {
+        required("vcpu_count", machine.vcpu_count)?;
+        required("mem_size_mib", machine.mem_size_mib)?;
+        self.patch_machine(Machine {
+            track_dirty_pages: machine.track_dirty_pages.or(Some(false)),
+            ..machine
+        })
+    }
+
+    pub fn patch_machine(&mut self, patch: Machine) -> Result<()> {
+        unsupported("smt", patch.smt == Some(true))?;
+        only("cpu_template", patch.cpu_template.as_ref(), &["None"])?;
+        only("huge_pages", patch.huge_pages.as_ref(), &["None"])?;
+        self.change(|machine| {
+            machine.vcpus = patch.vcpu_count.unwrap_or(machine.vcpus);
+            machine.memory_mib = patch.mem_size_mib.unwrap_or(machine.memory_mib);
+        })?;
+        self.track_dirty_pages = patch.track_dirty_pages.unwrap_or(self.track_dirty_pages);
+        Ok(())
+    }
+
+    pub fn put_boot_source(&mut self, boot: Boot) -> Result<()> {
+        let mut source = BootSource::default();
+        source.kernel = boot.kernel_image_path;
+        source.initrd = boot.initrd_path;
+        source.command_line = boot.boot_args.unwrap_or_else(|| BOOT_ARGS.into());
+        source.check()?;
+        (self.source, self.touched) = (Some(source), true);
+        Ok(())
+    }
+
+    pub fn put_drive(&mut self, id: &str, drive: Drive) -> Result<()> {
+        if id != drive.drive_id {
+            return Err(bad(format_args!(
+                "the drive_id {:?} is not the path's {id:?}",
+                drive.drive_id
+            )));
+        }
+        unsupported("rate_limiter", drive.rate_limiter.is_some())?;
+        unsupported("socket", drive.socket.is_some())?;
+        only("io_engine", drive.io_engine.as_ref(), &["Sync"])?;
+        only("cache_type", drive.cache_type.as_ref(), &["Unsafe", "Writeback"])?;
+        let is_uuid = |text: &String| text.chars().all(|c| c.is_ascii_hexdigit() || c == '-');
+        if let Some(text) = drive.partuuid.as_ref().filter(|text| !is_uuid(text)) {
+            return Err(bad(format_args!("the partuuid {text:?} is not a UUID")));
+        }
+        let is_root = drive.is_root_device == Some(true);
+        let other_root = self.root.clone().filter(|root| root.drive_id != id);
+        if let Some(root) = other_root.as_ref().filter(|_| is_root) {
+            return Err(bad(format_args!(
+                "the drive {:?} is the root device already",
+                root.drive_id
+            )));
+        }
+
+        let mut config = DriveConfig::default();
+        config.id = drive.drive_id;
+        config.path = required("path_on_host", drive.path_on_host)?;
+        config.read_only = drive.is_read_only == Some(true);
+        config.copy_on_write = drive.copy_on_write == Some(true);
+        config.flush = drive.cache_type.as_deref() == Some("Writeback");
+        self.change(|machine| match machine.drives.iter_mut().find(|old| old.id == id) {
+            Some(old) => *old = config,
+            None => machine.drives.push(config),
+        })?;
+        self.root =
+            is_root.then(|| Root { drive_id: id.into(), partuuid: drive.partuuid }).or(other_root);
+        Ok(())
+    }
+
+    pub fn put_vsock(&mut self, vsock: Vsock) -> Result<()> {
+        self.change(|machine| machine.vsock_cid = Some(vsock.guest_cid))?;
+        self.vsock_path = Some(vsock.uds_path);
+        Ok(())
+    }
+
+    pub fn put_entropy(&mut self, entropy: Entropy) -> Result<()> {
+        unsupported("rate_limiter", entropy.rate_limiter.is_some())?;
+        self.change(|machine| machine.rng = true)
+    }
+
+    /// Fails if a snapshot, which brings its own machine, would override something.
+    pub fn check_untouched(&self) -> Result<()> {
+        if self.touched {
+            return Err(ErrorKind::WrongState.because(
+                "a snapshot cannot be loaded once a machine to boot has been configured",
+            ));
+        }
+        Ok(())
+    }
+
+    /// What to boot, with the root drive first and named on the command line.
+    pub fn finish(&self) -> Result<(MachineConfig, BootSource, Option<PathBuf>)> {
+        let source = self.source.clone();
+        let mut source = source.ok_or_else(|| {
+            ErrorKind::WrongState.because("there is no kernel to start: PUT /boot-source first")
+        })?;
+        let mut machine = self.machine.clone();
+        if let Some(Root { drive_id, partuuid }) = &self.root {
+            machine.drives.sort_by_key(|drive| drive.id != *drive_id);
+            let device =
+                partuuid.as_ref().map_or("/dev/vda".into(), |uuid| format!("PARTUUID={uuid}"));
+            let mode = if machine.drives[0].read_only { "ro" } else { "rw" };
+            // What follows " -- " is for init.
+            let end = source.command_line.find(" -- ").unwrap_or(source.command_line.len());
+            source.command_line.insert_str(end, &format!(" root={device} {mode}"));
+        }
+        Ok((machine, source, self.vsock_path.clone()))
+    }
+
+    fn change(&mut self, change: impl FnOnce(&mut MachineConfig)) -> Result<()> {
+        let mut machine = self.machine.clone();
+        change(&mut machine);
+        machine.check()?;
+        (self.machine, self.touched) = (machine, true);
+        Ok(())
+    }
+}
+
+fn required<T>(field: &str, value: Option<T>) -> Result<T> {
+    value.ok_or_else(|| bad(format_args!("the field {field} is missing")))
+}
+
+fn unsupported(field: &str, given: bool) -> Result<()> {
+    if given { Err(bad(format_args!("{field} is not supported"))) } else { Ok(()) }
+}

@@ -1,0 +1,259 @@
+//! As much of HTTP/1.1 as the control socket needs.
+
+use std::io::{self, Read, Write};
+
+use percent_encoding::percent_decode_str;
+
+const MAX_HEAD: usize = 16 << 10;
+const MAX_HEADERS: usize = 64;
+const MAX_BODY: usize = 32 << 20;
+pub const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
+
+#[derive(Debug, PartialEq)]
+pub struct Request {
+    pub method: String,
+    /// The path's segments, decoded.
+    pub path: Vec<String>,
+    pub body: Vec<u8>,
+    pub keep_alive: bool,
+}
+
+/// Why there is no next request.
+#[derive(Debug)]
+pub enum End {
+    Closed,
+    /// The stream cannot be followed past this, so the reply is the last.
+    Refused(String),
+}
+
+/// Takes requests off a stream, however they are cut up or run together.
+#[derive(Default)]
+pub struct Reader {
+    buffer: Vec<u8>,
+}
+
+impl Reader {
+    pub fn next(&mut self, stream: &mut (impl Read + Write)) -> Result<Request, End> {
+        let head = loop {
+            match parse_head(&self.buffer).map_err(End::Refused)? {
+                Some(head) if head.len <= MAX_HEAD => break head,
+                None if self.buffer.len() <= MAX_HEAD => self.fill(stream)?,
+                _ => {
+                    return Err(End::Refused(
+                        "the request's head is over the limit of 16 KiB".into(),
+                    ));
+                }
+            }
+        };
+        let end = head.len + head.body_len;
+        if head.expects_continue && self.buffer.len() < end {
+            stream.write_all(CONTINUE).map_err(|_| End::Closed)?;
+        }
+        while self.buffer.len() < end {
+            self.fill(stream)?;
+        }
+        let rest = self.buffer.split_off(end);
+        let mut body = std::mem::replace(&mut self.buffer, rest);
+        body.drain(..head.len);
+        Ok(Request { body, ..head.request })
+    }
+
+    /// The buffer grows with what arrives, never with what is promised.
+    fn fill(&mut self, stream: &mut impl Read) -> Result<(), End> {
+        let len = self.buffer.len();
+        self.buffer.resize(len + len.clamp(1 << 10, 256 << 10), 0);
+        let read = stream.read(&mut self.buffer[len..]);
+        self.buffer.truncate(len + read.as_ref().map_or(0, |&count| count));
+        match read.map_err(|error| error.kind()) {
+            Ok(1..) | Err(io::ErrorKind::Interrupted) => Ok(()),
+            // The stream's timeout applies only inside a request.
+            Err(io::ErrorKind::WouldBlock) if len == 0 => Ok(()),
+            _ if self.buffer.trim_ascii().is_empty() => Err(End::Closed),
+            _ => Err(End::Refused("the request is incomplete".into())),
+        }
+    }
+}
+
+struct Head {
+    request: Request,
+    len: usize,
+    body_len: usize,
+    expects_continue: bool,
+}
+
+fn parse_head(bytes: &[u8]) -> Result<Option<Head>, String> {
+    let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
+    let mut parsed = httparse::Request::new(&mut headers);
+    let status = parsed.parse(bytes).map_err(|error| format!("malformed HTTP: {error}"))?;
+    let httparse::Status::Complete(len) = status else { return Ok(None) };
+
+    let (mut body_len, mut expects_continue, mut keep_alive) =
+        (None, false, parsed.version == Some(1));
+    for header in parsed.headers.iter() {
+        let value = String::from_utf8_lossy(header.value).trim().to_ascii_lowercase();
+        match header.name.to_ascii_lowercase().as_str() {
+            "content-length" => {
+                let length = content_length(&value)?;
+                if body_len.replace(length).is_some_and(|other| other != length) {
+                    return Err("malformed HTTP: two Content-Length headers disagree".into());
+                }
+            }
+            "transfer-encoding" if value != "identity" => {
+                return Err("Transfer-Encoding is not supported: send a Content-Length".into());
+            }
+            "expect" => expects_continue = value == "100-continue",
+            "connection" if value.contains("close") => keep_alive = false,
+            _ => {}
+        }
+    }
+    let method = parsed.method.unwrap_or_default().into();
+    let request = Request {
+        method,
+        path: segments(parsed.path.unwrap_or_default()),
+        body: Vec::new(),
+        keep_alive,
+    };
+    Ok(Some(Head { request, len, body_len: body_len.unwrap_or(0), expects_continue }))
+}
+
+fn content_length(value: &str) -> Result<usize, String> {
+    if value.is_empty() || !value.bytes().all(|byte| byte.is_ascii_digit()) {
+        return Err(format!("malformed HTTP: the Content-Length {value:?} is not a number"));
+    }
+    let length = value.parse().ok().filter(|&length| length <= MAX_BODY);
+    length.ok_or_else(|| format!("a body of {value} bytes is over the limit of 32 MiB"))
+}
+
+fn segments(target: &str) -> Vec<String> {
+    // Some clients send a whole URL.
+    let path = target
+        .strip_prefix("http://")
+        .map_or(target, |url| url.split_once('/').unwrap_or_default().1);
+    let path = path.split('?').next().unwrap_or_default();
+    let segments = path.split('/').filter(|segment| !segment.is_empty());
+    segments.map(|segment| percent_decode_str(segment).decode_utf8_lossy().into()).collect()
+}
+
+pub struct Response {
+    status: u16,
+    content_type: &'static str,
+    body: Vec<u8>,
+    /// The process ends once this is sent.
+    pub last: bool,
+}
+
+impl Response {
+    pub fn empty() -> Self {
+        Self { status: 204, content_type: "", body: Vec::new(), last: false }
+    }
+
+    pub fn farewell() -> Self {
+        Self { last: true, ..Self::empty() }
+    }
+
+    pub fn json(body: Vec<u8>) -> Self {
+        Self { status: 200, content_type: "application/json", body, last: false }
+    }
+
+    pub fn text(body: Vec<u8>) -> Self {
+        Self { content_type: "text/plain; version=0.0.4; charset=utf-8", ..Self::json(body) }
+    }
+
+    pub fn fault(status: u16, code: &str, message: &str) -> Self {
+        let body = serde_json::json!({"fault_message": message, "code": code});
+        Self { status, ..Self::json(body.to_string().into()) }
+    }
+
+    /// The bytes to send, in one piece so that the client wakes once.
+    pub fn encode(&self, keep_alive: bool) -> Vec<u8> {
+        let Self { status, content_type, body, .. } = self;
+        let reason = match status {
+            200 => "OK",
+            204 => "No Content",
+            400 => "Bad Request",
+            404 => "Not Found",
+            409 => "Conflict",
+            429 => "Too Many Requests",
+            502 => "Bad Gateway",
+            _ => "Internal Server Error",
+        };
+        let connection = if keep_alive { "keep-alive" } else { "close" };
+        let mut head = format!(
+            "HTTP/1.1 {status} {reason}\r\nServer: Coppice\r\nConnection: {connection}\r\n"
+        );
+        if *status != 204 {
+            head += &format!("Content-Type: {content_type}\r\nContent-Length: {}\r\n", body.len());
+        }
+        [head.as_bytes(), b"\r\n", body].concat()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    /// Hands out its bytes `step` at a time.
+    struct Trickle<'a> {
+        bytes: &'a [u8],
+        step: usize,
+    }
+
+    impl Read for Trickle<'_> {
+        fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
+            let len = buf.len().min(self.step);
+            self.bytes.read(&mut buf[..len])
+        }
+    }
+
+    impl Write for Trickle<'_> {
+        fn write(&mut self, buf: &[u8]) -> io::Result<usize> {
+            Ok(buf.len())
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    fn read_all(bytes: &[u8], step: usize) -> (Vec<Request>, String) {
+        let (mut stream, mut reader, mut requests) =
+            (Trickle { bytes, step }, Reader::default(), vec![]);
+        loop {
+            match reader.next(&mut stream) {
+                Ok(request) => requests.push(request),
+                Err(end) => return (requests, format!("{end:?}")),
+            }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn pipelined_requests_arrive_whole_however_they_are_cut(
+            sent in prop::collection::vec(("\\PC{1,9}", prop::collection::vec(any::<u8>(), 0..3000)), 1..4),
+            step in 1..2000_usize,
+        ) {
+            let mut bytes = Vec::new();
+            for (segment, body) in &sent {
+                let path = percent_encoding::utf8_percent_encode(segment, percent_encoding::NON_ALPHANUMERIC);
+                bytes.extend(format!("PUT /{path}?q HTTP/1.1\r\ncontent-LENGTH: {}\r\n\r\n", body.len()).bytes());
+                bytes.extend(body);
+            }
+            let expected = sent.into_iter().map(|(segment, body)| {
+                Request { method: "PUT".into(), path: vec![segment], body, keep_alive: true }
+            });
+            prop_assert_eq!(read_all(&bytes, step), (expected.collect(), "Closed".into()));
+        }
+
+        #[test]
+        fn a_damaged_stream_reads_the_same_however_it_is_cut(at in 0..60_usize, byte: u8, step in 1..9_usize) {
+            let mut bytes = b"PUT /a/b HTTP/1.1\r\nContent-Length: 2\r\n\r\n{}GET / HTTP/1.1\r\n\r\n".to_vec();
+            bytes[at] = byte;
+            prop_assert_eq!(read_all(&bytes, step).0, read_all(&bytes, usize::MAX).0);
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! The control socket: it parses requests, calls the library, and nothing more.
+
+mod firecracker;
+mod http;
+mod server;
+mod v1;
+
+use std::sync::mpsc::Sender;
+
+use coppice_vmm::{Error, ErrorKind, Tenant};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::Exit;
+use http::{Request, Response};
+pub use server::serve;
+
+/// The sandbox that Firecracker's routes address.
+pub const DEFAULT: &str = "default";
+
+type Result<T = Response> = std::result::Result<T, Error>;
+
+pub struct Api {
+    tenant: Tenant,
+    instance_id: String,
+    /// What `default` will be, until it is started.
+    draft: parking_lot::Mutex<firecracker::Draft>,
+    exit: Sender<Exit>,
+}
+
+impl Api {
+    pub fn new(tenant: Tenant, instance_id: String, exit: Sender<Exit>) -> Self {
+        Self { tenant, instance_id, draft: Default::default(), exit }
+    }
+
+    fn handle(&self, request: &Request, hung_up: &dyn Fn() -> bool) -> Response {
+        let path: Vec<_> = request.path.iter().map(String::as_str).collect();
+        let (result, ours) = match path.as_slice() {
+            ["v1", rest @ ..] => (self.v1(request, rest, hung_up), true),
+            path => (self.firecracker(request, path), false),
+        };
+        result.unwrap_or_else(|error| {
+            let (status, code) = classify(error.kind());
+            Response::fault(if ours { status } else { 400 }, code, &error.to_string())
+        })
+    }
+}
+
+fn classify(kind: ErrorKind) -> (u16, &'static str) {
+    match kind {
+        ErrorKind::BadRequest => (400, "bad_request"),
+        ErrorKind::NotFound => (404, "not_found"),
+        ErrorKind::Conflict => (409, "conflict"),
+        ErrorKind::WrongState => (409, "wrong_state"),
+        ErrorKind::InterruptedByRollback => (409, "interrupted_by_rollback"),
+        ErrorKind::Cancelled => (409, "cancelled"),
+        ErrorKind::OverBudget => (429, "over_budget"),
+        ErrorKind::GuestFailed => (502, "guest_failed"),
+        _ => (500, "internal"),
+    }
+}
+
+fn body<T: DeserializeOwned>(request: &Request) -> Result<T> {
+    crate::json::parse(&request.body)
+        .map_err(|why| bad(format_args!("the request's body is wrong: {why}")))
+}
+
+fn json(value: &impl Serialize) -> Result {
+    serde_json::to_vec(value).map(Response::json).map_err(|error| ErrorKind::Host.because(error))
+}
+
+fn bad(why: impl ToString) -> Error {
+    ErrorKind::BadRequest.because(why)
+}
+
+fn no_route(request: &Request) -> Error {
+    let path = format!("/{}", request.path.join("/"));
+    ErrorKind::NotFound.because(format_args!("there is no route {} {path:?}", request.method))
+}

@@ -1,0 +1,127 @@
+//! Accepting connections. Each has a thread, so a slow call or client holds up no other.
+
+use std::cell::Cell;
+use std::io::Write;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::Mode;
+use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
+
+use super::Api;
+use super::http::{CONTINUE, End, Reader, Response};
+use crate::Exit;
+
+const MAX_CONNECTIONS: usize = 4096;
+/// How long a client may stall in the middle of a request or a reply.
+const STALL_LIMIT: Duration = Duration::from_secs(60);
+const MAX_PATH: usize = 107;
+
+/// Dropping it removes the socket.
+pub struct Socket(PathBuf);
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.0);
+    }
+}
+
+/// Creates the socket, which only its owner can open, and serves it in the background.
+pub fn serve(path: &Path, api: Api) -> anyhow::Result<Socket> {
+    let listener = listen(path).with_context(|| format!("cannot create the socket {path:?}"))?;
+    let (socket, api) = (Socket(path.into()), Arc::new(api));
+    let accept = move || {
+        loop {
+            match listener.accept() {
+                Ok((stream, _)) => admit(&api, stream),
+                // Most likely out of descriptors. The client waits in the backlog meanwhile.
+                Err(_) => thread::sleep(Duration::from_millis(10)),
+            }
+        }
+    };
+    thread::Builder::new().name("accept".into()).spawn(accept).context("cannot start a thread")?;
+    Ok(socket)
+}
+
+fn listen(path: &Path) -> anyhow::Result<UnixListener> {
+    if path.as_os_str().len() > MAX_PATH {
+        bail!("its path is too long: a socket's has at most {MAX_PATH} bytes");
+    }
+    let socket =
+        net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    // The file takes the socket's mode, so there is no moment at which others could connect.
+    rustix::fs::fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
+    match net::bind(&socket, &SocketAddrUnix::new(path)?) {
+        Err(rustix::io::Errno::ADDRINUSE) => {
+            bail!("the path exists; if no monitor is using it, remove it")
+        }
+        result => result?,
+    }
+    net::listen(&socket, libc::SOMAXCONN)?;
+    Ok(socket.into())
+}
+
+fn admit(api: &Arc<Api>, stream: UnixStream) {
+    let (api, stream) = (api.clone(), Arc::new(stream));
+    // Every connection's thread holds the `Api`.
+    let refusal = if Arc::strong_count(&api) > MAX_CONNECTIONS + 1 {
+        format!("there are already {MAX_CONNECTIONS} connections")
+    } else {
+        let stream = stream.clone();
+        match thread::Builder::new().name("client".into()).spawn(move || converse(&api, &stream)) {
+            Ok(_) => return,
+            Err(error) => format!("cannot start a thread for this connection: {error}"),
+        }
+    };
+    send_now(&stream, &Response::fault(429, "over_budget", &refusal).encode(false));
+}
+
+fn converse(api: &Api, mut stream: &UnixStream) -> std::io::Result<()> {
+    stream.set_read_timeout(Some(STALL_LIMIT))?;
+    stream.set_write_timeout(Some(STALL_LIMIT))?;
+    let mut reader = Reader::default();
+    loop {
+        let request = match reader.next(&mut stream) {
+            Ok(request) => request,
+            Err(End::Closed) => return Ok(()),
+            Err(End::Refused(why)) => {
+                return stream.write_all(&Response::fault(400, "bad_request", &why).encode(false));
+            }
+        };
+        let probed = Cell::new(false);
+        let response = api.handle(&request, &|| hung_up(stream, &probed));
+        let sent = stream.write_all(&response.encode(request.keep_alive));
+        if response.last {
+            let _ = api.exit.send(Exit::Requested);
+        }
+        if sent.is_err() || !request.keep_alive {
+            return sent;
+        }
+    }
+}
+
+/// Whether the client has gone.
+///
+/// One that has only stopped sending may still be listening, or may have gone behind a proxy that
+/// passes on no more than that. An interim reply tells them apart: the proxy fails to deliver it,
+/// and closes.
+fn hung_up(stream: &UnixStream, probed: &Cell<bool>) -> bool {
+    let mut watched = [PollFd::new(stream, PollFlags::RDHUP)];
+    if poll(&mut watched, Some(&Timespec::default())).is_err() {
+        return false;
+    }
+    let events = watched[0].revents();
+    if events == PollFlags::RDHUP && !probed.replace(true) {
+        send_now(stream, CONTINUE);
+    }
+    events.intersects(PollFlags::HUP | PollFlags::ERR)
+}
+
+fn send_now(stream: &UnixStream, bytes: &[u8]) {
+    let _ = net::send(stream, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+}

@@ -1,0 +1,235 @@
+//! Our own routes, which `docs/openapi.yaml` describes. A null is the same as an absent field.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use coppice_vmm::{AutoSuspend, Call, Image, Options, Sandbox, Tags};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{Api, Request, Response, Result, bad, body, json, no_route};
+
+type Strings = Option<BTreeMap<String, String>>;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Create {
+    image: Option<String>,
+    snapshot: Option<String>,
+    vcpus: Option<u32>,
+    memory_mib: Option<u64>,
+    vsock_path: Option<PathBuf>,
+    name: Option<String>,
+    labels: Strings,
+    ttl_ms: Option<u64>,
+    suspended: Option<bool>,
+    suspend_when_busy: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Fork {
+    count: Option<usize>,
+    vsock_paths: Option<Vec<Option<PathBuf>>>,
+    name: Option<String>,
+    labels: Strings,
+    ttl_ms: Option<u64>,
+    suspended: Option<bool>,
+    suspend_when_busy: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Exec {
+    argv: Option<Vec<String>>,
+    command: Option<String>,
+    stdin: Option<String>,
+    env: Option<BTreeMap<String, Option<String>>>,
+    cwd: Option<String>,
+    user: Option<String>,
+    timeout_ms: Option<u64>,
+    atomic: Option<bool>,
+    encoding: Option<Encoding>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Encoding {
+    #[default]
+    Utf8,
+    Base64,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Checkpoint {
+    name: Option<String>,
+    labels: Strings,
+    ttl_ms: Option<u64>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Rollback {
+    snapshot: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Nothing {}
+
+impl Api {
+    pub(super) fn v1(
+        &self,
+        request: &Request,
+        path: &[&str],
+        hung_up: &dyn Fn() -> bool,
+    ) -> Result {
+        let tenant = &self.tenant;
+        let nothing = || body::<Nothing>(request);
+        match (request.method.as_str(), path) {
+            ("POST", ["sandboxes"]) => json(&self.create(body(request)?)?.info()?),
+            ("GET", ["sandboxes"]) => {
+                let all: Vec<_> =
+                    tenant.sandboxes().iter().filter_map(|sandbox| sandbox.info().ok()).collect();
+                json(&BTreeMap::from([("sandboxes", all)]))
+            }
+            ("GET", ["sandboxes", id]) => json(&tenant.sandbox(id)?.info()?),
+            ("DELETE", ["sandboxes", id]) => {
+                tenant.sandbox(id)?.delete();
+                Ok(Response::empty())
+            }
+            ("POST", ["sandboxes", id, "exec"]) => {
+                exec(&tenant.sandbox(id)?, body(request)?, hung_up)
+            }
+            ("POST", ["sandboxes", id, "checkpoint"]) => {
+                let Checkpoint { name, labels, ttl_ms } = body(request)?;
+                json(&tenant.sandbox(id)?.checkpoint(tags(name, labels, ttl_ms))?)
+            }
+            ("POST", ["sandboxes", id, "rollback"]) => {
+                let Rollback { snapshot } = body(request)?;
+                json(&tenant.sandbox(id)?.rollback(snapshot.as_deref())?)
+            }
+            ("POST", ["sandboxes", id, "fork"]) => fork(&tenant.sandbox(id)?, body(request)?),
+            ("POST", ["sandboxes", id, "suspend"]) => {
+                nothing().and(tenant.sandbox(id))?.suspend().map(|()| Response::empty())
+            }
+            ("POST", ["sandboxes", id, "verify"]) => {
+                json(&nothing().and(tenant.sandbox(id))?.verify()?)
+            }
+            ("GET", ["sandboxes", id, "console"]) => {
+                Ok(Response::text(tenant.sandbox(id)?.console()))
+            }
+            ("GET", ["snapshots"]) => json(&BTreeMap::from([("snapshots", tenant.snapshots())])),
+            ("GET", ["snapshots", id]) => json(&tenant.snapshot(id)?),
+            ("DELETE", ["snapshots", id]) => tenant.delete_snapshot(id).map(|()| Response::empty()),
+            ("GET", ["metrics"]) => Ok(Response::text(tenant.metrics().into())),
+            ("POST", ["shutdown"]) => nothing().map(|_| Response::farewell()),
+            _ => Err(no_route(request)),
+        }
+    }
+
+    fn create(&self, create: Create) -> Result<Sandbox> {
+        let Create { image, snapshot, vcpus, memory_mib, .. } = create;
+        let tags = tags(create.name, create.labels, create.ttl_ms);
+        let mut options = options(tags, create.suspended, create.suspend_when_busy);
+        options.vsock_path = create.vsock_path;
+        match snapshot {
+            Some(_) if image.is_some() => Err(bad("give an image or a snapshot, not both")),
+            Some(_) if vcpus.is_some() || memory_mib.is_some() => Err(bad(
+                "a snapshot keeps its machine, so vcpus and memory_mib go only with an image",
+            )),
+            Some(snapshot) => self.tenant.create_from(&snapshot, options),
+            None => {
+                let mut image = Image::named(image.unwrap_or_else(|| "default".into()));
+                (image.vcpus, image.memory_mib) = (vcpus, memory_mib);
+                self.tenant.create(&image, options)
+            }
+        }
+    }
+}
+
+fn exec(sandbox: &Sandbox, exec: Exec, hung_up: &dyn Fn() -> bool) -> Result {
+    let mut call = match (exec.argv, exec.command) {
+        (Some(argv), None) => Call::argv(argv),
+        (None, Some(command)) => Call::shell(command),
+        _ => return Err(bad("give one of argv and command")),
+    };
+    let encoding = exec.encoding.unwrap_or_default();
+    call.stdin = exec.stdin.map(|text| encoding.decode(text)).transpose()?;
+    call.env =
+        exec.env.into_iter().flatten().filter_map(|(name, value)| Some((name, value?))).collect();
+    (call.cwd, call.user) = (exec.cwd, exec.user);
+    call.timeout = exec.timeout_ms.map(Duration::from_millis);
+    call.atomic = exec.atomic.unwrap_or_default();
+
+    let outcome = sandbox.exec_unless(&call, hung_up)?;
+    json(&json!({
+        "exit_code": outcome.exit_code,
+        "stdout": encoding.encode(&outcome.stdout),
+        "stderr": encoding.encode(&outcome.stderr),
+        "truncated": outcome.truncated,
+        "timed_out": outcome.timed_out,
+        "out_of_memory": outcome.out_of_memory,
+        "guest_failure": outcome.guest_failure,
+        "rolled_back": outcome.rolled_back,
+        "pages": outcome.pages,
+    }))
+}
+
+fn fork(sandbox: &Sandbox, fork: Fork) -> Result {
+    let count = fork.count.or(fork.vsock_paths.as_ref().map(Vec::len)).unwrap_or(1);
+    if fork.name.is_some() && count > 1 {
+        return Err(bad("a name goes only with a count of 1"));
+    }
+    if fork.vsock_paths.as_ref().is_some_and(|paths| paths.len() != count) {
+        return Err(bad(format_args!(
+            "vsock_paths needs one path for each of the {count} children"
+        )));
+    }
+    let shared =
+        options(tags(fork.name, fork.labels, fork.ttl_ms), fork.suspended, fork.suspend_when_busy);
+    let mut paths = fork.vsock_paths.into_iter().flatten();
+    let fork = sandbox.fork_with(std::iter::repeat_n(shared, count).map(|mut options| {
+        options.vsock_path = paths.next().flatten();
+        options
+    }))?;
+    let children: Vec<_> = fork.sandboxes.iter().map(Sandbox::id).collect();
+    json(&json!({"snapshot": fork.snapshot, "sandboxes": children}))
+}
+
+fn tags(name: Option<String>, labels: Strings, ttl_ms: Option<u64>) -> Tags {
+    let mut tags = Tags::default();
+    (tags.name, tags.labels) = (name, labels.unwrap_or_default());
+    tags.ttl = ttl_ms.map(Duration::from_millis);
+    tags
+}
+
+fn options(tags: Tags, suspended: Option<bool>, suspend_when_busy: Option<bool>) -> Options {
+    let mut options = Options::default();
+    (options.tags, options.suspended) = (tags, suspended.unwrap_or_default());
+    if suspend_when_busy == Some(true) {
+        options.auto_suspend = AutoSuspend::EvenWhenBusy;
+    }
+    options
+}
+
+impl Encoding {
+    fn decode(self, text: String) -> Result<Vec<u8>> {
+        match self {
+            Self::Utf8 => Ok(text.into()),
+            Self::Base64 => BASE64_STANDARD
+                .decode(text)
+                .map_err(|error| bad(format_args!("stdin is not base64: {error}"))),
+        }
+    }
+
+    fn encode(self, bytes: &[u8]) -> String {
+        match self {
+            Self::Utf8 => String::from_utf8_lossy(bytes).into(),
+            Self::Base64 => BASE64_STANDARD.encode(bytes),
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! What lies behind a block device.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use coppice_snapshot::{Base, Disk, PageNumber, Pool};
+use rustix::fs::{FallocateFlags, fallocate};
+
+use crate::error::Result;
+use crate::machine::DriveConfig;
+
+/// A clone is the drive's part of a snapshot.
+#[derive(Clone)]
+pub enum Drive {
+    /// The user's own file, written in place.
+    Through { file: Arc<File>, bytes: u64 },
+    Overlay {
+        disk: Disk,
+        /// The disk at the last checkpoint or restore: all that differs from it is dirty.
+        sealed: Disk,
+    },
+}
+
+impl Drive {
+    pub fn open(config: &DriveConfig, pool: &Arc<Pool>) -> Result<Self> {
+        if config.writes_through() {
+            let (file, bytes) = Self::open_file(config)?;
+            return Ok(Self::Through { file: Arc::new(file), bytes });
+        }
+        let disk = Disk::new(Base::open(&config.path)?, pool.clone());
+        Ok(Self::Overlay { sealed: disk.clone(), disk })
+    }
+
+    pub fn open_file(config: &DriveConfig) -> Result<(File, u64)> {
+        Base::open_seekable(&config.path, config.writes_through()).map_err(|error| {
+            crate::Error::from(error).context(format_args!("drive {:?}", config.id))
+        })
+    }
+
+    pub fn overlay(&self) -> Option<&Disk> {
+        match self {
+            Self::Through { .. } => None,
+            Self::Overlay { disk, .. } => Some(disk),
+        }
+    }
+
+    pub fn overlay_mut(&mut self) -> Option<&mut Disk> {
+        match self {
+            Self::Through { .. } => None,
+            Self::Overlay { disk, .. } => Some(disk),
+        }
+    }
+
+    /// The drive as it is now, with nothing dirty.
+    pub fn seal(&mut self) -> Self {
+        if let Self::Overlay { disk, sealed } = self {
+            *sealed = disk.clone();
+        }
+        self.clone()
+    }
+
+    /// The blocks that may differ from `other`, the same drive at another moment.
+    pub fn diff(&self, other: &Self) -> Vec<PageNumber> {
+        self.overlay().zip(other.overlay()).map(|(a, b)| a.diff(b)).unwrap_or_default()
+    }
+
+    /// The blocks whose contents differ from `since` without being dirty. A block that both take
+    /// from the same place needs no reading, since bases and stored blocks never change.
+    pub fn untracked(&self, since: &Self) -> Result<Vec<PageNumber>> {
+        let (Self::Overlay { disk, sealed }, Some(since)) = (self, since.overlay()) else {
+            return Ok(Vec::new());
+        };
+        let (dirty, mut untracked) = (disk.diff(sealed), Vec::new());
+        for block in disk.diff(since) {
+            if dirty.binary_search(&block).is_err() && disk.block(block)? != since.block(block)? {
+                untracked.push(block);
+            }
+        }
+        Ok(untracked)
+    }
+}
+
+impl coppice_devices::Disk for Drive {
+    fn size(&self) -> u64 {
+        match self {
+            Self::Through { bytes, .. } => *bytes,
+            Self::Overlay { disk, .. } => disk.base().bytes(),
+        }
+    }
+
+    fn read(&mut self, offset: u64, buf: &mut [u8]) -> io::Result<()> {
+        match self {
+            Self::Through { file, .. } => file.read_exact_at(buf, offset),
+            Self::Overlay { disk, .. } => disk.read(offset, buf).map_err(io::Error::other),
+        }
+    }
+
+    fn write(&mut self, offset: u64, data: &[u8]) -> io::Result<()> {
+        match self {
+            Self::Through { file, .. } => file.write_all_at(data, offset),
+            Self::Overlay { disk, .. } => disk.write(offset, data).map_err(io::Error::other),
+        }
+    }
+
+    fn zero(&mut self, offset: u64, len: u64) -> io::Result<()> {
+        static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
+        match self {
+            Self::Through { file, .. } => {
+                let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+                fallocate(file.as_ref(), punch, offset, len).or_else(|_| {
+                    (0..len).step_by(ZEROS.len()).try_for_each(|done| {
+                        let size = ZEROS.len().min((len - done) as usize);
+                        file.write_all_at(&ZEROS[..size], offset + done)
+                    })
+                })
+            }
+            Self::Overlay { disk, .. } => disk.zero(offset, len as usize).map_err(io::Error::other),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        match self {
+            Self::Through { file, .. } => file.sync_data(),
+            Self::Overlay { .. } => Ok(()),
+        }
+    }
+}

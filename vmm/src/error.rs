@@ -1,0 +1,91 @@
+//! The one error that the library returns. Inner modules have their own, which convert to it.
+
+/// Why a request was not carried out. Unless the message says otherwise, nothing has changed.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// What a caller can do about an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The request, or a file that it names, is wrong.
+    BadRequest,
+    /// There is no such sandbox, snapshot or image.
+    NotFound,
+    /// The name is taken.
+    Conflict,
+    /// The sandbox cannot do that as it is now.
+    WrongState,
+    /// The sandbox was rolled back under the call, whose effects are gone.
+    InterruptedByRollback,
+    /// The caller gave up. An atomic call has been rolled back.
+    Cancelled,
+    /// One of the tenant's [`Limits`](crate::Limits) is reached.
+    OverBudget,
+    /// The guest did not start, or did not keep to the protocol.
+    GuestFailed,
+    /// The host lacks something, or refused it.
+    Host,
+}
+
+impl ErrorKind {
+    /// An error of this kind.
+    pub fn because(self, message: impl ToString) -> Error {
+        Error { kind: self, message: message.to_string() }
+    }
+}
+
+impl Error {
+    /// Its kind.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// Says what was being done.
+    pub(crate) fn context(self, doing: impl std::fmt::Display) -> Self {
+        self.kind.because(format_args!("{doing}: {}", self.message))
+    }
+}
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// For `map_err`: the host refused to do `action`.
+pub(crate) fn host<E: std::fmt::Display>(action: &str) -> impl FnOnce(E) -> Error {
+    move |cause| ErrorKind::Host.because(format_args!("cannot {action}: {cause}"))
+}
+
+impl From<coppice_snapshot::Error> for Error {
+    fn from(error: coppice_snapshot::Error) -> Self {
+        use coppice_snapshot::Error::{Allocate, BaseChanged, File, Full, Invalid};
+        let exhausted =
+            [libc::EMFILE, libc::ENFILE, libc::ENOMEM, libc::ENOSPC, libc::EIO].map(Some);
+        match &error {
+            Full { .. } => ErrorKind::OverBudget,
+            BaseChanged { .. } => ErrorKind::WrongState,
+            File { cause, .. } if exhausted.contains(&cause.raw_os_error()) => ErrorKind::Host,
+            Invalid { .. } | File { .. } => ErrorKind::BadRequest,
+            Allocate(_) => ErrorKind::Host,
+        }
+        .because(error)
+    }
+}
+
+impl From<coppice_devices::Error> for Error {
+    fn from(error: coppice_devices::Error) -> Self {
+        ErrorKind::BadRequest.because(error)
+    }
+}
+
+impl From<crate::kvm::Error> for Error {
+    fn from(error: crate::kvm::Error) -> Self {
+        match error {
+            crate::kvm::Error::Incompatible(_) => ErrorKind::BadRequest,
+            _ => ErrorKind::Host,
+        }
+        .because(error)
+    }
+}

@@ -1,0 +1,80 @@
+//! The state that a VM's vCPUs share: interrupt chips and clocks.
+
+use kvm_bindings::{
+    KVM_CLOCK_HOST_TSC, KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE,
+    kvm_clock_data, kvm_irqchip,
+};
+use kvm_ioctls::{VcpuFd, VmFd};
+use serde::{Deserialize, Serialize};
+
+use super::{Error, Host, exact, failed, ioctl};
+
+const CHIPS: [u32; 3] = [KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_IRQCHIP_IOAPIC];
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Interrupts([Chip; CHIPS.len()]);
+
+#[derive(Serialize, Deserialize)]
+struct Chip(#[serde(with = "exact")] kvm_irqchip);
+
+impl Interrupts {
+    pub(super) fn save(vm: &VmFd) -> Result<Self, Error> {
+        let mut chips = CHIPS.map(|chip_id| Chip(kvm_irqchip { chip_id, ..Default::default() }));
+        for Chip(chip) in &mut chips {
+            vm.get_irqchip(chip).map_err(failed("KVM_GET_IRQCHIP"))?;
+        }
+        Ok(Self(chips))
+    }
+
+    pub(super) fn restore(&self, vm: &VmFd) -> Result<(), Error> {
+        self.0
+            .iter()
+            .try_for_each(|Chip(chip)| vm.set_irqchip(chip))
+            .map_err(failed("KVM_SET_IRQCHIP"))
+    }
+}
+
+/// kvmclock and each vCPU's TSC at one instant. A restored guest goes on from these readings, so
+/// its monotonic time never jumps; init sets the wall clock.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Clocks {
+    kvmclock_ns: u64,
+    tsc: Vec<u64>,
+}
+
+impl Clocks {
+    pub(super) fn save(vm: &VmFd, vcpus: &[&VcpuFd]) -> Result<Self, Error> {
+        let (kvmclock_ns, host_tsc) = now(vm)?;
+        let tsc = vcpus.iter().map(|vcpu| Ok(host_tsc.wrapping_add(ioctl::get_tsc_offset(vcpu)?)));
+        Ok(Self { kvmclock_ns, tsc: tsc.collect::<Result<_, Error>>()? })
+    }
+
+    pub(super) fn restore(&self, host: &Host, vm: &VmFd, vcpus: &[&VcpuFd]) -> Result<(), Error> {
+        if self.tsc.len() != vcpus.len() {
+            return Err(Error::Incompatible("it has clocks for another number of vCPUs".into()));
+        }
+        let clock = kvm_clock_data { clock: self.kvmclock_ns, ..Default::default() };
+        vm.set_clock(&clock).map_err(failed("KVM_SET_CLOCK"))?;
+
+        // Every TSC is set against one reading of both clocks, so that they agree with each other
+        // and with kvmclock however long these calls take.
+        let (kvmclock_ns, host_tsc) = now(vm)?;
+        let passed_ns = kvmclock_ns.saturating_sub(self.kvmclock_ns);
+        let passed = (u128::from(passed_ns) * u128::from(host.cpu.tsc_khz()) / 1_000_000) as u64;
+        for (tsc, vcpu) in self.tsc.iter().zip(vcpus) {
+            ioctl::set_tsc_offset(vcpu, tsc.wrapping_add(passed).wrapping_sub(host_tsc))?;
+        }
+        Ok(())
+    }
+}
+
+/// kvmclock, and the host's TSC at the same moment.
+fn now(vm: &VmFd) -> Result<(u64, u64), Error> {
+    let clock = vm.get_clock().map_err(failed("KVM_GET_CLOCK"))?;
+    let host_tsc = match clock.flags & KVM_CLOCK_HOST_TSC {
+        // SAFETY: every x86-64 CPU has the instruction.
+        0 => unsafe { std::arch::x86_64::_rdtsc() },
+        _ => clock.host_tsc,
+    };
+    Ok((clock.clock, host_tsc))
+}

@@ -1,0 +1,201 @@
+//! The CPU that a guest sees: the host's, less what a snapshot cannot hold.
+
+use std::arch::x86_64::__cpuid;
+
+use kvm_bindings::{
+    CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2,
+};
+use kvm_ioctls::{Kvm, VcpuFd};
+use serde::{Deserialize, Serialize};
+
+use super::{Error, failed};
+
+const EAX: usize = 0;
+const EBX: usize = 1;
+const ECX: usize = 2;
+const EDX: usize = 3;
+const REGISTER_NAMES: [&str; 4] = ["EAX", "EBX", "ECX", "EDX"];
+
+/// Leaves that describe the host's topology, its counters, SGX and nested virtualisation.
+const DROPPED_LEAVES: [u32; 7] = [0xa, 0xb, 0x12, 0x1f, 0x8000_000a, 0x8000_001e, 0x8000_0022];
+
+/// Of KVM's own features: no I/O delay, kvmclock, paravirtual EOI, unhalt and IPIs, and the stable
+/// clock. Asynchronous page faults are left out, since one that is outstanding at a checkpoint
+/// would never be answered, and so is steal time, which would dirty an idle guest.
+const KVM_FEATURES: u32 = 1 << 1 | 1 << 3 | 1 << 6 | 1 << 7 | 1 << 11 | 1 << 24;
+
+/// The registers, by leaf and subleaf, whose bits are features that a guest may have come to use.
+const FEATURES: [(u32, u32, &[usize]); 7] = [
+    (1, 0, &[ECX, EDX]),
+    (7, 0, &[EBX, ECX, EDX]),
+    (7, 1, &[EAX, EDX]),
+    (0xd, 0, &[EAX, EDX]),
+    (0xd, 1, &[EAX, ECX]),
+    (0x4000_0001, 0, &[EAX]),
+    (0x8000_0001, 0, &[ECX, EDX]),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Leaf {
+    leaf: u32,
+    /// `None` where the leaf ignores it.
+    subleaf: Option<u32>,
+    registers: [u32; 4],
+}
+
+/// A CPU, without its place in a machine. A snapshot keeps the one that it was booted on.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CpuModel {
+    cpuid: Vec<Leaf>,
+    tsc_khz: u32,
+}
+
+impl CpuModel {
+    pub(super) fn of_host(kvm: &Kvm, vcpu: &VcpuFd) -> Result<Self, Error> {
+        let supported = kvm
+            .get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)
+            .map_err(failed("KVM_GET_SUPPORTED_CPUID"))?;
+        let kept = supported.as_slice().iter().filter(|e| !DROPPED_LEAVES.contains(&e.function));
+        let cpuid = kept.map(|entry| {
+            let indexed = entry.flags & KVM_CPUID_FLAG_SIGNIFCANT_INDEX != 0;
+            let registers = [entry.eax, entry.ebx, entry.ecx, entry.edx];
+            let leaf =
+                Leaf { leaf: entry.function, subleaf: indexed.then_some(entry.index), registers };
+            // KVM reports the id of whichever host CPU we happen to run on.
+            leaf.masked().placed(0, 1)
+        });
+        let tsc_khz = vcpu.get_tsc_khz().map_err(failed("KVM_GET_TSC_KHZ"))?;
+        Ok(Self { cpuid: cpuid.collect(), tsc_khz })
+    }
+
+    /// Makes `vcpu` core `index` of the `count` in one package.
+    pub(super) fn apply(&self, vcpu: &VcpuFd, index: u8, count: u8) -> Result<(), Error> {
+        let (index, count) = (u32::from(index), u32::from(count));
+        let topology =
+            [[0, 1, 1 << 8, index], [id_bits(count), count, 2 << 8 | 1, index], [0, 0, 2, index]];
+        let topology = (0..).zip(topology).map(|(n, registers)| Leaf {
+            leaf: 0xb,
+            subleaf: Some(n),
+            registers,
+        });
+        let leaves = self.cpuid.iter().map(|leaf| leaf.placed(index, count)).chain(topology);
+        let entries = leaves.map(|Leaf { leaf, subleaf, registers: [eax, ebx, ecx, edx] }| {
+            let flags = subleaf.map_or(0, |_| KVM_CPUID_FLAG_SIGNIFCANT_INDEX);
+            let index = subleaf.unwrap_or(0);
+            kvm_cpuid_entry2 { function: leaf, index, flags, eax, ebx, ecx, edx, padding: [0; 3] }
+        });
+        let cpuid = CpuId::from_entries(&entries.collect::<Vec<_>>())
+            .map_err(|_| Error::Incompatible("it has too many CPUID leaves".into()))?;
+        vcpu.set_cpuid2(&cpuid).map_err(failed("KVM_SET_CPUID2"))
+    }
+
+    /// Fails, naming what is missing, unless a guest booted on this CPU can go on on `host`.
+    pub fn check_runs_on(&self, host: &Self) -> Result<(), Error> {
+        let refuse = |why| Err(Error::Incompatible(why));
+        if self.registers(0, 0)[EBX..] != host.registers(0, 0)[EBX..] {
+            return refuse("it was taken on another vendor's CPU".into());
+        }
+        for (leaf, subleaf, registers) in FEATURES {
+            let (needed, offered) = (self.registers(leaf, subleaf), host.registers(leaf, subleaf));
+            if let Some(&register) = registers.iter().find(|&&r| needed[r] & !offered[r] != 0) {
+                let (name, bits) =
+                    (REGISTER_NAMES[register], needed[register] & !offered[register]);
+                return refuse(format!(
+                    "the CPU lacks CPUID {leaf:#x}.{subleaf} {name} bits {bits:#x}"
+                ));
+            }
+        }
+        // Calibration differs a little from one boot of a host to the next.
+        let (saved, ours) = (self.tsc_khz, host.tsc_khz);
+        if saved.abs_diff(ours) > ours / 100 {
+            return refuse(format!("its TSC ran at {saved} kHz, and this one runs at {ours} kHz"));
+        }
+        Ok(())
+    }
+
+    /// Bytes that differ between CPUs that a guest could tell apart.
+    pub fn fingerprint(&self) -> Vec<u8> {
+        let words =
+            self.cpuid.iter().flat_map(|leaf| [leaf.leaf].into_iter().chain(leaf.registers));
+        words.flat_map(u32::to_le_bytes).collect()
+    }
+
+    pub(super) fn tsc_khz(&self) -> u32 {
+        self.tsc_khz
+    }
+
+    fn registers(&self, leaf: u32, subleaf: u32) -> [u32; 4] {
+        let found = self.cpuid.iter().find(|l| l.leaf == leaf && l.subleaf.unwrap_or(0) == subleaf);
+        found.map_or([0; 4], |leaf| leaf.registers)
+    }
+}
+
+impl Leaf {
+    fn masked(mut self) -> Self {
+        let r = &mut self.registers;
+        match (self.leaf, self.subleaf.unwrap_or(0)) {
+            // No MONITOR, VMX or PDCM; but the TSC deadline timer, and a hypervisor.
+            (1, _) => r[ECX] = r[ECX] & !(1 << 3 | 1 << 5 | 1 << 15) | 1 << 24 | 1 << 31,
+            // No SGX, and no CET, whose shadow stack pointer is in none of the saved state.
+            (7, 0) => {
+                r[EBX] &= !(1 << 2);
+                r[ECX] &= !(1 << 7 | 1 << 30);
+                r[EDX] &= !(1 << 20);
+            }
+            (0x4000_0001, _) => *r = [r[EAX] & KVM_FEATURES, 0, 0, 0],
+            // No SVM, AMD topology leaves or core counters.
+            (0x8000_0001, _) => r[ECX] &= !(1 << 2 | 1 << 22 | 1 << 23),
+            // The brand string, which KVM leaves empty.
+            (0x8000_0002..=0x8000_0004, _) => {
+                let host = __cpuid(self.leaf);
+                *r = [host.eax, host.ebx, host.ecx, host.edx];
+            }
+            _ => {}
+        }
+        self
+    }
+
+    fn placed(mut self, index: u32, count: u32) -> Self {
+        let (r, ids) = (&mut self.registers, count.next_power_of_two());
+        match self.leaf {
+            1 => {
+                r[EBX] = r[EBX] & 0xffff | ids << 16 | index << 24;
+                r[EDX] |= 1 << 28;
+            }
+            // Caches: each core has its own, except for the third level.
+            4 if r[EAX] & 0x1f != 0 => {
+                let sharing = if r[EAX] >> 5 & 7 == 3 { ids - 1 } else { 0 };
+                r[EAX] = r[EAX] & 0x3fff | sharing << 14 | (ids - 1) << 26;
+            }
+            0x8000_0008 => r[ECX] = id_bits(count) << 12 | (count - 1),
+            _ => {}
+        }
+        self
+    }
+}
+
+fn id_bits(count: u32) -> u32 {
+    count.next_power_of_two().ilog2()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn model(leaf_7_ebx: u32, tsc_khz: u32) -> CpuModel {
+        let leaf = Leaf { leaf: 7, subleaf: Some(0), registers: [0, leaf_7_ebx, 0, 0] };
+        CpuModel { cpuid: vec![leaf], tsc_khz }
+    }
+
+    #[test]
+    fn a_snapshot_runs_wherever_its_features_exist() {
+        assert!(model(0b01, 2_600_000).check_runs_on(&model(0b11, 2_600_900)).is_ok());
+    }
+
+    #[test]
+    fn a_missing_feature_or_another_clock_rate_is_named() {
+        let refusal = |host| model(0b11, 2_600_000).check_runs_on(&host).unwrap_err().to_string();
+        assert!(refusal(model(0b01, 2_600_000)).ends_with("lacks CPUID 0x7.0 EBX bits 0x2"));
+        assert!(refusal(model(0b11, 3_000_000)).ends_with("this one runs at 3000000 kHz"));
+    }
+}

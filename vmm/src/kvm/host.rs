@@ -1,0 +1,106 @@
+//! What this host's KVM offers, asked once.
+
+use std::arch::x86_64::__cpuid;
+use std::sync::Arc;
+
+use kvm_bindings::{
+    KVM_CAP_ADJUST_CLOCK, KVM_CAP_IMMEDIATE_EXIT, KVM_CAP_IRQCHIP,
+    KVM_CAP_MANUAL_DIRTY_LOG_PROTECT2, KVM_CAP_PMU_CAPABILITY, KVM_CAP_SMALLER_MAXPHYADDR,
+    KVM_CAP_TSC_DEADLINE_TIMER, KVM_CAP_VCPU_ATTRIBUTES, KVM_CAP_X86_TRIPLE_FAULT_EVENT,
+    KVM_CAP_XSAVE2, KVM_DIRTY_LOG_MANUAL_PROTECT_ENABLE, KVM_PMU_CAP_DISABLE, kvm_enable_cap,
+    kvm_xsave,
+};
+use kvm_ioctls::{Kvm, VcpuFd, VmFd};
+
+use super::{CpuModel, Error, failed, msrs};
+
+/// Three pages below 4 GiB and outside RAM, which Intel's KVM needs for real mode.
+const TSS_ADDRESS: usize = 0xfffb_d000;
+
+const REQUIRED: [(u32, &str); 6] = [
+    (KVM_CAP_IRQCHIP, "KVM_CAP_IRQCHIP"),
+    (KVM_CAP_ADJUST_CLOCK, "KVM_CAP_ADJUST_CLOCK"),
+    (KVM_CAP_TSC_DEADLINE_TIMER, "KVM_CAP_TSC_DEADLINE_TIMER"),
+    (KVM_CAP_IMMEDIATE_EXIT, "KVM_CAP_IMMEDIATE_EXIT"),
+    (KVM_CAP_MANUAL_DIRTY_LOG_PROTECT2, "KVM_CAP_MANUAL_DIRTY_LOG_PROTECT2"),
+    (KVM_CAP_VCPU_ATTRIBUTES, "KVM_CAP_VCPU_ATTRIBUTES"),
+];
+
+/// `/dev/kvm`, and the facts about it that every VM needs.
+pub struct Host {
+    kvm: Kvm,
+    /// The CPU that guests booted here see.
+    pub cpu: Arc<CpuModel>,
+    /// Whether KVM may keep shadow copies of the guest's page tables, for lack of EPT or NPT.
+    pub shadow_paging: bool,
+    pub(super) msrs: Vec<u32>,
+    pub(super) xsave_bytes: usize,
+}
+
+impl Host {
+    pub fn open() -> Result<Self, Error> {
+        let kvm = Kvm::new().map_err(Error::Open)?;
+        if let Some((_, name)) = REQUIRED.iter().find(|(cap, _)| extension(&kvm, *cap) == 0) {
+            return Err(Error::Lacks(name));
+        }
+
+        let vm = create_vm(&kvm)?;
+        vm.create_irq_chip().map_err(failed("KVM_CREATE_IRQCHIP"))?;
+        let vcpu = vm.create_vcpu(0).map_err(failed("KVM_CREATE_VCPU"))?;
+        let cpu = CpuModel::of_host(&kvm, &vcpu)?;
+        cpu.apply(&vcpu, 0, 1)?;
+        let has_pmu = extension(&kvm, KVM_CAP_PMU_CAPABILITY) == 0;
+        let msrs = msrs::probe(&kvm, &vcpu, has_pmu)?;
+        // Closing a VM waits for the kernel's grace periods, which start-up need not.
+        let _ = std::thread::Builder::new().spawn(move || drop((vcpu, vm)));
+
+        // KVM offers a smaller address width whenever it runs without EPT or NPT.
+        let (vmx, svm) = (__cpuid(1).ecx >> 5 & 1, __cpuid(0x8000_0001).ecx >> 2 & 1);
+        let shadow_paging = vmx | svm == 0 || extension(&kvm, KVM_CAP_SMALLER_MAXPHYADDR) != 0;
+        let xsave_bytes = extension(&kvm, KVM_CAP_XSAVE2).max(size_of::<kvm_xsave>());
+        Ok(Self { kvm, cpu: Arc::new(cpu), shadow_paging, msrs, xsave_bytes })
+    }
+
+    /// An empty VM. Its memory should be added next: that is slow once it has interrupt chips.
+    pub fn create_vm(&self) -> Result<VmFd, Error> {
+        create_vm(&self.kvm)
+    }
+
+    /// Gives a VM its interrupt chips and vCPUs.
+    pub fn create_vcpus(vm: &VmFd, cpu: &CpuModel, count: u8) -> Result<Vec<VcpuFd>, Error> {
+        vm.create_irq_chip().map_err(failed("KVM_CREATE_IRQCHIP"))?;
+        let create = |index: u8| {
+            let vcpu = vm.create_vcpu(index.into()).map_err(failed("KVM_CREATE_VCPU"))?;
+            cpu.apply(&vcpu, index, count).map(|()| vcpu)
+        };
+        (0..count).map(create).collect()
+    }
+}
+
+fn extension(kvm: &Kvm, cap: u32) -> usize {
+    kvm.check_extension_raw(cap.into()).try_into().unwrap_or(0)
+}
+
+fn create_vm(kvm: &Kvm) -> Result<VmFd, Error> {
+    let vm = loop {
+        match kvm.create_vm() {
+            // Any signal interrupts it, while it takes the locks of all our mappings.
+            Err(error) if error.errno() == libc::EINTR => {}
+            result => break result.map_err(failed("KVM_CREATE_VM"))?,
+        }
+    };
+    vm.set_tss_address(TSS_ADDRESS).map_err(failed("KVM_SET_TSS_ADDR"))?;
+    let wanted = [
+        // Reading the dirty log leaves it as it is, so that a failed checkpoint loses nothing.
+        (KVM_CAP_MANUAL_DIRTY_LOG_PROTECT2, KVM_DIRTY_LOG_MANUAL_PROTECT_ENABLE),
+        // A pending triple fault is part of the state, so that a rollback cancels it.
+        (KVM_CAP_X86_TRIPLE_FAULT_EVENT, 1),
+        (KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE),
+    ];
+    for (cap, argument) in wanted.into_iter().filter(|(cap, _)| extension(kvm, *cap) != 0) {
+        let request =
+            kvm_enable_cap { cap, args: [argument.into(), 0, 0, 0], ..Default::default() };
+        vm.enable_cap(&request).map_err(failed("KVM_ENABLE_CAP"))?;
+    }
+    Ok(vm)
+}

@@ -1,0 +1,80 @@
+//! The state of one vCPU.
+
+use kvm_bindings::{
+    kvm_debugregs, kvm_lapic_state, kvm_mp_state, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs,
+};
+use kvm_ioctls::VcpuFd;
+use serde::{Deserialize, Serialize};
+
+use super::{Error, Host, exact, failed, ioctl, msrs};
+
+/// A bit of CR3 that any value may have either way.
+const CR3_WRITE_THROUGH: u64 = 1 << 3;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Registers {
+    mp_state: u32,
+    #[serde(with = "exact")]
+    general: kvm_regs,
+    #[serde(with = "exact")]
+    special: kvm_sregs,
+    #[serde(with = "serde_bytes")]
+    xsave: Vec<u8>,
+    #[serde(with = "exact")]
+    xcrs: kvm_xcrs,
+    #[serde(with = "exact")]
+    debug: kvm_debugregs,
+    msrs: Vec<(u32, u64)>,
+    #[serde(with = "exact")]
+    lapic: kvm_lapic_state,
+    #[serde(with = "exact")]
+    events: kvm_vcpu_events,
+}
+
+impl Registers {
+    pub(super) fn save(host: &Host, vcpu: &VcpuFd) -> Result<Self, Error> {
+        Ok(Self {
+            // First, since it acts on a pending INIT or SIPI, which changes all the rest.
+            mp_state: vcpu.get_mp_state().map_err(failed("KVM_GET_MP_STATE"))?.mp_state,
+            general: vcpu.get_regs().map_err(failed("KVM_GET_REGS"))?,
+            special: vcpu.get_sregs().map_err(failed("KVM_GET_SREGS"))?,
+            xsave: ioctl::get_xsave(host, vcpu)?,
+            xcrs: vcpu.get_xcrs().map_err(failed("KVM_GET_XCRS"))?,
+            debug: vcpu.get_debug_regs().map_err(failed("KVM_GET_DEBUGREGS"))?,
+            // The deadline before the APIC: a timer that fires in between is then saved twice
+            // rather than not at all.
+            msrs: msrs::get(vcpu, &host.msrs)?,
+            lapic: vcpu.get_lapic().map_err(failed("KVM_GET_LAPIC"))?,
+            events: vcpu.get_vcpu_events().map_err(failed("KVM_GET_VCPU_EVENTS"))?,
+        })
+    }
+
+    pub(super) fn restore(&self, host: &Host, vcpu: &VcpuFd) -> Result<(), Error> {
+        // No call drops a SIPI of the abandoned timeline, but this one uses it up.
+        vcpu.get_mp_state().map_err(failed("KVM_GET_MP_STATE"))?;
+
+        // Page tables have changed behind KVM's back, and it flushes the TLB only when a control
+        // register changes.
+        let other = kvm_sregs { cr3: self.special.cr3 ^ CR3_WRITE_THROUGH, ..self.special };
+        vcpu.set_sregs(&other).map_err(failed("KVM_SET_SREGS"))?;
+        vcpu.set_sregs(&self.special).map_err(failed("KVM_SET_SREGS"))?;
+        vcpu.set_regs(&self.general).map_err(failed("KVM_SET_REGS"))?;
+        vcpu.set_xcrs(&self.xcrs).map_err(failed("KVM_SET_XCRS"))?;
+        ioctl::set_xsave(host, vcpu, &self.xsave)?;
+        vcpu.set_debug_regs(&self.debug).map_err(failed("KVM_SET_DEBUGREGS"))?;
+
+        // The APIC needs its base from the special registers, and the deadline needs the APIC.
+        vcpu.set_lapic(&self.lapic).map_err(failed("KVM_SET_LAPIC"))?;
+        // Writing a register can have effects, so only those that differ are written. The deadline
+        // always is, since that is what arms the timer.
+        let present = msrs::get(vcpu, &host.msrs)?;
+        let mut stale = self.msrs.clone();
+        stale.retain(|msr| msr.0 == msrs::TSC_DEADLINE || present.binary_search(msr).is_err());
+        msrs::set(vcpu, &stale)?;
+
+        // Last, since setting the registers drops a pending exception and can unhalt the vCPU.
+        vcpu.set_vcpu_events(&self.events).map_err(failed("KVM_SET_VCPU_EVENTS"))?;
+        vcpu.set_mp_state(kvm_mp_state { mp_state: self.mp_state })
+            .map_err(failed("KVM_SET_MP_STATE"))
+    }
+}

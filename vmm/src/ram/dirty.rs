@@ -1,0 +1,88 @@
+//! Which pages have been written: KVM's log of the guest's writes, plus the devices' own.
+
+use coppice_snapshot::{PageNumber, union};
+
+use super::slot::Slots;
+use crate::kvm::{Error, ioctl};
+
+/// A bit for each page of RAM. A slot always starts and ends on a word.
+pub struct Bitmap(Box<[u64]>);
+
+impl Bitmap {
+    pub fn new(pages: u32) -> Self {
+        Self(vec![0; pages.div_ceil(64) as usize].into())
+    }
+
+    /// Returns whether the bit changed.
+    pub fn set(&mut self, page: PageNumber, value: bool) -> bool {
+        let (word, bit) = (&mut self.0[page.0 as usize / 64], 1 << (page.0 % 64));
+        let changed = (*word & bit != 0) != value;
+        if changed {
+            *word ^= bit;
+        }
+        changed
+    }
+
+    /// The pages that are set, ascending.
+    pub fn pages(&self) -> Vec<PageNumber> {
+        const STRIDE: usize = 8;
+        let mut pages = Vec::new();
+        for (n, words) in self.0.chunks(STRIDE).enumerate() {
+            if words.iter().fold(0, |any, word| any | word) == 0 {
+                continue;
+            }
+            for (mut word, index) in words.iter().copied().zip(n * STRIDE..) {
+                while word != 0 {
+                    pages.push(PageNumber(index as u32 * 64 + word.trailing_zeros()));
+                    word &= word - 1;
+                }
+            }
+        }
+        pages
+    }
+}
+
+/// Reading it takes nothing away; only [`DirtyLog::clear`] does.
+pub struct DirtyLog {
+    /// KVM's log as last read.
+    guest: Bitmap,
+    /// The devices' writes, taken from their log so far.
+    devices: Vec<PageNumber>,
+}
+
+impl DirtyLog {
+    pub fn new(pages: u32) -> Self {
+        Self { guest: Bitmap::new(pages), devices: Vec::new() }
+    }
+
+    /// The dirty pages, ascending.
+    pub fn read(&mut self, slots: &Slots) -> Result<Vec<PageNumber>, Error> {
+        let mut written = Vec::new();
+        for slot in slots.iter() {
+            let words = slot.pages.start as usize / 64..slot.pages.end.div_ceil(64) as usize;
+            // SAFETY: these words have a bit for each of the slot's pages.
+            unsafe { ioctl::get_dirty_log(&slots.vm, slot.number, &mut self.guest.0[words]) }?;
+            slot.region.bitmap().drain(|n| written.push(PageNumber(slot.pages.start + n as u32)));
+        }
+        self.devices = union(std::mem::take(&mut self.devices), &written);
+        Ok(union(self.guest.pages(), &self.devices))
+    }
+
+    /// Marks clean what the last read returned, except that `keep` stay writable, and so dirty.
+    pub fn clear(&mut self, slots: &Slots, keep: &[PageNumber]) -> Result<(), Error> {
+        for &page in keep {
+            self.guest.set(page, false);
+        }
+        for slot in slots.iter() {
+            let words = &self.guest.0[slot.pages.start as usize / 64..slot.pages.end as usize / 64];
+            let set = |word: &u64| *word != 0;
+            if let (Some(first), Some(last)) =
+                (words.iter().position(set), words.iter().rposition(set))
+            {
+                ioctl::clear_dirty_log(&slots.vm, slot.number, first, &words[first..=last])?;
+            }
+        }
+        self.devices = Vec::new();
+        Ok(())
+    }
+}

@@ -1,0 +1,217 @@
+//! A VM's RAM: mapping it, and moving only the pages that changed between it and a snapshot.
+
+mod dirty;
+mod hot;
+mod revert;
+mod slot;
+
+use std::fs::File;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use coppice_devices::Ram;
+use coppice_snapshot::{Base, Layer, Memory, PAGE_SIZE, Page, PageNumber, Placement, Pool, union};
+use kvm_ioctls::VmFd;
+use rustix::mm::MapFlags;
+
+use crate::error::{ErrorKind, Result};
+use dirty::{Bitmap, DirtyLog};
+use hot::Hot;
+use slot::Slots;
+pub use slot::{HIGH_START, LOW_END};
+
+/// The RAM of one VM. Methods that touch its contents are called only while the VM is paused.
+pub struct GuestRam {
+    slots: Slots,
+    log: DirtyLog,
+    hot: Hot,
+    /// What is mapped before the first checkpoint: a shared memfd, which then becomes the base.
+    boot_file: Option<File>,
+    layer: Option<Arc<Layer>>,
+    private: Private,
+}
+
+impl GuestRam {
+    /// Reserves `bytes` of RAM with nothing behind it yet. `tenant_private` sums all VMs' own bytes.
+    pub fn new(
+        vm: Arc<VmFd>,
+        bytes: u64,
+        shadow_paging: bool,
+        tenant_private: Arc<AtomicU64>,
+    ) -> Result<Self> {
+        let slots = Slots::new(vm, bytes, shadow_paging)?;
+        let private = Private { set: Bitmap::new(slots.pages()), bytes: 0, tenant: tenant_private };
+        let log = DirtyLog::new(slots.pages());
+        Ok(Self { slots, log, hot: Hot::default(), boot_file: None, layer: None, private })
+    }
+
+    /// RAM as devices and loaders see it. Their writes are logged.
+    pub fn for_devices(&self) -> &Ram {
+        self.slots.ram()
+    }
+
+    /// Backs new RAM with zeros.
+    pub fn map_zeros(&mut self) -> Result<()> {
+        let file = coppice_snapshot::memfd("coppice-ram", self.slots.bytes())?;
+        self.slots.map(&file, 0..self.slots.pages(), MapFlags::SHARED)?;
+        self.boot_file = Some(file);
+        Ok(())
+    }
+
+    /// Backs new RAM with `memory`. Returns how many pages that copied.
+    pub fn map_memory(&mut self, memory: &Memory, placement: Placement) -> Result<usize> {
+        self.slots.map(memory.base().file(), 0..self.slots.pages(), MapFlags::PRIVATE)?;
+        if let Some(layer) = &placement.layer {
+            for run in layer.runs() {
+                self.slots.map(layer.file(), run.clone(), MapFlags::PRIVATE)?;
+            }
+        }
+        self.layer = placement.layer;
+        // Written without being read: a page that was never mapped is copied without the kernel
+        // having to tell every VM in the process.
+        for &page in &placement.copy {
+            *self.slots.page_mut(page) = *memory.page(page);
+        }
+        self.private.add(&placement.copy);
+        Ok(placement.copy.len())
+    }
+
+    /// The pages that the guest or a device may have written since the last capture or revert.
+    /// Asking changes nothing, and is allowed while the VM runs.
+    pub fn dirty(&mut self) -> Result<Vec<PageNumber>> {
+        let dirty = self.log.read(&self.slots)?;
+        self.private.add(&dirty);
+        Ok(dirty)
+    }
+
+    /// The first capture of a booted VM. Nothing is copied: the memfd under it becomes a base.
+    pub fn capture_first(&mut self, pool: &Arc<Pool>) -> Result<Memory> {
+        let file = self.boot_file.as_ref().map(File::try_clone);
+        let file =
+            file.ok_or_else(|| ErrorKind::Host.because("the VM has no memory of its own"))?;
+        let file = file.map_err(crate::error::host("keep the guest's memory"))?;
+        let dirty = self.dirty()?;
+        let memory = Memory::new(Base::seal(file)?, pool.clone())?;
+        self.slots.map(memory.base().file(), 0..self.slots.pages(), MapFlags::PRIVATE)?;
+        self.boot_file = None;
+        self.log.clear(&self.slots, &[])?;
+        self.private.remove(&dirty);
+        Ok(memory)
+    }
+
+    /// RAM as it is now, given that it was `since` at the last capture or revert, and how many
+    /// pages differ. On failure the dirty pages stay dirty.
+    pub fn capture(&mut self, since: &Memory, room: u64) -> Result<(Memory, usize)> {
+        let dirty = self.dirty()?;
+        let (mut memory, mut changed) = (since.clone(), Vec::with_capacity(dirty.len()));
+        for (n, &page) in dirty.iter().enumerate() {
+            self.prefetch(since, dirty.get(n + 1));
+            if memory.update(page, self.slots.page(page))? {
+                changed.push(page);
+            }
+            if (changed.len() * PAGE_SIZE) as u64 > room {
+                let needed = (dirty.len() * PAGE_SIZE).div_ceil(1 << 20);
+                return Err(ErrorKind::OverBudget.because(format_args!(
+                    "the memory budget has no room for up to {needed} MiB of changed pages; \
+                     delete snapshots or sandboxes, or raise it"
+                )));
+            }
+        }
+        self.settle(&changed)?;
+        Ok((memory, changed.len()))
+    }
+
+    /// Makes RAM equal `target`, given that it was `since` at the last capture or revert. Returns
+    /// how many pages had to change.
+    pub fn revert(&mut self, since: &Memory, target: &Memory) -> Result<usize> {
+        let dirty = self.dirty()?;
+        let stale = union(since.diff(target), &dirty);
+        let (mut changed, mut tables_changed) = (Vec::with_capacity(stale.len()), false);
+        let mappable = self.slots.shadowed_addresses();
+        for (n, &page) in stale.iter().enumerate() {
+            self.prefetch(target, stale.get(n + 1));
+            let outcome = revert::page(self.slots.page_mut(page), target.page(page), mappable);
+            tables_changed |= outcome.mapping_changed;
+            if outcome.changed {
+                changed.push(page);
+            }
+        }
+        if tables_changed {
+            self.slots.drop_shadow_tables()?;
+        }
+        self.private.add(&changed);
+        self.settle(&changed)?;
+        Ok(changed.len())
+    }
+
+    /// Every page that differs from `since` without being dirty, and how many are dirty.
+    pub fn untracked(&mut self, since: &Memory) -> Result<(Vec<PageNumber>, usize)> {
+        let dirty = self.dirty()?;
+        let pages = (0..self.slots.pages()).map(PageNumber);
+        let differing = pages.filter(|&page| self.slots.page(page) != since.page(page));
+        Ok((differing.filter(|page| dirty.binary_search(page).is_err()).collect(), dirty.len()))
+    }
+
+    /// Drops the private copies of clean pages that equal the base, as rollbacks leave them.
+    pub fn give_back(&mut self, since: &Memory) -> Result<()> {
+        let dirty = self.dirty()?;
+        let mut idle = self.private.set.pages();
+        // Dropping a copy shows what is mapped under it, so that must be the snapshot's page.
+        idle.retain(|&page| {
+            since.is_base(page)
+                && !self.layer.as_ref().is_some_and(|layer| layer.covers(page))
+                && (dirty.binary_search(&page).is_err()
+                    || self.slots.page(page) == since.page(page))
+        });
+        for run in idle.chunk_by(|a, b| a.0 + 1 == b.0) {
+            self.slots.drop_copies(run[0].0..run[0].0 + run.len() as u32)?;
+        }
+        self.private.remove(&idle);
+        Ok(())
+    }
+
+    /// The bytes that this VM shares with no other, as of the last look at what is dirty.
+    pub fn private_bytes(&self) -> u64 {
+        self.private.bytes
+    }
+
+    /// Starts a new interval: all that was dirty is clean, except the hot pages.
+    fn settle(&mut self, changed: &[PageNumber]) -> Result<()> {
+        Ok(self.log.clear(&self.slots, &self.hot.update(changed))?)
+    }
+
+    /// Scattered pages miss the TLB and every cache, so the next one is fetched during this one.
+    fn prefetch(&self, memory: &Memory, next: Option<&PageNumber>) {
+        if let Some(&next) = next {
+            let pages: [&Page; 2] = [self.slots.page(next), memory.page(next)];
+            pages.into_iter().for_each(revert::prefetch);
+        }
+    }
+}
+
+/// The pages that a VM has its own copy of, for the tenant's memory budget.
+struct Private {
+    set: Bitmap,
+    bytes: u64,
+    tenant: Arc<AtomicU64>,
+}
+
+impl Private {
+    fn add(&mut self, pages: &[PageNumber]) {
+        let added = pages.iter().filter(|&&page| self.set.set(page, true)).count();
+        self.bytes += (added * PAGE_SIZE) as u64;
+        self.tenant.fetch_add((added * PAGE_SIZE) as u64, Ordering::Relaxed);
+    }
+
+    fn remove(&mut self, pages: &[PageNumber]) {
+        let removed = pages.iter().filter(|&&page| self.set.set(page, false)).count();
+        self.bytes -= (removed * PAGE_SIZE) as u64;
+        self.tenant.fetch_sub((removed * PAGE_SIZE) as u64, Ordering::Relaxed);
+    }
+}
+
+impl Drop for Private {
+    fn drop(&mut self) {
+        self.tenant.fetch_sub(self.bytes, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,161 @@
+//! Where RAM lies, for the guest and in our address space.
+
+use std::fs::File;
+use std::ops::Range;
+use std::sync::Arc;
+
+use coppice_devices::{Ram, WriteLog};
+use coppice_snapshot::{PAGE_SIZE, Page, PageNumber};
+use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, KVM_MEM_READONLY, kvm_userspace_memory_region};
+use kvm_ioctls::VmFd;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use vm_memory::mmap::MmapRegionBuilder;
+use vm_memory::{GuestAddress, GuestRegionMmap, MmapRegion};
+
+use crate::error::{ErrorKind, Result, host};
+use crate::kvm;
+
+/// RAM stops here, to leave room for devices.
+pub const LOW_END: u64 = 3 << 30;
+/// The rest of it starts here.
+pub const HIGH_START: u64 = 4 << 30;
+
+/// A slot that exists only for a moment, at an address that nothing uses.
+const DECOY_SLOT: u32 = 2;
+const DECOY_ADDRESS: u64 = 0xf000_0000;
+
+/// One stretch of RAM, as KVM has it.
+pub struct Slot {
+    pub number: u32,
+    pub pages: Range<u32>,
+    pub region: Arc<MmapRegion<WriteLog>>,
+}
+
+/// The one or two slots of a VM. Their addresses never change; what is mapped there does.
+pub struct Slots {
+    pub vm: Arc<VmFd>,
+    slots: Vec<Slot>,
+    ram: Ram,
+    shadow_paging: bool,
+}
+
+impl Slots {
+    pub fn new(vm: Arc<VmFd>, bytes: u64, shadow_paging: bool) -> Result<Self> {
+        let (mut slots, mut regions) = (Vec::new(), Vec::new());
+        let low = bytes.min(LOW_END);
+        for (number, (address, offsets)) in (0..).zip([(0, 0..low), (HIGH_START, low..bytes)]) {
+            let size = (offsets.end - offsets.start) as usize;
+            if size == 0 {
+                continue;
+            }
+            let region = MmapRegionBuilder::new_with_bitmap(size, WriteLog::new(size))
+                .with_mmap_prot(libc::PROT_NONE)
+                .with_mmap_flags(libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE)
+                .build()
+                .map(Arc::new)
+                .map_err(host("reserve addresses for the guest's RAM"))?;
+            register(&vm, number, address, &region, size, KVM_MEM_LOG_DIRTY_PAGES)?;
+            regions.extend(GuestRegionMmap::with_arc(region.clone(), GuestAddress(address)));
+            let [start, end] = [offsets.start, offsets.end].map(|n| (n / PAGE_SIZE as u64) as u32);
+            slots.push(Slot { number, pages: start..end, region });
+        }
+        let ram = Ram::from_regions(regions).map_err(|error| ErrorKind::Host.because(error))?;
+        Ok(Self { vm, slots, ram, shadow_paging })
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Slot> {
+        self.slots.iter()
+    }
+
+    pub fn ram(&self) -> &Ram {
+        &self.ram
+    }
+
+    pub fn pages(&self) -> u32 {
+        self.slots.last().map_or(0, |slot| slot.pages.end)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        PageNumber(self.pages()).offset()
+    }
+
+    /// Maps these pages of `file` as the same pages of RAM.
+    pub fn map(&mut self, file: &File, pages: Range<u32>, sharing: MapFlags) -> Result<()> {
+        let prot = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = sharing | MapFlags::FIXED | MapFlags::NORESERVE;
+        for (start, len, first) in self.stretches(pages) {
+            // SAFETY: the range lies in a region of ours, and `&mut self` rules out any reference
+            // into it. Devices hold only pointers, which stay valid.
+            unsafe { mm::mmap(start.cast(), len, prot, flags, file, first.offset()) }
+                .map_err(host("map the guest's RAM"))?;
+        }
+        Ok(())
+    }
+
+    /// Lets these pages fall back to the file that is mapped under them.
+    pub fn drop_copies(&mut self, pages: Range<u32>) -> Result<()> {
+        for (start, len, _) in self.stretches(pages) {
+            // SAFETY: as in `map`.
+            unsafe { mm::madvise(start.cast(), len, Advice::LinuxDontNeed) }
+                .map_err(host("give back the guest's RAM"))?;
+        }
+        Ok(())
+    }
+
+    /// A page of a paused VM.
+    pub fn page(&self, page: PageNumber) -> &Page {
+        // SAFETY: the page is mapped, and neither vCPUs nor devices run while the VM is paused.
+        unsafe { &*self.address(page) }
+    }
+
+    /// A page of a paused VM. Writes through this are not logged.
+    pub fn page_mut(&mut self, page: PageNumber) -> &mut Page {
+        // SAFETY: as in `page`.
+        unsafe { &mut *self.address(page) }
+    }
+
+    /// The end of the guest's physical addresses if KVM shadows its page tables, and 0 if not.
+    pub fn shadowed_addresses(&self) -> u64 {
+        if self.shadow_paging { HIGH_START + self.bytes().saturating_sub(LOW_END) } else { 0 }
+    }
+
+    /// Makes KVM forget its shadow page tables, which it does only when a slot is deleted.
+    pub fn drop_shadow_tables(&self) -> Result<()> {
+        let region = &self.slots[0].region;
+        register(&self.vm, DECOY_SLOT, DECOY_ADDRESS, region, PAGE_SIZE, KVM_MEM_READONLY)?;
+        register(&self.vm, DECOY_SLOT, DECOY_ADDRESS, region, 0, KVM_MEM_READONLY)
+    }
+
+    fn address(&self, page: PageNumber) -> *mut Page {
+        let slot = &self.slots[usize::from(page.0 >= self.slots[0].pages.end)];
+        assert!(slot.pages.contains(&page.0), "page {} is outside RAM", page.0);
+        slot.region.as_ptr().cast::<Page>().wrapping_add((page.0 - slot.pages.start) as usize)
+    }
+
+    /// The address, length and first page of the part of `pages` in each slot.
+    fn stretches(&self, pages: Range<u32>) -> impl Iterator<Item = (*mut Page, usize, PageNumber)> {
+        let parts = self
+            .iter()
+            .map(move |slot| pages.start.max(slot.pages.start)..pages.end.min(slot.pages.end));
+        parts.filter(|part| !part.is_empty()).map(|part| {
+            let first = PageNumber(part.start);
+            (self.address(first), part.len() * PAGE_SIZE, first)
+        })
+    }
+}
+
+fn register(
+    vm: &VmFd,
+    slot: u32,
+    guest_phys_addr: u64,
+    region: &MmapRegion<WriteLog>,
+    size: usize,
+    flags: u32,
+) -> Result<()> {
+    let (memory_size, userspace_addr) = (size as u64, region.as_ptr() as u64);
+    let slot =
+        kvm_userspace_memory_region { slot, flags, guest_phys_addr, memory_size, userspace_addr };
+    // SAFETY: the range lies in the region, which outlives the vCPUs: see the order of `Vm`'s fields.
+    Ok(unsafe { vm.set_user_memory_region(slot) }
+        .map_err(kvm::failed("KVM_SET_USER_MEMORY_REGION"))?)
+}

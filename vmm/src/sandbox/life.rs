@@ -1,0 +1,197 @@
+//! Getting a VM and giving it back: boot, wake, pause and suspend.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::MutexGuard;
+
+use super::{Access, AutoSuspend, GiveUp, Life, PATIENT, Running, Sandbox, State, cancelled};
+use crate::boot::BootSource;
+use crate::error::Result;
+use crate::snapshot::Snapshot;
+use crate::tenant::{Operation, Seat};
+use crate::vm::{End, Vm};
+
+impl Sandbox {
+    /// Gives its VM back, once the calls under way have ended. Its next call wakes it.
+    pub fn suspend(&self) -> Result<()> {
+        let _turn = self.turn(Access::Exclusive, PATIENT)?;
+        self.suspend_locked(&mut self.core.state.lock())
+    }
+
+    /// Holds the guest still in its VM, or lets it go on. Calls are refused meanwhile.
+    pub fn set_paused(&self, paused: bool) -> Result<()> {
+        self.wake(PATIENT)?.vm()?.pause().hold(paused);
+        Ok(())
+    }
+
+    pub(crate) fn boot(&self, source: &BootSource) -> Result<()> {
+        let seat = self.tenant.take_seat(&self.core, PATIENT)?.ok_or_else(cancelled)?;
+        let mut state = self.core.state.lock();
+        if matches!(state.life, Life::Deleted) {
+            return Err(super::deleted());
+        }
+        let (machine, pools) = (state.machine.clone(), &self.tenant.pools);
+        let vm = self.spare(&state)?.boot(machine, source, pools, &self.core.wiring)?;
+        self.occupy(&mut state, vm, seat);
+        Ok(())
+    }
+
+    /// Gives a new sandbox its first VM, waiting for a place if need be.
+    pub(crate) fn start(&self, held: bool) -> Result<()> {
+        let _turn = self.turn(Access::Shared, PATIENT)?;
+        self.wake_as(PATIENT, held).map(drop)
+    }
+
+    /// The state of the sandbox, which is not suspended.
+    pub(super) fn wake(&self, give_up: GiveUp<'_>) -> Result<MutexGuard<'_, State>> {
+        self.wake_as(give_up, false)
+    }
+
+    fn wake_as(&self, give_up: GiveUp<'_>, held: bool) -> Result<MutexGuard<'_, State>> {
+        let asleep = || matches!(self.core.state.lock().life, Life::Suspended(_));
+        loop {
+            let state = self.core.state.lock();
+            if !matches!(state.life, Life::Suspended(_)) {
+                return Ok(state);
+            }
+            drop(state);
+            let timer = self.tenant.metrics.start(Operation::Wake);
+            // Another caller may wake it while this one waits for a place.
+            match self.tenant.take_seat(&self.core, &|| give_up() || !asleep())? {
+                Some(seat) => {
+                    let mut state = self.core.state.lock();
+                    timer.finish(self.place(&mut state, seat, 1, held)?);
+                    return Ok(state);
+                }
+                None if give_up() => return Err(cancelled()),
+                None => {}
+            }
+        }
+    }
+
+    /// If it is suspended and a place is free, wakes it as one of `count` alike. Returns how many
+    /// pages that copied.
+    pub(super) fn wake_if_room(
+        &self,
+        state: &mut State,
+        count: usize,
+        held: bool,
+    ) -> Result<usize> {
+        let seat = self.tenant.fleet.free_seat(&self.core);
+        seat.map_or(Ok(0), |seat| self.place(state, seat, count, held))
+    }
+
+    /// Moves a spare VM to the snapshot at which the sandbox is suspended.
+    fn place(&self, state: &mut State, seat: Seat, count: usize, held: bool) -> Result<usize> {
+        let Life::Suspended(snapshot) = &state.life else { return Ok(0) };
+        snapshot.check()?;
+        let placement = self.tenant.plan(&snapshot.memory, count)?;
+        let (vm, copied) =
+            self.spare(state)?.resume(snapshot, placement, &self.core.wiring, held)?;
+        self.occupy(state, vm, seat);
+        Ok(copied)
+    }
+
+    fn spare(&self, state: &State) -> Result<crate::vm::Spare> {
+        // A sandbox that never gives way is usually its process's only one, and needs no spares.
+        self.tenant.garage.take(&state.machine.shape, self.core.auto_suspend != AutoSuspend::Never)
+    }
+
+    fn occupy(&self, state: &mut State, vm: Vm, seat: Seat) {
+        seat.set_memory(state.machine.shape.memory_bytes());
+        state.life = Life::Running(Box::new(Running { vm, _seat: seat }));
+        self.core.turns.touch();
+    }
+
+    /// Changes its life. If it had a VM, that is retired and its calls end with `end`.
+    pub(super) fn change_life(&self, state: &mut State, life: Life, end: End) {
+        if let Life::Running(running) = std::mem::replace(&mut state.life, life) {
+            self.tenant.garage.scrap(running.vm.retire(end));
+        }
+    }
+
+    /// The sandbox as it is now, and how many pages that stored.
+    pub(super) fn capture(&self, state: &mut State) -> Result<(Arc<Snapshot>, usize)> {
+        if let Life::Suspended(snapshot) = &state.life {
+            return Ok((snapshot.clone(), 0));
+        }
+        let vm = state.vm()?;
+        vm.pause().capture(&self.tenant.pools.memory, self.tenant.room())
+    }
+
+    fn suspend_locked(&self, state: &mut State) -> Result<()> {
+        if matches!(state.life, Life::Suspended(_)) {
+            return Ok(());
+        }
+        state.machine.check_can_roll_back()?;
+        let timer = self.tenant.metrics.start(Operation::Suspend);
+        let vm = state.vm()?;
+        // The VM's own copies are about to go, which makes room for the stored ones.
+        let room = self.tenant.room_without(vm.measure()?);
+        let mut paused = vm.pause();
+        let (snapshot, pages) = paused.capture(&self.tenant.pools.memory, room)?;
+        // It must not take another step, which would be lost.
+        paused.hold(true);
+        drop(paused);
+        self.change_life(state, Life::Suspended(snapshot), End::Cancelled);
+        timer.finish(pages);
+        Ok(())
+    }
+
+    /// How long it has been idle, if it is one that gives way.
+    pub(crate) fn idle_for(&self) -> Option<Duration> {
+        self.core.turns.idle_for().filter(|_| self.core.auto_suspend != AutoSuspend::Never)
+    }
+
+    /// Frees its place if nothing is using it. Returns whether it did.
+    pub(crate) fn give_way(&self) -> Result<bool> {
+        let Some(_turn) = self.core.turns.take_if_idle() else { return Ok(false) };
+        let Some(mut state) = self.core.state.try_lock() else { return Ok(false) };
+        let Ok(vm) = state.vm() else { return Ok(false) };
+        match vm.board().stop_reason() {
+            Some(reason) => self.change_life(&mut state, Life::Stopped(reason), End::Cancelled),
+            None if vm.board().is_held() => return Ok(false),
+            None => self.suspend_locked(&mut state)?,
+        }
+        Ok(true)
+    }
+
+    /// One step towards suspending a sandbox that has been idle for long enough. Init is asked
+    /// whether it is busy in one step, and the answer is used in the next.
+    pub(crate) fn doze(&self) -> Result<()> {
+        let Some(mut state) = self.core.state.try_lock() else { return Ok(()) };
+        let Ok(vm) = state.vm() else { return Ok(()) };
+        let board = vm.board();
+        let wanted =
+            self.core.auto_suspend == AutoSuspend::EvenWhenBusy || board.stop_reason().is_some();
+        let busy = match board.take_busy() {
+            _ if wanted => false,
+            Some(busy) => busy,
+            None if board.ping() => return Ok(()),
+            // Without our init there is no telling what it is doing.
+            None => true,
+        };
+        if busy {
+            self.core.turns.touch();
+            return vm.pause().give_back_memory();
+        }
+        drop(state);
+        self.give_way().map(drop).inspect_err(|_| self.core.turns.touch())
+    }
+
+    /// The memory that only its VM uses, or 0 if that cannot be looked at right now.
+    pub(crate) fn measure(&self) -> u64 {
+        let state = self.core.state.try_lock();
+        state.and_then(|mut state| state.vm().and_then(Vm::measure).ok()).unwrap_or(0)
+    }
+
+    /// Takes its VM away without a checkpoint. It can still be rolled back.
+    pub(crate) fn stop(&self, reason: &str) {
+        let mut state = self.core.state.lock();
+        if let Ok(vm) = state.vm() {
+            vm.board().fail(reason);
+            self.change_life(&mut state, Life::Stopped(reason.into()), End::Cancelled);
+        }
+    }
+}

@@ -1,0 +1,243 @@
+//! A sandbox: a cursor on the snapshot tree, which borrows a VM while it runs.
+//!
+//! Locks are taken in this order: a turn, the sandbox's state, then either its VM's or the
+//! tenant's. Nothing waits for a guest, or for a place to run, while it holds the state.
+
+mod call;
+mod life;
+mod moves;
+mod options;
+mod turns;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use coppice_snapshot::{SandboxId, SnapshotId};
+use parking_lot::Mutex;
+use serde::Serialize;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::machine::Machine;
+use crate::snapshot::Snapshot;
+use crate::tenant::{Operation, Seat, Shared};
+use crate::vm::{End, Vm, Wiring};
+pub use call::{Call, Outcome};
+pub use moves::{Checkpoint, Fork, Rollback};
+pub use options::{AutoSuspend, Options, Tags};
+pub(crate) use options::{check_name, millis_until};
+use turns::{Access, Turn, Turns};
+
+/// How often anything that waits looks whether its caller has given up.
+pub(crate) const TICK: Duration = Duration::from_millis(50);
+
+/// Says whether the caller has stopped waiting.
+pub(crate) type GiveUp<'a> = &'a dyn Fn() -> bool;
+pub(crate) const PATIENT: GiveUp<'static> = &|| false;
+
+/// A handle on a sandbox, for any number of threads. Dropping it does not delete the sandbox.
+#[derive(Clone)]
+pub struct Sandbox {
+    pub(crate) tenant: Arc<Shared>,
+    pub(crate) core: Arc<Core>,
+}
+
+pub(crate) struct Core {
+    pub id: SandboxId,
+    pub tags: Tags,
+    pub expiry: Option<Instant>,
+    auto_suspend: AutoSuspend,
+    wiring: Arc<Wiring>,
+    turns: Turns,
+    state: Mutex<State>,
+}
+
+struct State {
+    life: Life,
+    machine: Arc<Machine>,
+    /// The snapshot that it last took or moved to, where a rollback goes by default.
+    home: Option<Arc<Snapshot>>,
+    /// How many rollbacks there have been.
+    timeline: u64,
+}
+
+enum Life {
+    Running(Box<Running>),
+    Suspended(Arc<Snapshot>),
+    /// It has no VM and no present state, for this reason. A rollback revives it.
+    Stopped(String),
+    Deleted,
+}
+
+struct Running {
+    vm: Vm,
+    _seat: Seat,
+}
+
+/// What a sandbox is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Status {
+    /// It has a VM, which runs.
+    Running,
+    /// It has a VM, which [`Sandbox::set_paused`] holds still.
+    Paused,
+    /// It is only a snapshot, until its next call.
+    Suspended,
+    /// Its guest has ended. It can still be rolled back.
+    Stopped,
+}
+
+/// A description of a sandbox.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct SandboxInfo {
+    /// Its id.
+    pub id: SandboxId,
+    /// Its name.
+    pub name: Option<String>,
+    /// What it is doing.
+    pub state: Status,
+    /// Why it is stopped.
+    pub stop_reason: Option<String>,
+    /// The snapshot that it stands on, unless there is none yet or that was deleted.
+    pub snapshot: Option<SnapshotId>,
+    /// The image that it descends from.
+    pub image: Option<String>,
+    /// How many vCPUs it has.
+    pub vcpus: u32,
+    /// How much memory it has.
+    pub memory_mib: u64,
+    /// Its labels.
+    pub labels: BTreeMap<String, String>,
+    /// How long it has left.
+    pub expires_in_ms: Option<u64>,
+}
+
+impl Core {
+    /// A sandbox that is suspended at `snapshot`, or has yet to boot.
+    pub fn new(
+        options: Options,
+        machine: Arc<Machine>,
+        snapshot: Option<Arc<Snapshot>>,
+    ) -> Result<Arc<Self>> {
+        let Options { tags, auto_suspend, vsock_path, observer, suspended: _ } = options;
+        tags.check()?;
+        if vsock_path.is_some() && machine.config.vsock_cid.is_none() {
+            return Err(
+                ErrorKind::BadRequest.because("a vsock path needs a machine with a vsock device")
+            );
+        }
+        let id = SandboxId::random();
+        let life = snapshot
+            .clone()
+            .map_or_else(|| Life::Stopped("it is starting".into()), Life::Suspended);
+        Ok(Arc::new(Self {
+            id,
+            expiry: tags.expiry(),
+            tags,
+            auto_suspend,
+            wiring: Arc::new(Wiring::new(id.to_string(), vsock_path, observer)?),
+            turns: Turns::new(),
+            state: Mutex::new(State { life, machine, home: snapshot, timeline: 0 }),
+        }))
+    }
+}
+
+impl Sandbox {
+    /// Its id.
+    pub fn id(&self) -> SandboxId {
+        self.core.id
+    }
+
+    /// Describes it.
+    pub fn info(&self) -> Result<SandboxInfo> {
+        let state = self.core.state.lock();
+        let (status, stop_reason) = state.status().ok_or_else(deleted)?;
+        Ok(SandboxInfo {
+            id: self.id(),
+            name: self.core.tags.name.clone(),
+            state: status,
+            stop_reason,
+            snapshot: self.tenant.registry.lock().tree.position(self.id()),
+            image: state.machine.image.clone(),
+            vcpus: state.machine.config.vcpus,
+            memory_mib: state.machine.config.memory_mib,
+            labels: self.core.tags.labels.clone(),
+            expires_in_ms: millis_until(self.core.expiry),
+        })
+    }
+
+    /// The last 64 KiB that its guest wrote to the serial console, in any timeline.
+    pub fn console(&self) -> Vec<u8> {
+        self.core.wiring.console()
+    }
+
+    /// Types on the serial console. Returns how many bytes the guest had room for, which is none
+    /// unless it is running.
+    pub fn type_on_console(&self, bytes: &[u8]) -> Result<usize> {
+        match &self.core.state.lock().life {
+            Life::Running(running) => Ok(running.vm.board().console_input(bytes)),
+            Life::Suspended(_) | Life::Stopped(_) => Ok(0),
+            Life::Deleted => Err(deleted()),
+        }
+    }
+
+    /// Ends it and its calls, and frees the unnamed snapshots that only it held.
+    pub fn delete(&self) {
+        let timer = self.tenant.metrics.start(Operation::Delete);
+        let mut state = self.core.state.lock();
+        self.change_life(&mut state, Life::Deleted, End::Deleted);
+        state.home = None;
+        let freed = self.tenant.registry.lock().remove_sandbox(&self.core);
+        drop((state, freed));
+        timer.finish(0);
+    }
+
+    pub(crate) fn status(&self) -> Option<Status> {
+        self.core.state.lock().status().map(|(status, _)| status)
+    }
+
+    fn turn(&self, access: Access, give_up: GiveUp<'_>) -> Result<Turn<'_>> {
+        self.core.turns.take(access, give_up, self.tenant.fleet.vacancy())
+    }
+}
+
+impl State {
+    /// What it is doing and why it stopped, unless it is deleted.
+    fn status(&self) -> Option<(Status, Option<String>)> {
+        Some(match &self.life {
+            Life::Running(running) => match running.vm.board().stop_reason() {
+                None if running.vm.board().is_held() => (Status::Paused, None),
+                None => (Status::Running, None),
+                reason => (Status::Stopped, reason),
+            },
+            Life::Suspended(_) => (Status::Suspended, None),
+            Life::Stopped(reason) => (Status::Stopped, Some(reason.clone())),
+            Life::Deleted => return None,
+        })
+    }
+
+    fn vm(&mut self) -> Result<&mut Vm> {
+        match &mut self.life {
+            Life::Running(running) => Ok(&mut running.vm),
+            Life::Suspended(_) => Err(ErrorKind::WrongState.because("the sandbox is suspended")),
+            Life::Stopped(reason) => Err(stopped(reason)),
+            Life::Deleted => Err(deleted()),
+        }
+    }
+}
+
+pub(crate) fn stopped(reason: &str) -> Error {
+    ErrorKind::WrongState
+        .because(format_args!("the sandbox has stopped ({reason}); roll it back or delete it"))
+}
+
+pub(crate) fn cancelled() -> Error {
+    ErrorKind::Cancelled.because("the caller gave up")
+}
+
+fn deleted() -> Error {
+    ErrorKind::NotFound.because("the sandbox has been deleted")
+}

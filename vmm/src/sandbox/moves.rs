@@ -1,0 +1,184 @@
+//! Moving on the tree: checkpoint, rollback and fork.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use coppice_snapshot::file::Paths;
+use coppice_snapshot::{Hold, SnapshotId};
+use serde::Serialize;
+
+use super::{Access, Life, Options, PATIENT, Sandbox, State, Tags, deleted};
+use crate::error::{ErrorKind, Result};
+use crate::snapshot::{Moved, Snapshot};
+use crate::tenant::Operation;
+use crate::vm::{End, Verification};
+
+/// A new snapshot.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Checkpoint {
+    /// Its id.
+    pub id: SnapshotId,
+    /// Its parent in the tree.
+    pub parent: Option<SnapshotId>,
+    /// How much it differs from the snapshot that the sandbox stood on.
+    #[serde(flatten)]
+    pub moved: Moved,
+}
+
+/// Where a rollback went.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Rollback {
+    /// The snapshot, unless it has been deleted from the tree.
+    pub snapshot: Option<SnapshotId>,
+    /// How much had to change.
+    #[serde(flatten)]
+    pub moved: Moved,
+}
+
+/// The children of a fork.
+#[non_exhaustive]
+pub struct Fork {
+    /// The snapshot that they and their parent stand on.
+    pub snapshot: SnapshotId,
+    /// The children.
+    pub sandboxes: Vec<Sandbox>,
+}
+
+impl Sandbox {
+    /// Takes a snapshot and stands on it. Waits for an atomic call, but not for others.
+    pub fn checkpoint(&self, tags: Tags) -> Result<Checkpoint> {
+        tags.check()?;
+        let _turn = self.turn(Access::Shared, PATIENT)?;
+        let timer = self.tenant.metrics.start(Operation::Checkpoint);
+        let mut state = self.core.state.lock();
+        state.machine.check_can_roll_back()?;
+        self.tenant.registry.lock().check_snapshot_fits(&tags)?;
+        let (snapshot, stored) = self.capture(&mut state)?;
+
+        let mut registry = self.tenant.registry.lock();
+        let id = registry.add_snapshot(Some(self.id()), snapshot.clone(), tags)?;
+        let left = registry.tree.stand(self.id(), id, Hold::ForLife);
+        let parent = registry.tree.get(id).and_then(|node| node.parent());
+        drop(registry);
+
+        let home = state.home.replace(snapshot.clone());
+        drop((state, left));
+        let moved = home.map(|home| snapshot.difference(&home)).unwrap_or_default();
+        timer.finish(stored);
+        Ok(Checkpoint { id, parent, moved })
+    }
+
+    /// Goes to any snapshot, by id or name; by default to the one that it last took or went to.
+    /// Calls under way end as [interrupted](ErrorKind::InterruptedByRollback).
+    pub fn rollback(&self, snapshot: Option<&str>) -> Result<Rollback> {
+        let timer = self.tenant.metrics.start(Operation::Rollback);
+        let mut state = self.core.state.lock();
+        if matches!(state.life, Life::Deleted) {
+            return Err(deleted());
+        }
+        state.machine.check_can_roll_back()?;
+        let named = snapshot.map(|name| self.tenant.registry.lock().snapshot(name)).transpose()?;
+        let target = named.as_ref().map(|(_, target)| target).or(state.home.as_ref()).cloned();
+        let target = target.ok_or_else(|| {
+            ErrorKind::WrongState
+                .because("the sandbox has no snapshot to go back to; checkpoint it first")
+        })?;
+        target.check()?;
+
+        // From here on the sandbox is at the target, even if it cannot be given a VM there.
+        let mut registry = self.tenant.registry.lock();
+        let left = named.and_then(|(id, _)| registry.tree.stand(self.id(), id, Hold::ForLife));
+        let snapshot = registry.tree.position(self.id());
+        drop(registry);
+        let home = state.home.replace(target.clone());
+        let moved = self.move_to(&mut state, &target)?;
+        drop((state, left, home));
+        timer.finish(moved.pages);
+        Ok(Rollback { snapshot, moved })
+    }
+
+    /// Makes the sandbox `target`: in place if it has a VM that can go there, else in a new one.
+    pub(super) fn move_to(&self, state: &mut State, target: &Arc<Snapshot>) -> Result<Moved> {
+        state.timeline += 1;
+        self.core.turns.touch();
+        let mut held = false;
+        if let Ok(vm) = state.vm() {
+            held = vm.board().is_held();
+            // A VM whose restore fails is left stopped, and replaced like one that cannot move.
+            if let Some(Ok(moved)) = vm.can_move_to(target).then(|| vm.pause().restore(target)) {
+                return Ok(moved);
+            }
+        }
+        state.machine = target.machine.clone();
+        self.change_life(state, Life::Suspended(target.clone()), End::RolledBack);
+        let pages = self.wake_if_room(state, 1, held);
+        let pages =
+            pages.map_err(|error| error.context("the sandbox is rolled back, but suspended"))?;
+        Ok(Moved { pages, blocks: 0 })
+    }
+
+    /// Checkpoints it, and makes `count` sandboxes that go on from there.
+    pub fn fork(&self, count: usize) -> Result<Fork> {
+        self.fork_with(std::iter::repeat_n(Options::default(), count))
+    }
+
+    /// As [`Self::fork`], with options for each child. Either all are made or none. Those for which
+    /// no place is free are born suspended.
+    pub fn fork_with(&self, children: impl ExactSizeIterator<Item = Options>) -> Result<Fork> {
+        if children.len() == 0 {
+            return Err(ErrorKind::BadRequest.because("a fork needs a count of at least 1"));
+        }
+        let turn = self.turn(Access::Shared, PATIENT)?;
+        let timer = self.tenant.metrics.start(Operation::Fork);
+        let mut state = self.core.state.lock();
+        state.machine.check_can_roll_back()?;
+        self.tenant.registry.lock().check_sandboxes_fit(children.len())?;
+        let (snapshot, stored) = self.capture(&mut state)?;
+        let (id, children) = self.tenant.add_fork(self.id(), &snapshot, children)?;
+        let (timeline, home) = (state.timeline, state.home.clone());
+        drop((state, turn));
+
+        let mut waking =
+            children.iter().filter(|(_, suspended)| !suspended).map(|(child, _)| child);
+        let count = waking.clone().count().min(self.tenant.limits.max_running);
+        let copied = waking.try_fold(0, |copied, child| {
+            child
+                .wake_if_room(&mut child.core.state.lock(), count, false)
+                .map(|pages| copied + pages)
+        });
+        let sandboxes: Vec<_> = children.into_iter().map(|(child, _)| child).collect();
+        let copied = copied.inspect_err(|_| sandboxes.iter().for_each(Sandbox::delete))?;
+
+        // Only a fork that worked moves the parent, and only if nothing else has meanwhile.
+        let mut state = self.core.state.lock();
+        let same_home = state.home.as_ref().map(Arc::as_ptr) == home.as_ref().map(Arc::as_ptr);
+        if state.timeline == timeline && same_home && !matches!(state.life, Life::Deleted) {
+            let left = self.tenant.registry.lock().tree.stand(self.id(), id, Hold::WhileThere);
+            state.home = Some(snapshot);
+            drop((state, left));
+        }
+        timer.finish(stored + copied);
+        Ok(Fork { snapshot: id, sandboxes })
+    }
+
+    /// Pauses it, and compares all its memory and disks with what they were at its last checkpoint
+    /// or restore, to find any change that is not tracked.
+    pub fn verify(&self) -> Result<Verification> {
+        let _turn = self.turn(Access::Shared, PATIENT)?;
+        self.wake(PATIENT)?.vm()?.pause().verify()
+    }
+
+    /// Writes it to two files, which [`Tenant::load`](crate::Tenant::load) reads. They hold what
+    /// was written to copy-on-write drives, and refer to the drives' files by path.
+    pub fn save(&self, state_file: &Path, memory_file: &Path) -> Result<()> {
+        let turn = self.turn(Access::Shared, PATIENT)?;
+        let (snapshot, _) = self.capture(&mut self.core.state.lock())?;
+        drop(turn);
+        snapshot.save(
+            Paths { state: state_file, memory: memory_file },
+            self.core.wiring.vsock_path.clone(),
+        )
+    }
+}

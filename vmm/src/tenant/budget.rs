@@ -1,0 +1,77 @@
+//! The tenant's memory budget.
+//!
+//! Requests are refused at nine tenths of it, so that running guests have room to go on. Guests
+//! cannot be refused a page, so when they fill the rest, the largest is stopped: better that than
+//! the host's OOM killer taking the whole tenant.
+
+use std::sync::Arc;
+
+use coppice_snapshot::{Memory, PAGE_SIZE, Placement};
+
+use super::Shared;
+use crate::error::{ErrorKind, Result};
+
+impl Shared {
+    /// Memory that belongs to snapshots and disks, rather than to a VM.
+    pub fn stored_bytes(&self) -> u64 {
+        self.pools.memory.bytes() + self.pools.disk.bytes() + self.layers.bytes()
+    }
+
+    fn used_bytes(&self) -> u64 {
+        self.stored_bytes() + self.garage.private_bytes()
+    }
+
+    /// How much more memory a request may take.
+    pub fn room(&self) -> u64 {
+        self.room_without(0)
+    }
+
+    /// As [`Self::room`], for a request that will free this much.
+    pub fn room_without(&self, freed: u64) -> u64 {
+        (self.limits.max_memory_bytes / 10 * 9)
+            .saturating_sub(self.used_bytes().saturating_sub(freed))
+    }
+
+    /// How to give `memory` to the first of `count` new VMs, if there is room.
+    pub fn plan(&self, memory: &Memory, count: usize) -> Result<Placement> {
+        let placement = self.layers.place(memory, count, self.room())?;
+        let needed = (placement.copy.len() * PAGE_SIZE) as u64;
+        if needed >= self.room() {
+            self.garage.finish_scrapping();
+        }
+        if needed >= self.room() {
+            return Err(ErrorKind::OverBudget.because(format_args!(
+                "the memory budget of {} MiB has no room to run another sandbox; \
+                 delete snapshots or sandboxes, or raise it",
+                self.limits.max_memory_bytes >> 20
+            )));
+        }
+        Ok(placement)
+    }
+
+    /// Stops the largest sandbox if the budget is exceeded. Returns whether it could be soon.
+    pub fn enforce_budget(self: &Arc<Self>) -> bool {
+        let budget = self.limits.max_memory_bytes;
+        if self.stored_bytes() + self.fleet.memory_bytes() <= budget {
+            return false;
+        }
+        let sizes = self.running().into_iter().map(|sandbox| (sandbox.measure(), sandbox));
+        let largest = sizes.max_by_key(|(bytes, _)| *bytes);
+        if self.used_bytes() > budget {
+            self.garage.finish_scrapping();
+        }
+        // Stopping one that is too small to matter would not help, and may be only because the
+        // real culprit could not be measured just now.
+        let excess = self.used_bytes().saturating_sub(budget);
+        let average = self.garage.private_bytes() / self.running().len().max(1) as u64;
+        if let Some((bytes, sandbox)) =
+            largest.filter(|(bytes, _)| excess > 0 && *bytes >= average / 2)
+        {
+            let (used, budget) = (bytes >> 20, budget >> 20);
+            sandbox.stop(&format!(
+                "it was the largest, at {used} MiB, when the memory budget of {budget} MiB ran out"
+            ));
+        }
+        true
+    }
+}

@@ -1,0 +1,142 @@
+//! Golden snapshots: an image, booted and warmed once, kept in files that every tenant can map.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use coppice_snapshot::SnapshotId;
+use coppice_snapshot::file::Paths;
+use parking_lot::Mutex;
+
+use super::image::Recipe;
+use super::{Image, Shared};
+use crate::error::{ErrorKind, Result, host};
+use crate::machine::Machine;
+use crate::sandbox::{AutoSuspend, Call, Core, Options, PATIENT, Sandbox, Tags};
+use crate::snapshot::Snapshot;
+
+/// How long each warm-up call may take, before the tenant's time scale.
+const WARM_LIMIT: Duration = Duration::from_secs(600);
+
+/// Which version of each family is in the tree. Whoever loads or builds one holds its inner lock.
+#[derive(Default)]
+pub struct Loaded(Mutex<HashMap<String, Arc<Mutex<Option<Root>>>>>);
+
+struct Root {
+    version: String,
+    id: SnapshotId,
+}
+
+struct Files {
+    state: PathBuf,
+    memory: PathBuf,
+}
+
+impl Shared {
+    /// The image's golden snapshot in the tree: loaded if it is not there, and built if need be.
+    pub(super) fn golden(self: &Arc<Self>, image: &Image) -> Result<(SnapshotId, Arc<Snapshot>)> {
+        let recipe = Recipe::read(&self.images, image, &self.host.cpu)?;
+        let root = self.goldens.0.lock().entry(recipe.family.clone()).or_default().clone();
+        let mut root = root.lock();
+        if let Some(Root { id, .. }) = root.as_ref().filter(|root| root.version == recipe.version) {
+            let snapshot =
+                self.registry.lock().tree.get(*id).map(|node| node.value.snapshot.clone());
+            if let Some(snapshot) = snapshot.filter(|snapshot| snapshot.check().is_ok()) {
+                return Ok((*id, snapshot));
+            }
+        }
+        let snapshot = self.load_or_build(&recipe);
+        let snapshot = Arc::new(
+            snapshot.map_err(|error| error.context(format_args!("image {:?}", recipe.name)))?,
+        );
+        let id = self.registry.lock().add_snapshot(None, snapshot.clone(), Tags::default())?;
+        *root = Some(Root { version: recipe.version, id });
+        Ok((id, snapshot))
+    }
+
+    fn load_or_build(self: &Arc<Self>, recipe: &Recipe) -> Result<Snapshot> {
+        let path = |suffix: &str| self.golden.join(format!("{}.{suffix}", recipe.family));
+        let [state, memory] =
+            ["state", "memory"].map(|kind| path(&format!("{}.{kind}", recipe.version)));
+        let files = Files { state, memory };
+
+        // Other processes share the folder. If it is read-only to us, loading needs no lock.
+        let lock = fs::create_dir_all(&self.golden).and_then(|()| File::create(path("lock")));
+        let lock = lock.and_then(|file| file.lock().map(|()| file));
+        // The files are only a cache, so whatever is wrong with them is mended by building anew.
+        if let Ok(snapshot) = self.load(&files) {
+            return Ok(snapshot);
+        }
+        let _lock = lock.map_err(host(&format!("write a golden snapshot in {:?}", self.golden)))?;
+        self.build(recipe, &files)?;
+        self.remove_other_versions(recipe);
+        self.load(&files)
+    }
+
+    fn load(&self, Files { state, memory }: &Files) -> Result<Snapshot> {
+        let (snapshot, _) = Snapshot::load(Paths { state, memory }, &self.host, &self.pools)?;
+        // The state is written last, so a memory file that is newer has been tampered with.
+        let modified = |path: &PathBuf| path.metadata().and_then(|file| file.modified()).ok();
+        if modified(memory) > modified(state) {
+            return Err(ErrorKind::WrongState.because(format_args!("{memory:?} has been changed")));
+        }
+        Ok(snapshot)
+    }
+
+    fn build(self: &Arc<Self>, recipe: &Recipe, files: &Files) -> Result<()> {
+        let machine =
+            Machine::new(recipe.machine.clone(), self.host.cpu.clone(), Some(recipe.name.clone()))?;
+        let options = Options { auto_suspend: AutoSuspend::Never, ..Options::default() };
+        // It is in no registry, so nobody else can see it.
+        let sandbox = self.handle(Core::new(options, machine, None)?);
+        let built = sandbox.boot(&recipe.source).and_then(|()| {
+            self.warm(&sandbox, recipe).map_err(|error| {
+                let console = String::from_utf8_lossy(&sandbox.console()).into_owned();
+                let mut tail: Vec<_> = console.lines().rev().take(10).collect();
+                tail.reverse();
+                ErrorKind::GuestFailed
+                    .because(format_args!("it did not start: {error}; its console ends: {tail:?}"))
+            })?;
+            sandbox.save(&files.state, &files.memory)
+        });
+        sandbox.delete();
+        built
+    }
+
+    fn warm(&self, sandbox: &Sandbox, recipe: &Recipe) -> Result<()> {
+        sandbox.await_boot()?;
+        let limit = self.scaled(WARM_LIMIT);
+        for argv in &recipe.warm {
+            let mut call = Call::argv(argv);
+            call.timeout = Some(limit);
+            let outcome = sandbox.run(&call, PATIENT, limit)?;
+            if !outcome.success() {
+                let stderr = String::from_utf8_lossy(
+                    &outcome.stderr[outcome.stderr.len().saturating_sub(1000)..],
+                );
+                let why = outcome
+                    .guest_failure
+                    .unwrap_or_else(|| format!("exit code {}, {stderr:?}", outcome.exit_code));
+                return Err(ErrorKind::GuestFailed
+                    .because(format_args!("the warm-up call {argv:?} failed: {why}")));
+            }
+        }
+        Ok(())
+    }
+
+    /// VMs that map them are unharmed.
+    fn remove_other_versions(&self, recipe: &Recipe) {
+        for entry in fs::read_dir(&self.golden).into_iter().flatten().flatten() {
+            let name = entry.file_name();
+            let rest =
+                name.to_str().and_then(|name| name.strip_prefix(&recipe.family)?.strip_prefix('.'));
+            if let Some((version, "state" | "memory")) = rest.and_then(|rest| rest.split_once('.'))
+                && version != recipe.version
+            {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+    }
+}

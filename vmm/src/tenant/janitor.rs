@@ -1,0 +1,100 @@
+//! What happens by itself: expiry, idle suspends, returning memory, and watching the budget.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::Shared;
+use super::registry::Mortal;
+use crate::error::{Result, host};
+
+const CHORES_EVERY: Duration = Duration::from_millis(100);
+const TRIM_EVERY: Duration = Duration::from_secs(1);
+/// A guest dirties up to some tens of MiB in this time.
+const WATCH_CLOSELY: Duration = Duration::from_millis(20);
+
+/// Starts the threads. The budget has its own, since a large suspend can hold up the chores.
+pub fn start(tenant: &Arc<Shared>) -> Result<()> {
+    repeat(
+        "budget",
+        tenant,
+        |tenant| if tenant.enforce_budget() { WATCH_CLOSELY } else { CHORES_EVERY },
+    )?;
+    let mut trimmer = Trimmer { last: Instant::now(), operations: 0, owed: false };
+    repeat("janitor", tenant, move |tenant| {
+        expire(tenant);
+        suspend_idle(tenant);
+        trimmer.run(tenant);
+        CHORES_EVERY
+    })
+}
+
+/// Does `job`, and sleeps for as long as it says, until the tenant is gone.
+fn repeat(
+    name: &str,
+    tenant: &Arc<Shared>,
+    mut job: impl FnMut(&Arc<Shared>) -> Duration + Send + 'static,
+) -> Result<()> {
+    let tenant = Arc::downgrade(tenant);
+    let run = move || {
+        while let Some(pause) = tenant.upgrade().map(|tenant| job(&tenant)) {
+            thread::sleep(pause);
+        }
+    };
+    thread::Builder::new().name(name.into()).spawn(run).map(drop).map_err(host("start a thread"))
+}
+
+fn expire(tenant: &Arc<Shared>) {
+    loop {
+        let mut registry = tenant.registry.lock();
+        match registry.next_expired() {
+            None => return,
+            Some(Mortal::Snapshot(id)) => {
+                let freed = registry.tree.remove(id);
+                drop((registry, freed));
+            }
+            Some(Mortal::Sandbox(id)) => {
+                let core = registry.sandbox_by_id(id);
+                drop(registry);
+                core.into_iter().for_each(|core| tenant.handle(core).delete());
+            }
+        }
+    }
+}
+
+fn suspend_idle(tenant: &Arc<Shared>) {
+    let Some(limit) = tenant.limits.idle_suspend else { return };
+    for sandbox in tenant.running() {
+        if sandbox.idle_for().is_some_and(|idle| idle >= limit) {
+            // One that cannot be suspended runs on, and is tried again after another idle time.
+            let _ = sandbox.doze();
+        }
+    }
+}
+
+struct Trimmer {
+    last: Instant,
+    operations: u64,
+    /// The heap has been used since it was last trimmed.
+    owed: bool,
+}
+
+impl Trimmer {
+    fn run(&mut self, tenant: &Shared) {
+        if self.last.elapsed() < TRIM_EVERY {
+            return;
+        }
+        self.last = Instant::now();
+        tenant.layers.trim();
+        tenant.pools.memory.trim();
+        tenant.pools.disk.trim();
+
+        // Trimming the heap stalls whoever allocates, so it waits for a quiet second.
+        let operations = tenant.metrics.operations();
+        let active = std::mem::replace(&mut self.operations, operations) != operations;
+        if std::mem::replace(&mut self.owed, active) && !active {
+            // SAFETY: it only releases memory that is free.
+            unsafe { libc::malloc_trim(0) };
+        }
+    }
+}

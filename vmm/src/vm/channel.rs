@@ -1,0 +1,226 @@
+//! The host's end of the call channel. Nothing that arrives on it is trusted.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::time::SystemTime;
+
+use coppice_devices::Devices;
+use coppice_protocol::{
+    Begin, Exec, Exit, Frame, MAX_CHUNK, MAX_REPLY, MAX_REQUEST, Reply, Request,
+};
+
+use super::Wiring;
+use super::wiring::random;
+use crate::drive::Drive;
+use crate::error::{ErrorKind, Result};
+
+/// The most bytes that may wait for a guest that is not reading.
+const MAX_BACKLOG: usize = 64 << 20;
+
+/// How a call ended.
+#[derive(Clone, Debug)]
+pub enum End {
+    Exited(Exit),
+    /// Init would not start it.
+    Refused(String),
+    GuestFailed(String),
+    RolledBack,
+    Cancelled,
+    Deleted,
+}
+
+/// A call's end, and its output until then.
+pub struct Finished {
+    pub end: End,
+    pub output: Output,
+}
+
+#[derive(Default)]
+pub struct Output {
+    pub stdout: Vec<u8>,
+    pub stderr: Vec<u8>,
+    pub truncated: bool,
+}
+
+struct Pending {
+    output: Output,
+    limit: usize,
+    atomic: bool,
+    caller: SyncSender<Finished>,
+}
+
+pub struct Channel {
+    wiring: Arc<Wiring>,
+    /// The present timeline, once init has been told of it.
+    epoch: Option<u64>,
+    calls: HashMap<u64, Pending>,
+    last_call: u64,
+    heard: u64,
+    busy: Option<bool>,
+}
+
+impl Channel {
+    pub fn new(wiring: Arc<Wiring>) -> Self {
+        Self { wiring, epoch: None, calls: HashMap::new(), last_call: 0, heard: 0, busy: None }
+    }
+
+    /// After a restore: ends the old timeline's calls, and has init reseed and set its clock.
+    pub fn restart(&mut self, devices: &mut Devices<Drive>) {
+        self.end_all(&End::RolledBack);
+        (self.epoch, self.busy) = (None, None);
+        // If init cannot be told now, it is told ahead of the next call, or that call fails.
+        let _ = self.epoch(devices);
+    }
+
+    fn epoch(&mut self, devices: &mut Devices<Drive>) -> Result<u64> {
+        if let Some(epoch) = self.epoch {
+            return Ok(epoch);
+        }
+        let Wiring { hostname, machine_id, .. } = &*self.wiring;
+        let begin = Begin {
+            seed: random()?,
+            now_ns: now_ns(),
+            hostname: hostname.clone(),
+            machine_id: *machine_id,
+        };
+        let epoch = u64::from_le_bytes(random()?);
+        send(devices, epoch, 0, [Request::Begin(begin)])?;
+        Ok(*self.epoch.insert(epoch))
+    }
+
+    pub fn start(
+        &mut self,
+        devices: &mut Devices<Drive>,
+        exec: Exec,
+        stdin: &[u8],
+        atomic: bool,
+    ) -> Result<(u64, Receiver<Finished>)> {
+        let (epoch, id) = (self.epoch(devices)?, self.last_call + 1);
+        let limit = exec.output_limit as usize;
+        let chunks = stdin.chunks(MAX_CHUNK).map(|chunk| Request::Stdin(chunk.into()));
+        let input = chunks.chain(exec.stdin.then_some(Request::CloseStdin));
+        let exec = Request::Exec(Exec { now_ns: now_ns(), ..exec });
+        send(devices, epoch, id, [exec].into_iter().chain(input))?;
+
+        let (caller, finished) = mpsc::sync_channel(1);
+        self.calls.insert(id, Pending { output: Output::default(), limit, atomic, caller });
+        (self.last_call, self.busy) = (id, None);
+        Ok((id, finished))
+    }
+
+    pub fn abandon(&mut self, devices: &mut Devices<Drive>, id: u64, end: End) {
+        if let (Some(call), Some(epoch)) = (self.calls.remove(&id), self.epoch) {
+            let _ = send(devices, epoch, id, [Request::Kill]);
+            call.finish(end);
+        }
+    }
+
+    /// A ping carries the last call's id, so that an answer from before a later call is known.
+    pub fn ping(&mut self, devices: &mut Devices<Drive>) -> Result<()> {
+        let epoch = self.epoch(devices)?;
+        send(devices, epoch, self.last_call, [Request::Ping])
+    }
+
+    /// Takes every whole frame that has arrived. A partial one stays in the device, whose state a
+    /// checkpoint saves.
+    pub fn receive(&mut self, devices: &mut Devices<Drive>) -> Result<()> {
+        let broken = |error| ErrorKind::GuestFailed.because(format_args!("the guest sent {error}"));
+        let mut taken = 0;
+        while let Some((frame, len)) =
+            Frame::<Reply>::decode(&devices.channel_received()[taken..], MAX_REPLY)
+                .map_err(broken)?
+        {
+            taken += len;
+            self.heard += 1;
+            self.deliver(frame);
+        }
+        if taken > 0 {
+            devices.channel_consume(taken)?;
+            // After a boot, the first frame is init's hello.
+            let _ = self.epoch(devices);
+        }
+        Ok(())
+    }
+
+    fn deliver(&mut self, Frame { epoch, call: id, body }: Frame<Reply>) {
+        if Some(epoch) != self.epoch {
+            return;
+        }
+        let end = match (body, self.calls.get_mut(&id)) {
+            (Reply::Exit(exit), _) => End::Exited(exit),
+            (Reply::Failed(why), _) => End::Refused(why),
+            (Reply::Stdout(bytes), Some(call)) => {
+                return call.append(&bytes, |output| &mut output.stdout);
+            }
+            (Reply::Stderr(bytes), Some(call)) => {
+                return call.append(&bytes, |output| &mut output.stderr);
+            }
+            (Reply::Pong { busy }, None) if id == self.last_call => return self.busy = Some(busy),
+            _ => return,
+        };
+        if let Some(call) = self.calls.remove(&id) {
+            call.finish(end);
+        }
+    }
+
+    pub fn end_all(&mut self, end: &End) {
+        self.calls.drain().for_each(|(_, call)| call.finish(end.clone()));
+    }
+
+    pub fn has_atomic_call(&self) -> bool {
+        self.calls.values().any(|call| call.atomic)
+    }
+
+    pub fn heard(&self) -> u64 {
+        self.heard
+    }
+
+    pub fn take_busy(&mut self) -> Option<bool> {
+        self.busy.take()
+    }
+}
+
+impl Pending {
+    fn append(&mut self, bytes: &[u8], stream: fn(&mut Output) -> &mut Vec<u8>) {
+        let kept = stream(&mut self.output);
+        let room = self.limit - kept.len();
+        kept.extend_from_slice(&bytes[..bytes.len().min(room)]);
+        self.output.truncated |= bytes.len() > room;
+    }
+
+    fn finish(self, end: End) {
+        // There is room for this one message, and a caller who has gone needs none.
+        let _ = self.caller.try_send(Finished { end, output: self.output });
+    }
+}
+
+/// Queues all of the requests, or none.
+fn send(
+    devices: &mut Devices<Drive>,
+    epoch: u64,
+    call: u64,
+    requests: impl IntoIterator<Item = Request>,
+) -> Result<()> {
+    if !devices.channel_open() {
+        return Err(ErrorKind::WrongState.because("the guest's init is not connected"));
+    }
+    let mut bytes = Vec::new();
+    for body in requests {
+        let frame = Frame { epoch, call, body }.encode(MAX_REQUEST).map_err(|error| {
+            ErrorKind::BadRequest
+                .because(format_args!("the command and environment are too long: {error}"))
+        })?;
+        bytes.extend_from_slice(&frame);
+    }
+    if devices.channel_backlog() + bytes.len() > MAX_BACKLOG {
+        let mib = MAX_BACKLOG >> 20;
+        return Err(ErrorKind::OverBudget
+            .because(format_args!("over {mib} MiB of input would be waiting for the guest")));
+    }
+    devices.channel_send(&bytes).map_err(|error| ErrorKind::GuestFailed.because(error))
+}
+
+fn now_ns() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as u64)
+}

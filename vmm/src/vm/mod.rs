@@ -1,0 +1,148 @@
+//! A KVM VM: the vehicle that a sandbox borrows while it runs.
+//!
+//! A VM serves one sandbox and is then destroyed, so nothing can carry over to another.
+
+mod board;
+mod channel;
+mod paused;
+mod vcpus;
+mod vsock;
+mod wiring;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use coppice_devices::{Config, Devices};
+use coppice_snapshot::Placement;
+use kvm_ioctls::VmFd;
+
+use crate::boot::{self, BootSource};
+use crate::drive::Drive;
+use crate::error::Result;
+use crate::kvm::Host;
+use crate::machine::{Machine, Shape};
+use crate::ram::GuestRam;
+use crate::snapshot::{Pools, Snapshot};
+pub use board::Board;
+pub use channel::{End, Finished};
+pub use paused::{Paused, UntrackedBlock, Verification};
+use vcpus::Vcpus;
+use vsock::HostSocket;
+pub use wiring::{Event, Observer, Wiring};
+
+/// A VM with no contents or devices yet: all that is slow to make, made ahead of need.
+pub struct Spare {
+    // The vCPUs go first, so that none runs once RAM is unmapped.
+    vcpus: Vcpus,
+    ram: GuestRam,
+    fd: Arc<VmFd>,
+    host: Arc<Host>,
+}
+
+/// A VM that has a guest.
+pub struct Vm {
+    socket: Option<HostSocket>,
+    board: Arc<Board>,
+    parts: Spare,
+    machine: Arc<Machine>,
+    /// What it was at its last capture or restore, and so what "dirty" is measured from.
+    anchor: Option<Arc<Snapshot>>,
+}
+
+impl Spare {
+    pub fn new(host: &Arc<Host>, shape: &Shape, tenant_private: &Arc<AtomicU64>) -> Result<Self> {
+        let fd = Arc::new(host.create_vm()?);
+        let bytes = shape.memory_bytes();
+        let ram = GuestRam::new(fd.clone(), bytes, host.shadow_paging, tenant_private.clone())?;
+        let vcpus = Vcpus::spawn(Host::create_vcpus(&fd, &shape.cpu, shape.vcpus)?)?;
+        Ok(Self { vcpus, ram, fd, host: host.clone() })
+    }
+
+    /// Starts a kernel.
+    pub fn boot(
+        mut self,
+        machine: Arc<Machine>,
+        source: &BootSource,
+        pools: &Pools,
+        wiring: &Arc<Wiring>,
+    ) -> Result<Vm> {
+        let drives = machine.config.drives.iter().map(|drive| Drive::open(drive, &pools.disk));
+        let drives = drives.collect::<Result<_>>()?;
+        self.ram.map_zeros()?;
+        let mut vm = self.equip(machine.clone(), drives, wiring)?;
+        vm.pause().prepare(|ram, fd, vcpus| boot::load(source, &machine, ram, fd, vcpus))?;
+        Ok(vm)
+    }
+
+    /// Goes on from a snapshot, or is ready to if `held`. Returns how many pages that copied.
+    pub fn resume(
+        mut self,
+        snapshot: &Arc<Snapshot>,
+        placement: Placement,
+        wiring: &Arc<Wiring>,
+        held: bool,
+    ) -> Result<(Vm, usize)> {
+        let copied = self.ram.map_memory(&snapshot.memory, placement)?;
+        let mut vm = self.equip(snapshot.machine.clone(), snapshot.drives.clone(), wiring)?;
+        let mut paused = vm.pause();
+        paused.hold(held);
+        paused.restore(snapshot)?;
+        drop(paused);
+        Ok((vm, copied))
+    }
+
+    fn equip(self, machine: Arc<Machine>, drives: Vec<Drive>, wiring: &Arc<Wiring>) -> Result<Vm> {
+        let drives = machine.config.drives.iter().zip(drives).map(|(config, disk)| {
+            let (id, read_only, flush) = (config.id.clone(), config.read_only, config.flush);
+            coppice_devices::Drive { id, read_only, flush, disk }
+        });
+        let config = Config {
+            drives: drives.collect(),
+            vsock_cid: machine.config.vsock_cid,
+            rng: machine.config.rng,
+            console: wiring.console_writer(),
+        };
+        // Unlike an irqfd, this has been delivered when it returns, so a pause has nothing to flush.
+        let fd = self.fd.clone();
+        let interrupt = Arc::new(move |line| {
+            let _ = fd.set_irq_line(line, true).and_then(|()| fd.set_irq_line(line, false));
+        });
+        let devices = Devices::new(config, self.ram.for_devices().clone(), interrupt)?;
+        let board = Arc::new(Board::new(devices, self.vcpus.throttle(), wiring.clone()));
+        let socket = wiring.vsock_path.as_deref().map(|path| HostSocket::bind(path, &board));
+        Ok(Vm { socket: socket.transpose()?, board, parts: self, machine, anchor: None })
+    }
+}
+
+impl Vm {
+    /// Stops the vCPUs and the devices until the guard is dropped.
+    pub fn pause(&mut self) -> Paused<'_> {
+        Paused::new(self)
+    }
+
+    pub fn board(&self) -> &Arc<Board> {
+        &self.board
+    }
+
+    /// Whether [`Paused::restore`] can take it there.
+    pub fn can_move_to(&self, target: &Snapshot) -> bool {
+        self.anchor.as_ref().is_some_and(|anchor| anchor.is_related(target))
+    }
+
+    /// The RAM that it shares with no other VM, as of the last time that anything looked.
+    pub fn private_bytes(&self) -> u64 {
+        self.parts.ram.private_bytes()
+    }
+
+    /// Brings [`Self::private_bytes`] up to date, without pausing.
+    pub fn measure(&mut self) -> Result<u64> {
+        self.parts.ram.dirty().map(|_| self.private_bytes())
+    }
+
+    /// Ends the guest and its calls for good. What is left is slow to drop, and safe to anywhere.
+    pub fn retire(mut self, end: End) -> Spare {
+        self.board.shut_down(end);
+        self.socket = None;
+        self.parts
+    }
+}

@@ -1,0 +1,197 @@
+//! A VM standing still: the only state in which it can be saved or restored.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use coppice_devices::Ram;
+use coppice_snapshot::Pool;
+use kvm_ioctls::{VcpuFd, VmFd};
+use parking_lot::MutexGuard;
+use serde::Serialize;
+
+use super::board::Circuit;
+use super::{Board, End, Spare, Vm};
+use crate::drive::Drive;
+use crate::error::{ErrorKind, Result};
+use crate::kvm::{self, Host};
+use crate::machine::Machine;
+use crate::ram::GuestRam;
+use crate::snapshot::{Moved, Snapshot};
+
+/// After a pause this long the guest is told of it, so that it does not suspect a lockup.
+const LONG_PAUSE: Duration = Duration::from_secs(1);
+/// The most differences of each kind that a [`Verification`] lists.
+const MAX_LISTED: usize = 1000;
+
+/// What a comparison of a sandbox with its last snapshot found.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Verification {
+    /// Every difference is tracked as dirty, so a checkpoint or rollback would miss nothing.
+    pub clean: bool,
+    /// The pages of memory compared.
+    pub pages: u64,
+    /// The blocks of disk covered.
+    pub blocks: u64,
+    /// The pages tracked as dirty.
+    pub dirty_pages: usize,
+    /// The first 1,000 pages that differ without being tracked.
+    pub untracked_pages: Vec<u32>,
+    /// The first 1,000 such blocks.
+    pub untracked_blocks: Vec<UntrackedBlock>,
+}
+
+/// A block in a [`Verification`].
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct UntrackedBlock {
+    /// The drive's id.
+    pub drive: String,
+    /// The number of the 4 KiB block.
+    pub block: u32,
+}
+
+/// While this exists no vCPU runs, no exit is half done, and no device or interrupt is in flight.
+/// Dropping it lets the guest go on, unless that has stopped or the user holds it.
+pub struct Paused<'a> {
+    vcpus: Vec<MutexGuard<'a, VcpuFd>>,
+    circuit: MutexGuard<'a, Circuit>,
+    board: &'a Arc<Board>,
+    ram: &'a mut GuestRam,
+    fd: &'a VmFd,
+    host: &'a Host,
+    machine: &'a Arc<Machine>,
+    anchor: &'a mut Option<Arc<Snapshot>>,
+    since: Instant,
+}
+
+impl<'a> Paused<'a> {
+    pub(super) fn new(vm: &'a mut Vm) -> Self {
+        let Vm { board, parts: Spare { vcpus, ram, fd, host }, machine, anchor, .. } = vm;
+        let (board, vcpus) = (&*board, vcpus.stop());
+        let mut circuit = board.lock();
+        circuit.devices.pause();
+        Self { vcpus, circuit, board, ram, fd, host, machine, anchor, since: Instant::now() }
+    }
+
+    /// Sets up a new VM to boot.
+    pub(super) fn prepare(
+        &mut self,
+        load: impl FnOnce(&Ram, &VmFd, &[&VcpuFd]) -> Result<()>,
+    ) -> Result<()> {
+        load(self.ram.for_devices(), self.fd, &self.vcpus())?;
+        self.begin_timeline()
+    }
+
+    /// Turns what is dirty into a snapshot, storing at most `room` bytes in `pool`.
+    pub fn capture(&mut self, pool: &Arc<Pool>, room: u64) -> Result<(Arc<Snapshot>, usize)> {
+        self.circuit.check_alive()?;
+        // Reading KVM's state can write guest RAM, so memory comes last.
+        let kvm = kvm::State::save(self.host, self.fd, &self.vcpus())?;
+        let devices = self.circuit.devices.save();
+        let (memory, pages) = match self.anchor.as_deref() {
+            Some(anchor) => anchor.check().and_then(|()| self.ram.capture(&anchor.memory, room))?,
+            None => (self.ram.capture_first(pool)?, 0),
+        };
+        let drives = self.circuit.devices.disks().map(Drive::seal).collect();
+        let snapshot = Snapshot { machine: self.machine.clone(), memory, drives, kvm, devices };
+        Ok((self.anchor.insert(Arc::new(snapshot)).clone(), pages))
+    }
+
+    /// Moves the VM to a snapshot related to its anchor. One that has no anchor must have been
+    /// mapped with the snapshot's memory. If this fails the guest never runs again.
+    pub fn restore(&mut self, target: &Arc<Snapshot>) -> Result<Moved> {
+        self.circuit.stopped = Some("a restore failed half way".into());
+        self.circuit.channel.end_all(&End::RolledBack);
+
+        // Setting KVM's state writes guest RAM, so memory comes first.
+        let mut moved = Moved::default();
+        if let Some(anchor) = self.anchor.as_deref() {
+            moved.pages = self.ram.revert(&anchor.memory, &target.memory)?;
+        }
+        for (drive, saved) in self.circuit.devices.disks().zip(&target.drives) {
+            moved.blocks += drive.diff(saved).len();
+            *drive = saved.clone();
+        }
+        self.circuit.devices.restore(&target.devices)?;
+        target.kvm.restore(self.host, self.fd, &self.vcpus())?;
+        *self.anchor = Some(target.clone());
+        self.begin_timeline().map(|()| moved)
+    }
+
+    /// Tells the guest that it is not the one that was saved, and lets it run.
+    fn begin_timeline(&mut self) -> Result<()> {
+        let Circuit { devices, channel, stopped, .. } = &mut *self.circuit;
+        devices.new_generation()?;
+        channel.restart(devices);
+        self.board.wiring.begin_timeline();
+        *stopped = None;
+        Ok(())
+    }
+
+    /// Compares all of RAM and every disk with the anchor.
+    pub fn verify(&mut self) -> Result<Verification> {
+        let anchor = self.anchor.as_deref().ok_or_else(|| {
+            ErrorKind::WrongState.because("the sandbox has no snapshot to be compared with")
+        })?;
+        anchor.check()?;
+        let (pages, dirty_pages) = self.ram.untracked(&anchor.memory)?;
+        let (mut blocks, mut untracked_blocks) = (0, Vec::new());
+        let saved = anchor.drives.iter().zip(&self.machine.config.drives);
+        for (drive, (saved, config)) in self.circuit.devices.disks().zip(saved) {
+            blocks += drive.overlay().map_or(0, |disk| disk.base().bytes().div_ceil(4096));
+            let untracked =
+                drive.untracked(saved)?.into_iter().take(MAX_LISTED - untracked_blocks.len());
+            untracked_blocks.extend(
+                untracked.map(|block| UntrackedBlock { drive: config.id.clone(), block: block.0 }),
+            );
+        }
+        Ok(Verification {
+            clean: pages.is_empty() && untracked_blocks.is_empty(),
+            pages: self.machine.shape.memory_bytes() / 4096,
+            blocks,
+            dirty_pages,
+            untracked_pages: pages.iter().take(MAX_LISTED).map(|page| page.0).collect(),
+            untracked_blocks,
+        })
+    }
+
+    /// Returns to the host the memory that rollbacks have left equal to the base.
+    pub fn give_back_memory(&mut self) -> Result<()> {
+        self.anchor.as_deref().map_or(Ok(()), |anchor| self.ram.give_back(&anchor.memory))
+    }
+
+    /// Sets whether the guest stays paused after this guard.
+    pub fn hold(&mut self, held: bool) {
+        if std::mem::replace(&mut self.circuit.held, held) && !held {
+            self.announce_pause();
+        }
+    }
+
+    fn announce_pause(&self) {
+        for vcpu in &self.vcpus {
+            // It fails for a guest without kvmclock, which has no way to hear it.
+            let _ = vcpu.kvmclock_ctrl();
+        }
+    }
+
+    fn vcpus(&self) -> Vec<&VcpuFd> {
+        self.vcpus.iter().map(|vcpu| &**vcpu).collect()
+    }
+}
+
+impl Drop for Paused<'_> {
+    fn drop(&mut self) {
+        if self.circuit.stopped.is_some() || self.circuit.held {
+            return;
+        }
+        if self.since.elapsed() > LONG_PAUSE {
+            self.announce_pause();
+        }
+        self.vcpus.clear();
+        self.board.drive(&mut self.circuit, |devices| devices.resume());
+        if self.circuit.stopped.is_none() {
+            self.board.throttle.open(self.board.clone());
+        }
+    }
+}

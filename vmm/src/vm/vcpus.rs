@@ -1,0 +1,178 @@
+//! The threads that run a VM's vCPUs, and how they are stopped.
+
+use std::os::unix::thread::JoinHandleExt;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Arc, Once, OnceLock};
+use std::thread::{self, JoinHandle};
+
+use kvm_ioctls::{VcpuExit, VcpuFd};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use super::Board;
+use super::board::Stop;
+use crate::error::{Result, host};
+
+const STACK_BYTES: usize = 512 << 10;
+
+/// A VM's vCPUs, each with a thread that holds its lock for as long as it runs.
+pub struct Vcpus {
+    throttle: Arc<Throttle>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+/// Tells the threads whether to run.
+pub struct Throttle {
+    vcpus: Vec<Vcpu>,
+    order: Mutex<Order>,
+    changed: Condvar,
+}
+
+enum Order {
+    Wait,
+    Run(Arc<Board>),
+    Exit,
+}
+
+struct Vcpu {
+    fd: Mutex<VcpuFd>,
+    /// The address of `immediate_exit` in the page that KVM shares with us.
+    immediate_exit: usize,
+    thread: OnceLock<libc::pthread_t>,
+}
+
+impl Vcpus {
+    /// Starts the threads, which wait.
+    pub fn spawn(fds: Vec<VcpuFd>) -> Result<Self> {
+        install_kick_handler();
+        let vcpus = fds.into_iter().map(|mut fd| Vcpu {
+            immediate_exit: (&raw mut fd.get_kvm_run().immediate_exit).expose_provenance(),
+            fd: Mutex::new(fd),
+            thread: OnceLock::new(),
+        });
+        let throttle =
+            Throttle { vcpus: vcpus.collect(), order: Order::Wait.into(), changed: Condvar::new() };
+        let mut this = Self { throttle: Arc::new(throttle), threads: Vec::new() };
+        for (index, vcpu) in this.throttle.vcpus.iter().enumerate() {
+            let throttle = this.throttle.clone();
+            let thread = thread::Builder::new()
+                .name(format!("vcpu{index}"))
+                .stack_size(STACK_BYTES)
+                .spawn(move || throttle.serve(index))
+                .map_err(host("start a vCPU's thread"))?;
+            vcpu.thread.get_or_init(|| thread.as_pthread_t());
+            this.threads.push(thread);
+        }
+        Ok(this)
+    }
+
+    pub fn throttle(&self) -> Arc<Throttle> {
+        self.throttle.clone()
+    }
+
+    /// Returns once every vCPU is out of the guest, with no exit half done.
+    pub fn stop(&self) -> Vec<MutexGuard<'_, VcpuFd>> {
+        self.throttle.close();
+        self.throttle.vcpus.iter().map(|vcpu| vcpu.fd.lock()).collect()
+    }
+}
+
+impl Drop for Vcpus {
+    fn drop(&mut self) {
+        self.throttle.close();
+        *self.throttle.order.lock() = Order::Exit;
+        self.throttle.changed.notify_all();
+        for thread in self.threads.drain(..) {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Throttle {
+    /// Lets the vCPUs run.
+    pub fn open(&self, board: Arc<Board>) {
+        let mut order = self.order.lock();
+        if matches!(*order, Order::Wait) {
+            self.vcpus.iter().for_each(|vcpu| vcpu.set_immediate_exit(false));
+            *order = Order::Run(board);
+            self.changed.notify_all();
+        }
+    }
+
+    /// Asks the vCPUs to stop, without waiting.
+    ///
+    /// The signal ends a `KVM_RUN` under way, and the flag one that is about to start. With the
+    /// flag set, `KVM_RUN` still completes the port or MMIO access that it last returned for.
+    pub fn close(&self) {
+        let mut order = self.order.lock();
+        if !matches!(*order, Order::Run(_)) {
+            return;
+        }
+        *order = Order::Wait;
+        for vcpu in &self.vcpus {
+            vcpu.set_immediate_exit(true);
+            if let Some(&thread) = vcpu.thread.get() {
+                // SAFETY: threads end only on `Order::Exit`, which the lock keeps from being given.
+                unsafe { libc::pthread_kill(thread, libc::SIGRTMIN()) };
+            }
+        }
+    }
+
+    fn serve(&self, index: usize) {
+        while let Some(board) = self.wait_to_run() {
+            run(&mut self.vcpus[index].fd.lock(), &board);
+        }
+    }
+
+    fn wait_to_run(&self) -> Option<Arc<Board>> {
+        let mut order = self.order.lock();
+        loop {
+            match &*order {
+                Order::Wait => self.changed.wait(&mut order),
+                Order::Run(board) => return Some(board.clone()),
+                Order::Exit => return None,
+            }
+        }
+    }
+}
+
+impl Vcpu {
+    fn set_immediate_exit(&self, exit: bool) {
+        let flag = std::ptr::with_exposed_provenance_mut(self.immediate_exit);
+        // SAFETY: the page stays mapped for as long as `self.fd`, and this byte is only ever
+        // written here, and read by the kernel.
+        unsafe { AtomicU8::from_ptr(flag) }.store(exit.into(), Ordering::SeqCst);
+    }
+}
+
+/// Runs the guest until interrupted.
+fn run(vcpu: &mut VcpuFd, board: &Board) {
+    loop {
+        match vcpu.run() {
+            Ok(VcpuExit::IoIn(port, data)) => board.port_read(port, data),
+            Ok(VcpuExit::IoOut(port, data)) => board.port_write(port, data),
+            Ok(VcpuExit::MmioRead(address, data)) => board.mmio_read(address, data),
+            Ok(VcpuExit::MmioWrite(address, data)) => board.mmio_write(address, data),
+            Ok(VcpuExit::Shutdown) => {
+                board.stop(Stop::orderly("the guest crashed with a triple fault"))
+            }
+            Ok(exit) => board.stop(Stop::failed(format!("KVM cannot run the guest on: {exit:?}"))),
+            // A secondary vCPU has just been started.
+            Err(error) if error.errno() == libc::EAGAIN => {}
+            Err(error) if error.errno() == libc::EINTR => return,
+            Err(error) => return board.stop(Stop::failed(format!("KVM_RUN failed: {error}"))),
+        }
+    }
+}
+
+/// The signal has only to arrive. `SA_RESTART` spares other system calls; `KVM_RUN` ignores it.
+fn install_kick_handler() {
+    extern "C" fn ignore(_: libc::c_int) {}
+    static INSTALL: Once = Once::new();
+    // SAFETY: zeros are a valid `sigaction`, and the handler does nothing.
+    INSTALL.call_once(|| unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        action.sa_sigaction = ignore as *const () as usize;
+        action.sa_flags = libc::SA_RESTART;
+        libc::sigaction(libc::SIGRTMIN(), &action, std::ptr::null_mut());
+    });
+}

@@ -1,0 +1,122 @@
+//! What ties a sandbox's machine to the host. It belongs to the sandbox, not to any snapshot, so
+//! it outlasts rollbacks and VMs, and a fork has its own.
+
+use std::collections::VecDeque;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::error::{Result, host};
+
+/// How much of the serial output is kept.
+const CONSOLE_BYTES: usize = 64 << 10;
+
+/// Something that a guest did.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// It wrote to its serial console.
+    Console(&'a [u8]),
+    /// It stopped, other than in an atomic call.
+    Stopped {
+        /// What happened.
+        reason: &'a str,
+        /// It did not reset or power off the machine, but broke it.
+        failed: bool,
+    },
+}
+
+/// Hears a sandbox's [`Event`]s while its guest waits, so it must not block or use the sandbox.
+pub type Observer = Arc<dyn Fn(Event<'_>) + Send + Sync>;
+
+pub struct Wiring {
+    pub hostname: String,
+    pub machine_id: [u8; 16],
+    pub vsock_path: Option<PathBuf>,
+    observer: Option<Observer>,
+    console: Mutex<Console>,
+}
+
+#[derive(Default)]
+struct Console {
+    tail: VecDeque<u8>,
+    /// How many bytes were written in the present timeline.
+    fresh: usize,
+}
+
+impl Wiring {
+    pub fn new(
+        hostname: String,
+        vsock_path: Option<PathBuf>,
+        observer: Option<Observer>,
+    ) -> Result<Self> {
+        Ok(Self {
+            hostname,
+            machine_id: random()?,
+            vsock_path,
+            observer,
+            console: Mutex::default(),
+        })
+    }
+
+    pub fn report(&self, event: Event<'_>) {
+        if let Some(observer) = &self.observer {
+            observer(event);
+        }
+    }
+
+    pub fn console_writer(self: &Arc<Self>) -> Box<dyn Write + Send> {
+        Box::new(ConsoleWriter(self.clone()))
+    }
+
+    /// The end of the serial output.
+    pub fn console(&self) -> Vec<u8> {
+        self.console.lock().tail.iter().copied().collect()
+    }
+
+    pub fn begin_timeline(&self) {
+        self.console.lock().fresh = 0;
+    }
+
+    /// What Linux said when it panicked, if it did in this timeline.
+    pub fn panic_message(&self) -> Option<String> {
+        let mut console = self.console.lock();
+        let stale = console.tail.len().saturating_sub(console.fresh);
+        let text = String::from_utf8_lossy(&console.tail.make_contiguous()[stale..]);
+        let line = text.split_once("Kernel panic - not syncing: ")?.1.lines().next()?;
+        Some(line.chars().filter(|c| !c.is_control()).take(200).collect())
+    }
+}
+
+struct ConsoleWriter(Arc<Wiring>);
+
+impl Write for ConsoleWriter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let mut console = self.0.console.lock();
+        for &byte in bytes {
+            if console.tail.len() == CONSOLE_BYTES {
+                console.tail.pop_front();
+            }
+            console.tail.push_back(byte);
+        }
+        console.fresh += bytes.len();
+        drop(console);
+        self.0.report(Event::Console(bytes));
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Bytes from the host's generator, which never cuts a request of up to 256 short.
+pub fn random<const N: usize>() -> Result<[u8; N]> {
+    const { assert!(N <= 256) };
+    let mut bytes = [0; N];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
+        .map_err(host("get random bytes"))?;
+    Ok(bytes)
+}
