@@ -27,6 +27,7 @@ mod ram;
 mod sandbox;
 mod snapshot;
 mod tenant;
+mod threads;
 mod vm;
 
 pub use boot::BootSource;
@@ -39,4 +40,5 @@ pub use sandbox::{
 };
 pub use snapshot::Moved;
 pub use tenant::{Config, Image, Limits, SnapshotInfo, Tenant};
+pub use threads::Role;
 pub use vm::{Event, Observer, UntrackedBlock, Verification};

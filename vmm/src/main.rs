@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::Parser;
-use coppice_vmm::{Config, Status, Tenant};
+use coppice_vmm::{Config, Role, Status, Tenant};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// Descriptors set aside for the process itself, its spare VMs and its clients.
@@ -171,10 +171,7 @@ fn forward_signals(exit: Sender<Exit>) -> anyhow::Result<()> {
         unsafe { libc::sigwait(&raw const signals, &raw mut signal) };
         let _ = exit.send(Exit::Requested);
     };
-    std::thread::Builder::new()
-        .name("signals".into())
-        .spawn(wait)
-        .context("cannot start a thread")?;
+    Role::Control.spawn("signals", wait).context("cannot start a thread")?;
     Ok(())
 }
 

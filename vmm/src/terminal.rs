@@ -5,7 +5,7 @@ use std::sync::Once;
 use std::thread;
 use std::time::Duration;
 
-use coppice_vmm::Tenant;
+use coppice_vmm::{Role, Tenant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 
@@ -30,8 +30,8 @@ pub fn attach(tenant: &Tenant) {
     static ATTACH: Once = Once::new();
     ATTACH.call_once(|| {
         let tenant = tenant.clone();
-        let output = thread::Builder::new().name("stdout".into()).spawn(copy_output);
-        let input = thread::Builder::new().name("stdin".into()).spawn(move || copy_input(&tenant));
+        let output = Role::Control.spawn("stdout", copy_output);
+        let input = Role::Control.spawn("stdin", move || copy_input(&tenant));
         if let Err(error) = output.and(input) {
             crate::log(format_args!("the console is not connected: {error}"));
         }

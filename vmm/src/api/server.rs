@@ -9,6 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use coppice_vmm::Role;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::Mode;
 use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
@@ -44,7 +45,7 @@ pub fn serve(path: &Path, api: Api) -> anyhow::Result<Socket> {
             }
         }
     };
-    thread::Builder::new().name("accept".into()).spawn(accept).context("cannot start a thread")?;
+    Role::Control.spawn("accept", accept).context("cannot start a thread")?;
     Ok(socket)
 }
 
@@ -73,7 +74,7 @@ fn admit(api: &Arc<Api>, stream: UnixStream) {
         format!("there are already {MAX_CONNECTIONS} connections")
     } else {
         let stream = stream.clone();
-        match thread::Builder::new().name("client".into()).spawn(move || converse(&api, &stream)) {
+        match Role::Control.spawn("client", move || converse(&api, &stream)) {
             Ok(_) => return,
             Err(error) => format!("cannot start a thread for this connection: {error}"),
         }

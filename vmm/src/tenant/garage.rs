@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::thread;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::error::{Result, host};
 use crate::kvm::Host;
 use crate::machine::Shape;
+use crate::threads::Role;
 use crate::vm::Spare;
 
 /// Spares are kept for this many of the shapes last asked for.
@@ -50,10 +50,7 @@ impl Garage {
         let jobs = [("builder", Yard::build as fn(&Yard))].into_iter();
         for (name, job) in jobs.chain([("wrecker", Yard::wreck as fn(&Yard)); WRECKERS]) {
             let yard = this.0.clone();
-            thread::Builder::new()
-                .name(name.into())
-                .spawn(move || job(&yard))
-                .map_err(host("start a thread"))?;
+            Role::Control.spawn(name, move || job(&yard)).map_err(host("start a thread"))?;
         }
         Ok(this)
     }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::Shared;
 use super::registry::Mortal;
 use crate::error::{Result, host};
+use crate::threads::Role;
 
 const CHORES_EVERY: Duration = Duration::from_millis(100);
 const TRIM_EVERY: Duration = Duration::from_secs(1);
@@ -41,7 +42,7 @@ fn repeat(
             thread::sleep(pause);
         }
     };
-    thread::Builder::new().name(name.into()).spawn(run).map(drop).map_err(host("start a thread"))
+    Role::Control.spawn(name, run).map(drop).map_err(host("start a thread"))
 }
 
 fn expire(tenant: &Arc<Shared>) {

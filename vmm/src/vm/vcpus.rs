@@ -3,7 +3,7 @@
 use std::os::unix::thread::JoinHandleExt;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Once, OnceLock};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 use kvm_ioctls::{VcpuExit, VcpuFd};
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -11,8 +11,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use super::Board;
 use super::board::Stop;
 use crate::error::{Result, host};
-
-const STACK_BYTES: usize = 512 << 10;
+use crate::threads::Role;
 
 /// A VM's vCPUs, each with a thread that holds its lock for as long as it runs.
 pub struct Vcpus {
@@ -54,10 +53,8 @@ impl Vcpus {
         let mut this = Self { throttle: Arc::new(throttle), threads: Vec::new() };
         for (index, vcpu) in this.throttle.vcpus.iter().enumerate() {
             let throttle = this.throttle.clone();
-            let thread = thread::Builder::new()
-                .name(format!("vcpu{index}"))
-                .stack_size(STACK_BYTES)
-                .spawn(move || throttle.serve(index))
+            let thread = Role::Vcpu
+                .spawn(&format!("vcpu{index}"), move || throttle.serve(index))
                 .map_err(host("start a vCPU's thread"))?;
             vcpu.thread.get_or_init(|| thread.as_pthread_t());
             this.threads.push(thread);

@@ -4,13 +4,14 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
 
 use super::Board;
 use crate::error::{ErrorKind, Result, host};
+use crate::threads::Role;
 
 /// Dropping it ends the thread and removes the socket.
 pub struct HostSocket {
@@ -48,7 +49,7 @@ impl HostSocket {
                 }
             }
         };
-        let thread = thread::Builder::new().name("vsock".into()).spawn(serve);
+        let thread = Role::Device.spawn("vsock", serve);
         this.thread = Some(thread.map_err(host("start the vsock thread"))?);
         Ok(this)
     }
