@@ -1,70 +1,32 @@
 //! The monitor: one tenant, served on a Unix socket.
 
 mod api;
+mod flags;
 mod json;
+mod log;
+mod sink;
 mod terminal;
 
-use std::num::{NonZeroU32, NonZeroUsize};
-use std::path::PathBuf;
+use std::io::Write;
 use std::process::ExitCode;
-use std::sync::mpsc::{self, Sender};
-use std::time::Duration;
+use std::sync::mpsc::{self, Receiver, Sender};
 
 use anyhow::Context;
 use clap::Parser;
-use coppice_vmm::{Config, Role, Status, Tenant};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use coppice_vmm::{Role, Status, Tenant};
 
-/// Descriptors set aside for the process itself, its spare VMs and its clients.
-const RESERVED_DESCRIPTORS: u64 = 128;
-/// What a running sandbox typically needs: its VM, vCPUs and vsock socket, and a client.
-const DESCRIPTORS_PER_SANDBOX: u64 = 8;
+use api::Api;
+use flags::Flags;
 
-/// A KVM monitor that checkpoints, rolls back and forks Linux VMs
-#[derive(Parser)]
-#[command(version)]
-struct Flags {
-    /// The control socket to create
-    #[arg(long, value_name = "PATH", default_value = "/run/firecracker.socket")]
-    api_sock: PathBuf,
-    /// The id that `GET /` reports
-    #[arg(long, default_value = "anonymous-instance")]
-    id: String,
-    /// The folder of images [default: images in COPPICE_HOME]
-    #[arg(long, value_name = "DIR")]
-    images: Option<PathBuf>,
-    /// The folder of golden snapshots [default: golden in COPPICE_CACHE]
-    #[arg(long, value_name = "DIR")]
-    golden: Option<PathBuf>,
-    /// How many sandboxes run at once [default: 64]
-    #[arg(long, value_name = "N")]
-    max_running: Option<NonZeroUsize>,
-    /// How many VMs to keep built for each machine shape in use [default: 2]
-    #[arg(long, value_name = "N")]
-    spares: Option<u8>,
-    /// Suspend a sandbox after this long without a call; 0 for never [default: 300000]
-    #[arg(long, value_name = "MS")]
-    idle_suspend_ms: Option<u64>,
-    /// How many sandboxes there can be [default: 100000]
-    #[arg(long, value_name = "N")]
-    max_sandboxes: Option<usize>,
-    /// How many snapshots there can be [default: 200000]
-    #[arg(long, value_name = "N")]
-    max_snapshots: Option<usize>,
-    /// The budget for all memory beyond golden snapshots [default: 80% of the host's]
-    #[arg(long, value_name = "MIB")]
-    max_memory_mib: Option<u32>,
-    /// The part of it for writes to copy-on-write drives [default: 40% of the host's]
-    #[arg(long, value_name = "MIB")]
-    max_disk_mib: Option<u32>,
-    /// Multiplies the limits on how long a guest may take to boot or answer, for slow hosts
-    #[arg(long, value_name = "N", env = "COPPICE_TIME_SCALE", default_value = "1", value_parser = time_scale)]
-    time_scale: NonZeroU32,
-}
+// Firecracker's exit codes.
+const BAD_CONFIGURATION: u8 = 152;
+const BAD_FLAGS: u8 = 153;
+const HUNG_UP: u8 = 156;
 
 /// Something that may end the process.
 enum Exit {
     Requested,
+    HungUp,
     /// The guest of the sandbox `default` has stopped.
     GuestStopped {
         reason: String,
@@ -73,29 +35,56 @@ enum Exit {
 }
 
 fn main() -> ExitCode {
-    let status = run(Flags::parse());
+    let flags = match Flags::try_parse() {
+        Ok(flags) => flags,
+        Err(error) => {
+            let _ = error.print();
+            return if error.use_stderr() { BAD_FLAGS.into() } else { ExitCode::SUCCESS };
+        }
+    };
+    if flags.version {
+        // Clients read the first line, and expect nothing else in it.
+        let (theirs, ours) = (api::FIRECRACKER_VERSION, env!("CARGO_PKG_VERSION"));
+        let text =
+            format!("Firecracker v{theirs}\n\nThis is Coppice {ours}, which follows that API.");
+        let _ = writeln!(std::io::stdout(), "{text}");
+        return ExitCode::SUCCESS;
+    }
+    if let Err(why) = flags.lacking.check() {
+        return fail(BAD_FLAGS, why);
+    }
+    if let Err(why) = flags.log.level() {
+        return fail(BAD_CONFIGURATION, why);
+    }
+    let status = run(&flags);
     terminal::finish();
-    status.unwrap_or_else(|error| {
-        log(format_args!("{error:#}"));
-        ExitCode::FAILURE
-    })
+    status.unwrap_or_else(|error| fail(1, format_args!("{error:#}")))
 }
 
-fn run(flags: Flags) -> anyhow::Result<ExitCode> {
+fn fail(code: u8, why: impl std::fmt::Display) -> ExitCode {
+    log::fatal(why);
+    code.into()
+}
+
+fn run(flags: &Flags) -> anyhow::Result<ExitCode> {
+    flags.log.apply(&flags.id)?;
+    log::info(format_args!("Running Coppice {}", env!("CARGO_PKG_VERSION")));
     let (exit, exits) = mpsc::channel();
     forward_signals(exit.clone())?;
-    let tenant = Tenant::new(config(&flags))?;
-    let socket = api::serve(&flags.api_sock, api::Api::new(tenant.clone(), flags.id, exit))?;
+    let tenant = Tenant::new(flags.config())?;
+    let api = Api::new(tenant.clone(), flags, exit)?;
 
-    let mut status = ExitCode::SUCCESS;
-    for exit in exits {
-        let Exit::GuestStopped { reason, failed } = exit else { break };
-        log(format_args!("{}: {reason}", api::DEFAULT));
-        if nothing_would_be_lost(&tenant) {
-            status = if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS };
-            break;
-        }
+    let socket = (!flags.no_api).then(|| api::Socket::create(&flags.api_sock)).transpose()?;
+    // Clients wait in the socket's backlog meanwhile, so that none sees half a machine.
+    if let Some(path) = &flags.config_file {
+        api.boot_from_file(path).with_context(|| format!("cannot boot from {path:?}"))?;
     }
+    if let Some(socket) = &socket {
+        socket.serve(api.clone())?;
+    }
+
+    let status = wait_for_exit(&tenant, &exits);
+    api.flush_metrics();
     drop(socket);
     // Those with a VM may have a vsock socket to remove.
     for sandbox in tenant.sandboxes() {
@@ -106,49 +95,21 @@ fn run(flags: Flags) -> anyhow::Result<ExitCode> {
     Ok(status)
 }
 
-/// Firecracker exits with its guest. So do we, unless there is more here than that one guest.
-fn nothing_would_be_lost(tenant: &Tenant) -> bool {
-    tenant.sandboxes().len() <= 1 && tenant.snapshots().is_empty()
-}
-
-fn config(flags: &Flags) -> Config {
-    let mut config = Config::default();
-    let mib = |size: u32| u64::from(size) << 20;
-    config.images = flags.images.clone().unwrap_or(config.images);
-    config.golden = flags.golden.clone().unwrap_or(config.golden);
-    config.spares = flags.spares.map_or(config.spares, usize::from);
-    config.time_scale = flags.time_scale.get();
-    let limits = &mut config.limits;
-    limits.max_running = flags.max_running.map_or(limits.max_running, usize::from);
-    limits.max_sandboxes = flags.max_sandboxes.unwrap_or(limits.max_sandboxes);
-    limits.max_snapshots = flags.max_snapshots.unwrap_or(limits.max_snapshots);
-    limits.max_memory_bytes = flags.max_memory_mib.map_or(limits.max_memory_bytes, mib);
-    limits.max_disk_bytes = flags.max_disk_mib.map_or(limits.max_disk_bytes, mib);
-    if let Some(ms) = flags.idle_suspend_ms {
-        limits.idle_suspend = (ms > 0).then(|| Duration::from_millis(ms));
+fn wait_for_exit(tenant: &Tenant, exits: &Receiver<Exit>) -> ExitCode {
+    for exit in exits {
+        match exit {
+            Exit::Requested => break,
+            Exit::HungUp => return HUNG_UP.into(),
+            Exit::GuestStopped { reason, failed } => {
+                log::warn(format_args!("{}: {reason}", api::DEFAULT));
+                // Firecracker exits with its guest. So do we, unless there is more here than that.
+                if tenant.sandboxes().len() <= 1 && tenant.snapshots().is_empty() {
+                    return u8::from(failed).into();
+                }
+            }
+        }
     }
-
-    let descriptors = raise_descriptor_limit();
-    let affordable =
-        (descriptors.saturating_sub(RESERVED_DESCRIPTORS) / DESCRIPTORS_PER_SANDBOX).max(1);
-    if affordable < limits.max_running as u64 {
-        log(format_args!(
-            "only {affordable} sandboxes will run at once, given a limit of {descriptors} descriptors"
-        ));
-        limits.max_running = affordable as usize;
-    }
-    config
-}
-
-fn time_scale(text: &str) -> Result<NonZeroU32, &'static str> {
-    text.trim().parse().map_err(|_| "it (or COPPICE_TIME_SCALE) must be a whole number from 1 up")
-}
-
-fn raise_descriptor_limit() -> u64 {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    // If this is refused, the lower limit is the one that counts.
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+    ExitCode::SUCCESS
 }
 
 /// Blocks the signals that end us, here and so in every later thread, and waits for them in one.
@@ -169,14 +130,8 @@ fn forward_signals(exit: Sender<Exit>) -> anyhow::Result<()> {
         let mut signal = 0;
         // SAFETY: both pointers are to live locals.
         unsafe { libc::sigwait(&raw const signals, &raw mut signal) };
-        let _ = exit.send(Exit::Requested);
+        let _ = exit.send(if signal == libc::SIGHUP { Exit::HungUp } else { Exit::Requested });
     };
     Role::Control.spawn("signals", wait).context("cannot start a thread")?;
     Ok(())
-}
-
-/// Unlike `eprintln!`, this survives a closed stderr.
-fn log(message: std::fmt::Arguments<'_>) {
-    use std::io::Write;
-    let _ = writeln!(std::io::stderr(), "coppice-vmm: {message}");
 }

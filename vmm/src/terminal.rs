@@ -1,5 +1,6 @@
 //! The serial console of the sandbox `default`, on stdin and stdout.
 
+use std::fs::File;
 use std::io::{self, Read, Write};
 use std::sync::Once;
 use std::thread;
@@ -24,6 +25,12 @@ struct Output {
 static OUTPUT: Mutex<Output> = Mutex::new(Output { pending: Vec::new(), writing: false });
 static CHANGED: Condvar = Condvar::new();
 static ORIGINAL_MODE: Mutex<Option<Termios>> = Mutex::new(None);
+static REDIRECTED: Mutex<Option<File>> = Mutex::new(None);
+
+/// Sends the output to a file instead of stdout, if this comes before [`attach`].
+pub fn redirect(file: File) {
+    *REDIRECTED.lock() = Some(file);
+}
 
 /// Starts copying in both directions, if that has not been done.
 pub fn attach(tenant: &Tenant) {
@@ -33,7 +40,7 @@ pub fn attach(tenant: &Tenant) {
         let output = Role::Control.spawn("stdout", copy_output);
         let input = Role::Control.spawn("stdin", move || copy_input(&tenant));
         if let Err(error) = output.and(input) {
-            crate::log(format_args!("the console is not connected: {error}"));
+            crate::log::warn(format_args!("the console is not connected: {error}"));
         }
     });
 }
@@ -57,15 +64,17 @@ pub fn finish() {
 }
 
 fn copy_output() {
+    let mut target: Box<dyn Write> = match REDIRECTED.lock().take() {
+        Some(file) => Box::new(file),
+        None => Box::new(io::stdout()),
+    };
     let mut output = OUTPUT.lock();
     loop {
         CHANGED.wait_while(&mut output, |output| output.pending.is_empty());
         let bytes = std::mem::take(&mut output.pending);
         output.writing = true;
         // A closed stdout is no reason to stop the guest.
-        let _ = MutexGuard::unlocked(&mut output, || {
-            io::stdout().write_all(&bytes).and(io::stdout().flush())
-        });
+        let _ = MutexGuard::unlocked(&mut output, || target.write_all(&bytes).and(target.flush()));
         output.writing = false;
         CHANGED.notify_all();
     }

@@ -1,20 +1,26 @@
 //! Firecracker's routes, which address the sandbox `default`. What we lack is refused by name.
 
+mod config_file;
 mod draft;
+mod metrics;
+mod snapshot;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Instant;
 
 use coppice_vmm::{AutoSuspend, ErrorKind, Event, Options, Sandbox, Status, Tags};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::{Api, DEFAULT, Request, Response, Result, bad, body, json, no_route};
-use crate::{Exit, terminal};
+use crate::{Exit, log, sink, terminal};
 pub use draft::Draft;
+pub use metrics::Metrics;
 
 /// The release of Firecracker whose API these routes follow.
-const FIRECRACKER_VERSION: &str = "1.12.0";
+pub const FIRECRACKER_VERSION: &str = "1.12.0";
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -36,33 +42,30 @@ enum VmState {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct CreateSnapshot {
-    snapshot_path: PathBuf,
-    mem_file_path: PathBuf,
-    snapshot_type: Option<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct LoadSnapshot {
-    snapshot_path: PathBuf,
-    mem_file_path: Option<PathBuf>,
-    mem_backend: Option<MemoryBackend>,
-    resume_vm: Option<bool>,
-    /// Dirty pages are always tracked.
-    #[serde(rename = "track_dirty_pages", alias = "enable_diff_snapshots")]
-    _track_dirty_pages: Option<bool>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct MemoryBackend {
-    backend_type: String,
-    backend_path: PathBuf,
+struct Serial {
+    serial_out_path: Option<PathBuf>,
+    rate_limiter: Option<IgnoredAny>,
 }
 
 impl Api {
-    pub(super) fn firecracker(&self, request: &Request, path: &[&str]) -> Result {
+    /// Answers a client, and accounts for that in the log and the metrics.
+    pub(super) fn serve_firecracker(&self, request: &Request, path: &[&str]) -> Result {
+        let (started, len, limit) = (Instant::now(), request.body.len(), self.max_payload);
+        let result = if len > limit {
+            Err(bad(format_args!(
+                "a body of {len} bytes is over the limit of {limit}, which \
+                 --http-api-max-payload-size sets"
+            )))
+        } else {
+            self.firecracker(request, path)
+        };
+        self.metrics.count_request(request, path, result.is_ok(), started.elapsed());
+        let outcome = result.as_ref().map_or_else(ToString::to_string, |_| "done".into());
+        log::info(format_args!("{} /{}: {outcome}", request.method, path.join("/")));
+        result
+    }
+
+    fn firecracker(&self, request: &Request, path: &[&str]) -> Result {
         match (request.method.as_str(), path) {
             ("GET", []) => return self.describe(),
             ("GET", ["version"]) => {
@@ -85,6 +88,14 @@ impl Api {
             }
             ("PUT", ["snapshot", "create"]) => self.save(body(request)?),
             ("PUT", ["snapshot", "load"]) => self.load(body(request)?),
+            ("PUT", ["logger"]) => self.draft().and_then(|_| {
+                let settings: log::Settings = body(request)?;
+                settings.apply(&self.instance_id).map_err(|error| bad(format_args!("{error:#}")))
+            }),
+            ("PUT", ["metrics"]) => self.draft().and_then(|_| self.metrics.open(body(request)?)),
+            ("PUT", ["serial"]) => self.draft().and_then(|_| redirect_serial(body(request)?)),
+            (_, ["pmem", ..]) => Err(bad("pmem is not supported: attach the file as a drive")),
+            (_, ["hotplug", ..]) => Err(bad("memory hotplug is not supported")),
             _ => Err(no_route(request)),
         }
         .map(|()| Response::empty())
@@ -102,39 +113,25 @@ impl Api {
     }
 
     fn act(&self, Action { action_type }: &Action) -> Result<()> {
-        only("action_type", Some(action_type), &["InstanceStart"])?;
+        only("action_type", Some(action_type), &["InstanceStart", "FlushMetrics"])?;
+        match action_type.as_str() {
+            "FlushMetrics" => self.started().map(|_| self.flush_metrics()),
+            _ => self.start(),
+        }
+    }
+
+    fn start(&self) -> Result<()> {
         let draft = self.draft()?;
         let (machine, source, vsock_path) = draft.finish()?;
         self.tenant.boot(machine, &source, self.default_options(vsock_path))?;
-        terminal::attach(&self.tenant);
+        self.connect();
         Ok(())
     }
 
-    fn save(&self, create: CreateSnapshot) -> Result<()> {
-        only("snapshot_type", create.snapshot_type.as_ref(), &["Full"])?;
-        let sandbox = self.started()?;
-        if sandbox.info()?.state == Status::Running {
-            return Err(
-                ErrorKind::WrongState.because("the VM must be paused first, with PATCH /vm")
-            );
-        }
-        sandbox.save(&create.snapshot_path, &create.mem_file_path)
-    }
-
-    fn load(&self, load: LoadSnapshot) -> Result<()> {
-        let memory = match (load.mem_file_path, load.mem_backend) {
-            (Some(path), None) => path,
-            (None, Some(MemoryBackend { backend_type, backend_path })) => {
-                only("backend_type", Some(&backend_type), &["File"]).map(|()| backend_path)?
-            }
-            _ => return Err(bad("give one of mem_backend and mem_file_path")),
-        };
-        let draft = self.draft()?;
-        draft.check_untouched()?;
-        let paused = load.resume_vm != Some(true);
-        self.tenant.load(&load.snapshot_path, &memory, self.default_options(None), paused)?;
+    /// What follows once `default` has been booted or loaded.
+    fn connect(&self) {
         terminal::attach(&self.tenant);
-        Ok(())
+        self.flush_metrics();
     }
 
     fn default_options(&self, vsock_path: Option<PathBuf>) -> Options {
@@ -168,6 +165,15 @@ impl Api {
             Err(_) => Ok(draft),
         }
     }
+}
+
+fn redirect_serial(Serial { serial_out_path, rate_limiter }: Serial) -> Result<()> {
+    if rate_limiter.is_some() {
+        return Err(bad("a rate_limiter on the serial port is not supported"));
+    }
+    let Some(path) = serial_out_path else { return Ok(()) };
+    let file = sink::open(&path, 0);
+    file.map(terminal::redirect).map_err(|error| bad(format_args!("cannot open {path:?}: {error}")))
 }
 
 /// Refuses any value of the field but those that we support.

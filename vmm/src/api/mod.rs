@@ -5,6 +5,7 @@ mod http;
 mod server;
 mod v1;
 
+use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
 use coppice_vmm::{Error, ErrorKind, Tenant};
@@ -12,8 +13,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::Exit;
+use crate::flags::Flags;
+pub use firecracker::FIRECRACKER_VERSION;
 use http::{Request, Response};
-pub use server::serve;
+pub use server::Socket;
 
 /// The sandbox that Firecracker's routes address.
 pub const DEFAULT: &str = "default";
@@ -25,19 +28,32 @@ pub struct Api {
     instance_id: String,
     /// What `default` will be, until it is started.
     draft: parking_lot::Mutex<firecracker::Draft>,
+    max_payload: usize,
+    metrics: firecracker::Metrics,
     exit: Sender<Exit>,
 }
 
 impl Api {
-    pub fn new(tenant: Tenant, instance_id: String, exit: Sender<Exit>) -> Self {
-        Self { tenant, instance_id, draft: Default::default(), exit }
+    pub fn new(tenant: Tenant, flags: &Flags, exit: Sender<Exit>) -> Result<Arc<Self>> {
+        let api = Arc::new_cyclic(|api| Self {
+            tenant,
+            instance_id: flags.id.clone(),
+            draft: Default::default(),
+            max_payload: flags.http_api_max_payload_size,
+            metrics: firecracker::Metrics::new(api.clone(), flags),
+            exit,
+        });
+        if let Some(path) = &flags.metrics_path {
+            api.metrics.open(path.clone().into())?;
+        }
+        Ok(api)
     }
 
     fn handle(&self, request: &Request, hung_up: &dyn Fn() -> bool) -> Response {
         let path: Vec<_> = request.path.iter().map(String::as_str).collect();
         let (result, ours) = match path.as_slice() {
             ["v1", rest @ ..] => (self.v1(request, rest, hung_up), true),
-            path => (self.firecracker(request, path), false),
+            path => (self.serve_firecracker(request, path), false),
         };
         result.unwrap_or_else(|error| {
             let (status, code) = classify(error.kind());

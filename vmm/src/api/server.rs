@@ -23,30 +23,41 @@ const MAX_CONNECTIONS: usize = 4096;
 const STALL_LIMIT: Duration = Duration::from_secs(60);
 const MAX_PATH: usize = 107;
 
-/// Dropping it removes the socket.
-pub struct Socket(PathBuf);
+/// The control socket, which only its owner can open. Dropping it removes it.
+pub struct Socket {
+    path: PathBuf,
+    listener: Arc<UnixListener>,
+}
 
-impl Drop for Socket {
-    fn drop(&mut self) {
-        let _ = std::fs::remove_file(&self.0);
+impl Socket {
+    pub fn create(path: &Path) -> anyhow::Result<Self> {
+        let listener =
+            listen(path).with_context(|| format!("cannot create the socket {path:?}"))?;
+        Ok(Self { path: path.into(), listener: Arc::new(listener) })
+    }
+
+    /// Serves it in the background.
+    pub fn serve(&self, api: Arc<Api>) -> anyhow::Result<()> {
+        let listener = self.listener.clone();
+        let accept = move || {
+            loop {
+                match listener.accept() {
+                    Ok((stream, _)) => admit(&api, stream),
+                    // Most likely out of descriptors. The client waits in the backlog meanwhile.
+                    Err(_) => thread::sleep(Duration::from_millis(10)),
+                }
+            }
+        };
+        Role::Control.spawn("accept", accept).context("cannot start a thread")?;
+        crate::log::info(format_args!("Listening on {:?}", self.path));
+        Ok(())
     }
 }
 
-/// Creates the socket, which only its owner can open, and serves it in the background.
-pub fn serve(path: &Path, api: Api) -> anyhow::Result<Socket> {
-    let listener = listen(path).with_context(|| format!("cannot create the socket {path:?}"))?;
-    let (socket, api) = (Socket(path.into()), Arc::new(api));
-    let accept = move || {
-        loop {
-            match listener.accept() {
-                Ok((stream, _)) => admit(&api, stream),
-                // Most likely out of descriptors. The client waits in the backlog meanwhile.
-                Err(_) => thread::sleep(Duration::from_millis(10)),
-            }
-        }
-    };
-    Role::Control.spawn("accept", accept).context("cannot start a thread")?;
-    Ok(socket)
+impl Drop for Socket {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.path);
+    }
 }
 
 fn listen(path: &Path) -> anyhow::Result<UnixListener> {
@@ -69,8 +80,8 @@ fn listen(path: &Path) -> anyhow::Result<UnixListener> {
 
 fn admit(api: &Arc<Api>, stream: UnixStream) {
     let (api, stream) = (api.clone(), Arc::new(stream));
-    // Every connection's thread holds the `Api`.
-    let refusal = if Arc::strong_count(&api) > MAX_CONNECTIONS + 1 {
+    // Every connection's thread holds the `Api`, and so do the main thread and this one.
+    let refusal = if Arc::strong_count(&api) > MAX_CONNECTIONS + 2 {
         format!("there are already {MAX_CONNECTIONS} connections")
     } else {
         let stream = stream.clone();
