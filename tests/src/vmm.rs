@@ -99,6 +99,8 @@ pub struct Usage {
     pub mappings: usize,
     /// Resident memory.
     pub resident_bytes: u64,
+    /// The part of it that no file holds.
+    pub anonymous_bytes: u64,
     /// Pages allocated to its memfds, mapped or not.
     pub memfd_bytes: u64,
 }
@@ -290,13 +292,14 @@ impl Vmm {
             }
         }
         let statm = read_lossy(&process.join("statm"));
-        let resident_pages: u64 = statm.split(' ').nth(1).unwrap().parse().unwrap();
+        let bytes = |field| statm.split(' ').nth(field).unwrap().parse::<u64>().unwrap() * 4096;
         Usage {
             descriptors,
             vms,
             threads: entries("task").count(),
             mappings: read_lossy(&process.join("maps")).lines().count(),
-            resident_bytes: resident_pages * 4096,
+            resident_bytes: bytes(1),
+            anonymous_bytes: bytes(1) - bytes(2),
             memfd_bytes: memfds.values().sum(),
         }
     }

@@ -111,7 +111,7 @@ fn a_sandbox_can_still_roll_back_to_the_deleted_snapshot_that_it_stands_on() {
         "not_found",
         &saved.id,
     );
-    sandbox.rollback();
+    assert!(sandbox.post("rollback", json!({}))["snapshot"].is_null());
     assert_eq!(ask(&sandbox, "state"), 1);
 }
 

@@ -214,13 +214,17 @@ fn only_changed_pages_move_and_the_metrics_count_them() {
 }
 
 #[test]
-fn rollback_refuses_a_snapshot_of_another_shape_and_harms_nothing() {
+fn rollback_reaches_a_snapshot_of_another_shape_and_comes_back() {
     let vmm = Vmm::probe().start();
-    let other = vmm.create_with(json!({"memory_mib": 64})).checkpoint();
-    let sandbox = vmm.create();
+    let small = vmm.create_with(json!({"memory_mib": 64}));
+    small.run("dirty 10 1 4");
+    let (other, sandbox) = (small.checkpoint(), vmm.create());
     sandbox.run("dirty 10 1 5");
-    let refusal = sandbox.try_post("rollback", json!({"snapshot": other.id})).unwrap_err();
-    assert!(matches!(refusal, Error::Api { status: 400 | 409, .. }), "{refusal:?}");
-    assert_eq!(ask(&sandbox, "state"), 5);
-    sandbox.verify();
+    let own = sandbox.checkpoint();
+    for (snapshot, memory_mib, state) in [(other, 64, 4), (own, 128, 5)] {
+        sandbox.post("rollback", json!({"snapshot": snapshot.id}));
+        assert_eq!(sandbox.info()["memory_mib"], memory_mib);
+        assert_eq!(ask(&sandbox, "state"), state);
+        sandbox.verify();
+    }
 }

@@ -104,7 +104,8 @@ fn pages_that_a_rollback_copied_are_given_back_once_the_sandbox_is_idle() {
         sandbox.run(&format!("dirty 1000 {places} 1"));
         sandbox.rollback();
     }
-    let held = |usage: Usage| usage.resident_bytes + usage.memfd_bytes;
+    // The golden file's pages stay mapped, but they are the page cache's, and everyone's.
+    let held = |usage: Usage| usage.anonymous_bytes + usage.memfd_bytes;
     wait_for_usage(&vmm, before, |now| held(now) < held(before) + 16 * MIB);
     assert_eq!(ask(&sandbox, "state"), 0);
 }

@@ -35,7 +35,8 @@ pub struct Loaded {
 
 impl<'a> Kernel<'a> {
     pub fn open(path: &'a Path) -> Result<Self> {
-        let (file, size) = Base::open_seekable(path, false)?;
+        let opened = Base::open_seekable(path, false);
+        let (file, size) = opened.map_err(|error| Error::from(error).context("the kernel"))?;
         let mut head = Vec::new();
         (&file).take(1024).read_to_end(&mut head).map_err(|error| refuse(path, error))?;
         let header = recognise(&head, size).map_err(|why| refuse(path, why))?;

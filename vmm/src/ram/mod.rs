@@ -3,6 +3,7 @@
 mod dirty;
 mod hot;
 mod revert;
+mod shadow;
 mod slot;
 
 use std::fs::File;
@@ -11,12 +12,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use coppice_devices::Ram;
 use coppice_snapshot::{Base, Layer, Memory, PAGE_SIZE, Page, PageNumber, Placement, Pool, union};
-use kvm_ioctls::VmFd;
+use kvm_ioctls::{VcpuFd, VmFd};
 use rustix::mm::MapFlags;
 
 use crate::error::{ErrorKind, Result};
 use dirty::{Bitmap, DirtyLog};
 use hot::Hot;
+use shadow::Shadowed;
 use slot::Slots;
 pub use slot::{HIGH_START, LOW_END};
 
@@ -29,6 +31,7 @@ pub struct GuestRam {
     boot_file: Option<File>,
     layer: Option<Arc<Layer>>,
     private: Private,
+    shadow_paging: bool,
 }
 
 impl GuestRam {
@@ -39,10 +42,18 @@ impl GuestRam {
         shadow_paging: bool,
         tenant_private: Arc<AtomicU64>,
     ) -> Result<Self> {
-        let slots = Slots::new(vm, bytes, shadow_paging)?;
+        let slots = Slots::new(vm, bytes)?;
         let private = Private { set: Bitmap::new(slots.pages()), bytes: 0, tenant: tenant_private };
         let log = DirtyLog::new(slots.pages());
-        Ok(Self { slots, log, hot: Hot::default(), boot_file: None, layer: None, private })
+        Ok(Self {
+            slots,
+            log,
+            hot: Hot::default(),
+            boot_file: None,
+            layer: None,
+            private,
+            shadow_paging,
+        })
     }
 
     /// RAM as devices and loaders see it. Their writes are logged.
@@ -123,20 +134,20 @@ impl GuestRam {
 
     /// Makes RAM equal `target`, given that it was `since` at the last capture or revert. Returns
     /// how many pages had to change.
-    pub fn revert(&mut self, since: &Memory, target: &Memory) -> Result<usize> {
-        let dirty = self.dirty()?;
-        let stale = union(since.diff(target), &dirty);
-        let (mut changed, mut tables_changed) = (Vec::with_capacity(stale.len()), false);
-        let mappable = self.slots.shadowed_addresses();
+    pub fn revert(&mut self, since: &Memory, target: &Memory, vcpus: &[&VcpuFd]) -> Result<usize> {
+        let stale = union(since.diff(target), &self.dirty()?);
+        let shadowed =
+            self.shadow_paging.then(|| Shadowed::find(&self.slots, vcpus)).transpose()?;
+        let wanted: Vec<_> = stale.iter().map(|&page| target.page(page)).collect();
+        let mut changed = Vec::with_capacity(stale.len());
         for (n, &page) in stale.iter().enumerate() {
-            self.prefetch(target, stale.get(n + 1));
-            let outcome = revert::page(self.slots.page_mut(page), target.page(page), mappable);
-            tables_changed |= outcome.mapping_changed;
-            if outcome.changed {
+            let next = (n + 1).min(stale.len() - 1);
+            let next = [self.slots.page(stale[next]), wanted[next]].map(std::ptr::from_ref);
+            if revert::page(self.slots.page_mut(page), wanted[n], next) {
                 changed.push(page);
             }
         }
-        if tables_changed {
+        if shadowed.is_some_and(|shadowed| shadowed.include_any(&changed)) {
             self.slots.drop_shadow_tables()?;
         }
         self.private.add(&changed);

@@ -36,11 +36,10 @@ pub struct Slots {
     pub vm: Arc<VmFd>,
     slots: Vec<Slot>,
     ram: Ram,
-    shadow_paging: bool,
 }
 
 impl Slots {
-    pub fn new(vm: Arc<VmFd>, bytes: u64, shadow_paging: bool) -> Result<Self> {
+    pub fn new(vm: Arc<VmFd>, bytes: u64) -> Result<Self> {
         let (mut slots, mut regions) = (Vec::new(), Vec::new());
         let low = bytes.min(LOW_END);
         for (number, (address, offsets)) in (0..).zip([(0, 0..low), (HIGH_START, low..bytes)]) {
@@ -60,7 +59,7 @@ impl Slots {
             slots.push(Slot { number, pages: start..end, region });
         }
         let ram = Ram::from_regions(regions).map_err(|error| ErrorKind::Host.because(error))?;
-        Ok(Self { vm, slots, ram, shadow_paging })
+        Ok(Self { vm, slots, ram })
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Slot> {
@@ -114,9 +113,14 @@ impl Slots {
         unsafe { &mut *self.address(page) }
     }
 
-    /// The end of the guest's physical addresses if KVM shadows its page tables, and 0 if not.
-    pub fn shadowed_addresses(&self) -> u64 {
-        if self.shadow_paging { HIGH_START + self.bytes().saturating_sub(LOW_END) } else { 0 }
+    /// The page at a guest's physical address, if that is RAM.
+    pub fn page_at(&self, address: u64) -> Option<PageNumber> {
+        let offset = match address {
+            ..LOW_END => address,
+            LOW_END..HIGH_START => return None,
+            HIGH_START.. => address - HIGH_START + LOW_END,
+        };
+        (offset < self.bytes()).then_some(PageNumber((offset / PAGE_SIZE as u64) as u32))
     }
 
     /// Makes KVM forget its shadow page tables, which it does only when a slot is deleted.

@@ -107,7 +107,8 @@ impl<'a> Paused<'a> {
         // Setting KVM's state writes guest RAM, so memory comes first.
         let mut moved = Moved::default();
         if let Some(anchor) = self.anchor.as_deref() {
-            moved.pages = self.ram.revert(&anchor.memory, &target.memory)?;
+            let vcpus: Vec<_> = self.vcpus.iter().map(|vcpu| &**vcpu).collect();
+            moved.pages = self.ram.revert(&anchor.memory, &target.memory, &vcpus)?;
         }
         for (drive, saved) in self.circuit.devices.disks().zip(&target.drives) {
             moved.blocks += drive.diff(saved).len();
