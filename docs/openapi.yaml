@@ -1,0 +1,329 @@
+openapi: 3.1.0
+info:
+  title: Coppice
+  version: 0.1.0
+  license: {name: Apache-2.0, identifier: Apache-2.0}
+  description: >-
+    The routes under /v1 of coppice-vmm's Unix socket. In a request, a null is the same as an absent
+    field and an empty body the same as {}. Pages and blocks are 4 KiB. Limits are in api.md.
+servers: [{url: 'http://localhost'}]
+
+paths:
+  /v1/sandboxes:
+    post:
+      operationId: createSandbox
+      summary: Create a sandbox
+      description: The first use of an image in a machine shape boots it. Unless suspended, waits for a place to run.
+      requestBody:
+        content: {application/json: {schema: {$ref: '#/components/schemas/CreateRequest'}}}
+      responses:
+        '200':
+          description: The new sandbox.
+          content: {application/json: {schema: {$ref: '#/components/schemas/Sandbox'}}}
+        default: {$ref: '#/components/responses/Error'}
+    get:
+      operationId: listSandboxes
+      summary: List the sandboxes
+      responses:
+        '200':
+          description: Oldest first.
+          content: {application/json: {schema: {$ref: '#/components/schemas/Sandboxes'}}}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/sandboxes/{id}:
+    parameters: [{$ref: '#/components/parameters/Id'}]
+    get:
+      operationId: getSandbox
+      summary: Describe a sandbox
+      responses:
+        '200':
+          description: The sandbox.
+          content: {application/json: {schema: {$ref: '#/components/schemas/Sandbox'}}}
+        default: {$ref: '#/components/responses/Error'}
+    delete:
+      operationId: deleteSandbox
+      summary: End a sandbox and its calls, and free the unnamed snapshots that only it held
+      responses:
+        '204': {description: Done.}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/sandboxes/{id}/exec:
+    parameters: [{$ref: '#/components/parameters/Id'}]
+    post:
+      operationId: exec
+      summary: Run a call
+      description: Wakes the sandbox. Closing the connection kills the call, and undoes it if it is atomic.
+      requestBody:
+        content: {application/json: {schema: {$ref: '#/components/schemas/ExecRequest'}}}
+      responses:
+        '200':
+          description: The call ended, well or not.
+          content: {application/json: {schema: {$ref: '#/components/schemas/Outcome'}}}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/sandboxes/{id}/checkpoint:
+    parameters: [{$ref: '#/components/parameters/Id'}]
+    post:
+      operationId: checkpoint
+      summary: Take a snapshot and stand on it
+      requestBody:
+        content: {application/json: {schema: {$ref: '#/components/schemas/CheckpointRequest'}}}
+      responses:
+        '200':
+          description: The new snapshot.
+          content: {application/json: {schema: {$ref: '#/components/schemas/Checkpoint'}}}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/sandboxes/{id}/rollback:
+    parameters: [{$ref: '#/components/parameters/Id'}]
+    post:
+      operationId: rollback
+      summary: Go to a snapshot, interrupting the calls under way
+      requestBody:
+        content: {application/json: {schema: {$ref: '#/components/schemas/RollbackRequest'}}}
+      responses:
+        '200':
+          description: Where it went.
+          content: {application/json: {schema: {$ref: '#/components/schemas/Rollback'}}}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/sandboxes/{id}/fork:
+    parameters: [{$ref: '#/components/parameters/Id'}]
+    post:
+      operationId: fork
+      summary: Checkpoint, and make sandboxes that go on from there
+      description: Makes all or none. Those for which no place is free are born suspended.
+      requestBody:
+        content: {application/json: {schema: {$ref: '#/components/schemas/ForkRequest'}}}
+      responses:
+        '200':
+          description: All the children.
+          content: {application/json: {schema: {$ref: '#/components/schemas/Fork'}}}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/sandboxes/{id}/suspend:
+    parameters: [{$ref: '#/components/parameters/Id'}]
+    post:
+      operationId: suspend
+      summary: Give the VM back, once the calls under way have ended
+      responses:
+        '204': {description: Done.}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/sandboxes/{id}/verify:
+    parameters: [{$ref: '#/components/parameters/Id'}]
+    post:
+      operationId: verify
+      summary: Compare all RAM and disk with the last capture or restore
+      responses:
+        '200':
+          description: What was found.
+          content: {application/json: {schema: {$ref: '#/components/schemas/Verification'}}}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/sandboxes/{id}/console:
+    parameters: [{$ref: '#/components/parameters/Id'}]
+    get:
+      operationId: console
+      summary: Read the serial console
+      responses:
+        '200':
+          description: Its last 64 KiB, across rollbacks, as raw bytes.
+          content: {text/plain: {schema: {type: string}}}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/snapshots:
+    get:
+      operationId: listSnapshots
+      summary: List the snapshots
+      responses:
+        '200':
+          description: Oldest first.
+          content: {application/json: {schema: {$ref: '#/components/schemas/Snapshots'}}}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/snapshots/{id}:
+    parameters: [{$ref: '#/components/parameters/Id'}]
+    get:
+      operationId: getSnapshot
+      summary: Describe a snapshot
+      responses:
+        '200':
+          description: The snapshot.
+          content: {application/json: {schema: {$ref: '#/components/schemas/Snapshot'}}}
+        default: {$ref: '#/components/responses/Error'}
+    delete:
+      operationId: deleteSnapshot
+      summary: Delete a snapshot, harming neither its children nor the sandboxes on it
+      responses:
+        '204': {description: Done.}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/metrics:
+    get:
+      operationId: metrics
+      summary: Read the metrics
+      responses:
+        '200':
+          description: Prometheus's text format.
+          content: {text/plain: {schema: {type: string}}}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/shutdown:
+    post:
+      operationId: shutdown
+      summary: End the monitor, with every sandbox and snapshot
+      responses:
+        '204': {description: Done.}
+        default: {$ref: '#/components/responses/Error'}
+
+components:
+  parameters:
+    Id: {name: id, in: path, required: true, description: An id or a name., schema: {type: string}}
+  responses:
+    Error:
+      description: Status 400, 404, 409, 429, 500 or 502, by the code.
+      content: {application/json: {schema: {$ref: '#/components/schemas/Error'}}}
+  schemas:
+    Name: {type: [string, 'null'], pattern: '^(?!s[bn]-)[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$'}
+    Labels: {type: [object, 'null'], maxProperties: 64, additionalProperties: {type: string}}
+    CreateRequest:
+      type: object
+      additionalProperties: false
+      properties:
+        image: {type: [string, 'null'], default: default}
+        snapshot: {type: [string, 'null'], description: 'An id or a name. Excludes image, vcpus and memory_mib.'}
+        vcpus: {type: [integer, 'null'], minimum: 1, maximum: 32}
+        memory_mib: {type: [integer, 'null'], minimum: 2, maximum: 1048576}
+        vsock_path: {type: [string, 'null'], description: 'A Unix socket for vsock connections, as Firecracker has them.'}
+        name: {$ref: '#/components/schemas/Name'}
+        labels: {$ref: '#/components/schemas/Labels'}
+        ttl_ms: {type: [integer, 'null'], minimum: 0, description: 'Delete it after this long.'}
+        suspended: {type: [boolean, 'null'], description: 'No VM until its first call.'}
+        suspend_when_busy: {type: [boolean, 'null'], description: 'Suspend when idle even if calls left processes running.'}
+    ExecRequest:
+      type: object
+      description: Give one of argv and command.
+      additionalProperties: false
+      properties:
+        argv: {type: [array, 'null'], minItems: 1, items: {type: string}}
+        command: {type: [string, 'null'], description: 'For bash -c.'}
+        stdin: {type: [string, 'null'], description: 'By default the input is empty.'}
+        env: {type: [object, 'null'], additionalProperties: {type: [string, 'null']}}
+        cwd: {type: [string, 'null'], description: 'By default the user''s home.'}
+        user: {type: [string, 'null'], description: 'A name or uid, with or without :group. By default root.'}
+        timeout_ms: {type: [integer, 'null'], minimum: 0, description: 'By default there is no limit.'}
+        atomic: {type: [boolean, 'null'], description: 'Roll the sandbox back unless the call succeeds.'}
+        encoding:
+          enum: [utf8, base64, null]
+          default: utf8
+          description: Of stdin, stdout and stderr. With utf8, invalid output becomes U+FFFD.
+    CheckpointRequest:
+      type: object
+      additionalProperties: false
+      properties:
+        name: {$ref: '#/components/schemas/Name'}
+        labels: {$ref: '#/components/schemas/Labels'}
+        ttl_ms: {type: [integer, 'null'], minimum: 0, description: 'Delete it after this long.'}
+    RollbackRequest:
+      type: object
+      additionalProperties: false
+      properties:
+        snapshot: {type: [string, 'null'], description: 'An id or a name. By default the one that it stands on.'}
+    ForkRequest:
+      type: object
+      description: A name goes only with a count of 1.
+      additionalProperties: false
+      properties:
+        count: {type: [integer, 'null'], minimum: 1, description: 'By default the number of vsock_paths, or 1.'}
+        vsock_paths: {type: [array, 'null'], items: {type: [string, 'null']}, description: 'One for each child.'}
+        name: {$ref: '#/components/schemas/Name'}
+        labels: {$ref: '#/components/schemas/Labels'}
+        ttl_ms: {type: [integer, 'null'], minimum: 0, description: 'Delete it after this long.'}
+        suspended: {type: [boolean, 'null'], description: 'No VM until its first call.'}
+        suspend_when_busy: {type: [boolean, 'null'], description: 'Suspend when idle even if calls left processes running.'}
+    Sandbox:
+      type: object
+      required: [id, name, state, stop_reason, snapshot, image, vcpus, memory_mib, labels, expires_in_ms]
+      properties:
+        id: {type: string, examples: [sb-0123456789abcdef]}
+        name: {$ref: '#/components/schemas/Name'}
+        state: {enum: [running, paused, suspended, stopped]}
+        stop_reason: {type: [string, 'null']}
+        snapshot: {type: [string, 'null'], description: 'The one that it stands on, if that is in the tree.'}
+        image: {type: [string, 'null']}
+        vcpus: {type: integer}
+        memory_mib: {type: integer}
+        labels: {$ref: '#/components/schemas/Labels'}
+        expires_in_ms: {type: [integer, 'null']}
+    Sandboxes:
+      type: object
+      required: [sandboxes]
+      properties:
+        sandboxes: {type: array, items: {$ref: '#/components/schemas/Sandbox'}}
+    Snapshot:
+      type: object
+      required: [id, parent, name, pages, blocks, durable, own_bytes, shared_bytes, image, labels, expires_in_ms]
+      properties:
+        id: {type: string, examples: [sn-0123456789abcdef]}
+        parent: {type: [string, 'null'], description: 'Its nearest ancestor that is still there.'}
+        name: {$ref: '#/components/schemas/Name'}
+        pages: {type: integer, description: 'Pages of memory not shared with its parent; 0 for a root.'}
+        blocks: {type: integer, description: 'The same, of disk.'}
+        durable: {type: boolean, description: 'Whether it would outlive the monitor. Always false.'}
+        own_bytes: {type: integer, description: 'The size of those pages and blocks.'}
+        shared_bytes: {type: integer, description: 'The size of the rest of its RAM.'}
+        image: {type: [string, 'null']}
+        labels: {$ref: '#/components/schemas/Labels'}
+        expires_in_ms: {type: [integer, 'null']}
+    Snapshots:
+      type: object
+      required: [snapshots]
+      properties:
+        snapshots: {type: array, items: {$ref: '#/components/schemas/Snapshot'}}
+    Outcome:
+      type: object
+      required: [exit_code, stdout, stderr, truncated, timed_out, out_of_memory, guest_failure, rolled_back, pages]
+      properties:
+        exit_code: {type: integer, description: 'As a shell has it; 124 after a timeout, 255 if the guest failed.'}
+        stdout: {type: string}
+        stderr: {type: string}
+        truncated: {type: boolean, description: 'A stream had more than 8 MiB.'}
+        timed_out: {type: boolean}
+        out_of_memory: {type: boolean}
+        guest_failure: {type: [string, 'null'], description: 'Why the guest stopped, or that it stopped answering.'}
+        rolled_back: {type: boolean}
+        pages: {type: integer, description: 'Pages moved by an atomic call''s checkpoint and rollback.'}
+    Checkpoint:
+      type: object
+      required: [id, parent, pages, blocks]
+      properties:
+        id: {type: string}
+        parent: {type: [string, 'null']}
+        pages: {type: integer, description: 'Pages not shared with the snapshot that the sandbox stood on.'}
+        blocks: {type: integer, description: 'The same, of disk.'}
+    Rollback:
+      type: object
+      required: [snapshot, pages, blocks]
+      properties:
+        snapshot: {type: [string, 'null'], description: 'Null if it is not in the tree.'}
+        pages: {type: integer, description: 'Pages of memory that had to change.'}
+        blocks: {type: integer, description: 'The same, of disk.'}
+    Fork:
+      type: object
+      required: [snapshot, sandboxes]
+      properties:
+        snapshot: {type: string}
+        sandboxes: {type: array, items: {type: string}}
+    Verification:
+      type: object
+      required: [clean, pages, blocks, dirty_pages, untracked_pages, untracked_blocks]
+      properties:
+        clean: {type: boolean, description: 'Every difference is tracked as dirty.'}
+        pages: {type: integer, description: 'Pages compared.'}
+        blocks: {type: integer, description: 'Blocks covered.'}
+        dirty_pages: {type: integer}
+        untracked_pages: {type: array, maxItems: 1000, items: {type: integer}}
+        untracked_blocks: {type: array, maxItems: 1000, items: {$ref: '#/components/schemas/Block'}}
+    Block:
+      type: object
+      required: [drive, block]
+      properties:
+        drive: {type: string}
+        block: {type: integer}
+    Error:
+      type: object
+      required: [fault_message, code]
+      properties:
+        fault_message: {type: string}
+        code:
+          enum: [bad_request, not_found, conflict, wrong_state, interrupted_by_rollback, cancelled,
+            over_budget, internal, guest_failed]
