@@ -3,6 +3,7 @@
 mod dirty;
 mod hot;
 mod revert;
+mod second_hand;
 mod shadow;
 mod slot;
 
@@ -18,9 +19,33 @@ use rustix::mm::MapFlags;
 use crate::error::{ErrorKind, Result};
 use dirty::{Bitmap, DirtyLog};
 use hot::Hot;
+use revert::Job;
+use second_hand::SecondHand;
 use shadow::Shadowed;
 use slot::Slots;
 pub use slot::{HIGH_START, LOW_END};
+
+/// How many pages a thread reverts before it looks for more.
+const BATCH: usize = 32;
+
+/// What all of a tenant's RAMs share.
+pub struct Common {
+    shadow_paging: bool,
+    /// The memory that each shares with no other, summed.
+    private_bytes: AtomicU64,
+    second_hand: SecondHand,
+}
+
+impl Common {
+    pub fn new(shadow_paging: bool) -> Result<Arc<Self>> {
+        let second_hand = SecondHand::new()?;
+        Ok(Arc::new(Self { shadow_paging, private_bytes: AtomicU64::new(0), second_hand }))
+    }
+
+    pub fn private_bytes(&self) -> u64 {
+        self.private_bytes.load(Ordering::Relaxed)
+    }
+}
 
 /// The RAM of one VM. Methods that touch its contents are called only while the VM is paused.
 pub struct GuestRam {
@@ -31,29 +56,16 @@ pub struct GuestRam {
     boot_file: Option<File>,
     layer: Option<Arc<Layer>>,
     private: Private,
-    shadow_paging: bool,
+    common: Arc<Common>,
 }
 
 impl GuestRam {
-    /// Reserves `bytes` of RAM with nothing behind it yet. `tenant_private` sums all VMs' own bytes.
-    pub fn new(
-        vm: Arc<VmFd>,
-        bytes: u64,
-        shadow_paging: bool,
-        tenant_private: Arc<AtomicU64>,
-    ) -> Result<Self> {
+    /// Reserves `bytes` of RAM with nothing behind it yet.
+    pub fn new(vm: Arc<VmFd>, bytes: u64, common: Arc<Common>) -> Result<Self> {
         let slots = Slots::new(vm, bytes)?;
-        let private = Private { set: Bitmap::new(slots.pages()), bytes: 0, tenant: tenant_private };
+        let private = Private { set: Bitmap::new(slots.pages()), bytes: 0, common: common.clone() };
         let log = DirtyLog::new(slots.pages());
-        Ok(Self {
-            slots,
-            log,
-            hot: Hot::default(),
-            boot_file: None,
-            layer: None,
-            private,
-            shadow_paging,
-        })
+        Ok(Self { slots, log, hot: Hot::default(), boot_file: None, layer: None, private, common })
     }
 
     /// RAM as devices and loaders see it. Their writes are logged.
@@ -137,16 +149,13 @@ impl GuestRam {
     pub fn revert(&mut self, since: &Memory, target: &Memory, vcpus: &[&VcpuFd]) -> Result<usize> {
         let stale = union(since.diff(target), &self.dirty()?);
         let shadowed =
-            self.shadow_paging.then(|| Shadowed::find(&self.slots, vcpus)).transpose()?;
-        let wanted: Vec<_> = stale.iter().map(|&page| target.page(page)).collect();
-        let mut changed = Vec::with_capacity(stale.len());
-        for (n, &page) in stale.iter().enumerate() {
-            let next = (n + 1).min(stale.len() - 1);
-            let next = [self.slots.page(stale[next]), wanted[next]].map(std::ptr::from_ref);
-            if revert::page(self.slots.page_mut(page), wanted[n], next) {
-                changed.push(page);
-            }
-        }
+            self.common.shadow_paging.then(|| Shadowed::find(&self.slots, vcpus)).transpose()?;
+        let pages = self.slots.pages_mut(&stale).zip(&stale);
+        let jobs = pages.map(|(page, &n)| Job { page, wanted: target.page(n), changed: false });
+        let mut jobs: Vec<_> = jobs.collect();
+        self.common.second_hand.share(&mut jobs, BATCH, revert::pages);
+        let changed = stale.iter().zip(jobs).filter(|(_, job)| job.changed);
+        let changed: Vec<_> = changed.map(|(&page, _)| page).collect();
         if shadowed.is_some_and(|shadowed| shadowed.include_any(&changed)) {
             self.slots.drop_shadow_tables()?;
         }
@@ -204,25 +213,25 @@ impl GuestRam {
 struct Private {
     set: Bitmap,
     bytes: u64,
-    tenant: Arc<AtomicU64>,
+    common: Arc<Common>,
 }
 
 impl Private {
     fn add(&mut self, pages: &[PageNumber]) {
         let added = pages.iter().filter(|&&page| self.set.set(page, true)).count();
         self.bytes += (added * PAGE_SIZE) as u64;
-        self.tenant.fetch_add((added * PAGE_SIZE) as u64, Ordering::Relaxed);
+        self.common.private_bytes.fetch_add((added * PAGE_SIZE) as u64, Ordering::Relaxed);
     }
 
     fn remove(&mut self, pages: &[PageNumber]) {
         let removed = pages.iter().filter(|&&page| self.set.set(page, false)).count();
         self.bytes -= (removed * PAGE_SIZE) as u64;
-        self.tenant.fetch_sub((removed * PAGE_SIZE) as u64, Ordering::Relaxed);
+        self.common.private_bytes.fetch_sub((removed * PAGE_SIZE) as u64, Ordering::Relaxed);
     }
 }
 
 impl Drop for Private {
     fn drop(&mut self) {
-        self.tenant.fetch_sub(self.bytes, Ordering::Relaxed);
+        self.common.private_bytes.fetch_sub(self.bytes, Ordering::Relaxed);
     }
 }

@@ -1,4 +1,4 @@
-//! The innermost loop of a rollback: making one page equal another.
+//! The innermost loop of a rollback: making pages equal others.
 
 use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 
@@ -6,36 +6,56 @@ use coppice_snapshot::Page;
 
 const LINE: usize = 64;
 
-/// Makes `page` equal `wanted`, and returns whether it was not. Only the cache lines that differ
-/// are written, so a page that is right already is never copied on write.
-///
-/// Scattered pages miss the TLB and every cache, and the hardware never prefetches across pages.
-/// So the `next` two are fetched meanwhile, line by line.
-pub fn page(page: &mut Page, wanted: &Page, next: [*const Page; 2]) -> bool {
-    let mut changed = false;
-    let lines = page.as_chunks_mut::<LINE>().0.iter_mut().zip(wanted.as_chunks::<LINE>().0);
-    for (n, (line, wanted)) in lines.enumerate() {
-        for page in next {
-            // SAFETY: a prefetch has no effect but on timing, whatever the address.
-            unsafe { _mm_prefetch::<_MM_HINT_T0>(page.cast::<i8>().wrapping_add(n * LINE)) };
-        }
-        if words(line).zip(words(wanted)).fold(0, |any, (old, new)| any | (old ^ new)) != 0 {
-            (*line, changed) = (*wanted, true);
-        }
-    }
-    changed
+/// One page to put right.
+pub struct Job<'a> {
+    pub page: &'a mut Page,
+    pub wanted: &'a Page,
+    /// Set if it was not right already.
+    pub changed: bool,
 }
 
-fn words(line: &[u8; LINE]) -> impl Iterator<Item = u64> {
-    line.as_chunks().0.iter().copied().map(u64::from_ne_bytes)
+/// Does the jobs. Only the cache lines that differ are written, so a page that is right already is
+/// never copied on write.
+pub fn pages(jobs: &mut [Job<'_>]) {
+    #[target_feature(enable = "avx2")]
+    fn with_avx2(jobs: &mut [Job<'_>]) {
+        run(jobs);
+    }
+    if is_x86_feature_detected!("avx2") {
+        // SAFETY: the CPU has it.
+        unsafe { with_avx2(jobs) }
+    } else {
+        run(jobs);
+    }
+}
+
+/// Scattered pages miss the TLB and every cache, and the hardware never prefetches across pages.
+/// So each job fetches the next one's, line by line.
+#[inline(always)]
+fn run(mut jobs: &mut [Job<'_>]) {
+    while let [job, rest @ ..] = jobs {
+        let next = rest.first().unwrap_or(job);
+        let next = [next.page.as_ptr(), next.wanted.as_ptr()];
+        let lines = job.page.as_chunks_mut::<LINE>().0.iter_mut().zip(job.wanted.as_chunks().0);
+        for (n, (line, wanted)) in lines.enumerate() {
+            next.into_iter().for_each(|page| fetch(page.wrapping_add(n * LINE)));
+            if line != wanted {
+                (*line, job.changed) = (*wanted, true);
+            }
+        }
+        jobs = rest;
+    }
 }
 
 /// Starts fetching the head of a page; the hardware follows on from there.
 pub fn prefetch(page: &Page) {
-    for line in page.as_chunks::<LINE>().0.iter().take(4) {
-        // SAFETY: as above.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast()) };
-    }
+    page.as_chunks::<LINE>().0.iter().take(4).for_each(|line| fetch(line.as_ptr()));
+}
+
+#[inline(always)]
+fn fetch(address: *const u8) {
+    // SAFETY: a prefetch has no effect but on timing, whatever the address.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) };
 }
 
 #[cfg(test)]
@@ -44,12 +64,14 @@ mod tests {
 
     #[test]
     fn a_difference_in_any_byte_is_reverted_and_reported() {
-        let (wanted, nowhere) = ([7; 4096], [std::ptr::null(); 2]);
+        let wanted = &[7; 4096];
         for byte in 0..wanted.len() {
-            let mut ours = wanted;
-            ours[byte] = 0;
-            assert!(page(&mut ours, &wanted, nowhere));
-            assert!(ours == wanted && !page(&mut ours, &wanted, nowhere));
+            let mut ours = [*wanted; 3];
+            ours[1][byte] = 0;
+            let mut jobs = ours.each_mut().map(|page| Job { page, wanted, changed: false });
+            pages(&mut jobs);
+            assert_eq!(jobs.map(|job| job.changed), [false, true, false]);
+            assert!(ours[1] == *wanted);
         }
     }
 }

@@ -113,6 +113,13 @@ impl Slots {
         unsafe { &mut *self.address(page) }
     }
 
+    /// As [`Self::page_mut`], for each of some ascending pages.
+    pub fn pages_mut(&mut self, pages: &[PageNumber]) -> impl Iterator<Item = &mut Page> {
+        assert!(pages.is_sorted_by(|a, b| a < b), "a page is listed twice");
+        // SAFETY: as in `page`; and no two are the same.
+        pages.iter().map(|&page| unsafe { &mut *self.address(page) })
+    }
+
     /// The page at a guest's physical address, if that is RAM.
     pub fn page_at(&self, address: u64) -> Option<PageNumber> {
         let offset = match address {

@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::error::{Result, host};
 use crate::kvm::Host;
 use crate::machine::Shape;
+use crate::ram;
 use crate::threads::Role;
 use crate::vm::Spare;
 
@@ -24,8 +24,7 @@ pub struct Garage(Arc<Yard>);
 struct Yard {
     host: Arc<Host>,
     spares_per_shape: usize,
-    /// The memory that VMs share with no other, summed.
-    private_bytes: Arc<AtomicU64>,
+    ram: Arc<ram::Common>,
     state: Mutex<State>,
     wanted: Condvar,
     scrapped: Condvar,
@@ -43,9 +42,9 @@ struct State {
 
 impl Garage {
     pub fn new(kvm: Arc<Host>, spares_per_shape: usize) -> Result<Self> {
-        let (private_bytes, state, wanted, scrapped, destroyed) = Default::default();
-        let yard =
-            Yard { host: kvm, spares_per_shape, private_bytes, state, wanted, scrapped, destroyed };
+        let ram = ram::Common::new(kvm.shadow_paging)?;
+        let (state, wanted, scrapped, destroyed) = Default::default();
+        let yard = Yard { host: kvm, spares_per_shape, ram, state, wanted, scrapped, destroyed };
         let this = Self(Arc::new(yard));
         let jobs = [("builder", Yard::build as fn(&Yard))].into_iter();
         for (name, job) in jobs.chain([("wrecker", Yard::wreck as fn(&Yard)); WRECKERS]) {
@@ -97,7 +96,7 @@ impl Garage {
     }
 
     pub fn private_bytes(&self) -> u64 {
-        self.0.private_bytes.load(Ordering::Relaxed)
+        self.0.ram.private_bytes()
     }
 }
 
@@ -111,7 +110,7 @@ impl Drop for Garage {
 
 impl Yard {
     fn new_spare(&self, shape: &Shape) -> Result<Spare> {
-        Spare::new(&self.host, shape, &self.private_bytes)
+        Spare::new(&self.host, shape, &self.ram)
     }
 
     fn build(&self) {

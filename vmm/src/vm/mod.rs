@@ -10,7 +10,6 @@ mod vsock;
 mod wiring;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 
 use coppice_devices::{Config, Devices};
 use coppice_snapshot::Placement;
@@ -21,7 +20,7 @@ use crate::drive::Drive;
 use crate::error::Result;
 use crate::kvm::Host;
 use crate::machine::{Machine, Shape};
-use crate::ram::GuestRam;
+use crate::ram::{self, GuestRam};
 use crate::snapshot::{Pools, Snapshot};
 pub use board::Board;
 pub use channel::{End, Finished};
@@ -50,10 +49,9 @@ pub struct Vm {
 }
 
 impl Spare {
-    pub fn new(host: &Arc<Host>, shape: &Shape, tenant_private: &Arc<AtomicU64>) -> Result<Self> {
+    pub fn new(host: &Arc<Host>, shape: &Shape, common: &Arc<ram::Common>) -> Result<Self> {
         let fd = Arc::new(host.create_vm()?);
-        let bytes = shape.memory_bytes();
-        let ram = GuestRam::new(fd.clone(), bytes, host.shadow_paging, tenant_private.clone())?;
+        let ram = GuestRam::new(fd.clone(), shape.memory_bytes(), common.clone())?;
         let vcpus = Vcpus::spawn(Host::create_vcpus(&fd, &shape.cpu, shape.vcpus)?)?;
         Ok(Self { vcpus, ram, fd, host: host.clone() })
     }
