@@ -34,6 +34,12 @@ impl Builder {
         self.path_flag(name, value.to_string())
     }
 
+    /// Adds a flag that has no value.
+    pub fn switch(mut self, name: &str) -> Self {
+        self.flags.push(name.into());
+        self
+    }
+
     /// Adds a flag whose value is a path.
     pub fn path_flag(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.flags.extend([name.into(), value.as_ref().into()]);
@@ -317,6 +323,11 @@ impl Vmm {
     /// All that the monitor has written to stderr.
     pub fn log(&self) -> String {
         read_lossy(&self.folder().join("vmm.log"))
+    }
+
+    /// How the monitor ended, if it has.
+    pub fn exit_status(&self) -> Option<ExitStatus> {
+        self.process.lock().unwrap().try_wait().unwrap()
     }
 
     /// Waits for the monitor to end by itself.

@@ -85,6 +85,8 @@ pub struct Flags {
     /// Multiplies the limits on how long a guest may take to boot or answer, for slow hosts
     #[arg(long, value_name = "N", env = "COPPICE_TIME_SCALE", default_value = "1", value_parser = time_scale)]
     time_scale: NonZeroU32,
+    #[command(flatten)]
+    pub confinement: crate::confinement::Flags,
 }
 
 /// Firecracker's flags for what we lack. They are known only so that the refusal can say why.

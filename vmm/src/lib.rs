@@ -18,6 +18,7 @@
 //! The `coppice-vmm` binary serves this library on a socket, and uses nothing that is private to it.
 
 mod boot;
+mod confine;
 mod drive;
 mod error;
 mod json;
@@ -31,6 +32,7 @@ mod threads;
 mod vm;
 
 pub use boot::BootSource;
+pub use confine::Confinement;
 pub use coppice_snapshot::{SandboxId, SnapshotId};
 pub use error::{Error, ErrorKind};
 pub use machine::{DriveConfig, MachineConfig};

@@ -1,6 +1,7 @@
 //! The monitor: one tenant, served on a Unix socket.
 
 mod api;
+mod confinement;
 mod flags;
 mod json;
 mod log;
@@ -69,6 +70,7 @@ fn fail(code: u8, why: impl std::fmt::Display) -> ExitCode {
 fn run(flags: &Flags) -> anyhow::Result<ExitCode> {
     flags.log.apply(&flags.id)?;
     log::info(format_args!("Running Coppice {}", env!("CARGO_PKG_VERSION")));
+    flags.confinement.apply()?;
     let (exit, exits) = mpsc::channel();
     forward_signals(exit.clone())?;
     let tenant = Tenant::new(flags.config())?;

@@ -29,6 +29,9 @@ impl Role {
         if self == Self::Vcpu {
             builder = builder.stack_size(VCPU_STACK_BYTES);
         }
-        builder.spawn(job)
+        builder.spawn(move || {
+            crate::confine::narrow_to(self);
+            job()
+        })
     }
 }

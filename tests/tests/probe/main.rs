@@ -7,6 +7,7 @@
 mod bad_input;
 mod budgets;
 mod calls;
+mod confinement;
 mod cpu;
 mod devices;
 mod firecracker;
