@@ -4,6 +4,7 @@ use std::io;
 
 use vm_memory::GuestMemoryError;
 
+use crate::DeviceId;
 use crate::layout::MAX_VIRTIO;
 
 /// Why an operation on the devices failed.
@@ -34,12 +35,18 @@ pub enum Error {
     /// The guest has not opened the call channel, or has closed it.
     #[error("vsock: the call channel is not open")]
     ChannelClosed,
-    /// The machine was configured without vsock.
-    #[error("the machine has no vsock device")]
-    NoVsock,
-    /// The host's side of vsock cannot be watched.
-    #[error("vsock: cannot watch the host's sockets: {0}")]
-    Sockets(io::Error),
+    /// The machine was configured without this device.
+    #[error("the machine has no {0} device")]
+    Missing(DeviceId),
+    /// The host's side of the devices cannot be watched.
+    #[error("cannot watch the devices' sockets, links and timers: {0}")]
+    Watch(io::Error),
+    /// The balloon cannot be changed in that way.
+    #[error("cannot change the balloon: {0}")]
+    Balloon(Fault),
+    /// The guest has not read the earlier keys.
+    #[error("the guest does not read its keyboard; its kernel needs the i8042 and atkbd drivers")]
+    KeyboardFull,
 }
 
 /// The cause of a device's failure.
@@ -57,6 +64,9 @@ pub enum Fault {
     /// The host gave no random bytes.
     #[error("cannot get random bytes from the host: {0}")]
     Entropy(io::Error),
+    /// The link cannot be fitted to the driver.
+    #[error("cannot set the offloads of its TAP: {0}")]
+    Link(io::Error),
 }
 
 /// Fails with `otherwise` unless the rule `holds`.

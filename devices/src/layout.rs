@@ -10,6 +10,10 @@ pub const SLEEP_PORT: u16 = 0x600;
 /// The `SLP_TYP` that powers the machine off.
 pub const SLEEP_TYPE_OFF: u8 = 5;
 
+/// The i8042's data port.
+pub const KEYBOARD_PORT: u16 = 0x60;
+/// The keyboard's interrupt.
+pub const KEYBOARD_IRQ: u32 = 1;
 /// The i8042's command port, which is also ACPI's reset register.
 pub const RESET_PORT: u16 = 0x64;
 /// What the guest writes to [`RESET_PORT`] to reset the machine.
@@ -20,7 +24,8 @@ pub const GENERATION_ID_ADDRESS: u64 = 0x000d_f000;
 /// The interrupt that announces a new generation id.
 pub const GENERATION_ID_IRQ: u32 = 23;
 
-/// The registers of the first virtio device. Drives come first, then vsock, then rng.
+/// The registers of the first virtio device. The order is drives, vsock, rng, network
+/// interfaces, balloon.
 pub const VIRTIO_BASE: u64 = 0xd000_0000;
 /// The distance from one virtio device's registers to the next one's.
 pub const VIRTIO_SIZE: u64 = 0x1000;

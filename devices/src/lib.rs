@@ -1,4 +1,5 @@
-//! The devices of a Coppice machine: serial, power, VMGenID, and virtio block, vsock and rng.
+//! The devices of a Coppice machine: serial, keyboard, power, VMGenID, and virtio block, net,
+//! vsock, rng and balloon.
 //!
 //! There is no KVM, thread or lock in here. A request is served, and its interrupt raised, within
 //! the call that announces it. So nothing is ever in flight: whoever holds the [`Devices`] while
@@ -10,18 +11,26 @@
 #![forbid(unsafe_code)]
 
 mod bus;
+mod counters;
 mod error;
+mod keyboard;
 pub mod layout;
+mod limiter;
 mod random;
 mod serial;
 #[cfg(test)]
 mod tests;
 mod virtio;
+mod watch;
 mod write_log;
 
 pub use bus::{Config, Devices, Power, State};
+pub use counters::{Counters, DeviceId, Flow};
 pub use error::{Error, Fault};
+pub use limiter::{Bucket, Limited, RateLimit};
+pub use virtio::balloon::{BalloonConfig, BalloonReport, Discard};
 pub use virtio::block::{Disk, Drive};
+pub use virtio::net::{Interface, Link, Offloads, Responder};
 pub use write_log::WriteLog;
 
 /// Guest RAM, with a log of the pages that the host writes.

@@ -2,14 +2,17 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
 use std::sync::Arc;
 
 use coppice_snapshot::{Base, Disk, PageNumber, Pool};
 use rustix::fs::{FallocateFlags, fallocate};
 
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::machine::DriveConfig;
+
+static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
 
 /// A clone is the drive's part of a snapshot.
 #[derive(Clone)]
@@ -61,9 +64,40 @@ impl Drive {
         self.clone()
     }
 
-    /// The blocks that may differ from `other`, the same drive at another moment.
+    /// The blocks that may differ from `other`, the same drive at another moment. There are none to
+    /// count if its file was replaced in between.
     pub fn diff(&self, other: &Self) -> Vec<PageNumber> {
-        self.overlay().zip(other.overlay()).map(|(a, b)| a.diff(b)).unwrap_or_default()
+        self.overlay()
+            .zip(other.overlay())
+            .filter(same_base)
+            .map(|(a, b)| a.diff(b))
+            .unwrap_or_default()
+    }
+
+    /// Writes its contents to a new file, with holes for zeros.
+    pub fn export(&self, path: &Path) -> Result<()> {
+        let disk = self.overlay().ok_or_else(|| {
+            ErrorKind::WrongState.because("it writes through, so its own file has all of it")
+        })?;
+        let failed = |error| {
+            ErrorKind::BadRequest
+                .because(format_args!("cannot write the new file {path:?}: {error}"))
+        };
+        let file =
+            File::options().write(true).create_new(true).mode(0o600).open(path).map_err(failed)?;
+        let copy = || {
+            let (bytes, mut buffer) = (disk.base().bytes(), vec![0; ZEROS.len()]);
+            for offset in (0..bytes).step_by(ZEROS.len()) {
+                let chunk = &mut buffer[..ZEROS.len().min((bytes - offset) as usize)];
+                disk.read(offset, chunk)?;
+                if *chunk != ZEROS[..chunk.len()] {
+                    file.write_all_at(chunk, offset).map_err(failed)?;
+                }
+            }
+            disk.base().check()?;
+            file.set_len(bytes).and_then(|()| file.sync_all()).map_err(failed)
+        };
+        copy().inspect_err(|_| drop(std::fs::remove_file(path)))
     }
 
     /// The blocks whose contents differ from `since` without being dirty. A block that both take
@@ -72,6 +106,9 @@ impl Drive {
         let (Self::Overlay { disk, sealed }, Some(since)) = (self, since.overlay()) else {
             return Ok(Vec::new());
         };
+        if !same_base(&(disk, since)) {
+            return Ok(Vec::new());
+        }
         let (dirty, mut untracked) = (disk.diff(sealed), Vec::new());
         for block in disk.diff(since) {
             if dirty.binary_search(&block).is_err() && disk.block(block)? != since.block(block)? {
@@ -80,6 +117,10 @@ impl Drive {
         }
         Ok(untracked)
     }
+}
+
+fn same_base((a, b): &(&Disk, &Disk)) -> bool {
+    std::ptr::eq(a.base(), b.base())
 }
 
 impl coppice_devices::Disk for Drive {
@@ -105,7 +146,6 @@ impl coppice_devices::Disk for Drive {
     }
 
     fn zero(&mut self, offset: u64, len: u64) -> io::Result<()> {
-        static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
         match self {
             Self::Through { file, .. } => {
                 let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;

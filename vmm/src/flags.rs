@@ -26,6 +26,9 @@ pub struct Flags {
     /// The id that `GET /` and the log report
     #[arg(long, default_value = "anonymous-instance", value_parser = instance_id)]
     pub id: String,
+    /// Make every writable drive copy-on-write, so that the VM can be checkpointed.
+    #[arg(long)]
+    pub cow_drives: bool,
     /// Boot the machine that this JSON file describes
     #[arg(long, value_name = "PATH")]
     pub config_file: Option<PathBuf>,

@@ -33,9 +33,12 @@ mod vm;
 
 pub use boot::BootSource;
 pub use confine::Confinement;
+pub use coppice_devices::{
+    BalloonConfig, BalloonReport, Bucket, Counters, DeviceId, Flow, Limited, RateLimit,
+};
 pub use coppice_snapshot::{SandboxId, SnapshotId};
 pub use error::{Error, ErrorKind};
-pub use machine::{DriveConfig, MachineConfig};
+pub use machine::{DriveConfig, InterfaceConfig, MachineConfig};
 pub use sandbox::{
     AutoSuspend, Call, Checkpoint, Fork, Options, Outcome, Rollback, Sandbox, SandboxInfo, Status,
     Tags,

@@ -1,20 +1,23 @@
-//! What a machine is made of. It is fixed at boot, and the same for all that descends from it.
+//! What a machine is made of. Which devices it has is fixed at boot, for all that descends from it.
 
 use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use coppice_devices::layout::MAX_VIRTIO;
+use coppice_devices::{BalloonConfig, DeviceId, Limited, RateLimit};
 use serde::{Deserialize, Serialize};
 
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::kvm::CpuModel;
 
 const MAX_VCPUS: u32 = 32;
 const MEMORY_MIB: std::ops::RangeInclusive<u64> = 2..=1 << 20;
+/// The least that IPv4 works with.
+const MIN_MTU: u16 = 68;
 const MAX_DRIVES: usize = MAX_VIRTIO - 2;
 
-/// The hardware of a machine to boot.
+/// The hardware of a machine to boot. It has up to 18 virtio devices in all.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct MachineConfig {
@@ -28,11 +31,29 @@ pub struct MachineConfig {
     pub vsock_cid: Option<u32>,
     /// Whether it has a virtio entropy device.
     pub rng: bool,
+    /// How fast that may work.
+    #[serde(default)]
+    pub rng_limit: RateLimit,
+    /// Its network interfaces, in the order in which the guest finds them.
+    #[serde(default)]
+    pub interfaces: Vec<InterfaceConfig>,
+    /// Its memory balloon.
+    #[serde(default)]
+    pub balloon: Option<BalloonConfig>,
 }
 
 impl Default for MachineConfig {
     fn default() -> Self {
-        Self { vcpus: 1, memory_mib: 128, drives: Vec::new(), vsock_cid: None, rng: false }
+        Self {
+            vcpus: 1,
+            memory_mib: 128,
+            drives: Vec::new(),
+            vsock_cid: None,
+            rng: false,
+            rng_limit: RateLimit::default(),
+            interfaces: Vec::new(),
+            balloon: None,
+        }
     }
 }
 
@@ -51,6 +72,25 @@ pub struct DriveConfig {
     pub copy_on_write: bool,
     /// The guest can ask for writes to be made durable.
     pub flush: bool,
+    /// How fast it may work.
+    #[serde(default)]
+    pub limit: RateLimit,
+}
+
+/// A virtio network device. Its TAP belongs to the sandbox: see [`Options::taps`](crate::Options::taps).
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct InterfaceConfig {
+    /// Its name on the host's side.
+    pub id: String,
+    /// Its address. Without one the guest makes one up.
+    pub mac: Option<[u8; 6]>,
+    /// The MTU that the guest is advised to use.
+    pub mtu: Option<u16>,
+    /// The limit on frames to the guest.
+    pub receive_limit: RateLimit,
+    /// The limit on frames from the guest.
+    pub transmit_limit: RateLimit,
 }
 
 impl DriveConfig {
@@ -63,7 +103,7 @@ impl MachineConfig {
     /// Fails if no such machine can be built. Booting checks this too.
     pub fn check(&self) -> Result<()> {
         let refuse = |why: String| Err(ErrorKind::BadRequest.because(why));
-        let Self { vcpus, memory_mib, drives, vsock_cid, rng: _ } = self;
+        let Self { vcpus, memory_mib, drives, vsock_cid, interfaces, .. } = self;
         if !(1..=MAX_VCPUS).contains(vcpus) {
             return refuse(format!("a machine has 1 to {MAX_VCPUS} vCPUs, not {vcpus}"));
         }
@@ -86,8 +126,80 @@ impl MachineConfig {
             }
             crate::drive::Drive::open_file(drive)?;
         }
-        Ok(())
+        if self.virtio_devices() > MAX_VIRTIO {
+            return refuse(format!("a machine has at most {MAX_VIRTIO} virtio devices"));
+        }
+        let (mut ids, mut macs) = (HashSet::new(), HashSet::new());
+        for InterfaceConfig { id, mac, mtu, .. } in interfaces {
+            if !ids.insert(id) {
+                return refuse(format!("two network interfaces are called {id:?}"));
+            }
+            if mac.is_some_and(|mac| !macs.insert(mac)) {
+                return refuse(format!("the network interface {id:?} has another's MAC address"));
+            }
+            if mtu.is_some_and(|mtu| mtu < MIN_MTU) {
+                return refuse(format!("the network interface {id:?} has an MTU under {MIN_MTU}"));
+            }
+        }
+        self.check_balloon()
     }
+
+    /// One of its rate limits. Fails if it has no such device.
+    pub fn limit(&mut self, limited: &Limited) -> Result<&mut RateLimit> {
+        match limited {
+            Limited::Drive(id) => Ok(&mut self.drive(id)?.limit),
+            Limited::Receive(id) => Ok(&mut self.interface(id)?.receive_limit),
+            Limited::Transmit(id) => Ok(&mut self.interface(id)?.transmit_limit),
+            Limited::Entropy if self.rng => Ok(&mut self.rng_limit),
+            _ => Err(missing(DeviceId::Entropy)),
+        }
+    }
+
+    pub(crate) fn drive(&mut self, id: &str) -> Result<&mut DriveConfig> {
+        let drive = self.drives.iter_mut().find(|drive| drive.id == id);
+        drive.ok_or_else(|| missing(DeviceId::Drive(id.into())))
+    }
+
+    fn interface(&mut self, id: &str) -> Result<&mut InterfaceConfig> {
+        let interface = self.interfaces.iter_mut().find(|interface| interface.id == id);
+        interface.ok_or_else(|| missing(DeviceId::Interface(id.into())))
+    }
+
+    /// Each of its rate limits.
+    pub(crate) fn limits(&self) -> impl Iterator<Item = (Limited, RateLimit)> {
+        let drives =
+            self.drives.iter().map(|drive| (Limited::Drive(drive.id.clone()), drive.limit));
+        let interfaces = self.interfaces.iter().flat_map(|interface| {
+            [
+                (Limited::Receive(interface.id.clone()), interface.receive_limit),
+                (Limited::Transmit(interface.id.clone()), interface.transmit_limit),
+            ]
+        });
+        drives.chain(interfaces).chain(self.rng.then_some((Limited::Entropy, self.rng_limit)))
+    }
+
+    pub(crate) fn has_limits(&self) -> bool {
+        self.limits().any(|(_, limit)| limit != RateLimit::default())
+    }
+
+    pub(crate) fn check_balloon(&self) -> Result<()> {
+        match self.balloon.map(|balloon| u64::from(balloon.target_mib)) {
+            Some(mib) if mib > self.memory_mib => Err(ErrorKind::BadRequest.because(format_args!(
+                "a balloon of {mib} MiB does not fit in {} MiB of memory",
+                self.memory_mib
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn virtio_devices(&self) -> usize {
+        let single = [self.vsock_cid.is_some(), self.rng, self.balloon.is_some()];
+        self.drives.len() + self.interfaces.len() + single.into_iter().filter(|&has| has).count()
+    }
+}
+
+fn missing(device: DeviceId) -> Error {
+    ErrorKind::NotFound.because(coppice_devices::Error::Missing(device))
 }
 
 /// All that a KVM VM is built for, before it has devices or contents.
@@ -123,9 +235,17 @@ impl Machine {
         Ok(Arc::new(Self { shape, config, image }))
     }
 
-    pub fn virtio_devices(&self) -> usize {
-        let MachineConfig { drives, vsock_cid, rng, .. } = &self.config;
-        drives.len() + usize::from(vsock_cid.is_some()) + usize::from(*rng)
+    /// The same machine, with other settings for the same devices.
+    pub fn with(&self, config: MachineConfig) -> Arc<Self> {
+        Arc::new(Self { shape: self.shape.clone(), config, image: self.image.clone() })
+    }
+
+    pub fn changed(
+        &self,
+        change: impl FnOnce(&mut MachineConfig) -> Result<()>,
+    ) -> Result<Arc<Self>> {
+        let mut config = self.config.clone();
+        change(&mut config).map(|()| self.with(config))
     }
 
     /// Fails if a rollback could not take this machine's disks back with its memory.
@@ -134,7 +254,7 @@ impl Machine {
             None => Ok(()),
             Some(drive) => Err(ErrorKind::WrongState.because(format_args!(
                 "the drive {:?} writes through to its file, which no rollback could undo; \
-                 boot with copy_on_write set on it",
+                 boot with copy_on_write set on it, or with --cow-drives",
                 drive.id
             ))),
         }

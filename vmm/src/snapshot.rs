@@ -1,5 +1,6 @@
 //! A whole machine at one moment, in memory and as files.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -11,6 +12,7 @@ use crate::drive::Drive;
 use crate::error::{ErrorKind, Result};
 use crate::kvm::{self, CpuModel, Host};
 use crate::machine::{Machine, MachineConfig};
+use crate::vm::Plugs;
 
 /// Immutable, and shared by the tree and every sandbox that needs it.
 pub struct Snapshot {
@@ -44,6 +46,8 @@ struct Saved<K, D> {
     cpu: Arc<CpuModel>,
     image: Option<String>,
     vsock_path: Option<PathBuf>,
+    #[serde(default)]
+    taps: BTreeMap<String, String>,
     kvm: K,
     devices: D,
 }
@@ -66,20 +70,20 @@ impl Snapshot {
         Moved { pages: self.memory.diff(&other.memory).len(), blocks }
     }
 
-    /// Writes it out, with the path of its sandbox's vsock socket.
-    pub fn save(&self, paths: Paths<'_>, vsock_path: Option<PathBuf>) -> Result<()> {
+    /// Writes it out, with the names of its sandbox's vsock socket and TAPs.
+    pub fn save(&self, paths: Paths<'_>, Plugs { vsock_path, taps }: Plugs) -> Result<()> {
         self.check()?;
         let Machine { shape, config, image } = &*self.machine;
         let (machine, cpu, image) = (config.clone(), shape.cpu.clone(), image.clone());
         let saved =
-            Saved { machine, cpu, image, vsock_path, kvm: &self.kvm, devices: &self.devices };
+            Saved { machine, cpu, image, vsock_path, taps, kvm: &self.kvm, devices: &self.devices };
         let disks: Vec<_> = self.drives.iter().filter_map(Drive::overlay).collect();
         Ok(file::save(paths, &saved, &self.memory, &disks)?)
     }
 
     /// Reads what [`Self::save`] wrote. The memory file is mapped, not read.
-    pub fn load(paths: Paths<'_>, host: &Host, pools: &Pools) -> Result<(Self, Option<PathBuf>)> {
-        let (Saved { machine, cpu, image, vsock_path, kvm, devices }, overlays) =
+    pub fn load(paths: Paths<'_>, host: &Host, pools: &Pools) -> Result<(Self, Plugs)> {
+        let (Saved { machine, cpu, image, vsock_path, taps, kvm, devices }, overlays) =
             file::load(paths.state)?;
         cpu.check_runs_on(&host.cpu)?;
         let machine = Machine::new(machine, cpu, image)?;
@@ -99,6 +103,6 @@ impl Snapshot {
         overlays
             .apply(&mut drives.iter_mut().filter_map(Drive::overlay_mut).collect::<Vec<_>>())?;
         let drives = drives.iter_mut().map(Drive::seal).collect();
-        Ok((Self { machine, memory, drives, kvm, devices }, vsock_path))
+        Ok((Self { machine, memory, drives, kvm, devices }, Plugs { vsock_path, taps }))
     }
 }

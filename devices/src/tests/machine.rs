@@ -8,7 +8,7 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
 use super::driver::{CID, Packet, REQUEST, RESPONSE, RING_SPAN, Ring, ops};
 use crate::layout::{VIRTIO_BASE, VIRTIO_SIZE};
-use crate::{Config, Devices, Disk, Drive, Error, Ram, State};
+use crate::{Config, Devices, Disk, Drive, Error, Ram, RateLimit, State};
 
 // The devices.
 pub const BLOCK: usize = 0;
@@ -83,7 +83,7 @@ impl Write for Console {
 
 pub fn drive() -> Drive<MemoryDisk> {
     let disk = MemoryDisk { bytes: vec![0; DISK_SIZE], ..MemoryDisk::default() };
-    Drive { id: "root".into(), read_only: false, flush: true, disk }
+    Drive { id: "root".into(), read_only: false, flush: true, limit: RateLimit::default(), disk }
 }
 
 pub struct Snapshot {
@@ -113,8 +113,9 @@ impl Machine {
         let config = Config {
             drives: vec![drive],
             vsock_cid: Some(CID),
-            rng: true,
+            rng: Some(RateLimit::default()),
             console: Box::new(console.clone()),
+            ..Config::default()
         };
         let interrupts = Arc::new(Mutex::new(Vec::new()));
         let raised = interrupts.clone();

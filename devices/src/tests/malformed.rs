@@ -218,11 +218,11 @@ fn the_saved_state_keeps_its_field_names() {
     edited(&busy(true).devices.save(), |name, _| {
         names.insert(name.to_owned());
     });
-    let stored = "announced answered asked available channel cid consumed credit descriptors \
+    let stored = "announced answered asked available channel cid command config_changed consumed control credit descriptors \
         device device_features_select divisor_high divisor_low driver_features \
         driver_features_select from_guest guest_consumed guest_port guest_window input \
-        interrupt_enable interrupt_identification interrupt_status line_control line_status link \
-        modem_control modem_status next next_host_port queue_select queues ready registers resets \
-        scratch sent serial size status to_guest used virtio vsock";
+        interrupt_enable interrupt_identification interrupt_status keyboard line_control line_status link \
+        modem_control modem_status next next_host_port output queue_select queues ready registers resets \
+        scratch sent serial size status to_guest unannounced used virtio vsock";
     assert_eq!(Vec::from_iter(names).join(" ").trim(), stored);
 }

@@ -8,3 +8,5 @@ mod malformed;
 mod platform;
 mod transport;
 mod users;
+
+pub(crate) use malformed::seeded;

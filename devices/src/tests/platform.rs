@@ -123,8 +123,12 @@ fn entropy_is_bounded_logged_and_never_replayed() {
 fn an_impossible_configuration_is_refused_with_its_cause() {
     let refusal = |drives, cid| {
         let drives = (0..drives).map(|_| drive()).collect();
-        let config =
-            Config { drives, vsock_cid: Some(cid), rng: true, console: Box::new(Vec::new()) };
+        let config = Config {
+            drives,
+            vsock_cid: Some(cid),
+            rng: Some(Default::default()),
+            ..Config::default()
+        };
         Devices::new(config, Machine::new().ram, Arc::new(|_| ()))
             .err()
             .map(|error| error.to_string())

@@ -21,8 +21,8 @@ impl Attached {
     fn new() -> Self {
         let (mut machine, folder) = (Machine::booted(), TempDir::new().unwrap());
         let path = folder.path().join("v");
-        let events =
-            machine.devices.attach_vsock(UnixListener::bind(&path).unwrap(), path).unwrap();
+        machine.devices.attach_vsock(UnixListener::bind(&path).unwrap(), path).unwrap();
+        let events = machine.devices.watch().unwrap();
         Self { machine, events, folder }
     }
 
@@ -33,7 +33,7 @@ impl Attached {
             if poll(&mut events, Some(&Timespec::default())).unwrap() == 0 {
                 return;
             }
-            self.machine.host(Devices::serve_vsock).unwrap();
+            self.machine.host(Devices::serve_host).unwrap();
         }
         panic!("the descriptor stays readable");
     }

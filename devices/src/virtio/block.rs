@@ -5,8 +5,9 @@ use std::mem::offset_of;
 
 use virtio_bindings::virtio_blk::*;
 
-use super::queue::{Request, field};
-use crate::Fault;
+use super::queue::{Queue, Request, field};
+use crate::limiter::Limiter;
+use crate::{Counters, Fault, RateLimit};
 
 const SECTOR: u64 = 512;
 /// A request's type, priority and first sector.
@@ -45,12 +46,15 @@ pub struct Drive<D> {
     pub read_only: bool,
     /// Whether the guest can ask for a flush.
     pub flush: bool,
+    /// How fast it may work.
+    pub limit: RateLimit,
     /// Its storage.
     pub disk: D,
 }
 
 pub(crate) struct Block<D> {
     drive: Drive<D>,
+    pub limiter: Limiter,
     chunk: Vec<u8>,
 }
 
@@ -75,7 +79,7 @@ impl From<Fault> for Refusal {
 
 impl<D: Disk> Block<D> {
     pub fn new(drive: Drive<D>) -> Self {
-        Self { drive, chunk: Vec::new() }
+        Self { limiter: Limiter::new(drive.limit), drive, chunk: Vec::new() }
     }
 
     pub fn id(&self) -> &str {
@@ -114,26 +118,61 @@ impl<D: Disk> Block<D> {
         config
     }
 
+    pub(super) fn serve(
+        &mut self,
+        queue: &mut Queue,
+        counters: &mut Counters,
+    ) -> Result<(), Fault> {
+        for _ in 0..queue.waiting()? {
+            if !self.limiter.admits() {
+                break;
+            }
+            let written = self.answer(queue.take()?, counters)?;
+            queue.complete(written)?;
+        }
+        Ok(())
+    }
+
     /// Serves one request, and returns how many bytes it wrote to it.
-    pub(super) fn serve(&mut self, request: &Request) -> Result<usize, Fault> {
+    fn answer(&mut self, request: &Request, counters: &mut Counters) -> Result<usize, Fault> {
         let room = request.writable().checked_sub(1);
         let room = room.ok_or(Fault::Invalid("a request has no room for its status"))?;
-        let (status, written) = match self.execute(request, room) {
+        let mut header = [0; HEADER];
+        request.read(0, &mut header)?;
+        let kind = u32::from_le_bytes(field(&header, 0));
+        let sector = u64::from_le_bytes(field(&header, 8));
+        let (status, written) = match self.execute(request, kind, sector, room) {
             Ok(written) => (VIRTIO_BLK_S_OK, written),
             Err(Refusal::Io) => (VIRTIO_BLK_S_IOERR, 0),
             Err(Refusal::Unsupported) => (VIRTIO_BLK_S_UNSUPP, 0),
             Err(Refusal::Broken(fault)) => return Err(fault),
         };
         request.write(room, &[status as u8])?;
+
+        let done = status == VIRTIO_BLK_S_OK;
+        let (flow, bytes) = match kind {
+            VIRTIO_BLK_T_IN | VIRTIO_BLK_T_GET_ID => (&mut counters.to_guest, written),
+            VIRTIO_BLK_T_OUT if done => (&mut counters.from_guest, request.readable() - HEADER),
+            _ => (&mut counters.from_guest, 0),
+        };
+        match kind {
+            _ if !done => flow.errors += 1,
+            VIRTIO_BLK_T_FLUSH => counters.flushes += 1,
+            _ => flow.count(bytes),
+        }
+        self.limiter.charge(bytes);
         Ok(written + 1)
     }
 
     /// `room` is the number of writable bytes before the status.
-    fn execute(&mut self, request: &Request, room: usize) -> Result<usize, Refusal> {
-        let mut header = [0; HEADER];
-        request.read(0, &mut header)?;
-        let sector = u64::from_le_bytes(field(&header, 8));
-        match u32::from_le_bytes(field(&header, 0)) {
+    fn execute(
+        &mut self,
+        request: &Request,
+        kind: u32,
+        sector: u64,
+        room: usize,
+    ) -> Result<usize, Refusal> {
+        match kind {
             VIRTIO_BLK_T_IN => self.transfer(sector, room, |disk, offset, done, chunk| {
                 disk.read(offset, chunk)?;
                 Ok(request.write(done, chunk)?)

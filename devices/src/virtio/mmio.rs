@@ -1,5 +1,7 @@
 //! The virtio-mmio transport, version 2.
 
+use std::time::Instant;
+
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_config::{
     VIRTIO_CONFIG_S_DRIVER_OK as DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK as FEATURES_OK,
@@ -12,7 +14,7 @@ use super::queue::{self, Queue, Setup};
 use super::vsock::Vsock;
 use super::{Device, DeviceState, Wake};
 use crate::error::require;
-use crate::{Disk, Error, Fault, Interrupt, Ram};
+use crate::{Counters, Disk, Error, Fault, Interrupt, Ram};
 
 const MAGIC: u32 = u32::from_le_bytes(*b"virt");
 const VERSION: u32 = 2;
@@ -20,6 +22,11 @@ const VERSION: u32 = 2;
 /// One virtio device, behind its registers.
 pub(crate) struct Transport<D> {
     pub device: Device<D>,
+    pub counters: Counters,
+    /// When the device is to be served again, if nothing else happens.
+    pub deadline: Option<Instant>,
+    /// Whether the device has been told what the driver has agreed to.
+    started: bool,
     registers: Registers,
     /// Empty unless the device is running.
     queues: Vec<Queue>,
@@ -37,6 +44,9 @@ struct Registers {
     driver_features: u64,
     queue_select: u32,
     queues: Vec<Setup>,
+    /// The device's configuration has changed, and the driver has yet to be interrupted for it.
+    #[serde(default)]
+    config_changed: bool,
 }
 
 impl Registers {
@@ -60,7 +70,8 @@ pub(crate) struct Checked<'a> {
 impl<D: Disk> Transport<D> {
     pub fn new(device: Device<D>, ram: Ram, interrupt: Interrupt, irq: u32) -> Self {
         let registers = Registers::new(device.queues_offered());
-        Self { device, registers, queues: Vec::new(), ram, interrupt, irq }
+        let (counters, deadline, started, queues) = Default::default();
+        Self { device, counters, deadline, started, registers, queues, ram, interrupt, irq }
     }
 
     pub fn vsock(&self) -> Option<&Vsock> {
@@ -121,6 +132,7 @@ impl<D: Disk> Transport<D> {
                 set_half(&mut registers.driver_features, registers.driver_features_select, value);
             }
             VIRTIO_MMIO_QUEUE_SEL => registers.queue_select = value,
+            VIRTIO_MMIO_CONFIG.. => self.device.write_config(offset - VIRTIO_MMIO_CONFIG, value),
             _ if registers.status & DRIVER_OK == 0 => self.set_up_queue(offset, value),
             _ => {}
         }
@@ -173,7 +185,8 @@ impl<D: Disk> Transport<D> {
             "its driver started without agreeing on features that it offers",
         )?;
         let event_idx = registers.driver_features & (1 << VIRTIO_RING_F_EVENT_IDX) != 0;
-        let setups = registers.queues.iter().take(self.device.queues_used());
+        let setups =
+            registers.queues.iter().take(self.device.queues_used(registers.driver_features));
         setups.map(|setup| Queue::new(setup, event_idx, &self.ram)).collect()
     }
 
@@ -187,15 +200,30 @@ impl<D: Disk> Transport<D> {
     }
 
     fn try_serve(&mut self, wake: Wake) -> Result<(), Fault> {
-        self.device.serve(&mut self.queues, wake)?;
+        self.deadline = None;
+        if self.queues.is_empty() {
+            return Ok(());
+        }
+        if !std::mem::replace(&mut self.started, true) {
+            self.device.start(self.registers.driver_features)?;
+        }
+        self.deadline = self.device.serve(&mut self.queues, wake, &mut self.counters)?;
         let mut wanted = false;
         for queue in &mut self.queues {
             wanted |= queue.wants_interrupt()?;
         }
-        if wanted {
-            self.raise(VIRTIO_MMIO_INT_VRING);
+        let changed = std::mem::take(&mut self.registers.config_changed);
+        let reasons = (u32::from(wanted) * VIRTIO_MMIO_INT_VRING)
+            | (u32::from(changed) * VIRTIO_MMIO_INT_CONFIG);
+        if reasons != 0 {
+            self.raise(reasons);
         }
         Ok(())
+    }
+
+    /// Has the driver told, when the device is next served, to read its configuration again.
+    pub fn config_changed(&mut self) {
+        self.registers.config_changed = true;
     }
 
     fn raise(&mut self, reason: u32) {
@@ -207,11 +235,13 @@ impl<D: Disk> Transport<D> {
         self.registers.status |= NEEDS_RESET;
         self.queues.clear();
         self.device.reset();
-        Error::Failed { device: self.device.name(), fault }
+        self.counters.failures += 1;
+        Error::Failed { device: self.device.name().to_string(), fault }
     }
 
     fn reset(&mut self) {
         self.registers = Registers::new(self.device.queues_offered());
+        self.started = false;
         self.queues.clear();
         self.device.reset();
     }
@@ -233,13 +263,14 @@ impl<D: Disk> Transport<D> {
             )?;
             Ok(Checked { state, queues: self.open_queues(&state.registers)? })
         };
-        check().map_err(|fault| Error::Restore { device: self.device.name(), fault })
+        check().map_err(|fault| Error::Restore { device: self.device.name().to_string(), fault })
     }
 
     pub fn restore(&mut self, Checked { state, queues }: Checked) {
         self.registers.clone_from(&state.registers);
         self.queues = queues;
-        self.device.restore(&state.device);
+        self.started = false;
+        self.registers.config_changed |= self.device.restore(&state.device);
     }
 }
 

@@ -1,20 +1,28 @@
 //! The virtio devices, and what the transport needs to know of each.
 
+pub(crate) mod balloon;
 pub(crate) mod block;
 pub(crate) mod mmio;
+pub(crate) mod net;
 mod queue;
 mod rng;
 pub(crate) mod vsock;
 
+use std::os::fd::BorrowedFd;
+use std::time::Instant;
+
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
-use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_RNG, VIRTIO_ID_VSOCK};
+use virtio_bindings::virtio_ids::*;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
+use self::balloon::Balloon;
 use self::block::Block;
+use self::net::Net;
 use self::queue::Queue;
 use self::vsock::Vsock;
-use crate::{Disk, Fault};
+use crate::limiter::Limiter;
+use crate::{Counters, DeviceId, Disk, Fault};
 
 const COMMON_FEATURES: u64 =
     1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_EVENT_IDX | 1 << VIRTIO_RING_F_INDIRECT_DESC;
@@ -22,7 +30,9 @@ const COMMON_FEATURES: u64 =
 pub(crate) enum Device<D> {
     Block(Block<D>),
     Vsock(Box<Vsock>),
-    Rng,
+    Rng(Limiter),
+    Net(Box<Net>),
+    Balloon(Box<Balloon>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,6 +41,8 @@ enum DeviceState {
     Block,
     Vsock(vsock::State),
     Rng,
+    Net(net::State),
+    Balloon(balloon::State),
 }
 
 /// Why a device is to look at its queues.
@@ -40,16 +52,18 @@ pub(crate) enum Wake {
     Notified(u32),
     /// The device has started or resumed, and any notification may have been missed.
     Resumed,
-    /// The host has something for the guest.
+    /// The host has something for the guest, or the time that the device asked for has come.
     Host,
 }
 
 impl<D: Disk> Device<D> {
-    fn name(&self) -> String {
+    pub fn name(&self) -> DeviceId {
         match self {
-            Self::Block(block) => format!("drive {:?}", block.id()),
-            Self::Vsock(_) => "vsock".into(),
-            Self::Rng => "rng".into(),
+            Self::Block(block) => DeviceId::Drive(block.id().into()),
+            Self::Vsock(_) => DeviceId::Vsock,
+            Self::Rng(_) => DeviceId::Entropy,
+            Self::Net(net) => DeviceId::Interface(net.id().into()),
+            Self::Balloon(_) => DeviceId::Balloon,
         }
     }
 
@@ -57,14 +71,18 @@ impl<D: Disk> Device<D> {
         match self {
             Self::Block(_) => VIRTIO_ID_BLOCK,
             Self::Vsock(_) => VIRTIO_ID_VSOCK,
-            Self::Rng => VIRTIO_ID_RNG,
+            Self::Rng(_) => VIRTIO_ID_RNG,
+            Self::Net(_) => VIRTIO_ID_NET,
+            Self::Balloon(_) => VIRTIO_ID_BALLOON,
         }
     }
 
     fn features(&self) -> u64 {
         match self {
             Self::Block(block) => COMMON_FEATURES | block.features(),
-            Self::Vsock(_) | Self::Rng => COMMON_FEATURES,
+            Self::Vsock(_) | Self::Rng(_) => COMMON_FEATURES,
+            Self::Net(net) => COMMON_FEATURES | net.features(),
+            Self::Balloon(balloon) => COMMON_FEATURES | balloon.features(),
         }
     }
 
@@ -72,16 +90,17 @@ impl<D: Disk> Device<D> {
     fn queues_offered(&self) -> usize {
         match self {
             Self::Vsock(_) => 3,
-            Self::Block(_) | Self::Rng => 1,
+            _ => self.queues_used(self.features()),
         }
     }
 
     /// How many of them, from the first, the device works with. Vsock's third is for the transport
     /// reset event, which would close the call channel and so is never sent.
-    fn queues_used(&self) -> usize {
+    fn queues_used(&self, features: u64) -> usize {
         match self {
-            Self::Vsock(_) => 2,
-            Self::Block(_) | Self::Rng => 1,
+            Self::Vsock(_) | Self::Net(_) => 2,
+            Self::Block(_) | Self::Rng(_) => 1,
+            Self::Balloon(_) => Balloon::queues(features),
         }
     }
 
@@ -89,27 +108,100 @@ impl<D: Disk> Device<D> {
         let config: &[u8] = match self {
             Self::Block(block) => &block.config(),
             Self::Vsock(vsock) => &vsock.config(),
-            Self::Rng => &[],
+            Self::Rng(_) => &[],
+            Self::Net(net) => &net.config(),
+            Self::Balloon(balloon) => &balloon.config(),
         };
         for (byte, value) in data.iter_mut().zip(config.iter().skip(offset)) {
             *byte = *value;
         }
     }
 
-    fn serve(&mut self, queues: &mut [Queue], wake: Wake) -> Result<(), Fault> {
-        match (self, queues) {
-            (Self::Block(block), [queue]) => queue.serve(|request| block.serve(request)),
-            (Self::Vsock(vsock), [rx, tx]) => vsock.serve(rx, tx, wake),
-            (Self::Rng, [queue]) => queue.serve(rng::serve),
-            // A device has no queues unless it is running.
-            _ => Ok(()),
+    fn write_config(&mut self, offset: u32, value: u32) {
+        if let Self::Balloon(balloon) = self {
+            balloon.write_config(offset, value);
         }
+    }
+
+    /// Gets ready to serve a driver that has taken these features.
+    fn start(&mut self, features: u64) -> Result<(), Fault> {
+        match self {
+            Self::Net(net) => net.start(features)?,
+            Self::Balloon(balloon) => balloon.start(features),
+            Self::Block(_) | Self::Vsock(_) | Self::Rng(_) => {}
+        }
+        Ok(())
+    }
+
+    /// Returns when it is to be served again, if nothing else happens.
+    fn serve(
+        &mut self,
+        queues: &mut [Queue],
+        wake: Wake,
+        counters: &mut Counters,
+    ) -> Result<Option<Instant>, Fault> {
+        let mut deadline = None;
+        match (&mut *self, queues) {
+            (Self::Block(block), [queue]) => block.serve(queue, counters)?,
+            (Self::Vsock(vsock), [rx, tx]) => vsock.serve(rx, tx, wake, counters)?,
+            (Self::Rng(limiter), [queue]) => rng::serve(queue, limiter, &mut counters.to_guest)?,
+            (Self::Net(net), [rx, tx]) => {
+                net.serve([rx, tx], wake, counters)?;
+                deadline = net.take_deadline();
+            }
+            (Self::Balloon(balloon), queues) => {
+                balloon.serve(queues, counters)?;
+                deadline = balloon.deadline();
+            }
+            // A device has no queues unless it is running.
+            _ => {}
+        }
+        let held = self.limiters().filter_map(Limiter::take_deadline);
+        Ok(held.inspect(|_| counters.throttled += 1).chain(deadline).min())
+    }
+
+    /// Its limiters, the one for work towards the guest first.
+    pub fn limiters(&mut self) -> impl Iterator<Item = &mut Limiter> {
+        let limiters = match self {
+            Self::Block(block) => [Some(&mut block.limiter), None],
+            Self::Rng(limiter) => [Some(limiter), None],
+            Self::Net(net) => [Some(&mut net.receive_limiter), Some(&mut net.transmit_limiter)],
+            Self::Vsock(_) | Self::Balloon(_) => [None, None],
+        };
+        limiters.into_iter().flatten()
+    }
+
+    /// What becomes readable when the host has input for it. Vsock's comes later, if at all.
+    pub fn input(&self) -> Option<BorrowedFd<'_>> {
+        match self {
+            Self::Net(net) => net.link(),
+            _ => None,
+        }
+    }
+
+    /// Whether it can have work that no notification announces.
+    pub fn needs_watching(&mut self) -> bool {
+        matches!(self, Self::Balloon(balloon) if balloon.has_statistics())
+            || self.input().is_some()
+            || self.limiters().any(|limiter| limiter.is_active())
+    }
+
+    /// Takes note of input. It touches nothing of the guest's, so it can run while paused.
+    pub fn notice_input(&mut self) -> std::io::Result<()> {
+        match self {
+            Self::Vsock(vsock) => vsock.users.poll()?,
+            Self::Net(net) => net.readable = true,
+            _ => {}
+        }
+        Ok(())
     }
 
     fn reset(&mut self) {
         match self {
             Self::Vsock(vsock) => vsock.reset(),
-            Self::Block(_) | Self::Rng => {}
+            Self::Net(net) => net.reset(),
+            Self::Balloon(balloon) => balloon.reset(),
+            Self::Block(_) | Self::Rng(_) => {}
         }
     }
 
@@ -117,22 +209,35 @@ impl<D: Disk> Device<D> {
         match self {
             Self::Block(_) => DeviceState::Block,
             Self::Vsock(vsock) => DeviceState::Vsock(vsock.save()),
-            Self::Rng => DeviceState::Rng,
+            Self::Rng(_) => DeviceState::Rng,
+            Self::Net(net) => DeviceState::Net(net.save()),
+            Self::Balloon(balloon) => DeviceState::Balloon(balloon.save()),
         }
     }
 
     fn check(&self, state: &DeviceState) -> Result<(), Fault> {
         match (self, state) {
             (Self::Vsock(vsock), DeviceState::Vsock(state)) => vsock.check(state),
-            (Self::Block(_), DeviceState::Block) | (Self::Rng, DeviceState::Rng) => Ok(()),
+            (Self::Balloon(balloon), DeviceState::Balloon(state)) => balloon.check(state),
+            (Self::Block(_), DeviceState::Block)
+            | (Self::Rng(_), DeviceState::Rng)
+            | (Self::Net(_), DeviceState::Net(_)) => Ok(()),
             _ => Err(Fault::Invalid("the saved machine has another kind of device in its place")),
         }
     }
 
-    /// Takes a state that has passed [`Self::check`].
-    fn restore(&mut self, state: &DeviceState) {
-        if let (Self::Vsock(vsock), DeviceState::Vsock(state)) = (self, state) {
-            vsock.restore(state);
+    /// Takes a state that has passed [`Self::check`]. Returns whether its configuration is now
+    /// other than the saved guest believes.
+    fn restore(&mut self, state: &DeviceState) -> bool {
+        match (self, state) {
+            (Self::Vsock(vsock), DeviceState::Vsock(state)) => vsock.restore(state),
+            (Self::Balloon(balloon), DeviceState::Balloon(state)) => balloon.restore(state),
+            (Self::Net(net), DeviceState::Net(state)) => {
+                net.reset();
+                return net.save() != *state;
+            }
+            _ => {}
         }
+        false
     }
 }

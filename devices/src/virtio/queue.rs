@@ -199,6 +199,11 @@ impl Request {
         self.writable.len()
     }
 
+    /// The address and length of each writable buffer.
+    pub fn writable_buffers(&self) -> impl Iterator<Item = (u64, usize)> {
+        self.writable.0.iter().map(|&(address, len)| (address.0, len))
+    }
+
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), Fault> {
         self.readable
             .copy(offset, bytes.len(), |at, part| self.ram.read_slice(&mut bytes[part], at))

@@ -1,6 +1,7 @@
 //! Firecracker's routes, which address the sandbox `default`. What we lack is refused by name.
 
 mod config_file;
+mod devices;
 mod draft;
 mod metrics;
 mod snapshot;
@@ -75,6 +76,10 @@ impl Api {
                 let started = self.started().and_then(|sandbox| sandbox.info()).ok();
                 return json(&self.draft.lock().describe_machine(started));
             }
+            ("GET", ["vm", "config"]) => {
+let started = self.started().ok();
+return json(&self.draft.lock().describe(started.as_ref())?);
+}
             ("PUT", ["machine-config"]) => self.draft()?.put_machine(body(request)?),
             ("PATCH", ["machine-config"]) => self.draft()?.patch_machine(body(request)?),
             ("PUT", ["boot-source"]) => self.draft()?.put_boot_source(body(request)?),
@@ -94,6 +99,7 @@ impl Api {
             }),
             ("PUT", ["metrics"]) => self.draft().and_then(|_| self.metrics.open(body(request)?)),
             ("PUT", ["serial"]) => self.draft().and_then(|_| redirect_serial(body(request)?)),
+            (_, ["drives" | "network-interfaces" | "balloon", ..]) => return self.devices(request, path),
             (_, ["pmem", ..]) => Err(bad("pmem is not supported: attach the file as a drive")),
             (_, ["hotplug", ..]) => Err(bad("memory hotplug is not supported")),
             _ => Err(no_route(request)),
@@ -113,9 +119,14 @@ impl Api {
     }
 
     fn act(&self, Action { action_type }: &Action) -> Result<()> {
-        only("action_type", Some(action_type), &["InstanceStart", "FlushMetrics"])?;
+        only(
+            "action_type",
+            Some(action_type),
+            &["InstanceStart", "FlushMetrics", "SendCtrlAltDel"],
+        )?;
         match action_type.as_str() {
             "FlushMetrics" => self.started().map(|_| self.flush_metrics()),
+            "SendCtrlAltDel" => self.started()?.send_ctrl_alt_del(),
             _ => self.start(),
         }
     }
@@ -123,7 +134,9 @@ impl Api {
     fn start(&self) -> Result<()> {
         let draft = self.draft()?;
         let (machine, source, vsock_path) = draft.finish()?;
-        self.tenant.boot(machine, &source, self.default_options(vsock_path))?;
+        let mut options = self.default_options(vsock_path);
+        options.taps.clone_from(&draft.taps);
+        self.tenant.boot(machine, &source, options)?;
         self.connect();
         Ok(())
     }

@@ -43,6 +43,7 @@ impl Api {
             metrics: firecracker::Metrics::new(api.clone(), flags),
             exit,
         });
+        api.draft.lock().cow_drives = flags.cow_drives;
         if let Some(path) = &flags.metrics_path {
             api.metrics.open(path.clone().into())?;
         }

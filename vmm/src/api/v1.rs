@@ -21,6 +21,7 @@ struct Create {
     vcpus: Option<u32>,
     memory_mib: Option<u64>,
     vsock_path: Option<PathBuf>,
+    taps: Strings,
     name: Option<String>,
     labels: Strings,
     ttl_ms: Option<u64>,
@@ -33,6 +34,7 @@ struct Create {
 struct Fork {
     count: Option<usize>,
     vsock_paths: Option<Vec<Option<PathBuf>>>,
+    taps: Option<Vec<Strings>>,
     name: Option<String>,
     labels: Strings,
     ttl_ms: Option<u64>,
@@ -78,6 +80,12 @@ struct Rollback {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
+struct Export {
+    path: PathBuf,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 struct Nothing {}
 
 impl Api {
@@ -119,6 +127,10 @@ impl Api {
             ("POST", ["sandboxes", id, "verify"]) => {
                 json(&nothing().and(tenant.sandbox(id))?.verify()?)
             }
+            ("POST", ["sandboxes", id, "drives", drive, "export"]) => {
+                let Export { path } = body(request)?;
+                tenant.sandbox(id)?.export_drive(drive, &path).map(|()| Response::empty())
+            }
             ("GET", ["sandboxes", id, "console"]) => {
                 Ok(Response::text(tenant.sandbox(id)?.console()))
             }
@@ -136,6 +148,7 @@ impl Api {
         let tags = tags(create.name, create.labels, create.ttl_ms);
         let mut options = options(tags, create.suspended, create.suspend_when_busy);
         options.vsock_path = create.vsock_path;
+        options.taps = create.taps.unwrap_or_default();
         match snapshot {
             Some(_) if image.is_some() => Err(bad("give an image or a snapshot, not both")),
             Some(_) if vcpus.is_some() || memory_mib.is_some() => Err(bad(
@@ -180,7 +193,8 @@ fn exec(sandbox: &Sandbox, exec: Exec, hung_up: &dyn Fn() -> bool) -> Result {
 }
 
 fn fork(sandbox: &Sandbox, fork: Fork) -> Result {
-    let count = fork.count.or(fork.vsock_paths.as_ref().map(Vec::len)).unwrap_or(1);
+    let listed = fork.vsock_paths.as_ref().map(Vec::len).or(fork.taps.as_ref().map(Vec::len));
+    let count = fork.count.or(listed).unwrap_or(1);
     if fork.name.is_some() && count > 1 {
         return Err(bad("a name goes only with a count of 1"));
     }
@@ -189,11 +203,16 @@ fn fork(sandbox: &Sandbox, fork: Fork) -> Result {
             "vsock_paths needs one path for each of the {count} children"
         )));
     }
+    if fork.taps.as_ref().is_some_and(|taps| taps.len() != count) {
+        return Err(bad(format_args!("taps needs one entry for each of the {count} children")));
+    }
+    let mut taps = fork.taps.into_iter().flatten();
     let shared =
         options(tags(fork.name, fork.labels, fork.ttl_ms), fork.suspended, fork.suspend_when_busy);
     let mut paths = fork.vsock_paths.into_iter().flatten();
     let fork = sandbox.fork_with(std::iter::repeat_n(shared, count).map(|mut options| {
         options.vsock_path = paths.next().flatten();
+        options.taps = taps.next().flatten().unwrap_or_default();
         options
     }))?;
     let children: Vec<_> = fork.sandboxes.iter().map(Sandbox::id).collect();

@@ -81,7 +81,12 @@ fn dsdt(machine: &Machine) -> impl Aml {
     let serial = resources(&[&ports, &edge(layout::SERIAL_IRQ)]);
     device("COM1", &[&name("_HID", &aml::EISAName::new("PNP0501")), &serial]);
 
-    for n in 0..machine.virtio_devices() as u32 {
+    let [data, command] =
+        [layout::KEYBOARD_PORT, layout::RESET_PORT].map(|port| aml::IO::new(port, port, 1, 1));
+    let keyboard = resources(&[&data, &command, &edge(layout::KEYBOARD_IRQ)]);
+    device("KBD_", &[&name("_HID", &aml::EISAName::new("PNP0303")), &keyboard]);
+
+    for n in 0..machine.config.virtio_devices() as u32 {
         let base = layout::VIRTIO_BASE + u64::from(n) * layout::VIRTIO_SIZE;
         let window = aml::Memory32Fixed::new(true, base as u32, layout::VIRTIO_SIZE as u32);
         let virtio = resources(&[&window, &edge(layout::VIRTIO_FIRST_IRQ + n)]);

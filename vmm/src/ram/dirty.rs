@@ -13,6 +13,10 @@ impl Bitmap {
         Self(vec![0; pages.div_ceil(64) as usize].into())
     }
 
+    pub fn get(&self, page: PageNumber) -> bool {
+        self.0[page.0 as usize / 64] & 1 << (page.0 % 64) != 0
+    }
+
     /// Returns whether the bit changed.
     pub fn set(&mut self, page: PageNumber, value: bool) -> bool {
         let (word, bit) = (&mut self.0[page.0 as usize / 64], 1 << (page.0 % 64));

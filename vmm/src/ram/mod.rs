@@ -1,6 +1,7 @@
 //! A VM's RAM: mapping it, and moving only the pages that changed between it and a snapshot.
 
 mod dirty;
+mod discard;
 mod hot;
 mod revert;
 mod second_hand;
@@ -11,7 +12,7 @@ use std::fs::File;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use coppice_devices::Ram;
+use coppice_devices::{Ram, WriteLog};
 use coppice_snapshot::{Base, Layer, Memory, PAGE_SIZE, Page, PageNumber, Placement, Pool, union};
 use kvm_ioctls::{VcpuFd, VmFd};
 use rustix::mm::MapFlags;
@@ -51,6 +52,8 @@ impl Common {
 pub struct GuestRam {
     slots: Slots,
     log: DirtyLog,
+    /// What the balloon has discarded since the log was last read.
+    discarded: Option<Arc<WriteLog>>,
     hot: Hot,
     /// What is mapped before the first checkpoint: a shared memfd, which then becomes the base.
     boot_file: Option<File>,
@@ -65,7 +68,16 @@ impl GuestRam {
         let slots = Slots::new(vm, bytes)?;
         let private = Private { set: Bitmap::new(slots.pages()), bytes: 0, common: common.clone() };
         let log = DirtyLog::new(slots.pages());
-        Ok(Self { slots, log, hot: Hot::default(), boot_file: None, layer: None, private, common })
+        Ok(Self {
+            slots,
+            log,
+            discarded: None,
+            hot: Hot::default(),
+            boot_file: None,
+            layer: None,
+            private,
+            common,
+        })
     }
 
     /// RAM as devices and loaders see it. Their writes are logged.
@@ -102,6 +114,7 @@ impl GuestRam {
     /// The pages that the guest or a device may have written since the last capture or revert.
     /// Asking changes nothing, and is allowed while the VM runs.
     pub fn dirty(&mut self) -> Result<Vec<PageNumber>> {
+        self.log_discards();
         let dirty = self.log.read(&self.slots)?;
         self.private.add(&dirty);
         Ok(dirty)

@@ -4,6 +4,7 @@
 //! tenant's. Nothing waits for a guest, or for a place to run, while it holds the state.
 
 mod call;
+mod devices;
 mod life;
 mod moves;
 mod options;
@@ -21,7 +22,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::machine::Machine;
 use crate::snapshot::Snapshot;
 use crate::tenant::{Operation, Seat, Shared};
-use crate::vm::{End, Vm, Wiring};
+use crate::vm::{End, Plugs, Vm, Wiring};
 pub use call::{Call, Outcome};
 pub use moves::{Checkpoint, Fork, Rollback};
 pub use options::{AutoSuspend, Options, Tags};
@@ -122,7 +123,7 @@ impl Core {
         machine: Arc<Machine>,
         snapshot: Option<Arc<Snapshot>>,
     ) -> Result<Arc<Self>> {
-        let Options { tags, auto_suspend, vsock_path, observer, suspended: _ } = options;
+        let Options { tags, auto_suspend, vsock_path, taps, observer, suspended: _ } = options;
         tags.check()?;
         if vsock_path.is_some() && machine.config.vsock_cid.is_none() {
             return Err(
@@ -138,7 +139,12 @@ impl Core {
             expiry: tags.expiry(),
             tags,
             auto_suspend,
-            wiring: Arc::new(Wiring::new(id.to_string(), vsock_path, observer)?),
+            wiring: Arc::new(Wiring::new(
+                id.to_string(),
+                &machine,
+                Plugs { vsock_path, taps },
+                observer,
+            )?),
             turns: Turns::new(),
             state: Mutex::new(State { life, machine, home: snapshot, timeline: 0 }),
         }))
@@ -190,6 +196,7 @@ impl Sandbox {
         let mut state = self.core.state.lock();
         self.change_life(&mut state, Life::Deleted, End::Deleted);
         state.home = None;
+        self.core.wiring.unplug();
         let freed = self.tenant.registry.lock().remove_sandbox(&self.core);
         drop((state, freed));
         timer.finish(0);

@@ -176,9 +176,7 @@ impl Sandbox {
         let turn = self.turn(Access::Shared, PATIENT)?;
         let (snapshot, _) = self.capture(&mut self.core.state.lock())?;
         drop(turn);
-        snapshot.save(
-            Paths { state: state_file, memory: memory_file },
-            self.core.wiring.vsock_path.clone(),
-        )
+        snapshot
+            .save(Paths { state: state_file, memory: memory_file }, self.core.wiring.plugs.clone())
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use coppice_snapshot::{SandboxId, SnapshotId};
 
 use crate::error::{ErrorKind, Result};
-use crate::vm::Observer;
+use crate::vm::{Observer, Plugs};
 
 const MAX_NAME: usize = 63;
 const MAX_LABELS: usize = 64;
@@ -37,6 +37,9 @@ pub struct Options {
     pub auto_suspend: AutoSuspend,
     /// A Unix socket to create whenever it runs, for vsock connections as Firecracker has them.
     pub vsock_path: Option<PathBuf>,
+    /// The name of a TAP for each network interface, by the interface's id. They are held open
+    /// until it is deleted. An interface with none has its link down.
+    pub taps: BTreeMap<String, String>,
     /// Hears its console and its end.
     pub observer: Option<Observer>,
 }
@@ -52,6 +55,20 @@ pub enum AutoSuspend {
     EvenWhenBusy,
     /// Only on request.
     Never,
+}
+
+impl Options {
+    /// Fails if the TAP cannot be opened now.
+    pub fn check_tap(name: &str) -> Result<()> {
+        crate::vm::Tap::open(name).map(drop)
+    }
+
+    /// Takes the saved socket and TAPs where it has none of its own.
+    pub(crate) fn fall_back_on(&mut self, Plugs { vsock_path, mut taps }: Plugs) {
+        self.vsock_path = self.vsock_path.take().or(vsock_path);
+        taps.append(&mut self.taps);
+        self.taps = taps;
+    }
 }
 
 impl Tags {

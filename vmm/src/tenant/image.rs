@@ -83,6 +83,7 @@ impl Recipe {
             drives: root.into_iter().collect(),
             vsock_cid: Some(GUEST_CID),
             rng: true,
+            ..MachineConfig::default()
         };
         machine.check()?;
 

@@ -159,7 +159,8 @@ impl Tenant {
     }
 
     /// A new sandbox from the files of [`Sandbox::save`], which starts out `paused` or not. Unless
-    /// `options` has a vsock path it gets the saved one. The memory file is mapped, and must not be
+    /// `options` has a vsock path it gets the saved one, and so for each TAP.
+    /// The memory file is mapped, and must not be
     /// written afterwards.
     pub fn load(
         &self,
@@ -168,9 +169,9 @@ impl Tenant {
         mut options: Options,
         paused: bool,
     ) -> Result<Sandbox> {
-        let (snapshot, vsock_path) =
+        let (snapshot, plugs) =
             Snapshot::load(Paths { state, memory }, &self.0.host, &self.0.pools)?;
-        options.vsock_path = options.vsock_path.or(vsock_path);
+        options.fall_back_on(plugs);
         self.start(None, Arc::new(snapshot), options, paused)
     }
 

@@ -128,6 +128,7 @@ impl Board {
         let mut circuit = self.lock();
         self.throttle.close();
         circuit.devices.pause();
+        circuit.devices.unplug();
         circuit.channel.end_all(&end);
         circuit.stopped.get_or_insert_with(|| "its VM is gone".into());
     }

@@ -4,14 +4,15 @@
 
 mod board;
 mod channel;
+mod devices;
+mod events;
 mod paused;
+mod tap;
 mod vcpus;
-mod vsock;
 mod wiring;
 
 use std::sync::Arc;
 
-use coppice_devices::{Config, Devices};
 use coppice_snapshot::Placement;
 use kvm_ioctls::VmFd;
 
@@ -24,10 +25,11 @@ use crate::ram::{self, GuestRam};
 use crate::snapshot::{Pools, Snapshot};
 pub use board::Board;
 pub use channel::{End, Finished};
+use events::{EventThread, HostSocket};
 pub use paused::{Paused, UntrackedBlock, Verification};
+pub use tap::Tap;
 use vcpus::Vcpus;
-use vsock::HostSocket;
-pub use wiring::{Event, Observer, Wiring};
+pub use wiring::{Event, Observer, Plugs, Wiring};
 
 /// A VM with no contents or devices yet: all that is slow to make, made ahead of need.
 pub struct Spare {
@@ -41,6 +43,8 @@ pub struct Spare {
 /// A VM that has a guest.
 pub struct Vm {
     socket: Option<HostSocket>,
+    /// Only a VM whose devices can have input from the host has one.
+    events: Option<EventThread>,
     board: Arc<Board>,
     parts: Spare,
     machine: Arc<Machine>,
@@ -67,7 +71,7 @@ impl Spare {
         let drives = machine.config.drives.iter().map(|drive| Drive::open(drive, &pools.disk));
         let drives = drives.collect::<Result<_>>()?;
         self.ram.map_zeros()?;
-        let mut vm = self.equip(machine.clone(), drives, wiring)?;
+        let mut vm = self.equip(&machine, drives, wiring)?;
         vm.pause().prepare(|ram, fd, vcpus| boot::load(source, &machine, ram, fd, vcpus))?;
         Ok(vm)
     }
@@ -81,34 +85,12 @@ impl Spare {
         held: bool,
     ) -> Result<(Vm, usize)> {
         let copied = self.ram.map_memory(&snapshot.memory, placement)?;
-        let mut vm = self.equip(snapshot.machine.clone(), snapshot.drives.clone(), wiring)?;
+        let mut vm = self.equip(&snapshot.machine, snapshot.drives.clone(), wiring)?;
         let mut paused = vm.pause();
         paused.hold(held);
         paused.restore(snapshot)?;
         drop(paused);
         Ok((vm, copied))
-    }
-
-    fn equip(self, machine: Arc<Machine>, drives: Vec<Drive>, wiring: &Arc<Wiring>) -> Result<Vm> {
-        let drives = machine.config.drives.iter().zip(drives).map(|(config, disk)| {
-            let (id, read_only, flush) = (config.id.clone(), config.read_only, config.flush);
-            coppice_devices::Drive { id, read_only, flush, disk }
-        });
-        let config = Config {
-            drives: drives.collect(),
-            vsock_cid: machine.config.vsock_cid,
-            rng: machine.config.rng,
-            console: wiring.console_writer(),
-        };
-        // Unlike an irqfd, this has been delivered when it returns, so a pause has nothing to flush.
-        let fd = self.fd.clone();
-        let interrupt = Arc::new(move |line| {
-            let _ = fd.set_irq_line(line, true).and_then(|()| fd.set_irq_line(line, false));
-        });
-        let devices = Devices::new(config, self.ram.for_devices().clone(), interrupt)?;
-        let board = Arc::new(Board::new(devices, self.vcpus.throttle(), wiring.clone()));
-        let socket = wiring.vsock_path.as_deref().map(|path| HostSocket::bind(path, &board));
-        Ok(Vm { socket: socket.transpose()?, board, parts: self, machine, anchor: None })
     }
 }
 
@@ -122,9 +104,10 @@ impl Vm {
         &self.board
     }
 
-    /// Whether [`Paused::restore`] can take it there.
+    /// Whether [`Paused::restore`] can take it there. Rate limits need the devices' thread.
     pub fn can_move_to(&self, target: &Snapshot) -> bool {
         self.anchor.as_ref().is_some_and(|anchor| anchor.is_related(target))
+            && (self.events.is_some() || !target.machine.config.has_limits())
     }
 
     /// The RAM that it shares with no other VM, as of the last time that anything looked.
@@ -140,7 +123,8 @@ impl Vm {
     /// Ends the guest and its calls for good. What is left is slow to drop, and safe to anywhere.
     pub fn retire(mut self, end: End) -> Spare {
         self.board.shut_down(end);
-        self.socket = None;
+        (self.socket, self.events) = (None, None);
+        self.board.collect_counters();
         self.parts
     }
 }

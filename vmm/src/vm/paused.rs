@@ -60,7 +60,7 @@ pub struct Paused<'a> {
     ram: &'a mut GuestRam,
     fd: &'a VmFd,
     host: &'a Host,
-    machine: &'a Arc<Machine>,
+    machine: &'a mut Arc<Machine>,
     anchor: &'a mut Option<Arc<Snapshot>>,
     since: Instant,
 }
@@ -115,6 +115,12 @@ impl<'a> Paused<'a> {
             *drive = saved.clone();
         }
         self.circuit.devices.restore(&target.devices)?;
+        if !Arc::ptr_eq(self.machine, &target.machine) {
+            *self.machine = self.board.wiring.limited(&target.machine)?;
+            for (limited, limit) in self.machine.config.limits() {
+                self.circuit.devices.set_limit(&limited, limit)?;
+            }
+        }
         target.kvm.restore(self.host, self.fd, &self.vcpus())?;
         *self.anchor = Some(target.clone());
         self.begin_timeline().map(|()| moved)

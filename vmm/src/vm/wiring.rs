@@ -1,14 +1,17 @@
 //! What ties a sandbox's machine to the host. It belongs to the sandbox, not to any snapshot, so
 //! it outlasts rollbacks and VMs, and a fork has its own.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use coppice_devices::{Counters, DeviceId, Limited, Link, RateLimit};
 use parking_lot::Mutex;
 
-use crate::error::{Result, host};
+use super::Tap;
+use crate::error::{ErrorKind, Result, host};
+use crate::machine::Machine;
 
 /// How much of the serial output is kept.
 const CONSOLE_BYTES: usize = 64 << 10;
@@ -31,10 +34,23 @@ pub enum Event<'a> {
 /// Hears a sandbox's [`Event`]s while its guest waits, so it must not block or use the sandbox.
 pub type Observer = Arc<dyn Fn(Event<'_>) + Send + Sync>;
 
+/// The names of a sandbox's ends on the host. Its saved files record them.
+#[derive(Clone)]
+pub struct Plugs {
+    pub vsock_path: Option<PathBuf>,
+    /// The TAP of each network interface that has one.
+    pub taps: BTreeMap<String, String>,
+}
+
 pub struct Wiring {
     pub hostname: String,
     pub machine_id: [u8; 16],
-    pub vsock_path: Option<PathBuf>,
+    pub plugs: Plugs,
+    /// The rate limits that have been set since the sandbox was made.
+    pub limits: Mutex<BTreeMap<Limited, RateLimit>>,
+    pub counters: Mutex<BTreeMap<DeviceId, Counters>>,
+    /// Open even while it is suspended, so that nobody else can take them.
+    taps: Mutex<BTreeMap<String, Arc<Tap>>>,
     observer: Option<Observer>,
     console: Mutex<Console>,
 }
@@ -49,15 +65,51 @@ struct Console {
 impl Wiring {
     pub fn new(
         hostname: String,
-        vsock_path: Option<PathBuf>,
+        machine: &Machine,
+        plugs: Plugs,
         observer: Option<Observer>,
     ) -> Result<Self> {
+        let open = |(id, name): (&String, &String)| {
+            if !machine.config.interfaces.iter().any(|interface| interface.id == *id) {
+                return Err(ErrorKind::BadRequest.because(format_args!(
+                    "the machine has no network interface {id:?} for the TAP {name:?}"
+                )));
+            }
+            Ok((id.clone(), Arc::new(Tap::open(name)?)))
+        };
         Ok(Self {
             hostname,
             machine_id: random()?,
-            vsock_path,
+            taps: Mutex::new(plugs.taps.iter().map(open).collect::<Result<_>>()?),
+            plugs,
+            limits: Mutex::default(),
+            counters: Mutex::default(),
             observer,
             console: Mutex::default(),
+        })
+    }
+
+    pub fn link(&self, interface: &str) -> Option<Arc<dyn Link>> {
+        Some(self.taps.lock().get(interface)?.clone())
+    }
+
+    /// Closes the TAPs, without waiting for the last handle on the sandbox to go.
+    pub fn unplug(&self) {
+        self.taps.lock().clear();
+    }
+
+    /// The machine, under the sandbox's own rate limits.
+    pub fn limited(&self, machine: &Arc<Machine>) -> Result<Arc<Machine>> {
+        let limits = self.limits.lock();
+        if limits.is_empty() {
+            return Ok(machine.clone());
+        }
+        machine.changed(|config| {
+            for (limited, limit) in limits.iter() {
+                // A rollback can lead to an unrelated machine, which lacks the device.
+                config.limit(limited).into_iter().for_each(|old| *old = *limit);
+            }
+            Ok(())
         })
     }
 

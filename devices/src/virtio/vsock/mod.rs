@@ -18,7 +18,7 @@ use self::users::Users;
 use super::Wake;
 use super::queue::Queue;
 use crate::error::require;
-use crate::{Error, Fault};
+use crate::{Counters, Error, Fault};
 
 const RX_QUEUE: u32 = 0;
 
@@ -84,6 +84,7 @@ impl Vsock {
         rx: &mut Queue,
         tx: &mut Queue,
         wake: Wake,
+        counters: &mut Counters,
     ) -> Result<(), Fault> {
         if wake == Wake::Notified(RX_QUEUE) {
             rx.mute()?;
@@ -91,11 +92,15 @@ impl Vsock {
         // Taking packets on the host's behalf could suppress the guest's notification, and that
         // is the monitor's cue to read the channel.
         let mut waiting = if wake == Wake::Host { 0 } else { tx.waiting()? };
-        let mut sender = Sender { queue: rx, cid: self.cid };
+        let mut sender = Sender { queue: rx, cid: self.cid, flow: &mut counters.to_guest };
         loop {
             while waiting > 0 && self.vacancies() > 0 {
-                if let Some(packet) = Packet::parse(tx.take()?, self.cid)? {
-                    self.receive(&packet)?;
+                match Packet::parse(tx.take()?, self.cid)? {
+                    Some(packet) => {
+                        self.receive(&packet)?;
+                        counters.from_guest.count(packet.len);
+                    }
+                    None => counters.from_guest.errors += 1,
                 }
                 tx.complete(0)?;
                 waiting -= 1;

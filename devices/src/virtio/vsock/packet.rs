@@ -3,9 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::stream::Fifo;
-use crate::Fault;
 use crate::error::require;
 use crate::virtio::queue::{Queue, Request, field};
+use crate::{Fault, Flow};
 
 const HEADER: usize = 44;
 /// Linux drops longer packets.
@@ -88,6 +88,7 @@ impl<'a> Packet<'a> {
 pub(super) struct Sender<'a> {
     pub queue: &'a mut Queue,
     pub cid: u32,
+    pub flow: &'a mut Flow,
 }
 
 impl Sender<'_> {
@@ -117,6 +118,7 @@ impl Sender<'_> {
         put(40, &header.consumed.to_le_bytes());
         self.queue.request().write(0, &bytes)?;
         self.queue.request().write(HEADER, payload)?;
+        self.flow.count(payload.len());
         self.queue.complete(HEADER + payload.len())
     }
 }

@@ -1,12 +1,17 @@
 //! The machine that Firecracker's routes put together, piece by piece, before it starts.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use coppice_vmm::{BootSource, DriveConfig, ErrorKind, MachineConfig, SandboxInfo};
+use coppice_vmm::{
+    BootSource, DriveConfig, ErrorKind, InterfaceConfig, MachineConfig, Options, Sandbox,
+    SandboxInfo,
+};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
+use super::devices::{self, Limiter, check_id, describe_limit, limit};
 use super::only;
 use crate::api::{Result, bad};
 
@@ -44,7 +49,7 @@ pub struct Drive {
     partuuid: Option<String>,
     cache_type: Option<String>,
     io_engine: Option<String>,
-    rate_limiter: Option<IgnoredAny>,
+    rate_limiter: Option<Limiter>,
     socket: Option<IgnoredAny>,
 }
 
@@ -61,7 +66,7 @@ pub struct Vsock {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Entropy {
-    rate_limiter: Option<IgnoredAny>,
+    rate_limiter: Option<Limiter>,
 }
 
 #[derive(Clone)]
@@ -79,6 +84,10 @@ pub struct Draft {
     source: Option<BootSource>,
     root: Option<Root>,
     vsock_path: Option<PathBuf>,
+    /// The TAP of each network interface.
+    pub taps: BTreeMap<String, String>,
+    /// Every writable drive is copy-on-write, unless it says otherwise.
+    pub cow_drives: bool,
     touched: bool,
 }
 
@@ -93,6 +102,47 @@ impl Draft {
             "track_dirty_pages": self.track_dirty_pages,
             "huge_pages": "None",
         })
+    }
+
+    /// The answer to `GET /vm/config`, less the parts that are not devices or the machine.
+    pub fn describe(&self, started: Option<&Sandbox>) -> Result<Value> {
+        let (machine, vsock_path, taps) = match started {
+            Some(sandbox) => (sandbox.machine()?, sandbox.vsock_path(), sandbox.taps()),
+            None => (self.machine.clone(), self.vsock_path.as_deref(), &self.taps),
+        };
+        let text = |path: &std::path::Path| path.to_string_lossy().into_owned();
+        let drive = |drive: &DriveConfig| {
+            let root = self.root.as_ref().filter(|root| root.drive_id == drive.id);
+            json!({
+                "drive_id": drive.id,
+                "partuuid": root.and_then(|root| root.partuuid.as_ref()),
+                "is_root_device": root.is_some(),
+                "cache_type": if drive.flush { "Writeback" } else { "Unsafe" },
+                "is_read_only": drive.read_only,
+                "path_on_host": text(&drive.path),
+                "rate_limiter": describe_limit(drive.limit),
+                "io_engine": "Sync",
+                "socket": null,
+            })
+        };
+        let source = self.source.clone().unwrap_or_default();
+        Ok(json!({
+            "machine-config": self.describe_machine(started.map(Sandbox::info).transpose()?),
+            "boot-source": {
+                "kernel_image_path": text(&source.kernel),
+                "initrd_path": source.initrd.as_deref().map(text),
+                "boot_args": self.source.as_ref().map(|source| &source.command_line),
+            },
+            "drives": machine.drives.iter().map(drive).collect::<Value>(),
+            "network-interfaces": devices::describe_interfaces(&machine, |id| taps.get(id)),
+            "vsock": machine.vsock_cid.map(|cid| json!({"guest_cid": cid, "uds_path": vsock_path.map(text)})),
+            "entropy": machine.rng.then(|| json!({"rate_limiter": describe_limit(machine.rng_limit)})),
+            "balloon": machine.balloon.map(devices::describe_balloon),
+        }))
+    }
+
+    pub fn machine(&self) -> &MachineConfig {
+        &self.machine
     }
 
     pub fn put_machine(&mut self, machine: Machine) -> Result<()> {
@@ -127,13 +177,7 @@ impl Draft {
     }
 
     pub fn put_drive(&mut self, id: &str, drive: Drive) -> Result<()> {
-        if id != drive.drive_id {
-            return Err(bad(format_args!(
-                "the drive_id {:?} is not the path's {id:?}",
-                drive.drive_id
-            )));
-        }
-        unsupported("rate_limiter", drive.rate_limiter.is_some())?;
+        check_id("drive_id", &drive.drive_id, id)?;
         unsupported("socket", drive.socket.is_some())?;
         only("io_engine", drive.io_engine.as_ref(), &["Sync"])?;
         only("cache_type", drive.cache_type.as_ref(), &["Unsafe", "Writeback"])?;
@@ -154,7 +198,8 @@ impl Draft {
         config.id = drive.drive_id;
         config.path = required("path_on_host", drive.path_on_host)?;
         config.read_only = drive.is_read_only == Some(true);
-        config.copy_on_write = drive.copy_on_write == Some(true);
+        config.copy_on_write = drive.copy_on_write.unwrap_or(self.cow_drives);
+        config.limit = limit(drive.rate_limiter);
         config.flush = drive.cache_type.as_deref() == Some("Writeback");
         self.change(|machine| match machine.drives.iter_mut().find(|old| old.id == id) {
             Some(old) => *old = config,
@@ -165,6 +210,22 @@ impl Draft {
         Ok(())
     }
 
+    pub fn put_interface(&mut self, config: InterfaceConfig, tap: String) -> Result<()> {
+        let id = config.id.clone();
+        if let Some((other, _)) =
+            self.taps.iter().find(|&(other, name)| *other != id && *name == tap)
+        {
+            return Err(bad(format_args!("the interface {other:?} has the TAP {tap:?} already")));
+        }
+        Options::check_tap(&tap)?;
+        self.change(|machine| match machine.interfaces.iter_mut().find(|old| old.id == id) {
+            Some(old) => *old = config,
+            None => machine.interfaces.push(config),
+        })?;
+        self.taps.insert(id, tap);
+        Ok(())
+    }
+
     pub fn put_vsock(&mut self, vsock: Vsock) -> Result<()> {
         self.change(|machine| machine.vsock_cid = Some(vsock.guest_cid))?;
         self.vsock_path = Some(vsock.uds_path);
@@ -172,8 +233,9 @@ impl Draft {
     }
 
     pub fn put_entropy(&mut self, entropy: Entropy) -> Result<()> {
-        unsupported("rate_limiter", entropy.rate_limiter.is_some())?;
-        self.change(|machine| machine.rng = true)
+        self.change(|machine| {
+            (machine.rng, machine.rng_limit) = (true, limit(entropy.rate_limiter))
+        })
     }
 
     /// Fails if a snapshot, which brings its own machine, would override something.
@@ -205,7 +267,7 @@ impl Draft {
         Ok((machine, source, self.vsock_path.clone()))
     }
 
-    fn change(&mut self, change: impl FnOnce(&mut MachineConfig)) -> Result<()> {
+    pub fn change(&mut self, change: impl FnOnce(&mut MachineConfig)) -> Result<()> {
         let mut machine = self.machine.clone();
         change(&mut machine);
         machine.check()?;

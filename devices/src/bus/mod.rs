@@ -1,29 +1,30 @@
 //! All the devices of one machine, and the routing of the guest's accesses to them.
 
+mod host;
+
 use std::io::Write;
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixListener;
-use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use vm_memory::{Bytes, GuestAddress};
 
-use crate::layout::{
-    GENERATION_ID_ADDRESS, GENERATION_ID_IRQ, MAX_VIRTIO, RESET_PORT, RESET_VALUE, SERIAL_PORT,
-    SLEEP_PORT, SLEEP_TYPE_OFF, VIRTIO_BASE, VIRTIO_FIRST_IRQ, VIRTIO_SIZE,
-};
+use crate::keyboard::Keyboard;
+use crate::layout::*;
+use crate::limiter::Limiter;
 use crate::serial::{self, Serial};
+use crate::virtio::balloon::Balloon;
 use crate::virtio::block::Block;
 use crate::virtio::mmio::{self, Transport};
+use crate::virtio::net::Net;
 use crate::virtio::vsock::Vsock;
 use crate::virtio::{Device, Wake};
-use crate::{Disk, Drive, Error, Fault, Interrupt, Ram, random};
+use crate::watch::Watch;
+use crate::{
+    BalloonConfig, DeviceId, Discard, Disk, Drive, Error, Fault, Interface, Interrupt, Ram,
+    RateLimit, random,
+};
 
 const SERIAL_LAST_PORT: u16 = SERIAL_PORT + 7;
 const SLEEP_ENABLE: u8 = 1 << 5;
-/// The i8042's status. Its input buffer is empty, so a reboot does not wait for it. Its output
-/// buffer is always full, so a probe for a keyboard gives up instead of timing out.
-const I8042_STATUS: u8 = 0b01;
 
 /// Which devices a machine has.
 pub struct Config<D> {
@@ -31,10 +32,21 @@ pub struct Config<D> {
     pub drives: Vec<Drive<D>>,
     /// The guest's vsock address, if it has vsock.
     pub vsock_cid: Option<u32>,
-    /// Whether it has an entropy device.
-    pub rng: bool,
+    /// The limit of its entropy device, if it has one.
+    pub rng: Option<RateLimit>,
+    /// The network devices, in the guest's order.
+    pub interfaces: Vec<Interface>,
+    /// Its balloon, with the means to give memory back.
+    pub balloon: Option<(BalloonConfig, Discard)>,
     /// Takes the serial port's output. It must never block.
     pub console: Box<dyn Write + Send>,
+}
+
+impl<D> Default for Config<D> {
+    fn default() -> Self {
+        let (drives, vsock_cid, rng, interfaces, balloon) = Default::default();
+        Self { drives, vsock_cid, rng, interfaces, balloon, console: Box::new(std::io::sink()) }
+    }
 }
 
 /// The guest's request to stop the machine.
@@ -53,6 +65,8 @@ pub enum Power {
 pub struct State {
     serial: serial::State,
     virtio: Vec<mmio::State>,
+    #[serde(default)]
+    keyboard: Keyboard,
 }
 
 /// The devices of one machine.
@@ -60,7 +74,9 @@ pub struct Devices<D> {
     ram: Ram,
     interrupt: Interrupt,
     serial: Serial,
+    keyboard: Keyboard,
     virtio: Vec<Transport<D>>,
+    watch: Option<Watch>,
     paused: bool,
 }
 
@@ -69,9 +85,13 @@ impl<D: Disk> Devices<D> {
     pub fn new(config: Config<D>, ram: Ram, interrupt: Interrupt) -> Result<Self, Error> {
         let vsock = config.vsock_cid.map(Vsock::new).transpose()?;
         let drives = config.drives.into_iter().map(Block::new).map(Device::Block);
+        let nets = config.interfaces.into_iter().map(Net::new).map(Box::new).map(Device::Net);
+        let balloon = config.balloon.map(|(config, discard)| Balloon::new(config, discard));
         let virtio: Vec<_> = drives
             .chain(vsock.map(|vsock| Device::Vsock(Box::new(vsock))))
-            .chain(config.rng.then_some(Device::Rng))
+            .chain(config.rng.map(Limiter::new).map(Device::Rng))
+            .chain(nets)
+            .chain(balloon.map(Box::new).map(Device::Balloon))
             .zip(VIRTIO_FIRST_IRQ..)
             .map(|(device, irq)| Transport::new(device, ram.clone(), interrupt.clone(), irq))
             .collect();
@@ -79,7 +99,8 @@ impl<D: Disk> Devices<D> {
             return Err(Error::TooManyDevices(virtio.len()));
         }
         let serial = Serial::new(config.console, interrupt.clone());
-        Ok(Self { ram, interrupt, serial, virtio, paused: true })
+        let keyboard = Keyboard::default();
+        Ok(Self { ram, interrupt, serial, keyboard, virtio, watch: None, paused: true })
     }
 
     /// Reads an I/O port once for each byte of `data`. An unclaimed port reads as `0xff`.
@@ -87,31 +108,51 @@ impl<D: Disk> Devices<D> {
         data.fill_with(|| match port {
             SERIAL_PORT..=SERIAL_LAST_PORT => self.serial.read((port - SERIAL_PORT) as u8),
             SLEEP_PORT => 0,
-            RESET_PORT => I8042_STATUS,
+            KEYBOARD_PORT => self.keyboard.read_data(),
+            RESET_PORT => self.keyboard.status(),
             _ => 0xff,
         });
+        self.serve_keyboard();
     }
 
     /// Writes each byte of `data` to an I/O port.
     pub fn port_write(&mut self, port: u16, data: &[u8]) -> Option<Power> {
-        data.iter().find_map(|&byte| match port {
-            SERIAL_PORT..=SERIAL_LAST_PORT => {
-                self.serial.write((port - SERIAL_PORT) as u8, byte);
-                None
+        for &byte in data {
+            match port {
+                SERIAL_PORT..=SERIAL_LAST_PORT => {
+                    self.serial.write((port - SERIAL_PORT) as u8, byte)
+                }
+                SLEEP_PORT if byte & SLEEP_ENABLE != 0 && (byte >> 2) & 0b111 == SLEEP_TYPE_OFF => {
+                    return Some(Power::Off);
+                }
+                RESET_PORT if byte == RESET_VALUE => return Some(Power::Reset),
+                RESET_PORT => self.keyboard.write_command(byte),
+                KEYBOARD_PORT => self.keyboard.write_data(byte),
+                _ => {}
             }
-            SLEEP_PORT if byte & SLEEP_ENABLE != 0 => {
-                ((byte >> 2) & 0b111 == SLEEP_TYPE_OFF).then_some(Power::Off)
-            }
-            RESET_PORT if byte == RESET_VALUE => Some(Power::Reset),
-            _ => None,
-        })
+        }
+        self.serve_keyboard();
+        None
+    }
+
+    /// Presses and releases Ctrl-Alt-Del.
+    pub fn press_ctrl_alt_del(&mut self) -> Result<(), Error> {
+        let pressed = self.keyboard.press_ctrl_alt_del();
+        self.serve_keyboard();
+        pressed.then_some(()).ok_or(Error::KeyboardFull)
+    }
+
+    fn serve_keyboard(&mut self) {
+        if !self.paused && self.keyboard.take_interrupt() {
+            (self.interrupt)(KEYBOARD_IRQ);
+        }
     }
 
     /// Reads a device's registers. An unclaimed address reads as zeros.
     pub fn mmio_read(&mut self, address: u64, data: &mut [u8]) {
         data.fill(0);
-        if let Some((transport, offset)) = self.virtio_at(address) {
-            transport.read(offset, data);
+        if let Some((index, offset)) = self.virtio_at(address) {
+            self.virtio[index].read(offset, data);
         }
     }
 
@@ -120,15 +161,11 @@ impl<D: Disk> Devices<D> {
     ///
     /// An error means that the guest has broken the device.
     pub fn mmio_write(&mut self, address: u64, data: &[u8]) -> Result<(), Error> {
-        let paused = self.paused;
-        let (Some((transport, offset)), Ok(word)) = (self.virtio_at(address), data.try_into())
-        else {
+        let (Some((index, offset)), Ok(word)) = (self.virtio_at(address), data.try_into()) else {
             return Ok(());
         };
-        match transport.write(offset, u32::from_le_bytes(word))? {
-            Some(wake) if !paused => transport.serve(wake),
-            _ => Ok(()),
-        }
+        let wake = self.virtio[index].write(offset, u32::from_le_bytes(word))?;
+        wake.map_or(Ok(()), |wake| self.serve(index, wake))
     }
 
     /// The drives' disks, in the order of the configuration.
@@ -147,8 +184,9 @@ impl<D: Disk> Devices<D> {
     /// Serves all that was held back, including requests whose notification a restore has lost.
     pub fn resume(&mut self) -> Result<(), Error> {
         self.paused = false;
+        self.serve_keyboard();
         // One broken device does not keep the others waiting.
-        let served = self.virtio.iter_mut().map(|transport| transport.serve(Wake::Resumed));
+        let served = (0..self.virtio.len()).map(|index| self.serve(index, Wake::Resumed));
         served.fold(Ok(()), Result::and)
     }
 
@@ -157,6 +195,7 @@ impl<D: Disk> Devices<D> {
         State {
             serial: self.serial.save(),
             virtio: self.virtio.iter().map(Transport::save).collect(),
+            keyboard: self.keyboard.clone(),
         }
     }
 
@@ -177,6 +216,7 @@ impl<D: Disk> Devices<D> {
         for (transport, checked) in self.virtio.iter_mut().zip(checked) {
             transport.restore(checked);
         }
+        self.keyboard.clone_from(&state.keyboard);
         self.paused = true;
         Ok(())
     }
@@ -232,28 +272,10 @@ impl<D: Disk> Devices<D> {
         })
     }
 
-    /// Lets users reach the guest through `listener`, and the guest reach `<path>_<port>`.
-    ///
-    /// Call [`serve_vsock`](Self::serve_vsock) whenever the returned descriptor is readable.
-    pub fn attach_vsock(
-        &mut self,
-        listener: UnixListener,
-        path: PathBuf,
-    ) -> Result<OwnedFd, Error> {
-        let vsock = self.virtio.iter_mut().find_map(Transport::vsock_mut);
-        vsock.ok_or(Error::NoVsock)?.users.attach(listener, path).map_err(Error::Sockets)
-    }
-
-    /// Serves users' vsock connections without blocking. The descriptor stays readable only if
-    /// another call would make progress.
-    pub fn serve_vsock(&mut self) -> Result<(), Error> {
-        self.with_vsock(|vsock| vsock.users.poll().map_err(Error::Sockets))
-    }
-
-    fn virtio_at(&mut self, address: u64) -> Option<(&mut Transport<D>, u32)> {
+    fn virtio_at(&self, address: u64) -> Option<(usize, u32)> {
         let offset = address.checked_sub(VIRTIO_BASE)?;
-        let transport = self.virtio.get_mut((offset / VIRTIO_SIZE) as usize)?;
-        Some((transport, (offset % VIRTIO_SIZE) as u32))
+        let index = (offset / VIRTIO_SIZE) as usize;
+        (index < self.virtio.len()).then_some((index, (offset % VIRTIO_SIZE) as u32))
     }
 
     fn vsock(&self) -> Option<&Vsock> {
@@ -265,12 +287,12 @@ impl<D: Disk> Devices<D> {
         &mut self,
         change: impl FnOnce(&mut Vsock) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        for transport in &mut self.virtio {
+        for (index, transport) in self.virtio.iter_mut().enumerate() {
             if let Some(vsock) = transport.vsock_mut() {
                 change(vsock)?;
-                return if self.paused { Ok(()) } else { transport.serve(Wake::Host) };
+                return self.serve(index, Wake::Host);
             }
         }
-        Err(Error::NoVsock)
+        Err(Error::Missing(DeviceId::Vsock))
     }
 }

@@ -1,0 +1,160 @@
+//! The host's side of the devices: waiting for their input, and changing them while they run.
+
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use rustix::event::epoll::EventFlags;
+
+use super::Devices;
+use crate::virtio::mmio::Transport;
+use crate::virtio::{Device, Wake};
+use crate::watch::{EDGES, Watch};
+use crate::{BalloonConfig, BalloonReport, Counters, DeviceId, Disk, Error, Limited, RateLimit};
+
+impl<D: Disk> Devices<D> {
+    /// Whether anything but the guest can give the devices work, so that someone must
+    /// [`watch`](Self::watch).
+    pub fn needs_watching(&mut self) -> bool {
+        self.watch.is_some() || self.virtio.iter_mut().any(|virtio| virtio.device.needs_watching())
+    }
+
+    /// Call [`serve_host`](Self::serve_host) whenever the returned descriptor is readable.
+    pub fn watch(&mut self) -> Result<OwnedFd, Error> {
+        self.watched()?.descriptor().map_err(Error::Watch)
+    }
+
+    /// Serves sockets, links and timers without blocking. The descriptor stays readable only if
+    /// another call would make progress.
+    pub fn serve_host(&mut self) -> Result<(), Error> {
+        let (input, now) = (self.watched()?.poll().map_err(Error::Watch)?, Instant::now());
+        let served = (0..self.virtio.len()).map(|index| {
+            let transport = &mut self.virtio[index];
+            if input[index] {
+                transport.device.notice_input().map_err(Error::Watch)?;
+            }
+            if input[index] || transport.deadline.is_some_and(|deadline| deadline <= now) {
+                self.serve(index, Wake::Host)
+            } else {
+                self.set_alarm(index)
+            }
+        });
+        served.fold(Ok(()), Result::and)
+    }
+
+    /// Lets users reach the guest through `listener`, and the guest reach `<path>_<port>`.
+    pub fn attach_vsock(&mut self, listener: UnixListener, path: PathBuf) -> Result<(), Error> {
+        let index = self.find(&DeviceId::Vsock)?;
+        let vsock = self.virtio[index].vsock_mut().ok_or(Error::Missing(DeviceId::Vsock))?;
+        let sockets = vsock.users.attach(listener, path).map_err(Error::Watch)?;
+        // The registration outlives this copy of the descriptor.
+        self.watched()?.add(sockets, index, EventFlags::IN).map_err(Error::Watch)
+    }
+
+    /// Lets go of the links, so that others can have them.
+    pub fn unplug(&mut self) {
+        for transport in &mut self.virtio {
+            if let Device::Net(net) = &mut transport.device {
+                net.unplug();
+            }
+        }
+    }
+
+    /// Changes a limit. A bucket that stays the same keeps its level.
+    pub fn set_limit(&mut self, limited: &Limited, limit: RateLimit) -> Result<(), Error> {
+        let (device, nth) = match limited.clone() {
+            Limited::Drive(id) => (DeviceId::Drive(id), 0),
+            Limited::Receive(id) => (DeviceId::Interface(id), 0),
+            Limited::Transmit(id) => (DeviceId::Interface(id), 1),
+            Limited::Entropy => (DeviceId::Entropy, 0),
+        };
+        let index = self.find(&device)?;
+        let limiter = self.virtio[index].device.limiters().nth(nth);
+        limiter.ok_or(Error::Missing(device))?.set(limit);
+        self.serve(index, Wake::Host)
+    }
+
+    /// The disk of a drive.
+    pub fn disk(&mut self, id: &str) -> Result<&mut D, Error> {
+        let drive = DeviceId::Drive(id.into());
+        let index = self.find(&drive)?;
+        match &mut self.virtio[index].device {
+            Device::Block(block) => Ok(block.disk()),
+            _ => Err(Error::Missing(drive)),
+        }
+    }
+
+    /// Puts another disk in a drive, and tells the guest of its size.
+    pub fn replace_disk(&mut self, id: &str, disk: D) -> Result<(), Error> {
+        *self.disk(id)? = disk;
+        self.announce(self.find(&DeviceId::Drive(id.into()))?)
+    }
+
+    /// Changes the balloon's target, or the interval of its statistics.
+    pub fn set_balloon(&mut self, config: BalloonConfig) -> Result<(), Error> {
+        let index = self.find(&DeviceId::Balloon)?;
+        if let Device::Balloon(balloon) = &mut self.virtio[index].device {
+            balloon.configure(config).map_err(Error::Balloon)?;
+        }
+        self.announce(index)
+    }
+
+    /// What the guest has last told the balloon.
+    pub fn balloon_report(&self) -> Result<BalloonReport, Error> {
+        let report = self.virtio.iter().find_map(|transport| match &transport.device {
+            Device::Balloon(balloon) => Some(balloon.report.clone()),
+            _ => None,
+        });
+        report.ok_or(Error::Missing(DeviceId::Balloon))
+    }
+
+    /// What each device has done since the last call.
+    pub fn take_counters(&mut self) -> impl Iterator<Item = (DeviceId, Counters)> {
+        let take = |virtio: &mut Transport<D>| std::mem::take(&mut virtio.counters);
+        self.virtio.iter_mut().map(move |virtio| (virtio.device.name(), take(virtio)))
+    }
+
+    /// Lets a device work, unless they are paused, and sees to it that it gets its next turn.
+    pub(super) fn serve(&mut self, index: usize, wake: Wake) -> Result<(), Error> {
+        if self.paused {
+            return Ok(());
+        }
+        self.virtio[index].serve(wake)?;
+        self.set_alarm(index)
+    }
+
+    fn set_alarm(&mut self, index: usize) -> Result<(), Error> {
+        match self.virtio[index].deadline.filter(|_| !self.paused) {
+            Some(deadline) => self.watched()?.wake_by(deadline).map_err(Error::Watch),
+            None => Ok(()),
+        }
+    }
+
+    fn announce(&mut self, index: usize) -> Result<(), Error> {
+        self.virtio[index].config_changed();
+        self.serve(index, Wake::Host)
+    }
+
+    fn find(&self, device: &DeviceId) -> Result<usize, Error> {
+        let index = self.virtio.iter().position(|transport| transport.device.name() == *device);
+        index.ok_or_else(|| Error::Missing(device.clone()))
+    }
+
+    /// Made at first need, since most machines have none.
+    fn watched(&mut self) -> Result<&mut Watch, Error> {
+        let watch = match self.watch.take() {
+            Some(watch) => watch,
+            None => self.new_watch().map_err(Error::Watch)?,
+        };
+        Ok(self.watch.insert(watch))
+    }
+
+    fn new_watch(&self) -> std::io::Result<Watch> {
+        let watch = Watch::new()?;
+        for (index, transport) in self.virtio.iter().enumerate() {
+            transport.device.input().map_or(Ok(()), |input| watch.add(input, index, EDGES))?;
+        }
+        Ok(watch)
+    }
+}

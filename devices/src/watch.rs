@@ -1,0 +1,70 @@
+//! One descriptor for all that the host can have for the devices: sockets, frames and the time.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::io::Errno;
+use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+
+use crate::layout::MAX_VIRTIO;
+
+const TIMER: u64 = u64::MAX;
+/// Reports only what is new, so that input which has to wait does not keep the descriptor readable.
+pub(crate) const EDGES: EventFlags = EventFlags::IN.union(EventFlags::ET);
+
+pub(crate) struct Watch {
+    epoll: OwnedFd,
+    timer: OwnedFd,
+    /// When the timer goes off, if it is still to.
+    alarm: Option<Instant>,
+}
+
+impl Watch {
+    pub fn new() -> io::Result<Self> {
+        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
+        let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
+        epoll::add(&epoll, &timer, EventData::new_u64(TIMER), EDGES)?;
+        Ok(Self { epoll, timer, alarm: None })
+    }
+
+    pub fn descriptor(&self) -> io::Result<OwnedFd> {
+        self.epoll.try_clone()
+    }
+
+    pub fn add(&self, source: impl AsFd, device: usize, events: EventFlags) -> io::Result<()> {
+        Ok(epoll::add(&self.epoll, source, EventData::new_u64(device as u64), events)?)
+    }
+
+    /// Makes the descriptor readable at `deadline`, or sooner.
+    pub fn wake_by(&mut self, deadline: Instant) -> io::Result<()> {
+        if self.alarm.is_some_and(|alarm| alarm <= deadline) {
+            return Ok(());
+        }
+        // A wait of zero would stop the timer.
+        let wait = deadline.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1));
+        let it_value = wait.try_into().map_err(io::Error::other)?;
+        let once = Itimerspec { it_interval: Timespec::default(), it_value };
+        time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once)?;
+        self.alarm = Some(deadline);
+        Ok(())
+    }
+
+    /// Which devices have input, without waiting for any.
+    pub fn poll(&mut self) -> io::Result<[bool; MAX_VIRTIO]> {
+        let (mut events, mut input) = ([MaybeUninit::uninit(); MAX_VIRTIO + 1], [false; _]);
+        let (events, _) = match epoll::wait(&self.epoll, &mut events, Some(&Timespec::default())) {
+            Err(Errno::INTR) => return Ok(input),
+            result => result?,
+        };
+        for event in events {
+            match event.data.u64() {
+                TIMER => self.alarm = None,
+                device => input[device as usize] = true,
+            }
+        }
+        Ok(input)
+    }
+}

@@ -1,0 +1,81 @@
+//! Looking at a sandbox's devices, and changing them. A change wakes a suspended sandbox.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use coppice_devices::{BalloonConfig, BalloonReport, Counters, DeviceId, Limited, RateLimit};
+
+use super::{Access, Life, PATIENT, Sandbox};
+use crate::error::Result;
+use crate::machine::MachineConfig;
+use crate::vm::Vm;
+
+impl Sandbox {
+    /// Its machine as it is now.
+    pub fn machine(&self) -> Result<MachineConfig> {
+        let state = self.core.state.lock();
+        let machine = match &state.life {
+            Life::Running(running) => running.vm.machine(),
+            Life::Suspended(snapshot) => &snapshot.machine,
+            Life::Stopped(_) => &state.machine,
+            Life::Deleted => return Err(super::deleted()),
+        };
+        Ok(self.core.wiring.limited(machine)?.config.clone())
+    }
+
+    /// Its [`Options::vsock_path`](super::Options::vsock_path), or the saved one.
+    pub fn vsock_path(&self) -> Option<&Path> {
+        self.core.wiring.plugs.vsock_path.as_deref()
+    }
+
+    /// Its [`Options::taps`](super::Options::taps), and the saved ones.
+    pub fn taps(&self) -> &BTreeMap<String, String> {
+        &self.core.wiring.plugs.taps
+    }
+
+    /// What its devices have done since it was made, in every timeline.
+    pub fn counters(&self) -> BTreeMap<DeviceId, Counters> {
+        if let Ok(vm) = self.core.state.lock().vm() {
+            vm.board().collect_counters();
+        }
+        self.core.wiring.counters.lock().clone()
+    }
+
+    /// Changes a rate limit. No rollback undoes this, and later forks start with it.
+    pub fn set_rate_limit(&self, limited: Limited, limit: RateLimit) -> Result<()> {
+        self.with_vm(|vm| vm.set_limit(limited, limit))
+    }
+
+    /// Changes the balloon's target or the interval of its statistics, until a rollback.
+    pub fn set_balloon(&self, balloon: BalloonConfig) -> Result<()> {
+        self.with_vm(|vm| vm.set_balloon(balloon))
+    }
+
+    /// What the guest has last told its balloon.
+    pub fn balloon_report(&self) -> Result<BalloonReport> {
+        self.with_vm(|vm| vm.board().change(|devices| devices.balloon_report()))
+    }
+
+    /// Puts another file behind a drive, and tells the guest of its size. A copy-on-write drive
+    /// starts a new overlay. A rollback to an earlier snapshot brings back the earlier disk.
+    pub fn replace_drive(&self, id: &str, path: &Path) -> Result<()> {
+        self.with_vm(|vm| vm.replace_drive(id, path, &self.tenant.pools.disk))
+    }
+
+    /// Writes a read-only or copy-on-write drive, as it is at this moment, to a new sparse file.
+    /// What the guest has cached and not yet written is not in it.
+    pub fn export_drive(&self, id: &str, path: &Path) -> Result<()> {
+        let drive = self.with_vm(|vm| vm.board().change(|devices| devices.disk(id).cloned()))?;
+        drive.export(path).map_err(|error| error.context(format_args!("drive {id:?}")))
+    }
+
+    /// Presses Ctrl-Alt-Del, which most inits take as a request to shut down and reboot.
+    pub fn send_ctrl_alt_del(&self) -> Result<()> {
+        self.with_vm(|vm| vm.board().change(|devices| devices.press_ctrl_alt_del()))
+    }
+
+    fn with_vm<T>(&self, action: impl FnOnce(&mut Vm) -> Result<T>) -> Result<T> {
+        let _turn = self.turn(Access::Shared, PATIENT)?;
+        action(self.wake(PATIENT)?.vm()?)
+    }
+}

@@ -1,0 +1,137 @@
+//! Giving a VM its devices, and changing them while it runs.
+
+use std::sync::Arc;
+
+use coppice_devices::{BalloonConfig, Config, Devices, Interface, Limited, RateLimit};
+use coppice_snapshot::Pool;
+
+use super::events::{EventThread, HostSocket};
+use super::{Board, Spare, Vm, Wiring};
+use crate::drive::Drive;
+use crate::error::{ErrorKind, Result};
+use crate::machine::{InterfaceConfig, Machine};
+
+impl Spare {
+    pub(super) fn equip(
+        mut self,
+        machine: &Arc<Machine>,
+        drives: Vec<Drive>,
+        wiring: &Arc<Wiring>,
+    ) -> Result<Vm> {
+        let machine = wiring.limited(machine)?;
+        let drives = machine.config.drives.iter().zip(drives).map(|(config, disk)| {
+            let (id, read_only, flush) = (config.id.clone(), config.read_only, config.flush);
+            coppice_devices::Drive { id, read_only, flush, limit: config.limit, disk }
+        });
+        let interfaces = machine.config.interfaces.iter().map(|config| interface(config, wiring));
+        let config = Config {
+            drives: drives.collect(),
+            vsock_cid: machine.config.vsock_cid,
+            rng: machine.config.rng.then_some(machine.config.rng_limit),
+            interfaces: interfaces.collect(),
+            balloon: machine.config.balloon.map(|config| (config, self.ram.discarder())),
+            console: wiring.console_writer(),
+        };
+        // Unlike an irqfd, this has been delivered when it returns, so a pause has nothing to flush.
+        let fd = self.fd.clone();
+        let interrupt = Arc::new(move |line| {
+            let _ = fd.set_irq_line(line, true).and_then(|()| fd.set_irq_line(line, false));
+        });
+        let devices = Devices::new(config, self.ram.for_devices().clone(), interrupt)?;
+        let board = Arc::new(Board::new(devices, self.vcpus.throttle(), wiring.clone()));
+        let socket = wiring.plugs.vsock_path.as_deref().map(|path| HostSocket::bind(path, &board));
+        let socket = socket.transpose()?;
+        let watched = board.lock().devices.needs_watching();
+        let events = watched.then(|| EventThread::spawn(&board)).transpose()?;
+        Ok(Vm { socket, events, board, parts: self, machine, anchor: None })
+    }
+}
+
+fn interface(config: &InterfaceConfig, wiring: &Wiring) -> Interface {
+    Interface {
+        id: config.id.clone(),
+        mac: config.mac,
+        mtu: config.mtu,
+        link: wiring.link(&config.id),
+        responder: None,
+        receive_limit: config.receive_limit,
+        transmit_limit: config.transmit_limit,
+    }
+}
+
+impl Vm {
+    /// Its machine, with every change so far.
+    pub fn machine(&self) -> &Arc<Machine> {
+        &self.machine
+    }
+
+    pub fn set_limit(&mut self, limited: Limited, limit: RateLimit) -> Result<()> {
+        let machine =
+            self.machine.changed(|config| config.limit(&limited).map(|to| *to = limit))?;
+        self.watch()?;
+        self.board.change(|devices| devices.set_limit(&limited, limit))?;
+        self.board.wiring.limits.lock().insert(limited, limit);
+        self.machine = machine;
+        Ok(())
+    }
+
+    pub fn set_balloon(&mut self, balloon: BalloonConfig) -> Result<()> {
+        let machine = self.machine.changed(|config| {
+            config.balloon = Some(balloon);
+            config.check_balloon()
+        })?;
+        self.board.change(|devices| devices.set_balloon(balloon))?;
+        self.machine = machine;
+        Ok(())
+    }
+
+    pub fn replace_drive(
+        &mut self,
+        id: &str,
+        path: &std::path::Path,
+        pool: &Arc<Pool>,
+    ) -> Result<()> {
+        let mut config = self.machine.config.clone();
+        let drive = config.drive(id)?;
+        drive.path = path.into();
+        let disk = Drive::open(drive, pool)?;
+        self.board.change(|devices| devices.replace_disk(id, disk))?;
+        self.machine = self.machine.with(config);
+        Ok(())
+    }
+
+    /// Starts the devices' thread, unless there is one.
+    fn watch(&mut self) -> Result<()> {
+        if self.events.is_none() {
+            self.events = Some(EventThread::spawn(&self.board)?);
+        }
+        Ok(())
+    }
+}
+
+impl Board {
+    /// Lets the host do something to the devices of a guest that has not stopped.
+    pub fn change<T>(
+        &self,
+        change: impl FnOnce(&mut Devices<Drive>) -> Result<T, coppice_devices::Error>,
+    ) -> Result<T> {
+        let circuit = &mut *self.lock();
+        circuit.check_alive()?;
+        change(&mut circuit.devices).map_err(|error| match error {
+            coppice_devices::Error::Failed { .. } => {
+                let failure = ErrorKind::GuestFailed.because(&error);
+                self.drive(circuit, |_| Err(error));
+                failure
+            }
+            coppice_devices::Error::Missing(_) => ErrorKind::NotFound.because(error),
+            _ => error.into(),
+        })
+    }
+
+    /// Adds what the devices have done to the sandbox's totals.
+    pub fn collect_counters(&self) {
+        for (device, counters) in self.lock().devices.take_counters() {
+            *self.wiring.counters.lock().entry(device).or_default() += counters;
+        }
+    }
+}
