@@ -2,12 +2,12 @@
 
 use std::fs::{File, Metadata};
 use std::io::{Seek, SeekFrom};
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{self, Mode, OFlags, SealFlags};
 
-use crate::{Error, PAGE_SIZE};
+use crate::{Error, PAGE_SIZE, PageNumber, ZERO_PAGE};
 
 /// A file that must not change while snapshots lie over it.
 ///
@@ -62,11 +62,58 @@ impl Base {
 
     /// Seals a [`memfd`](crate::memfd), which must no longer be mapped shared.
     pub fn seal(file: File) -> Result<Self, Error> {
-        let path = PathBuf::from("the memory of a booted guest");
+        let this = Self::in_memory(file)?;
         // Unlike `WRITE`, this seal does not wait for pages that KVM still has pinned.
-        fs::fcntl_add_seals(&file, SealFlags::FUTURE_WRITE).map_err(Error::file("seal", &path))?;
+        fs::fcntl_add_seals(&this.file, SealFlags::FUTURE_WRITE)
+            .map_err(Error::file("seal", &this.path))?;
+        Ok(this)
+    }
+
+    pub(crate) fn in_memory(file: File) -> Result<Self, Error> {
+        let path = PathBuf::from("a guest's memory");
         let bytes = file.metadata().map_err(Error::file("measure", &path))?.len();
         Ok(Self { file, path, bytes, stamp: None })
+    }
+
+    /// Whether it takes up memory, rather than disk.
+    pub fn is_in_memory(&self) -> bool {
+        self.stamp.is_none()
+    }
+
+    /// Text that changes whenever a file on disk does: its size and time of change.
+    pub fn version(&self) -> String {
+        self.stamp
+            .as_ref()
+            .map(|Stamp { bytes, modified: (s, ns) }| format!("{bytes}@{s}.{ns:09}"))
+            .unwrap_or_default()
+    }
+
+    /// A BLAKE3 hash, in hex, of its size and of each page that is not zeros, with its number. So
+    /// holes are neither read, nor told from zeros that were written.
+    pub fn digest(&self) -> Result<String, Error> {
+        const STEP: u32 = 256;
+        let (mut hash, mut pages, mut hashed) = (blake3::Hasher::new(), Vec::new(), Vec::new());
+        hash.update(&self.bytes.to_le_bytes());
+        let mut next = 0;
+        for extent in self.extents() {
+            for first in (extent.start.max(next)..extent.end).step_by(STEP as usize) {
+                next = extent.end.min(first.saturating_add(STEP));
+                let [start, end] =
+                    [first, next].map(|page| PageNumber(page).offset().min(self.bytes));
+                pages.resize((end - start) as usize, 0);
+                self.file
+                    .read_exact_at(&mut pages, start)
+                    .map_err(Error::file("read", &self.path))?;
+                for (number, page) in (first..).zip(pages.chunks(PAGE_SIZE)) {
+                    if *page != ZERO_PAGE[..page.len()] {
+                        hashed.extend(number.to_le_bytes().iter().chain(page));
+                    }
+                }
+                hash.update(&hashed);
+                hashed.clear();
+            }
+        }
+        Ok(hash.finalize().to_string())
     }
 
     /// Fails if the file has been written since it was opened.
@@ -89,7 +136,8 @@ impl Base {
         self.bytes
     }
 
-    pub(crate) fn path(&self) -> &Path {
+    /// Where it was opened.
+    pub fn path(&self) -> &Path {
         &self.path
     }
 

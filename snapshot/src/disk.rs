@@ -5,6 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use crate::index::Index;
+use crate::store::{Delta, DeltaWriter, Writer};
 use crate::{Base, Error, PAGE_SIZE, Page, PageNumber, Pool, ZERO_PAGE};
 
 /// The contents of a disk: a base that is only read, and the 4 KiB blocks written over it. Clones
@@ -72,6 +73,28 @@ impl Disk {
     /// The blocks that may differ from `other`, a disk over the same base, ascending.
     pub fn diff(&self, other: &Self) -> Vec<PageNumber> {
         self.index.diff(&other.index)
+    }
+
+    /// Writes delta `number`: what differs from `since`, or from the base. Returns how many blocks.
+    pub fn write_delta(
+        &self,
+        since: Option<&Self>,
+        writer: &mut Writer<'_>,
+        number: u32,
+    ) -> Result<usize, Error> {
+        let mut delta = DeltaWriter::new(writer, number);
+        for block in since.map_or_else(|| self.index.pages(), |since| self.diff(since)) {
+            let contents = self.block(block)?;
+            if since.is_none_or(|since| since.index.get(block) != Some(&contents)) {
+                delta.push(block, &contents)?;
+            }
+        }
+        delta.finish()
+    }
+
+    /// Stores every block of `delta`.
+    pub fn apply(&mut self, delta: &Delta) -> Result<(), Error> {
+        delta.apply(&mut self.index)
     }
 
     fn patch(&mut self, block: PageNumber, range: Range<usize>, data: &[u8]) -> Result<(), Error> {

@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
+use crate::sparse::Sparse;
 use crate::{Base, Disk, Error, Memory, Page, PageNumber, ZERO_PAGE};
 
 const MAGIC: [u8; 8] = *b"COPPICE\0";
@@ -43,19 +44,28 @@ pub struct Paths<'a> {
 }
 
 /// Writes both files, read-only and durable. Each replaces its old file whole, by rename, so a VM
-/// that maps the old one is unharmed.
+/// that maps the old one is unharmed. With `since`, the memory file has only the pages that differ.
 pub fn save<T: Serialize>(
     paths: Paths<'_>,
     state: &T,
     memory: &Memory,
+    since: Option<&Memory>,
     disks: &[&Disk],
 ) -> Result<(), Error> {
-    if paths.state == paths.memory {
+    let place =
+        |path: &Path| (folder(path).canonicalize().ok(), path.file_name().map(PathBuf::from));
+    if place(paths.state) == place(paths.memory) {
         return Err(Error::invalid(paths.state, "the state and the memory need a file each"));
     }
+    let write_memory = |file: &File| {
+        file.set_len(memory.base().bytes()).map_err(Error::file("write", paths.memory))?;
+        memory.write_sparse(since, &mut Sparse::new(file, paths.memory))
+    };
+    let write_state =
+        |file: &File| write_state(file, state, disks).map_err(Error::file("write", paths.state));
     let staged = [
-        (paths.memory, stage(paths.memory, |file| memory.write_to(file))?),
-        (paths.state, stage(paths.state, |file| write_state(file, state, disks))?),
+        (paths.memory, stage(paths.memory, write_memory)?),
+        (paths.state, stage(paths.state, write_state)?),
     ];
     // Old state must never be found beside new memory, whenever we are cut off.
     match std::fs::remove_file(paths.state) {
@@ -76,18 +86,18 @@ fn folder(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-fn stage(path: &Path, write: impl FnOnce(&File) -> io::Result<()>) -> Result<NamedTempFile, Error> {
+fn stage(
+    path: &Path,
+    write: impl FnOnce(&File) -> Result<(), Error>,
+) -> Result<NamedTempFile, Error> {
     if path.metadata().is_ok_and(|old| !old.is_file()) {
         return Err(Error::invalid(path, "it exists and is not a file"));
     }
-    let staged = || {
-        let file = NamedTempFile::new_in(folder(path))?;
-        write(file.as_file())?;
-        file.as_file().sync_all()?;
-        file.as_file().set_permissions(Permissions::from_mode(0o400))?;
-        io::Result::Ok(file)
-    };
-    staged().map_err(Error::file("write", path))
+    let file = NamedTempFile::new_in(folder(path)).map_err(Error::file("write", path))?;
+    write(file.as_file())?;
+    let sealed = file.as_file().set_permissions(Permissions::from_mode(0o400));
+    sealed.and_then(|()| file.as_file().sync_all()).map_err(Error::file("write", path))?;
+    Ok(file)
 }
 
 fn write_state<T: Serialize>(mut file: &File, state: &T, disks: &[&Disk]) -> io::Result<()> {

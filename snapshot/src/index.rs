@@ -65,6 +65,10 @@ impl Index {
         Self { pool, root: None, height, len: 0 }
     }
 
+    pub(crate) fn emptied(&self) -> Self {
+        Self { root: None, len: 0, ..self.clone() }
+    }
+
     /// How many pages are not the base's.
     pub(crate) fn len(&self) -> usize {
         self.len

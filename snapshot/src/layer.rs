@@ -11,6 +11,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use crate::index::WeakIndex;
+use crate::sparse::Sparse;
 use crate::{Error, Memory, PAGE_SIZE, PageNumber, memfd, union};
 
 /// Fewer pages than this are always copied.
@@ -120,7 +121,7 @@ impl Layers {
         }
 
         let file = memfd("coppice-layer", memory.base().bytes())?;
-        memory.write_ranges(&file, &runs).map_err(Error::Allocate)?;
+        memory.write_ranges(&runs, &mut Sparse::new(&file, "a memfd".as_ref()))?;
         self.total.fetch_add(bytes(&runs), Ordering::Relaxed);
         let layer = Arc::new(Layer {
             file,

@@ -7,11 +7,15 @@
 mod base;
 mod disk;
 pub mod file;
+mod id;
 mod index;
 mod layer;
+mod lazy;
 mod mapping;
 mod memory;
 mod pool;
+mod sparse;
+pub mod store;
 mod tree;
 
 use std::io;
@@ -21,11 +25,13 @@ use serde::{Deserialize, Serialize};
 
 pub use base::Base;
 pub use disk::Disk;
+pub use id::{BadId, SandboxId, SnapshotId};
 pub use layer::{Layer, Layers, Placement};
+pub use lazy::{External, Pager, Paging, check_userfaultfd};
 pub use mapping::memfd;
-pub use memory::Memory;
+pub use memory::{Load, Memory};
 pub use pool::Pool;
-pub use tree::{BadId, Hold, Lifetime, Node, SandboxId, SnapshotId, Tree};
+pub use tree::{Cursor, Hold, Lifetime, Node, Place, Tree};
 
 /// The size of a page of memory, and of a block of disk.
 pub const PAGE_SIZE: usize = 4096;
@@ -92,6 +98,9 @@ pub enum Error {
         /// The system's answer.
         cause: io::Error,
     },
+    /// Lazy memory could not be filled.
+    #[error("{0}")]
+    Paging(String),
     /// The host would not give us memory.
     #[error("cannot allocate memory for pages: {0}")]
     Allocate(io::Error),

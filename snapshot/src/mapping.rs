@@ -39,9 +39,25 @@ impl Mapping {
         Self::new(file, pages, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED)
     }
 
+    pub(crate) fn anonymous(pages: usize) -> io::Result<Self> {
+        let (prot, flags) =
+            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
+        // SAFETY: the kernel picks the address, so nothing that exists is replaced.
+        Self::at(
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), pages * PAGE_SIZE, prot, flags) }?,
+            pages,
+        )
+    }
+
     fn new(file: &File, pages: usize, prot: ProtFlags, flags: MapFlags) -> io::Result<Self> {
         // SAFETY: the kernel picks the address, so nothing that exists is replaced.
-        let start = unsafe { mm::mmap(ptr::null_mut(), pages * PAGE_SIZE, prot, flags, file, 0) }?;
+        Self::at(
+            unsafe { mm::mmap(ptr::null_mut(), pages * PAGE_SIZE, prot, flags, file, 0) }?,
+            pages,
+        )
+    }
+
+    fn at(start: *mut std::ffi::c_void, pages: usize) -> io::Result<Self> {
         let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::AddrNotAvailable)?;
         Ok(Self { pages: NonNull::slice_from_raw_parts(start, pages) })
     }

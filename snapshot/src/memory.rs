@@ -1,14 +1,15 @@
 //! A guest's RAM at one moment.
 
-use std::fs::File;
-use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use crate::index::Index;
+use crate::lazy::{External, Lazy, Level, Source};
 use crate::mapping::Mapping;
-use crate::{Base, Error, PAGE_SIZE, Page, PageNumber, Pool, ZERO_PAGE};
+use crate::sparse::Sparse;
+use crate::store::{Delta, DeltaWriter, WINDOW, Window, Writer};
+use crate::{Base, Error, PAGE_SIZE, Page, PageNumber, Pool, ZERO_PAGE, memfd};
 
 /// The contents of RAM: a base, and the pages that differ from it. Clones are independent, and
 /// take constant time.
@@ -19,8 +20,17 @@ pub struct Memory {
 }
 
 struct Golden {
-    base: Base,
+    base: Arc<Base>,
     mapping: Mapping,
+    lazy: Option<Lazy>,
+}
+
+/// How stored memory is read.
+pub enum Load {
+    /// All of it, at once.
+    Eagerly,
+    /// As it is touched, and ahead of that the [working set](Memory::working_set) of earlier runs.
+    Lazily(Vec<u32>),
 }
 
 impl Memory {
@@ -31,11 +41,61 @@ impl Memory {
         }
         let mapping = Mapping::read_only(base.file(), base.pages() as usize)
             .map_err(Error::file("map", base.path()))?;
-        let index = Index::new(pool, base.pages());
-        Ok(Self { golden: Arc::new(Golden { base, mapping }), index })
+        Ok(Self::over(Golden { base: Arc::new(base), mapping, lazy: None }, pool))
     }
 
-    /// The file under it.
+    /// `bytes` of RAM, a multiple of 64 KiB, on a base of its own: `delta` over `older` or zeros.
+    pub fn load(
+        delta: Delta,
+        older: Option<&Self>,
+        bytes: u64,
+        how: Load,
+        pool: Arc<Pool>,
+    ) -> Result<Self, Error> {
+        let mut levels = vec![Level::Stored(Arc::new(delta))];
+        match older.map(|older| (older, older.lazy())) {
+            None => {}
+            Some((older, None)) => levels.push(Level::Memory(older.clone())),
+            // Its source is taken over, so that its base is not filled too.
+            Some((older, Some((lazy, _)))) => {
+                levels.push(Level::Pages(older.index.clone()));
+                levels.extend_from_slice(&lazy.source.0);
+            }
+        }
+        Self::from_source(Source(levels), bytes, how, pool)
+    }
+
+    /// `bytes` of RAM, a multiple of 64 KiB, that a handler supplies as it is touched.
+    pub fn from_handler(handler: External, bytes: u64, pool: Arc<Pool>) -> Result<Self, Error> {
+        let source = Source(vec![Level::External(Arc::new(handler))]);
+        Self::from_source(source, bytes, Load::Lazily(Vec::new()), pool)
+    }
+
+    fn from_source(source: Source, bytes: u64, how: Load, pool: Arc<Pool>) -> Result<Self, Error> {
+        let (file, pages) = (memfd("coppice-loaded", bytes)?, bytes as usize / PAGE_SIZE);
+        let Load::Lazily(working_set) = how else {
+            let mut buffer = Window::new();
+            for window in (0..pages as u32 / WINDOW).filter(|&window| !source.is_blank(window)) {
+                source.read(window, &mut buffer)?;
+                if buffer.pages.iter().any(|page| *page != ZERO_PAGE) {
+                    let offset = PageNumber(window * WINDOW).offset();
+                    file.write_all_at(buffer.pages.as_flattened(), offset)
+                        .map_err(Error::Allocate)?;
+                }
+            }
+            return Self::new(Base::seal(file)?, pool);
+        };
+        let mapping = Mapping::writable(&file, pages).map_err(Error::Allocate)?;
+        let lazy = Some(Lazy::new(source, &mapping, working_set)?);
+        Ok(Self::over(Golden { base: Arc::new(Base::in_memory(file)?), mapping, lazy }, pool))
+    }
+
+    fn over(golden: Golden, pool: Arc<Pool>) -> Self {
+        pool.account_for(&golden.base);
+        Self { index: Index::new(pool, golden.base.pages()), golden: Arc::new(golden) }
+    }
+
+    /// The file under it. A mapping of it needs a [`Pager`](crate::Pager).
     pub fn base(&self) -> &Base {
         &self.golden.base
     }
@@ -45,10 +105,21 @@ impl Memory {
         Arc::ptr_eq(&self.golden, &other.golden)
     }
 
-    /// The contents of a page.
-    pub fn page(&self, page: PageNumber) -> &Page {
-        // SAFETY: the mapping lives as long as `self`, and a base is never written.
-        self.index.get(page).unwrap_or_else(|| unsafe { &*self.golden.mapping.page(page.0) })
+    /// The contents of a page. Only lazy memory can fail to have them.
+    pub fn page(&self, page: PageNumber) -> Result<&Page, Error> {
+        if let Some(contents) = self.index.get(page) {
+            return Ok(contents);
+        }
+        if let Some((lazy, mapping)) =
+            self.lazy().filter(|(lazy, _)| !lazy.is_filled(page.0 / WINDOW))
+        {
+            if lazy.source.is_blank(page.0 / WINDOW) {
+                return Ok(&ZERO_PAGE);
+            }
+            lazy.fill(mapping, page.0 / WINDOW)?;
+        }
+        // SAFETY: the mapping lives as long as `self`, and a base's page never changes.
+        Ok(unsafe { &*self.golden.mapping.page(page.0) })
     }
 
     /// Whether the page is the base's own.
@@ -58,11 +129,16 @@ impl Memory {
 
     /// Stores `contents` as the page, unless it is that already. Returns whether it changed.
     pub fn update(&mut self, page: PageNumber, contents: &Page) -> Result<bool, Error> {
-        let changed = self.page(page) != contents;
+        let changed = self.page(page)? != contents;
         if changed {
             self.index.set(page, contents)?;
         }
         Ok(changed)
+    }
+
+    /// Stores every page of `delta`.
+    pub fn apply(&mut self, delta: &Delta) -> Result<(), Error> {
+        delta.apply(&mut self.index)
     }
 
     /// The pages that may differ from `other`, which [shares the base](Self::shares_base),
@@ -71,31 +147,90 @@ impl Memory {
         self.index.diff(&other.index)
     }
 
-    /// Writes all of it to an empty file, with holes for zeros.
-    pub fn write_to(&self, file: &File) -> io::Result<()> {
-        file.set_len(self.base().bytes())?;
-        self.write_ranges(file, std::slice::from_ref(&(0..self.base().pages())))
+    /// Of lazy memory, the 64 KiB windows that guests have needed, in order.
+    pub fn working_set(&self) -> Option<Vec<u32>> {
+        self.lazy().map(|(lazy, _)| lazy.working_set())
     }
 
-    /// Writes these ascending ranges of pages, each at its own offset, leaving out zeros.
-    pub(crate) fn write_ranges(&self, file: &File, ranges: &[Range<u32>]) -> io::Result<()> {
-        const BATCH: usize = 256 * PAGE_SIZE;
-        let extents = self.base().extents();
-        let mut extents = extents.iter().peekable();
-        let (mut batch, mut offset) = (Vec::with_capacity(BATCH), 0);
-        for page in ranges.iter().cloned().flatten().map(PageNumber) {
+    /// Says of ascending pages whether each is certainly zeros, without reading it: that would
+    /// fill a memfd's hole. For the same reason, no VM has touched such a page of a base in memory.
+    pub fn blanks(&self) -> impl FnMut(PageNumber) -> bool {
+        let mut extents = self.base().extents().into_iter().peekable();
+        move |page| {
             while extents.next_if(|extent| extent.end <= page.0).is_some() {}
             let hole = extents.peek().is_none_or(|extent| page.0 < extent.start);
-            if (hole && self.is_base(page)) || *self.page(page) == ZERO_PAGE {
-                continue;
-            }
-            if batch.len() == BATCH || offset + batch.len() as u64 != page.offset() {
-                file.write_all_at(&batch, offset)?;
-                batch.clear();
-                offset = page.offset();
-            }
-            batch.extend_from_slice(self.page(page));
+            hole && self.is_base(page)
+                && self.lazy().is_none_or(|(lazy, _)| lazy.source.is_blank(page.0 / WINDOW))
         }
-        file.write_all_at(&batch, offset)
+    }
+
+    /// Visits, ascending, the pages that differ from `since`, which shares the base, or from zeros.
+    fn for_each_change(&self, since: Option<&Self>, mut visit: impl Visitor) -> Result<(), Error> {
+        let Some(since) = since else {
+            return self.for_each_in(std::slice::from_ref(&(0..self.base().pages())), visit);
+        };
+        for page in self.diff(since) {
+            if self.page(page)? != since.page(page)? {
+                visit(page, self.page(page)?)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Visits the pages of these ascending ranges that are not zeros.
+    fn for_each_in(&self, ranges: &[Range<u32>], mut visit: impl Visitor) -> Result<(), Error> {
+        let mut is_blank = self.blanks();
+        for page in ranges.iter().cloned().flatten().map(PageNumber).filter(|&page| !is_blank(page))
+        {
+            let contents = self.page(page)?;
+            if *contents != ZERO_PAGE {
+                visit(page, contents)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes delta `number`: what differs from `since`, or from zeros. Returns how many pages.
+    pub fn write_delta(
+        &self,
+        since: Option<&Self>,
+        writer: &mut Writer<'_>,
+        number: u32,
+    ) -> Result<usize, Error> {
+        let mut delta = DeltaWriter::new(writer, number);
+        self.for_each_change(since, |page, contents: &Page| delta.push(page, contents))?;
+        delta.finish()
+    }
+
+    /// Writes the same to an empty file, each page at its own offset, with holes for the rest.
+    pub(crate) fn write_sparse(
+        &self,
+        since: Option<&Self>,
+        file: &mut Sparse<'_>,
+    ) -> Result<(), Error> {
+        self.for_each_change(since, |page, contents: &Page| file.push(page, contents))?;
+        file.flush()
+    }
+
+    /// As [`Self::write_sparse`], for all that these ascending ranges hold.
+    pub(crate) fn write_ranges(
+        &self,
+        ranges: &[Range<u32>],
+        file: &mut Sparse<'_>,
+    ) -> Result<(), Error> {
+        self.for_each_in(ranges, |page, contents: &Page| file.push(page, contents))?;
+        file.flush()
+    }
+
+    pub(crate) fn lazy(&self) -> Option<(&Lazy, &Mapping)> {
+        self.golden.lazy.as_ref().map(|lazy| (lazy, &self.golden.mapping))
+    }
+
+    /// Its base, with none of its own pages.
+    pub(crate) fn base_alone(&self) -> Self {
+        Self { golden: self.golden.clone(), index: self.index.emptied() }
     }
 }
+
+trait Visitor: FnMut(PageNumber, &Page) -> Result<(), Error> {}
+impl<F: FnMut(PageNumber, &Page) -> Result<(), Error>> Visitor for F {}

@@ -1,13 +1,14 @@
 //! Stored pages: counted slots in one sparse memfd.
 
 use std::fs::File;
-use std::sync::Arc;
+use std::os::unix::fs::MetadataExt;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate};
 
 use crate::mapping::{Mapping, memfd};
-use crate::{Error, PAGE_SIZE, Page, ZERO_PAGE};
+use crate::{Base, Error, PAGE_SIZE, Page, ZERO_PAGE};
 
 /// How many freed pages a busy pool keeps: reusing one costs a third of getting it from the kernel.
 const WARM_PAGES: usize = 16 << 10;
@@ -34,6 +35,8 @@ pub struct Pool {
     file: File,
     mapping: Mapping,
     slots: Mutex<Slots>,
+    /// The bases in memory that its pages lie over.
+    bases: Mutex<Vec<Weak<Base>>>,
 }
 
 #[derive(Default)]
@@ -56,12 +59,24 @@ impl Pool {
         let pages = (bytes / PAGE_SIZE as u64).clamp(1, most);
         let file = memfd(&format!("coppice-{name}-pool"), pages * PAGE_SIZE as u64)?;
         let mapping = Mapping::writable(&file, pages as usize).map_err(Error::Allocate)?;
-        Ok(Arc::new(Self { name, file, mapping, slots: Mutex::default() }))
+        Ok(Arc::new(Self { name, file, mapping, slots: Mutex::default(), bases: Mutex::default() }))
     }
 
     /// The size of the pages that something still needs.
     pub fn bytes(&self) -> u64 {
         (self.slots.lock().used * PAGE_SIZE) as u64
+    }
+
+    /// What the bases under its pages take up, where they are in memory. It asks the kernel.
+    pub fn base_bytes(&self) -> u64 {
+        let mut bases = self.bases.lock();
+        bases.retain(|base| base.strong_count() > 0);
+        let sizes = bases.iter().filter_map(|base| base.upgrade()?.file().metadata().ok());
+        sizes.map(|file| file.blocks() * 512).sum()
+    }
+
+    pub(crate) fn account_for(&self, base: &Arc<Base>) {
+        self.bases.lock().extend(base.is_in_memory().then(|| Arc::downgrade(base)));
     }
 
     /// Returns freed pages to the kernel: all of them, unless pages were stored since the last
@@ -148,8 +163,6 @@ impl Pool {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::MetadataExt;
-
     use super::*;
 
     #[test]

@@ -4,69 +4,13 @@
 //! node can go at any time, and nothing here recurses.
 
 use std::collections::{BTreeSet, HashMap};
-use std::fmt;
-use std::hash::{BuildHasher, RandomState};
-use std::str::FromStr;
 
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
-/// Text that is not an id.
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("not an id")]
-pub struct BadId;
-
-macro_rules! id {
-    ($(#[$doc:meta])* $name:ident, $prefix:literal) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        pub struct $name(u64);
-
-        impl $name {
-            /// What the text of every such id starts with.
-            pub const PREFIX: &str = $prefix;
-
-            /// A new id. They are random, so that those of different processes do not clash.
-            pub fn random() -> Self {
-                Self(RandomState::new().hash_one(()))
-            }
-        }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                write!(f, "{}{:016x}", $prefix, self.0)
-            }
-        }
-
-        impl FromStr for $name {
-            type Err = BadId;
-
-            fn from_str(text: &str) -> Result<Self, BadId> {
-                let digits = text.strip_prefix($prefix).filter(|digits| digits.len() == 16);
-                u64::from_str_radix(digits.ok_or(BadId)?, 16).map(Self).map_err(|_| BadId)
-            }
-        }
-
-        impl Serialize for $name {
-            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-                serializer.collect_str(self)
-            }
-        }
-    };
-}
-
-id!(
-    /// A snapshot's id.
-    SnapshotId,
-    "sn-"
-);
-id!(
-    /// A sandbox's id.
-    SandboxId,
-    "sb-"
-);
+use crate::{SandboxId, SnapshotId};
 
 /// How long a node stays.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Lifetime {
     /// While a sandbox holds it.
     Held,
@@ -103,6 +47,26 @@ impl<T> Node<T> {
         self.parent
     }
 
+    /// When it was added, relative to the others.
+    pub fn order(&self) -> u64 {
+        self.order
+    }
+
+    /// How long it stays.
+    pub fn lifetime(&self) -> &Lifetime {
+        &self.lifetime
+    }
+
+    /// Whether it has children.
+    pub fn has_children(&self) -> bool {
+        !self.children.is_empty()
+    }
+
+    /// Whether a sandbox holds it.
+    pub fn is_held(&self) -> bool {
+        !self.standing.is_empty() || !self.keepers.is_empty()
+    }
+
     /// Its name.
     pub fn name(&self) -> Option<&str> {
         match &self.lifetime {
@@ -112,12 +76,32 @@ impl<T> Node<T> {
     }
 }
 
-#[derive(Default)]
-struct Cursor {
-    at: Option<SnapshotId>,
+/// Where a node is in the tree.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Place {
+    /// Its id.
+    pub id: SnapshotId,
+    /// Its parent.
+    pub parent: Option<SnapshotId>,
+    /// Higher for later nodes, so always above its parent's.
+    pub order: u64,
+}
+
+/// Where a sandbox is on the tree.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Cursor {
+    /// The node that it stands on, or the nearest ancestor of that which is still there.
+    pub at: Option<SnapshotId>,
     /// Its own node was removed, and `at` is an ancestor.
     displaced: bool,
     kept: BTreeSet<SnapshotId>,
+}
+
+impl Cursor {
+    /// Every node that it holds.
+    pub fn nodes(&self) -> impl Iterator<Item = SnapshotId> {
+        self.kept.iter().copied().chain(self.at)
+    }
 }
 
 /// Snapshots, and sandboxes as cursors on them.
@@ -173,22 +157,67 @@ impl<T> Tree<T> {
         lifetime: Lifetime,
         value: T,
     ) -> Result<SnapshotId, T> {
-        let id = SnapshotId::random();
+        let parent = under.and_then(|sandbox| self.cursors.get(&sandbox)?.at);
+        self.insert_at(
+            Place { id: SnapshotId::random(), parent, order: self.inserted + 1 },
+            lifetime,
+            value,
+        )
+    }
+
+    /// Adds a node that had this place in an earlier tree, or a new one if its `order` is 0. A
+    /// parent that is not here is no parent. Gives the value back if the name or id is taken.
+    pub fn insert_at(
+        &mut self,
+        Place { id, parent, order }: Place,
+        lifetime: Lifetime,
+        value: T,
+    ) -> Result<SnapshotId, T> {
+        if self.nodes.contains_key(&id) {
+            return Err(value);
+        }
         if let Lifetime::Named(name) = &lifetime {
             if self.names.contains_key(name) {
                 return Err(value);
             }
             self.names.insert(name.clone(), id);
         }
-        let parent = under.and_then(|sandbox| self.cursors.get(&sandbox)?.at);
+        let parent = parent.filter(|parent| self.nodes.contains_key(parent));
         if let Some(parent) = self.node_mut(parent) {
             parent.children.insert(id);
         }
-        self.inserted += 1;
+        let order = if order == 0 { self.inserted + 1 } else { order };
+        self.inserted = self.inserted.max(order);
         let (children, standing, keepers) = Default::default();
-        let order = self.inserted;
+
         self.nodes.insert(id, Node { value, parent, lifetime, order, children, standing, keepers });
         Ok(id)
+    }
+
+    /// Makes a node stay until it is removed.
+    pub fn pin(&mut self, id: SnapshotId) {
+        if let Some(node) = self.nodes.get_mut(&id).filter(|node| node.lifetime == Lifetime::Held) {
+            node.lifetime = Lifetime::Pinned;
+        }
+    }
+
+    /// The value of the node with this id.
+    pub fn value_mut(&mut self, id: SnapshotId) -> Option<&mut T> {
+        self.nodes.get_mut(&id).map(|node| &mut node.value)
+    }
+
+    /// Where the sandbox stands, and what it holds.
+    pub fn cursor(&self, sandbox: SandboxId) -> Cursor {
+        self.cursors.get(&sandbox).cloned().unwrap_or_default()
+    }
+
+    /// Puts back a sandbox as it was in an earlier tree, as far as its nodes are still here.
+    pub fn put_back(&mut self, sandbox: SandboxId, Cursor { at, displaced, mut kept }: Cursor) {
+        kept.retain(|id| self.nodes.get_mut(id).map(|node| node.keepers.insert(sandbox)).is_some());
+        let at = at.filter(|id| {
+            self.nodes.get_mut(id).map(|node| node.standing.insert(sandbox)).is_some()
+        });
+        self.cursors.insert(sandbox, Cursor { at, displaced, kept });
     }
 
     /// Moves the sandbox to a node, and frees the one that it left if nothing else holds that. If
@@ -251,8 +280,7 @@ impl<T> Tree<T> {
 
     fn collect(&mut self, id: SnapshotId) -> Option<T> {
         let node = self.nodes.get(&id)?;
-        let held = !node.standing.is_empty() || !node.keepers.is_empty();
-        if held || node.lifetime != Lifetime::Held {
+        if node.is_held() || node.lifetime != Lifetime::Held {
             return None;
         }
         self.remove(id)

@@ -11,7 +11,7 @@ home=$(realpath -m -- "${COPPICE_HOME:-${XDG_DATA_HOME:-$HOME/.local/share}/copp
 readonly checkout cache home
 
 # Debian packages that the host needs, by purpose. The kernel's source comes first in its list.
-readonly base_packages=(cpio gcc jq libc6-dev)
+readonly base_packages=(cpio gcc jq libc6-dev libclang-dev)
 readonly kernel_packages=(linux-source-6.12 bc bison flex gcc libc6-dev libelf-dev make xz-utils)
 readonly rootfs_packages=(e2fsprogs mmdebstrap)
 readonly lab_packages=(

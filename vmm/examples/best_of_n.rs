@@ -27,7 +27,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let (_, best) = scores.iter().zip(&forks).max_by_key(|(score, _)| **score).ok_or("no fix")?;
     best.checkpoint(Tags::named("best"))?;
     sandbox.rollback(Some("best"))?;
-    forks.iter().for_each(Sandbox::delete);
+    forks.iter().try_for_each(Sandbox::delete)?;
 
     let kept = sandbox.exec(&Call::argv(["cat", "calc.py"]))?.stdout;
     print!("scores {scores:?}, kept: {}", String::from_utf8_lossy(&kept));

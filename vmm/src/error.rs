@@ -60,15 +60,16 @@ pub(crate) fn host<E: std::fmt::Display>(action: &str) -> impl FnOnce(E) -> Erro
 
 impl From<coppice_snapshot::Error> for Error {
     fn from(error: coppice_snapshot::Error) -> Self {
-        use coppice_snapshot::Error::{Allocate, BaseChanged, File, Full, Invalid};
+        use coppice_snapshot::Error::{Allocate, BaseChanged, File, Full, Invalid, Paging};
         let exhausted =
-            [libc::EMFILE, libc::ENFILE, libc::ENOMEM, libc::ENOSPC, libc::EIO].map(Some);
+            [libc::EMFILE, libc::ENFILE, libc::ENOMEM, libc::ENOSPC, libc::EDQUOT, libc::EIO]
+                .map(Some);
         match &error {
             Full { .. } => ErrorKind::OverBudget,
             BaseChanged { .. } => ErrorKind::WrongState,
             File { cause, .. } if exhausted.contains(&cause.raw_os_error()) => ErrorKind::Host,
             Invalid { .. } | File { .. } => ErrorKind::BadRequest,
-            Allocate(_) => ErrorKind::Host,
+            Allocate(_) | Paging(_) => ErrorKind::Host,
         }
         .because(error)
     }

@@ -64,6 +64,12 @@ pub struct Flags {
     /// The folder of golden snapshots [default: golden in COPPICE_CACHE]
     #[arg(long, value_name = "DIR")]
     pub golden: Option<PathBuf>,
+    /// The folder in which snapshots and sandboxes outlive this process
+    #[arg(long, value_name = "DIR")]
+    store: Option<PathBuf>,
+    /// Read stored memory whole, rather than as guests touch it
+    #[arg(long)]
+    no_uffd: bool,
     /// How many sandboxes run at once [default: 64]
     #[arg(long, value_name = "N")]
     max_running: Option<NonZeroUsize>,
@@ -82,7 +88,7 @@ pub struct Flags {
     /// The budget for all memory beyond golden snapshots [default: 80% of the host's]
     #[arg(long, value_name = "MIB")]
     max_memory_mib: Option<u32>,
-    /// The part of it for writes to copy-on-write drives [default: 40% of the host's]
+    /// The part of it for writes to copy-on-write drives [default: half of it, which is also the most]
     #[arg(long, value_name = "MIB")]
     max_disk_mib: Option<u32>,
     /// Multiplies the limits on how long a guest may take to boot or answer, for slow hosts
@@ -126,6 +132,8 @@ impl Flags {
     /// The tenant that they describe, as far as this process's descriptors allow.
     pub fn config(&self) -> Config {
         let mut config = Config::default();
+        (config.store, config.lazy_loading) = (self.store.clone(), !self.no_uffd);
+        config.warn = |trouble| log::warn(format_args!("{trouble}"));
         let mib = |size: u32| u64::from(size) << 20;
         config.images = self.images.clone().unwrap_or(config.images);
         config.golden = self.golden.clone().unwrap_or(config.golden);

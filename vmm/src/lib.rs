@@ -27,6 +27,7 @@ mod machine;
 mod ram;
 mod sandbox;
 mod snapshot;
+mod store;
 mod tenant;
 mod threads;
 mod vm;
@@ -44,6 +45,7 @@ pub use sandbox::{
     Tags,
 };
 pub use snapshot::Moved;
+pub use store::{BaseImage, Import, LayerId, LayerInfo, Manifest};
 pub use tenant::{Config, Image, Limits, SnapshotInfo, Tenant};
 pub use threads::Role;
 pub use vm::{Event, Observer, UntrackedBlock, Verification};

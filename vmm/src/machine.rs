@@ -102,6 +102,11 @@ impl DriveConfig {
 impl MachineConfig {
     /// Fails if no such machine can be built. Booting checks this too.
     pub fn check(&self) -> Result<()> {
+        self.check_description()?;
+        self.drives.iter().try_for_each(|drive| crate::drive::Drive::open_file(drive).map(drop))
+    }
+
+    fn check_description(&self) -> Result<()> {
         let refuse = |why: String| Err(ErrorKind::BadRequest.because(why));
         let Self { vcpus, memory_mib, drives, vsock_cid, interfaces, .. } = self;
         if !(1..=MAX_VCPUS).contains(vcpus) {
@@ -124,7 +129,6 @@ impl MachineConfig {
             if !ids.insert(&drive.id) {
                 return refuse(format!("two drives are called {:?}", drive.id));
             }
-            crate::drive::Drive::open_file(drive)?;
         }
         if self.virtio_devices() > MAX_VIRTIO {
             return refuse(format!("a machine has at most {MAX_VIRTIO} virtio devices"));
@@ -231,6 +235,16 @@ impl Machine {
         image: Option<String>,
     ) -> Result<Arc<Self>> {
         config.check()?;
+        Self::described(config, cpu, image)
+    }
+
+    /// As [`Self::new`], without looking for its files.
+    pub fn described(
+        config: MachineConfig,
+        cpu: Arc<CpuModel>,
+        image: Option<String>,
+    ) -> Result<Arc<Self>> {
+        config.check_description()?;
         let shape = Shape { vcpus: config.vcpus as u8, memory_mib: config.memory_mib, cpu };
         Ok(Arc::new(Self { shape, config, image }))
     }

@@ -14,7 +14,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 
 use anyhow::Context;
 use clap::Parser;
-use coppice_vmm::{Role, Status, Tenant};
+use coppice_vmm::{Role, Tenant};
 
 use api::Api;
 use flags::Flags;
@@ -87,14 +87,10 @@ fn run(flags: &Flags) -> anyhow::Result<ExitCode> {
 
     let status = wait_for_exit(&tenant, &exits);
     api.flush_metrics();
+    // The socket goes last, so that its absence says that the store is complete.
+    let kept = tenant.shut_down().context("not everything could be kept");
     drop(socket);
-    // Those with a VM may have a vsock socket to remove.
-    for sandbox in tenant.sandboxes() {
-        if sandbox.info().is_ok_and(|info| info.state != Status::Suspended) {
-            sandbox.delete();
-        }
-    }
-    Ok(status)
+    kept.map(|()| status)
 }
 
 fn wait_for_exit(tenant: &Tenant, exits: &Receiver<Exit>) -> ExitCode {

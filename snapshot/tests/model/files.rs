@@ -29,7 +29,7 @@ impl Files {
 
     fn save(&self, state: &str, memory: &Memory, disks: &[&Disk]) {
         let paths = Paths { state: &self.state, memory: &self.memory };
-        file::save(paths, &state, memory, disks).unwrap();
+        file::save(paths, &state, memory, None, disks).unwrap();
     }
 
     fn memory(&self) -> Memory {
@@ -88,7 +88,7 @@ proptest! {
         }
         let loaded = files.memory();
         prop_assert_eq!(loaded.base().bytes(), memory.base().bytes());
-        prop_assert_eq!((0..600).map(PageNumber).find(|&n| loaded.page(n) != memory.page(n)), None);
+        prop_assert_eq!((0..600).map(PageNumber).find(|&n| loaded.page(n).unwrap() != memory.page(n).unwrap()), None);
     }
 }
 
@@ -132,8 +132,8 @@ fn saving_over_a_mapped_snapshot_leaves_it_unharmed_and_nothing_behind() {
     files.save("new", &new, &[]);
 
     old.base().check().unwrap();
-    assert!(*old.page(PageNumber(2)) == page(1));
-    assert!(*files.memory().page(PageNumber(2)) == page(2));
+    assert!(*old.page(PageNumber(2)).unwrap() == page(1));
+    assert!(*files.memory().page(PageNumber(2)).unwrap() == page(2));
     assert_eq!(file::load::<String>(&files.state).unwrap().0, "new");
     assert_eq!(fs::read_dir(files.folder.path()).unwrap().count(), 2);
 }

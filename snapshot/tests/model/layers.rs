@@ -45,7 +45,7 @@ fn first_wrong(
         assert_eq!(over.is_some(), layer.as_ref().is_some_and(|l| l.covers(PageNumber(n))));
         let file = over.map_or(memory.base().file(), |layer| layer.file());
         file.read_exact_at(&mut mapped, PageNumber(n).offset()).unwrap();
-        mapped != *memory.page(PageNumber(n))
+        mapped != *memory.page(PageNumber(n)).unwrap()
     })
 }
 

@@ -75,7 +75,7 @@ proptest! {
 
         for (memory, cells) in &live {
             for (&n, cell) in places.iter().zip(cells) {
-                prop_assert!(*memory.page(PageNumber(n)) == page(cell.stamp), "page {n}");
+                prop_assert!(*memory.page(PageNumber(n)).unwrap() == page(cell.stamp), "page {n}");
                 prop_assert_eq!(memory.is_base(PageNumber(n)), cell.written.is_none());
             }
             for (other, theirs) in &live {
@@ -106,7 +106,7 @@ fn a_write_that_the_pool_has_no_room_for_changes_nothing() {
         assert!(matches!(memory.update(PageNumber(n), &page(3)), Err(Error::Full { .. })));
     }
     assert_eq!(memory.diff(&before), []);
-    assert!(*memory.page(PageNumber(0)) == page(1));
+    assert!(*memory.page(PageNumber(0)).unwrap() == page(1));
     assert_eq!(pages_in(&pool), 2);
 }
 
@@ -125,7 +125,7 @@ fn trimming_the_pool_harms_no_page_that_is_needed_or_stored_later() {
         kept.update(PageNumber(n), &page(n + 1)).unwrap();
     }
     pool.trim();
-    assert!((0..200).all(|n| *kept.page(PageNumber(n)) == page(n + 1)));
+    assert!((0..200).all(|n| *kept.page(PageNumber(n)).unwrap() == page(n + 1)));
 }
 
 #[test]

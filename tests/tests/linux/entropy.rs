@@ -48,11 +48,11 @@ fn the_kernel_hears_of_each_restore_through_vmgenid() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
     let reseeds = || sandbox.run("dmesg").matches("reseeded due to virtual machine fork").count();
-    for _ in 0..3 {
+    // Starting from the golden snapshot is the first. Each is waited for, since a checkpoint in the
+    // middle of one would merge it with the next.
+    for restores in 1..=4 {
+        wait_until("the kernel to log a reseed", || reseeds() == restores);
         sandbox.checkpoint();
-        // Counted after the checkpoint, so that no reseed still under way passes for the next.
-        let before = reseeds();
         sandbox.rollback();
-        wait_until("the kernel to log a reseed", || reseeds() > before);
     }
 }

@@ -155,6 +155,10 @@ impl Response {
         Self { status: 200, content_type: "application/json", body, last: false }
     }
 
+    pub fn bytes(body: Vec<u8>) -> Self {
+        Self { content_type: "application/octet-stream", ..Self::json(body) }
+    }
+
     pub fn text(body: Vec<u8>) -> Self {
         Self { content_type: "text/plain; version=0.0.4; charset=utf-8", ..Self::json(body) }
     }

@@ -3,6 +3,7 @@
 mod firecracker;
 mod http;
 mod server;
+mod store;
 mod v1;
 
 use std::sync::Arc;

@@ -9,7 +9,7 @@ use coppice_vmm::{AutoSuspend, Call, Image, Options, Sandbox, Tags};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Api, Request, Response, Result, bad, body, json, no_route};
+use super::{Api, Request, Response, Result, bad, body, json};
 
 type Strings = Option<BTreeMap<String, String>>;
 
@@ -86,7 +86,7 @@ struct Export {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Nothing {}
+pub struct Nothing {}
 
 impl Api {
     pub(super) fn v1(
@@ -106,8 +106,7 @@ impl Api {
             }
             ("GET", ["sandboxes", id]) => json(&tenant.sandbox(id)?.info()?),
             ("DELETE", ["sandboxes", id]) => {
-                tenant.sandbox(id)?.delete();
-                Ok(Response::empty())
+                tenant.sandbox(id)?.delete().map(|()| Response::empty())
             }
             ("POST", ["sandboxes", id, "exec"]) => {
                 exec(&tenant.sandbox(id)?, body(request)?, hung_up)
@@ -138,8 +137,10 @@ impl Api {
             ("GET", ["snapshots", id]) => json(&tenant.snapshot(id)?),
             ("DELETE", ["snapshots", id]) => tenant.delete_snapshot(id).map(|()| Response::empty()),
             ("GET", ["metrics"]) => Ok(Response::text(tenant.metrics().into())),
-            ("POST", ["shutdown"]) => nothing().map(|_| Response::farewell()),
-            _ => Err(no_route(request)),
+            ("POST", ["shutdown"]) => {
+                nothing().and_then(|_| tenant.shut_down()).map(|()| Response::farewell())
+            }
+            _ => self.store(request, path),
         }
     }
 
@@ -219,7 +220,7 @@ fn fork(sandbox: &Sandbox, fork: Fork) -> Result {
     json(&json!({"snapshot": fork.snapshot, "sandboxes": children}))
 }
 
-fn tags(name: Option<String>, labels: Strings, ttl_ms: Option<u64>) -> Tags {
+pub fn tags(name: Option<String>, labels: Strings, ttl_ms: Option<u64>) -> Tags {
     let mut tags = Tags::default();
     (tags.name, tags.labels) = (name, labels.unwrap_or_default());
     tags.ttl = ttl_ms.map(Duration::from_millis);

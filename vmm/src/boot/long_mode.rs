@@ -1,7 +1,10 @@
 //! The state that firmware would leave: long mode, an identity map, and a quiet PIC.
 
 use coppice_devices::Ram;
-use kvm_bindings::{KVM_IRQCHIP_PIC_MASTER, kvm_dtable, kvm_irqchip, kvm_regs, kvm_segment};
+use kvm_bindings::{
+    KVM_IRQCHIP_PIC_MASTER, KVM_MAX_CPUID_ENTRIES, kvm_dtable, kvm_irqchip, kvm_regs, kvm_segment,
+    kvm_xcrs,
+};
 use kvm_ioctls::{VcpuFd, VmFd};
 use zerocopy::IntoBytes;
 
@@ -41,6 +44,7 @@ pub fn enter(ram: &Ram, vm: &VmFd, vcpus: &[&VcpuFd], entry: u64, argument: u64)
 
     for (index, vcpu) in vcpus.iter().enumerate() {
         kvm::set_msrs(vcpu, &MSRS)?;
+        enable_vector_state(vcpu)?;
         if index > 0 {
             continue;
         }
@@ -62,4 +66,16 @@ pub fn enter(ram: &Ram, vm: &VmFd, vcpus: &[&VcpuFd], entry: u64, argument: u64)
     vm.get_irqchip(&mut pic).map_err(failed("KVM_GET_IRQCHIP"))?;
     pic.chip.pic.imr = 0xff;
     Ok(vm.set_irqchip(&pic).map_err(failed("KVM_SET_IRQCHIP"))?)
+}
+
+/// Starts XCR0 with all that the CPU offers, which is what Linux will ask for. Under QEMU's
+/// emulation KVM never hears the guest set it, and would leave the guest without AVX.
+fn enable_vector_state(vcpu: &VcpuFd) -> Result<()> {
+    let cpuid = vcpu.get_cpuid2(KVM_MAX_CPUID_ENTRIES).map_err(failed("KVM_GET_CPUID2"))?;
+    let leaf = cpuid.as_slice().iter().find(|leaf| (leaf.function, leaf.index) == (0xd, 0));
+    let mut xcrs = kvm_xcrs { nr_xcrs: 1, ..Default::default() };
+    xcrs.xcrs[0].value = leaf.map_or(0, |leaf| leaf.eax.into());
+    // It is only a head start, so a value that KVM will not take does not matter.
+    let _ = vcpu.set_xcrs(&xcrs);
+    Ok(())
 }

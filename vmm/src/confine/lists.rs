@@ -104,7 +104,7 @@ fn control() -> Vec<Allow> {
     vec![
         Allow::Always(&[
             // Files that clients name, snapshots and the store.
-            open, openat, lseek, preadv, pwritev, copy_file_range, fadvise64, flock, fchmod,
+            open, openat, lseek, preadv, pwritev, copy_file_range, fadvise64, flock, fchmod, syncfs,
             stat, lstat, newfstatat, fstatfs, readlink, getcwd, getdents64,
             mkdir, mkdirat, rmdir, rename, renameat, renameat2, link, linkat, unlink, unlinkat,
             // Sockets and events.
@@ -133,6 +133,7 @@ fn control() -> Vec<Allow> {
             0xe2, 0xe1,             // GET and SET: DEVICE_ATTR
             0x01, 0x41, 0x60,       // CREATE: VM, VCPU, IRQCHIP
             0x46, 0x47, 0x90,       // SET: USER_MEMORY_REGION, TSS_ADDR, CPUID2
+            0x91,                   // GET_CPUID2
             0xa3,                   // ENABLE_CAP and GET_TSC_KHZ
             0x76, 0x79,             // IRQFD, IOEVENTFD
             0xad,                   // KVMCLOCK_CTRL

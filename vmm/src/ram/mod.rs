@@ -3,6 +3,7 @@
 mod dirty;
 mod discard;
 mod hot;
+mod paging;
 mod revert;
 mod second_hand;
 mod shadow;
@@ -13,13 +14,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use coppice_devices::{Ram, WriteLog};
-use coppice_snapshot::{Base, Layer, Memory, PAGE_SIZE, Page, PageNumber, Placement, Pool, union};
+use coppice_snapshot::{Base, Layer, Memory, PAGE_SIZE, PageNumber, Placement, Pool, union};
 use kvm_ioctls::{VcpuFd, VmFd};
 use rustix::mm::MapFlags;
 
 use crate::error::{ErrorKind, Result};
 use dirty::{Bitmap, DirtyLog};
 use hot::Hot;
+use paging::Paging;
 use revert::Job;
 use second_hand::SecondHand;
 use shadow::Shadowed;
@@ -35,12 +37,18 @@ pub struct Common {
     /// The memory that each shares with no other, summed.
     private_bytes: AtomicU64,
     second_hand: SecondHand,
+    pub paging: coppice_snapshot::Paging,
 }
 
 impl Common {
     pub fn new(shadow_paging: bool) -> Result<Arc<Self>> {
         let second_hand = SecondHand::new()?;
-        Ok(Arc::new(Self { shadow_paging, private_bytes: AtomicU64::new(0), second_hand }))
+        Ok(Arc::new(Self {
+            shadow_paging,
+            private_bytes: AtomicU64::new(0),
+            second_hand,
+            paging: Default::default(),
+        }))
     }
 
     pub fn private_bytes(&self) -> u64 {
@@ -58,6 +66,7 @@ pub struct GuestRam {
     /// What is mapped before the first checkpoint: a shared memfd, which then becomes the base.
     boot_file: Option<File>,
     layer: Option<Arc<Layer>>,
+    paging: Option<Paging>,
     private: Private,
     common: Arc<Common>,
 }
@@ -75,6 +84,7 @@ impl GuestRam {
             hot: Hot::default(),
             boot_file: None,
             layer: None,
+            paging: None,
             private,
             common,
         })
@@ -93,9 +103,16 @@ impl GuestRam {
         Ok(())
     }
 
-    /// Backs new RAM with `memory`. Returns how many pages that copied.
-    pub fn map_memory(&mut self, memory: &Memory, placement: Placement) -> Result<usize> {
+    /// Backs new RAM with `memory`. Returns how many pages that copied. If a page of it turns out
+    /// not to be readable, `fail` is told why, and must keep the guest from running on.
+    pub fn map_memory(
+        &mut self,
+        memory: &Memory,
+        placement: Placement,
+        fail: impl Fn(String) + Send + 'static,
+    ) -> Result<usize> {
         self.slots.map(memory.base().file(), 0..self.slots.pages(), MapFlags::PRIVATE)?;
+        self.paging = Paging::start(memory, &self.slots, self.common.clone(), fail)?;
         if let Some(layer) = &placement.layer {
             for run in layer.runs() {
                 self.slots.map(layer.file(), run.clone(), MapFlags::PRIVATE)?;
@@ -105,7 +122,7 @@ impl GuestRam {
         // Written without being read: a page that was never mapped is copied without the kernel
         // having to tell every VM in the process.
         for &page in &placement.copy {
-            *self.slots.page_mut(page) = *memory.page(page);
+            *self.slots.page_mut(page) = *memory.page(page)?;
         }
         self.private.add(&placement.copy);
         Ok(placement.copy.len())
@@ -164,8 +181,9 @@ impl GuestRam {
         let shadowed =
             self.common.shadow_paging.then(|| Shadowed::find(&self.slots, vcpus)).transpose()?;
         let pages = self.slots.pages_mut(&stale).zip(&stale);
-        let jobs = pages.map(|(page, &n)| Job { page, wanted: target.page(n), changed: false });
-        let mut jobs: Vec<_> = jobs.collect();
+        let jobs =
+            pages.map(|(page, &n)| Ok(Job { page, wanted: target.page(n)?, changed: false }));
+        let mut jobs = jobs.collect::<Result<Vec<_>>>()?;
         self.common.second_hand.share(&mut jobs, BATCH, revert::pages);
         let changed = stale.iter().zip(jobs).filter(|(_, job)| job.changed);
         let changed: Vec<_> = changed.map(|(&page, _)| page).collect();
@@ -180,9 +198,22 @@ impl GuestRam {
     /// Every page that differs from `since` without being dirty, and how many are dirty.
     pub fn untracked(&mut self, since: &Memory) -> Result<(Vec<PageNumber>, usize)> {
         let dirty = self.dirty()?;
-        let pages = (0..self.slots.pages()).map(PageNumber);
-        let differing = pages.filter(|&page| self.slots.page(page) != since.page(page));
-        Ok((differing.filter(|page| dirty.binary_search(page).is_err()).collect(), dirty.len()))
+        let (mut untracked, mut is_blank) = (Vec::new(), since.blanks());
+        for page in (0..self.slots.pages()).map(PageNumber) {
+            // Any access fills a memfd's hole, so one that is still there proves that there was
+            // none. To look would be to allocate all of RAM.
+            if since.base().is_in_memory() && is_blank(page) && !self.is_layered(page) {
+                continue;
+            }
+            if since.page(page)? != self.slots.page(page) && dirty.binary_search(&page).is_err() {
+                untracked.push(page);
+            }
+        }
+        Ok((untracked, dirty.len()))
+    }
+
+    fn is_layered(&self, page: PageNumber) -> bool {
+        self.layer.as_ref().is_some_and(|layer| layer.covers(page))
     }
 
     /// Drops the private copies of clean pages that equal the base, as rollbacks leave them.
@@ -192,9 +223,9 @@ impl GuestRam {
         // Dropping a copy shows what is mapped under it, so that must be the snapshot's page.
         idle.retain(|&page| {
             since.is_base(page)
-                && !self.layer.as_ref().is_some_and(|layer| layer.covers(page))
+                && !self.is_layered(page)
                 && (dirty.binary_search(&page).is_err()
-                    || self.slots.page(page) == since.page(page))
+                    || since.page(page).is_ok_and(|old| old == self.slots.page(page)))
         });
         for run in idle.chunk_by(|a, b| a.0 + 1 == b.0) {
             self.slots.drop_copies(run[0].0..run[0].0 + run.len() as u32)?;
@@ -216,8 +247,17 @@ impl GuestRam {
     /// Scattered pages miss the TLB and every cache, so the next one is fetched during this one.
     fn prefetch(&self, memory: &Memory, next: Option<&PageNumber>) {
         if let Some(&next) = next {
-            let pages: [&Page; 2] = [self.slots.page(next), memory.page(next)];
-            pages.into_iter().for_each(revert::prefetch);
+            [self.slots.page(next)].into_iter().chain(memory.page(next)).for_each(revert::prefetch);
+        }
+    }
+}
+
+impl Drop for GuestRam {
+    fn drop(&mut self) {
+        // KVM may still be waiting on a page. With no pager, that would put zeros in the base that
+        // other VMs share, so if the base cannot be unmapped the pager stays.
+        if self.paging.is_some() && self.slots.unmap().is_err() {
+            std::mem::forget(self.paging.take());
         }
     }
 }

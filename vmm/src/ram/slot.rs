@@ -91,6 +91,20 @@ impl Slots {
         Ok(())
     }
 
+    /// Replaces whatever is mapped with zeros of our own.
+    pub fn unmap(&mut self) -> Result<()> {
+        let (prot, flags) = (
+            ProtFlags::READ | ProtFlags::WRITE,
+            MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE,
+        );
+        for (start, len, _) in self.stretches(0..self.pages()) {
+            // SAFETY: as in `map`.
+            unsafe { mm::mmap_anonymous(start.cast(), len, prot, flags) }
+                .map_err(host("unmap the guest's RAM"))?;
+        }
+        Ok(())
+    }
+
     /// Lets these pages fall back to the file that is mapped under them.
     pub fn drop_copies(&mut self, pages: Range<u32>) -> Result<()> {
         for (start, len, _) in self.stretches(pages) {

@@ -144,7 +144,9 @@ impl Sandbox {
     /// As [`Self::exec`], asking `give_up` every so often whether the caller still waits. If not,
     /// the call is killed, and rolled back if it is atomic.
     pub fn exec_unless(&self, call: &Call, give_up: &dyn Fn() -> bool) -> Result<Outcome> {
-        self.run(call, give_up, self.tenant.scaled(SILENCE_LIMIT))
+        let give_up = || give_up() || self.tenant.is_closing();
+        let outcome = self.run(call, &give_up, self.tenant.scaled(SILENCE_LIMIT));
+        outcome.or_else(|error| self.tenant.check_open().and(Err(error)))
     }
 
     /// As [`Self::exec_unless`], with a limit of its own on the guest's silence.
@@ -158,6 +160,7 @@ impl Sandbox {
         let timer = self.tenant.metrics.start(Operation::Exec);
         let _turn =
             self.turn(if call.atomic { Access::Exclusive } else { Access::Shared }, give_up)?;
+        self.tenant.make_room();
         let mut state = self.wait_for_init(give_up)?;
 
         // This snapshot never enters the tree, so it is gone as soon as nothing is measured from it.
@@ -187,7 +190,8 @@ impl Sandbox {
         } else if state.timeline != timeline {
             return Err(interrupted());
         } else if !keep {
-            pages += self.move_to(&mut state, &before)?.pages;
+            // Even if it gets no VM it is rolled back, and its next call will say why.
+            pages += self.move_to(&mut state, &before).map_or(0, |moved| moved.pages);
         }
         timer.finish(pages);
         outcome.map(|outcome| Outcome { rolled_back: !keep, pages, ..outcome })

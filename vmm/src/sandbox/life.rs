@@ -8,15 +8,39 @@ use parking_lot::MutexGuard;
 use super::{Access, AutoSuspend, GiveUp, Life, PATIENT, Running, Sandbox, State, cancelled};
 use crate::boot::BootSource;
 use crate::error::Result;
-use crate::snapshot::Snapshot;
+use crate::store::Contents;
 use crate::tenant::{Operation, Seat};
 use crate::vm::{End, Vm};
 
 impl Sandbox {
-    /// Gives its VM back, once the calls under way have ended. Its next call wakes it.
+    /// Gives its VM back, once the calls under way have ended. Its next call wakes it. With a store,
+    /// it is durable when this returns.
     pub fn suspend(&self) -> Result<()> {
         let _turn = self.turn(Access::Exclusive, PATIENT)?;
-        self.suspend_locked(&mut self.core.state.lock())
+        self.tenant.make_room();
+        self.suspend_locked(&mut self.core.state.lock())?;
+        self.tenant
+            .persist_sandbox(self)
+            .map_err(|error| error.context("the sandbox is suspended, but not durable"))
+    }
+
+    /// Takes its VM away as the tenant shuts down, keeping its state if `keep`. Calls are giving up
+    /// by now, and an atomic one rolls back first.
+    pub(crate) fn wind_down(&self, keep: bool) -> Result<()> {
+        let _turn =
+            self.core.turns.take(Access::Exclusive, PATIENT, self.tenant.fleet.vacancy())?;
+        self.tenant.make_room();
+        let mut state = self.core.state.lock();
+        let Ok(vm) = state.vm() else { return Ok(()) };
+        let stopped = vm.board().stop_reason();
+        let keep = keep && stopped.is_none() && state.machine.check_can_roll_back().is_ok();
+        let kept = if keep { self.suspend_locked(&mut state) } else { Ok(()) };
+        if matches!(state.life, Life::Running(_)) {
+            let reason = stopped
+                .unwrap_or_else(|| "its state was not kept when the monitor shut down".into());
+            self.change_life(&mut state, Life::Stopped(reason), End::Cancelled);
+        }
+        kept.map_err(|error| error.context(self.id()))
     }
 
     /// Holds the guest still in its VM, or lets it go on. Calls are refused meanwhile.
@@ -56,9 +80,14 @@ impl Sandbox {
                 return Ok(state);
             }
             drop(state);
+            self.tenant.check_open()?;
+            self.tenant.make_room();
             let timer = self.tenant.metrics.start(Operation::Wake);
             // Another caller may wake it while this one waits for a place.
-            match self.tenant.take_seat(&self.core, &|| give_up() || !asleep())? {
+            match self
+                .tenant
+                .take_seat(&self.core, &|| give_up() || !asleep() || self.tenant.is_closing())?
+            {
                 Some(seat) => {
                     let mut state = self.core.state.lock();
                     timer.finish(self.place(&mut state, seat, 1, held)?);
@@ -84,8 +113,11 @@ impl Sandbox {
 
     /// Moves a spare VM to the snapshot at which the sandbox is suspended.
     fn place(&self, state: &mut State, seat: Seat, count: usize, held: bool) -> Result<usize> {
-        let Life::Suspended(snapshot) = &state.life else { return Ok(0) };
+        let Life::Suspended(contents) = &state.life else { return Ok(0) };
+        self.tenant.check_open()?;
+        let snapshot = &self.tenant.thaw(contents)?;
         snapshot.check()?;
+        state.machine = snapshot.machine.clone();
         let placement = self.tenant.plan(&snapshot.memory, count)?;
         let (vm, copied) =
             self.spare(state)?.resume(snapshot, placement, &self.core.wiring, held)?;
@@ -95,7 +127,7 @@ impl Sandbox {
 
     fn spare(&self, state: &State) -> Result<crate::vm::Spare> {
         // A sandbox that never gives way is usually its process's only one, and needs no spares.
-        self.tenant.garage.take(&state.machine.shape, self.core.auto_suspend != AutoSuspend::Never)
+        self.tenant.garage.take(&state.machine.shape, !self.never_gives_way())
     }
 
     fn occupy(&self, state: &mut State, vm: Vm, seat: Seat) {
@@ -109,15 +141,18 @@ impl Sandbox {
         if let Life::Running(running) = std::mem::replace(&mut state.life, life) {
             self.tenant.garage.scrap(running.vm.retire(end));
         }
+        self.tenant.note_change(self.id());
     }
 
     /// The sandbox as it is now, and how many pages that stored.
-    pub(super) fn capture(&self, state: &mut State) -> Result<(Arc<Snapshot>, usize)> {
+    pub(super) fn capture(&self, state: &mut State) -> Result<(Arc<Contents>, usize)> {
         if let Life::Suspended(snapshot) = &state.life {
             return Ok((snapshot.clone(), 0));
         }
         let vm = state.vm()?;
-        vm.pause().capture(&self.tenant.pools.memory, self.tenant.room())
+        let (snapshot, pages) =
+            vm.pause().capture(&self.tenant.pools.memory, self.tenant.room())?;
+        Ok((Contents::new(snapshot), pages))
     }
 
     fn suspend_locked(&self, state: &mut State) -> Result<()> {
@@ -134,14 +169,19 @@ impl Sandbox {
         // It must not take another step, which would be lost.
         paused.hold(true);
         drop(paused);
-        self.change_life(state, Life::Suspended(snapshot), End::Cancelled);
+        self.change_life(state, Life::Suspended(Contents::new(snapshot)), End::Cancelled);
         timer.finish(pages);
         Ok(())
     }
 
+    /// Whether it keeps its place until it is told otherwise.
+    pub(crate) fn never_gives_way(&self) -> bool {
+        self.core.auto_suspend == AutoSuspend::Never
+    }
+
     /// How long it has been idle, if it is one that gives way.
     pub(crate) fn idle_for(&self) -> Option<Duration> {
-        self.core.turns.idle_for().filter(|_| self.core.auto_suspend != AutoSuspend::Never)
+        self.core.turns.idle_for().filter(|_| !self.never_gives_way())
     }
 
     /// Frees its place if nothing is using it. Returns whether it did.
@@ -184,6 +224,12 @@ impl Sandbox {
     pub(crate) fn measure(&self) -> u64 {
         let state = self.core.state.try_lock();
         state.and_then(|mut state| state.vm().and_then(Vm::measure).ok()).unwrap_or(0)
+    }
+
+    /// What stopping it would free: its VM's own memory, and its unsaved disk writes.
+    pub(crate) fn weigh(&self) -> u64 {
+        let mut state = self.core.state.lock();
+        state.vm().map_or(0, |vm| vm.private_bytes() + vm.dirty_disk_bytes())
     }
 
     /// Takes its VM away without a checkpoint. It can still be rolled back.

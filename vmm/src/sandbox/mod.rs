@@ -5,6 +5,7 @@
 
 mod call;
 mod devices;
+mod durable;
 mod life;
 mod moves;
 mod options;
@@ -14,15 +15,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use coppice_snapshot::{SandboxId, SnapshotId};
+use coppice_snapshot::{Memory, SandboxId, SnapshotId};
 use parking_lot::Mutex;
 use serde::Serialize;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::machine::Machine;
-use crate::snapshot::Snapshot;
+use crate::store::{Contents, Receipt};
 use crate::tenant::{Operation, Seat, Shared};
-use crate::vm::{End, Plugs, Vm, Wiring};
+use crate::vm::{End, Plugs, Vm, Wiring, random};
 pub use call::{Call, Outcome};
 pub use moves::{Checkpoint, Fork, Rollback};
 pub use options::{AutoSuspend, Options, Tags};
@@ -57,14 +58,18 @@ struct State {
     life: Life,
     machine: Arc<Machine>,
     /// The snapshot that it last took or moved to, where a rollback goes by default.
-    home: Option<Arc<Snapshot>>,
+    home: Option<Arc<Contents>>,
     /// How many rollbacks there have been.
     timeline: u64,
+    /// Its memory when it was last saved to files, or loaded from them.
+    saved: Option<Memory>,
+    /// It has a record in the store.
+    receipt: Option<Receipt>,
 }
 
 enum Life {
     Running(Box<Running>),
-    Suspended(Arc<Snapshot>),
+    Suspended(Arc<Contents>),
     /// It has no VM and no present state, for this reason. A rollback revives it.
     Stopped(String),
     Deleted,
@@ -121,7 +126,17 @@ impl Core {
     pub fn new(
         options: Options,
         machine: Arc<Machine>,
-        snapshot: Option<Arc<Snapshot>>,
+        snapshot: Option<Arc<Contents>>,
+    ) -> Result<Arc<Self>> {
+        Self::with_identity(SandboxId::random(), random()?, options, machine, snapshot)
+    }
+
+    fn with_identity(
+        id: SandboxId,
+        machine_id: [u8; 16],
+        options: Options,
+        machine: Arc<Machine>,
+        snapshot: Option<Arc<Contents>>,
     ) -> Result<Arc<Self>> {
         let Options { tags, auto_suspend, vsock_path, taps, observer, suspended: _ } = options;
         tags.check()?;
@@ -130,7 +145,7 @@ impl Core {
                 ErrorKind::BadRequest.because("a vsock path needs a machine with a vsock device")
             );
         }
-        let id = SandboxId::random();
+
         let life = snapshot
             .clone()
             .map_or_else(|| Life::Stopped("it is starting".into()), Life::Suspended);
@@ -141,12 +156,20 @@ impl Core {
             auto_suspend,
             wiring: Arc::new(Wiring::new(
                 id.to_string(),
+                machine_id,
                 &machine,
                 Plugs { vsock_path, taps },
                 observer,
             )?),
             turns: Turns::new(),
-            state: Mutex::new(State { life, machine, home: snapshot, timeline: 0 }),
+            state: Mutex::new(State {
+                life,
+                machine,
+                home: snapshot,
+                timeline: 0,
+                saved: None,
+                receipt: None,
+            }),
         }))
     }
 }
@@ -190,16 +213,22 @@ impl Sandbox {
         }
     }
 
-    /// Ends it and its calls, and frees the unnamed snapshots that only it held.
-    pub fn delete(&self) {
+    /// Ends it and its calls, and frees the unnamed snapshots that only it held. If this fails, it
+    /// is gone all the same, but the store may still have it after a crash.
+    pub fn delete(&self) -> Result<()> {
         let timer = self.tenant.metrics.start(Operation::Delete);
+        self.discard();
+        self.tenant.flush_deletions().map(|()| timer.finish(0))
+    }
+
+    /// As [`Self::delete`], leaving the store to catch up by itself.
+    pub(crate) fn discard(&self) {
         let mut state = self.core.state.lock();
         self.change_life(&mut state, Life::Deleted, End::Deleted);
-        state.home = None;
+        (state.home, state.saved, state.receipt) = (None, None, None);
         self.core.wiring.unplug();
         let freed = self.tenant.registry.lock().remove_sandbox(&self.core);
         drop((state, freed));
-        timer.finish(0);
     }
 
     pub(crate) fn status(&self) -> Option<Status> {
@@ -207,7 +236,8 @@ impl Sandbox {
     }
 
     fn turn(&self, access: Access, give_up: GiveUp<'_>) -> Result<Turn<'_>> {
-        self.core.turns.take(access, give_up, self.tenant.fleet.vacancy())
+        let turn = self.core.turns.take(access, give_up, self.tenant.fleet.vacancy());
+        self.tenant.check_open().and(turn)
     }
 }
 

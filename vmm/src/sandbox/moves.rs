@@ -4,12 +4,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use coppice_snapshot::file::Paths;
-use coppice_snapshot::{Hold, SnapshotId};
+use coppice_snapshot::{Hold, Memory, SnapshotId};
 use serde::Serialize;
 
 use super::{Access, Life, Options, PATIENT, Sandbox, State, Tags, deleted};
 use crate::error::{ErrorKind, Result};
-use crate::snapshot::{Moved, Snapshot};
+use crate::snapshot::Moved;
+use crate::store::Contents;
 use crate::tenant::Operation;
 use crate::vm::{End, Verification};
 
@@ -52,20 +53,23 @@ impl Sandbox {
         tags.check()?;
         let _turn = self.turn(Access::Shared, PATIENT)?;
         let timer = self.tenant.metrics.start(Operation::Checkpoint);
+        self.tenant.make_room();
         let mut state = self.core.state.lock();
         state.machine.check_can_roll_back()?;
         self.tenant.registry.lock().check_snapshot_fits(&tags)?;
         let (snapshot, stored) = self.capture(&mut state)?;
 
         let mut registry = self.tenant.registry.lock();
-        let id = registry.add_snapshot(Some(self.id()), snapshot.clone(), tags)?;
+        let id = registry.add_snapshot(self.id(), snapshot.clone(), &tags)?;
         let left = registry.tree.stand(self.id(), id, Hold::ForLife);
         let parent = registry.tree.get(id).and_then(|node| node.parent());
         drop(registry);
 
         let home = state.home.replace(snapshot.clone());
+        self.tenant.note_change(self.id());
         drop((state, left));
-        let moved = home.map(|home| snapshot.difference(&home)).unwrap_or_default();
+        let moved = home.and_then(|home| snapshot.warm()?.difference(&*home.warm()?));
+        let moved = moved.unwrap_or(Moved { pages: stored, blocks: 0 });
         timer.finish(stored);
         Ok(Checkpoint { id, parent, moved })
     }
@@ -75,6 +79,7 @@ impl Sandbox {
     pub fn rollback(&self, snapshot: Option<&str>) -> Result<Rollback> {
         let timer = self.tenant.metrics.start(Operation::Rollback);
         let mut state = self.core.state.lock();
+        self.tenant.check_open()?;
         if matches!(state.life, Life::Deleted) {
             return Err(deleted());
         }
@@ -85,7 +90,7 @@ impl Sandbox {
             ErrorKind::WrongState
                 .because("the sandbox has no snapshot to go back to; checkpoint it first")
         })?;
-        target.check()?;
+        self.tenant.thaw(&target)?.check()?;
 
         // From here on the sandbox is at the target, even if it cannot be given a VM there.
         let mut registry = self.tenant.registry.lock();
@@ -93,30 +98,31 @@ impl Sandbox {
         let snapshot = registry.tree.position(self.id());
         drop(registry);
         let home = state.home.replace(target.clone());
-        let moved = self.move_to(&mut state, &target)?;
+        let moved = self.move_to(&mut state, &target);
+        let moved =
+            moved.map_err(|error| error.context("the sandbox is rolled back, but suspended"))?;
         drop((state, left, home));
         timer.finish(moved.pages);
         Ok(Rollback { snapshot, moved })
     }
 
     /// Makes the sandbox `target`: in place if it has a VM that can go there, else in a new one.
-    pub(super) fn move_to(&self, state: &mut State, target: &Arc<Snapshot>) -> Result<Moved> {
+    /// If that cannot be had either, it is left suspended there, and the error says why.
+    pub(super) fn move_to(&self, state: &mut State, target: &Arc<Contents>) -> Result<Moved> {
         state.timeline += 1;
         self.core.turns.touch();
         let mut held = false;
         if let Ok(vm) = state.vm() {
             held = vm.board().is_held();
             // A VM whose restore fails is left stopped, and replaced like one that cannot move.
-            if let Some(Ok(moved)) = vm.can_move_to(target).then(|| vm.pause().restore(target)) {
+            let snapshot = target.warm().filter(|snapshot| vm.can_move_to(snapshot));
+            if let Some(Ok(moved)) = snapshot.map(|snapshot| vm.pause().restore(&snapshot)) {
                 return Ok(moved);
             }
         }
         state.machine = target.machine.clone();
         self.change_life(state, Life::Suspended(target.clone()), End::RolledBack);
-        let pages = self.wake_if_room(state, 1, held);
-        let pages =
-            pages.map_err(|error| error.context("the sandbox is rolled back, but suspended"))?;
-        Ok(Moved { pages, blocks: 0 })
+        self.wake_if_room(state, 1, held).map(|pages| Moved { pages, blocks: 0 })
     }
 
     /// Checkpoints it, and makes `count` sandboxes that go on from there.
@@ -132,6 +138,7 @@ impl Sandbox {
         }
         let turn = self.turn(Access::Shared, PATIENT)?;
         let timer = self.tenant.metrics.start(Operation::Fork);
+        self.tenant.make_room();
         let mut state = self.core.state.lock();
         state.machine.check_can_roll_back()?;
         self.tenant.registry.lock().check_sandboxes_fit(children.len())?;
@@ -149,7 +156,7 @@ impl Sandbox {
                 .map(|pages| copied + pages)
         });
         let sandboxes: Vec<_> = children.into_iter().map(|(child, _)| child).collect();
-        let copied = copied.inspect_err(|_| sandboxes.iter().for_each(Sandbox::delete))?;
+        let copied = copied.inspect_err(|_| sandboxes.iter().for_each(Sandbox::discard))?;
 
         // Only a fork that worked moves the parent, and only if nothing else has meanwhile.
         let mut state = self.core.state.lock();
@@ -157,6 +164,7 @@ impl Sandbox {
         if state.timeline == timeline && same_home && !matches!(state.life, Life::Deleted) {
             let left = self.tenant.registry.lock().tree.stand(self.id(), id, Hold::WhileThere);
             state.home = Some(snapshot);
+            self.tenant.note_change(self.id());
             drop((state, left));
         }
         timer.finish(stored + copied);
@@ -173,10 +181,32 @@ impl Sandbox {
     /// Writes it to two files, which [`Tenant::load`](crate::Tenant::load) reads. They hold what
     /// was written to copy-on-write drives, and refer to the drives' files by path.
     pub fn save(&self, state_file: &Path, memory_file: &Path) -> Result<()> {
+        self.save_since(Paths { state: state_file, memory: memory_file }, None)
+    }
+
+    /// As [`Self::save`], but the memory file is sparse, with only the pages that have changed
+    /// since the sandbox was last saved or loaded. A memory file that exists is taken to be that
+    /// earlier one, and is brought up to date.
+    pub fn save_changes(&self, state_file: &Path, memory_file: &Path) -> Result<()> {
+        let exists = memory_file.metadata().is_ok_and(|file| file.len() > 0);
+        let since = self.core.state.lock().saved.clone().filter(|_| !exists);
+        self.save_since(Paths { state: state_file, memory: memory_file }, since)
+    }
+
+    fn save_since(&self, paths: Paths<'_>, since: Option<Memory>) -> Result<()> {
         let turn = self.turn(Access::Shared, PATIENT)?;
-        let (snapshot, _) = self.capture(&mut self.core.state.lock())?;
+        let (contents, _) = self.capture(&mut self.core.state.lock())?;
         drop(turn);
-        snapshot
-            .save(Paths { state: state_file, memory: memory_file }, self.core.wiring.plugs.clone())
+        let snapshot = self.tenant.thaw(&contents)?;
+        if since.as_ref().is_some_and(|since| !since.shares_base(&snapshot.memory)) {
+            return Err(ErrorKind::WrongState.because("the sandbox has moved to another machine's snapshot since it was last saved; save all of it"));
+        }
+        snapshot.save(paths, since.as_ref(), self.core.wiring.plugs.clone())?;
+        self.mark_saved(snapshot.memory.clone());
+        Ok(())
+    }
+
+    pub(crate) fn mark_saved(&self, memory: Memory) {
+        self.core.state.lock().saved = Some(memory);
     }
 }

@@ -45,7 +45,7 @@ pub struct Options {
 }
 
 /// When a sandbox with no call under way is suspended.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum AutoSuspend {
     /// When another needs its place; and after the idle time, unless calls left processes running.

@@ -5,6 +5,7 @@
 //! the host's OOM killer taking the whole tenant.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use coppice_snapshot::{Memory, PAGE_SIZE, Placement};
 
@@ -14,10 +15,18 @@ use crate::error::{ErrorKind, Result};
 impl Shared {
     /// Memory that belongs to snapshots and disks, rather than to a VM.
     pub fn stored_bytes(&self) -> u64 {
-        self.pools.memory.bytes() + self.pools.disk.bytes() + self.layers.bytes()
+        self.pools.memory.bytes()
+            + self.pools.disk.bytes()
+            + self.layers.bytes()
+            + self.base_bytes.load(Relaxed)
     }
 
-    fn used_bytes(&self) -> u64 {
+    /// Looks again at the memory of guests that were booted or loaded here, which grows unseen.
+    pub fn measure_bases(&self) {
+        self.base_bytes.store(self.pools.memory.base_bytes(), Relaxed);
+    }
+
+    pub fn used_bytes(&self) -> u64 {
         self.stored_bytes() + self.garage.private_bytes()
     }
 
@@ -28,6 +37,10 @@ impl Shared {
 
     /// As [`Self::room`], for a request that will free this much.
     pub fn room_without(&self, freed: u64) -> u64 {
+        // Nothing is going to run again, and what is not kept now is lost.
+        if self.is_closing() {
+            return u64::MAX;
+        }
         (self.limits.max_memory_bytes / 10 * 9)
             .saturating_sub(self.used_bytes().saturating_sub(freed))
     }
@@ -52,20 +65,24 @@ impl Shared {
     /// Stops the largest sandbox if the budget is exceeded. Returns whether it could be soon.
     pub fn enforce_budget(self: &Arc<Self>) -> bool {
         let budget = self.limits.max_memory_bytes;
+        self.measure_bases();
         if self.stored_bytes() + self.fleet.memory_bytes() <= budget {
             return false;
         }
-        let sizes = self.running().into_iter().map(|sandbox| (sandbox.measure(), sandbox));
-        let largest = sizes.max_by_key(|(bytes, _)| *bytes);
+        self.running().iter().for_each(|sandbox| _ = sandbox.measure());
         if self.used_bytes() > budget {
             self.garage.finish_scrapping();
         }
-        // Stopping one that is too small to matter would not help, and may be only because the
-        // real culprit could not be measured just now.
         let excess = self.used_bytes().saturating_sub(budget);
-        let average = self.garage.private_bytes() / self.running().len().max(1) as u64;
+        if excess == 0 {
+            return true;
+        }
+        let sizes: Vec<_> =
+            self.running().into_iter().map(|sandbox| (sandbox.weigh(), sandbox)).collect();
+        // If stopping them all would not be enough, they are not the cause.
+        let would_help = sizes.iter().map(|(bytes, _)| bytes).sum::<u64>() >= excess;
         if let Some((bytes, sandbox)) =
-            largest.filter(|(bytes, _)| excess > 0 && *bytes >= average / 2)
+            sizes.iter().max_by_key(|(bytes, _)| bytes).filter(|_| would_help)
         {
             let (used, budget) = (bytes >> 20, budget >> 20);
             sandbox.stop(&format!(

@@ -1,7 +1,7 @@
 //! A tenant's settings.
 
 use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 /// Where a tenant finds things, and what it may use.
@@ -12,6 +12,12 @@ pub struct Config {
     pub images: PathBuf,
     /// The folder of their golden snapshots. By default `golden` in `COPPICE_CACHE`.
     pub golden: PathBuf,
+    /// The folder in which snapshots and sandboxes outlive the process. By default there is none.
+    pub store: Option<PathBuf>,
+    /// Read stored memory as guests touch it, if the host allows userfaultfd. On by default.
+    pub lazy_loading: bool,
+    /// Hears of trouble that no caller is waiting to be told of. By default it is dropped.
+    pub warn: fn(&dyn std::fmt::Display),
     /// Its budgets.
     pub limits: Limits,
     /// How many VMs to keep built for each machine shape in use.
@@ -31,10 +37,10 @@ pub struct Limits {
     pub max_sandboxes: usize,
     /// How many snapshots the tree has.
     pub max_snapshots: usize,
-    /// All memory beyond golden snapshots. By default 80% of the host's.
+    /// All memory beyond golden snapshots. By default 80% of the host's, or of our cgroup's limit.
     pub max_memory_bytes: u64,
     /// The part of it that holds blocks written to copy-on-write drives. Beyond it a guest's writes
-    /// fail. By default 40% of the host's memory.
+    /// fail. It is at most half of the memory budget, and that by default.
     pub max_disk_bytes: u64,
     /// How long a sandbox goes without a call before it is suspended.
     pub idle_suspend: Option<Duration>,
@@ -46,6 +52,9 @@ impl Default for Config {
         Self {
             images: folder("COPPICE_HOME", "XDG_DATA_HOME", ".local/share").join("images"),
             golden: folder("COPPICE_CACHE", "XDG_CACHE_HOME", ".cache").join("golden"),
+            store: None,
+            lazy_loading: true,
+            warn: |_| {},
             limits: Limits::default(),
             spares: 2,
             time_scale: scale.unwrap_or(1),
@@ -56,13 +65,14 @@ impl Default for Config {
 impl Default for Limits {
     fn default() -> Self {
         let host = rustix::system::sysinfo();
-        let host_bytes = host.totalram * u64::from(host.mem_unit);
+        let host_bytes = (host.totalram * u64::from(host.mem_unit))
+            .min(cgroup_memory_limit().unwrap_or(u64::MAX));
         Self {
             max_running: 64,
             max_sandboxes: 100_000,
             max_snapshots: 200_000,
             max_memory_bytes: host_bytes / 10 * 8,
-            max_disk_bytes: host_bytes / 10 * 4,
+            max_disk_bytes: u64::MAX,
             idle_suspend: Some(Duration::from_secs(300)),
         }
     }
@@ -73,4 +83,20 @@ fn folder(ours: &str, xdg: &str, under_home: &str) -> PathBuf {
     let standard =
         || path(xdg).unwrap_or_else(|| path("HOME").unwrap_or_default().join(under_home));
     path(ours).unwrap_or_else(|| standard().join("coppice"))
+}
+
+/// The lowest limit of our memory cgroup and those above it, in either version.
+fn cgroup_memory_limit() -> Option<u64> {
+    let memberships = std::fs::read_to_string("/proc/self/cgroup").ok()?;
+    let limits = memberships.lines().filter_map(|line| {
+        let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
+        let (root, file) = match controllers {
+            "" => ("/sys/fs/cgroup", "memory.max"),
+            "memory" => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes"),
+            _ => return None,
+        };
+        let read = |group| std::fs::read_to_string(Path::new(root).join(group).join(file)).ok();
+        Path::new(group).ancestors().filter_map(|group| read(group)?.trim().parse().ok()).min()
+    });
+    limits.min()
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::{Condvar, Mutex};
 
 use super::Shared;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::sandbox::{Core, GiveUp, Sandbox, TICK};
 
 pub struct Fleet(Arc<Seats>);
@@ -121,8 +121,19 @@ impl Shared {
 
     /// Returns whether a seat was freed. Fails if some could be, but for an error.
     fn evict(self: &Arc<Self>) -> Result<bool> {
-        let idle =
-            self.running().into_iter().filter_map(|sandbox| Some((sandbox.idle_for()?, sandbox)));
+        let running = self.running();
+        if running.len() == self.fleet.0.cap
+            && running.iter().all(|sandbox| {
+                sandbox.never_gives_way()
+                    && self.registry.lock().sandbox_order(sandbox.id()).is_some()
+            })
+        {
+            return Err(ErrorKind::OverBudget.because(format_args!(
+                "all {} places to run are held by sandboxes that never give way; suspend one, or raise the cap",
+                running.len()
+            )));
+        }
+        let idle = running.into_iter().filter_map(|sandbox| Some((sandbox.idle_for()?, sandbox)));
         let mut idle: Vec<_> = idle.collect();
         idle.sort_by_key(|(time, _)| std::cmp::Reverse(*time));
         let mut outcome = Ok(false);

@@ -95,6 +95,10 @@ impl Garage {
         self.0.state.lock().shelves.iter().map(|(_, spares)| spares.len()).sum()
     }
 
+    pub fn paging(&self) -> &coppice_snapshot::Paging {
+        &self.0.ram.paging
+    }
+
     pub fn private_bytes(&self) -> u64 {
         self.0.ram.private_bytes()
     }

@@ -6,16 +6,18 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use coppice_snapshot::SnapshotId;
 use coppice_snapshot::file::Paths;
+use coppice_snapshot::{Lifetime, Place, SnapshotId};
 use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
 
 use super::image::Recipe;
-use super::{Image, Shared};
+use super::{Entry, Image, Shared};
 use crate::error::{ErrorKind, Result, host};
 use crate::machine::Machine;
 use crate::sandbox::{AutoSuspend, Call, Core, Options, PATIENT, Sandbox, Tags};
 use crate::snapshot::Snapshot;
+use crate::store::{Contents, LayerId};
 
 /// How long each warm-up call may take, before the tenant's time scale.
 const WARM_LIMIT: Duration = Duration::from_secs(600);
@@ -36,24 +38,47 @@ struct Files {
 
 impl Shared {
     /// The image's golden snapshot in the tree: loaded if it is not there, and built if need be.
-    pub(super) fn golden(self: &Arc<Self>, image: &Image) -> Result<(SnapshotId, Arc<Snapshot>)> {
+    pub(super) fn golden(self: &Arc<Self>, image: &Image) -> Result<(SnapshotId, Arc<Contents>)> {
         let recipe = Recipe::read(&self.images, image, &self.host.cpu)?;
         let root = self.goldens.0.lock().entry(recipe.family.clone()).or_default().clone();
         let mut root = root.lock();
         if let Some(Root { id, .. }) = root.as_ref().filter(|root| root.version == recipe.version) {
-            let snapshot =
-                self.registry.lock().tree.get(*id).map(|node| node.value.snapshot.clone());
-            if let Some(snapshot) = snapshot.filter(|snapshot| snapshot.check().is_ok()) {
-                return Ok((*id, snapshot));
+            let contents =
+                self.registry.lock().tree.get(*id).map(|node| node.value.contents.clone());
+            let usable = |contents: &Arc<Contents>| {
+                contents.warm().is_some_and(|golden| golden.check().is_ok())
+            };
+            if let Some(contents) = contents.filter(usable) {
+                return Ok((*id, contents));
             }
         }
         let snapshot = self.load_or_build(&recipe);
         let snapshot = Arc::new(
             snapshot.map_err(|error| error.context(format_args!("image {:?}", recipe.name)))?,
         );
-        let id = self.registry.lock().add_snapshot(None, snapshot.clone(), Tags::default())?;
+        let id = SnapshotId::from_bits(snapshot.id.0 as u64);
+        let mut registry = self.registry.lock();
+        let contents = match registry.tree.get(id) {
+            // It came back from the store, but the file is shared with other tenants.
+            Some(node) => {
+                node.value.contents.warm_with(snapshot);
+                node.value.contents.clone()
+            }
+            None => {
+                registry.check_snapshot_fits(&Tags::default())?;
+                let contents = Contents::new(snapshot);
+                let entry =
+                    Entry { golden: true, ..Entry::new(contents.clone(), &Tags::default()) };
+                registry.put_snapshot(
+                    Place { id, parent: None, order: 0 },
+                    Lifetime::Pinned,
+                    entry,
+                );
+                contents
+            }
+        };
         *root = Some(Root { version: recipe.version, id });
-        Ok((id, snapshot))
+        Ok((id, contents))
     }
 
     fn load_or_build(self: &Arc<Self>, recipe: &Recipe) -> Result<Snapshot> {
@@ -82,7 +107,10 @@ impl Shared {
         if modified(memory) > modified(state) {
             return Err(ErrorKind::WrongState.because(format_args!("{memory:?} has been changed")));
         }
-        Ok(snapshot)
+        // Every process that loads these files gives it the same id, so a store keeps it once.
+        let hash = Sha256::digest(fs::read(state).map_err(host(&format!("read {state:?}")))?);
+        let id = LayerId(hash.iter().fold(0, |id, &byte| id << 8 | u128::from(byte)));
+        Ok(Snapshot { id, ..snapshot })
     }
 
     fn build(self: &Arc<Self>, recipe: &Recipe, files: &Files) -> Result<()> {
@@ -101,7 +129,7 @@ impl Shared {
             })?;
             sandbox.save(&files.state, &files.memory)
         });
-        sandbox.delete();
+        sandbox.discard();
         built
     }
 

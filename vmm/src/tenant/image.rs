@@ -99,6 +99,19 @@ impl Recipe {
     }
 }
 
+impl super::Shared {
+    /// The root disks of all images.
+    pub fn root_disks(&self) -> impl Iterator<Item = PathBuf> {
+        let entries = std::fs::read_dir(&self.images).into_iter().flatten().flatten();
+        entries.filter_map(|entry| {
+            let image = Image::named(entry.file_name().to_str()?.strip_suffix(".json")?);
+            Some(
+                Recipe::read(&self.images, &image, &self.host.cpu).ok()?.machine.drives.pop()?.path,
+            )
+        })
+    }
+}
+
 /// Hashing gigabytes at each start is too slow, so a file is known by its path, size and age.
 fn identify(path: &Path) -> Result<Vec<u8>> {
     let refuse = |error| -> Error {

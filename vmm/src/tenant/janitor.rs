@@ -21,6 +21,9 @@ pub fn start(tenant: &Arc<Shared>) -> Result<()> {
         tenant,
         |tenant| if tenant.enforce_budget() { WATCH_CLOSELY } else { CHORES_EVERY },
     )?;
+    if tenant.store.is_some() {
+        repeat("scribe", tenant, Shared::tend_store)?;
+    }
     let mut trimmer = Trimmer { last: Instant::now(), operations: 0, owed: false };
     repeat("janitor", tenant, move |tenant| {
         expire(tenant);
@@ -57,7 +60,7 @@ fn expire(tenant: &Arc<Shared>) {
             Some(Mortal::Sandbox(id)) => {
                 let core = registry.sandbox_by_id(id);
                 drop(registry);
-                core.into_iter().for_each(|core| tenant.handle(core).delete());
+                core.into_iter().for_each(|core| tenant.handle(core).discard());
             }
         }
     }
@@ -68,6 +71,7 @@ fn suspend_idle(tenant: &Arc<Shared>) {
     for sandbox in tenant.running() {
         if sandbox.idle_for().is_some_and(|idle| idle >= limit) {
             // One that cannot be suspended runs on, and is tried again after another idle time.
+            tenant.make_room();
             let _ = sandbox.doze();
         }
     }

@@ -118,16 +118,24 @@ impl Tenant {
         let help = "Memory held by snapshots, and running guests' RAM that is their own or shared.";
         let metric = describe(out, "memory_bytes", "gauge", help)?;
         for (kind, bytes) in [
-            ("snapshots", tenant.pools.memory.bytes() + tenant.layers.bytes()),
+            ("snapshots", tenant.stored_bytes().saturating_sub(tenant.pools.disk.bytes())),
             ("private", tenant.garage.private_bytes()),
             ("shared", tenant.fleet.memory_bytes().saturating_sub(private)),
         ] {
             writeln!(out, "{metric}{{kind=\"{kind}\"}} {bytes}")?;
         }
 
+        let metric = describe(out, "lazy_pages_total", "counter", "Pages read in as guests ran.")?;
+        let paging = tenant.garage.paging();
+        for (cause, pages) in [("fault", &paging.faulted), ("prefetch", &paging.prefetched)] {
+            writeln!(out, "{metric}{{cause=\"{cause}\"}} {}", pages.load(Relaxed))?;
+        }
+
+        let stored = tenant.store.as_ref().map_or(0, |store| store.bytes());
         let snapshots = tenant.registry.lock().tree.count();
         for (name, help, value) in [
             ("disk_bytes", "Blocks written over copy-on-write drives.", tenant.pools.disk.bytes()),
+            ("store_bytes", "The size of the store's layers.", stored),
             ("snapshots", "Snapshots in the tree.", snapshots as u64),
             ("spare_vms", "VMs built ahead of need.", tenant.garage.spares() as u64),
         ] {

@@ -13,30 +13,34 @@ mod registry;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use coppice_snapshot::file::Paths;
-use coppice_snapshot::{Layers, Node, PAGE_SIZE, Pool, SandboxId, SnapshotId};
+use coppice_snapshot::{External, Layers, Memory, Node, PAGE_SIZE, Pool, SandboxId, SnapshotId};
 use parking_lot::Mutex;
 use serde::Serialize;
 
 use crate::boot::BootSource;
-use crate::error::{ErrorKind, Result};
+use crate::error::{ErrorKind, Result, host};
 use crate::kvm::Host;
 use crate::machine::{Machine, MachineConfig};
 use crate::sandbox::{Core, Options, Sandbox, Tags, millis_until};
 use crate::snapshot::{Moved, Pools, Snapshot};
+use crate::store::{Contents, Store};
+use crate::threads::Role;
+use crate::vm::Plugs;
 pub use config::{Config, Limits};
 use fleet::Fleet;
 pub(crate) use fleet::Seat;
 use garage::Garage;
 use metrics::Metrics;
 pub(crate) use metrics::Operation;
-use registry::{Entry, Registry};
+pub(crate) use registry::{Entry, Registry, missing};
 
 /// A snapshot tree and its sandboxes. All of it ends when this and every [`Sandbox`] are dropped.
 #[derive(Clone)]
-pub struct Tenant(Arc<Shared>);
+pub struct Tenant(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     pub registry: Mutex<Registry>,
@@ -45,11 +49,16 @@ pub(crate) struct Shared {
     pub pools: Pools,
     pub limits: Limits,
     pub metrics: Metrics,
+    pub store: Option<Store>,
+    pub host: Arc<Host>,
+    pub golden: PathBuf,
     layers: Layers,
+    /// The size of the bases that are in memory, when last measured.
+    base_bytes: AtomicU64,
     goldens: golden::Loaded,
-    host: Arc<Host>,
     images: PathBuf,
-    golden: PathBuf,
+    closing: AtomicBool,
+    warn: fn(&dyn std::fmt::Display),
     time_scale: u32,
 }
 
@@ -100,18 +109,26 @@ pub struct SnapshotInfo {
 }
 
 impl Tenant {
-    /// Opens `/dev/kvm`, and starts the tenant's background threads.
+    /// Opens `/dev/kvm`, finds what is in the store, and starts the tenant's background threads.
     ///
     /// The library takes the signal `SIGRTMIN` for itself, to interrupt vCPUs.
-    pub fn new(Config { images, golden, limits, spares, time_scale }: Config) -> Result<Self> {
+    pub fn new(config: Config) -> Result<Self> {
+        let Config { images, golden, store, lazy_loading, warn, limits, spares, time_scale } =
+            config;
         if limits.max_running == 0 || time_scale == 0 {
             return Err(ErrorKind::BadRequest
                 .because("the cap on running sandboxes and the time scale must be at least 1"));
         }
+        let lazy = || {
+            let say =
+                |error: &_| warn(&format_args!("stored memory will be loaded eagerly: {error}"));
+            lazy_loading && coppice_snapshot::check_userfaultfd().inspect_err(say).is_ok()
+        };
+        let store = store.map(|folder| Store::open(&folder, lazy())).transpose()?;
         let host = Arc::new(Host::open()?);
         let pools = Pools {
             memory: Pool::new("memory", limits.max_memory_bytes)?,
-            disk: Pool::new("disk", limits.max_disk_bytes)?,
+            disk: Pool::new("disk", limits.max_disk_bytes.min(limits.max_memory_bytes / 2))?,
         };
         let shared = Arc::new(Shared {
             registry: Mutex::new(Registry::new(limits)),
@@ -120,13 +137,18 @@ impl Tenant {
             pools,
             limits,
             metrics: Metrics::default(),
+            store,
             layers: Layers::default(),
+            base_bytes: AtomicU64::new(0),
+            closing: AtomicBool::new(false),
+            warn,
             goldens: golden::Loaded::default(),
             host,
             images,
             golden,
             time_scale,
         });
+        shared.recover()?;
         janitor::start(&shared)?;
         Ok(Self(shared))
     }
@@ -154,7 +176,7 @@ impl Tenant {
     ) -> Result<Sandbox> {
         let machine = Machine::new(machine, self.0.host.cpu.clone(), None)?;
         let sandbox = self.add(Core::new(options, machine, None)?, None)?;
-        sandbox.boot(source).inspect_err(|_| sandbox.delete())?;
+        sandbox.boot(source).inspect_err(|_| sandbox.discard())?;
         Ok(sandbox)
     }
 
@@ -166,19 +188,48 @@ impl Tenant {
         &self,
         state: &Path,
         memory: &Path,
+        options: Options,
+        paused: bool,
+    ) -> Result<Sandbox> {
+        let loaded = Snapshot::load(Paths { state, memory }, &self.0.host, &self.0.pools)?;
+        self.start_loaded(loaded, options, paused)
+    }
+
+    /// As [`Self::load`], but the memory comes, as it is touched, from the page fault handler that
+    /// listens at `socket`, by Firecracker's protocol. If that stops answering, so does the sandbox.
+    pub fn load_from_handler(
+        &self,
+        state: &Path,
+        socket: &Path,
+        options: Options,
+        paused: bool,
+    ) -> Result<Sandbox> {
+        const PATIENCE: Duration = Duration::from_secs(10);
+        let loaded = Snapshot::load_with(state, &self.0.host, &self.0.pools, |bytes| {
+            let (handler, reader) = External::connect(socket, bytes, self.0.scaled(PATIENCE))?;
+            Role::Control.spawn("handler", reader).map_err(host("start a thread"))?;
+            Ok(Memory::from_handler(handler, bytes, self.0.pools.memory.clone())?)
+        });
+        self.start_loaded(loaded?, options, paused)
+    }
+
+    fn start_loaded(
+        &self,
+        (snapshot, plugs): (Snapshot, Plugs),
         mut options: Options,
         paused: bool,
     ) -> Result<Sandbox> {
-        let (snapshot, plugs) =
-            Snapshot::load(Paths { state, memory }, &self.0.host, &self.0.pools)?;
         options.fall_back_on(plugs);
-        self.start(None, Arc::new(snapshot), options, paused)
+        let memory = snapshot.memory.clone();
+        let sandbox = self.start(None, Contents::new(Arc::new(snapshot)), options, paused)?;
+        sandbox.mark_saved(memory);
+        Ok(sandbox)
     }
 
     fn start(
         &self,
         at: Option<SnapshotId>,
-        snapshot: Arc<Snapshot>,
+        snapshot: Arc<Contents>,
         options: Options,
         paused: bool,
     ) -> Result<Sandbox> {
@@ -186,7 +237,7 @@ impl Tenant {
         let sandbox =
             self.add(Core::new(options, snapshot.machine.clone(), Some(snapshot))?, at)?;
         if !suspended {
-            sandbox.start(paused).inspect_err(|_| sandbox.delete())?;
+            sandbox.start(paused).inspect_err(|_| sandbox.discard())?;
         }
         timer.finish(0);
         Ok(sandbox)
@@ -194,8 +245,10 @@ impl Tenant {
 
     fn add(&self, core: Arc<Core>, at: Option<SnapshotId>) -> Result<Sandbox> {
         let mut registry = self.0.registry.lock();
+        self.0.check_open()?;
         registry.check_new_sandboxes([&core].into_iter())?;
         registry.add_sandbox(&core, at);
+        self.0.note_change(core.id);
         Ok(self.0.handle(core))
     }
 
@@ -216,8 +269,8 @@ impl Tenant {
         let (id, node) = registry
             .tree
             .find(id_or_name)
-            .ok_or_else(|| registry::missing("snapshot", id_or_name))?;
-        let describe = describe(&registry, id, node);
+            .ok_or_else(|| registry.missing("snapshot", id_or_name))?;
+        let describe = describe(&self.0, &registry, id, node);
         drop(registry);
         Ok(describe())
     }
@@ -229,7 +282,7 @@ impl Tenant {
             .tree
             .nodes()
             .into_iter()
-            .map(|(id, node)| describe(&registry, id, node))
+            .map(|(id, node)| describe(&self.0, &registry, id, node))
             .collect();
         drop(registry);
         all.into_iter().map(|describe| describe()).collect()
@@ -240,37 +293,62 @@ impl Tenant {
     pub fn delete_snapshot(&self, id_or_name: &str) -> Result<()> {
         let timer = self.0.metrics.start(Operation::Delete);
         let mut registry = self.0.registry.lock();
-        let (id, _) = registry.snapshot(id_or_name)?;
+        let id = registry.snapshot(id_or_name)?.0;
         let freed = registry.tree.remove(id);
         drop((registry, freed));
-        timer.finish(0);
-        Ok(())
+        self.0.flush_deletions().map(|()| timer.finish(0))
+    }
+
+    /// Writes a snapshot and its ancestors to the store, and returns once they would survive power
+    /// loss. From then on it stays until it is deleted.
+    pub fn persist(&self, id_or_name: &str) -> Result<SnapshotInfo> {
+        let (id, _) = self.0.registry.lock().snapshot(id_or_name)?;
+        self.0.persist(id)?;
+        self.snapshot(&id.to_string())
+    }
+
+    /// Ends every call, takes every VM away, and refuses all further work. With a store, it then
+    /// writes every sandbox and snapshot, except sandboxes that have a write-through drive.
+    pub fn shut_down(&self) -> Result<()> {
+        let (tenant, keep) = (&self.0, self.0.store.is_some());
+        let registry = tenant.registry.lock();
+        tenant.closing.store(true, Ordering::SeqCst);
+        drop(registry);
+        let suspended = self
+            .sandboxes()
+            .iter()
+            .map(|sandbox| sandbox.wind_down(keep))
+            .fold(Ok(()), Result::and);
+        suspended.and(tenant.write_everything())
     }
 }
 
 /// Notes what needs the lock, and leaves the comparing for after it.
-fn describe(
+fn describe<'a>(
+    tenant: &'a Shared,
     registry: &Registry,
     id: SnapshotId,
     node: &Node<Entry>,
-) -> impl FnOnce() -> SnapshotInfo + use<> {
-    let Entry { snapshot, labels, expiry } = &node.value;
-    let (snapshot, labels, expires_in_ms) =
-        (snapshot.clone(), labels.clone(), millis_until(*expiry));
+) -> impl FnOnce() -> SnapshotInfo + use<'a> {
+    let Entry { contents, labels, expiry, durable, .. } = &node.value;
+    let (snapshot, labels, expires_in_ms, durable) =
+        (contents.clone(), labels.clone(), millis_until(*expiry), *durable);
     let (parent, name) = (node.parent(), node.name().map(String::from));
-    let above = parent.and_then(|id| registry.tree.get(id)).map(|node| node.value.snapshot.clone());
+    let above = parent.and_then(|id| registry.tree.get(id)).map(|node| node.value.contents.clone());
     move || {
-        let own = above.map(|above| snapshot.difference(&above)).unwrap_or_default();
+        let compared = |above: Arc<Contents>| snapshot.warm()?.difference(&*above.warm()?);
+        let stored = || tenant.store.as_ref()?.own(snapshot.id);
+        let own = above.and_then(|above| compared(above).or_else(stored)).unwrap_or_default();
         let bytes = |pages| (pages * PAGE_SIZE) as u64;
         let own_bytes = bytes(own.pages + own.blocks);
-        let shared_bytes = snapshot.machine.shape.memory_bytes() - bytes(own.pages);
+        let shared_bytes = snapshot.machine.shape.memory_bytes().saturating_sub(bytes(own.pages));
         let image = snapshot.machine.image.clone();
         SnapshotInfo {
             id,
             parent,
             name,
             own,
-            durable: false,
+            durable,
             own_bytes,
             shared_bytes,
             image,
@@ -285,6 +363,22 @@ impl Shared {
         Sandbox { tenant: self.clone(), core }
     }
 
+    pub fn warn(&self, trouble: impl std::fmt::Display) {
+        (self.warn)(&trouble);
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.closing.load(Ordering::SeqCst)
+    }
+
+    pub fn check_open(&self) -> Result<()> {
+        if self.is_closing() {
+            Err(ErrorKind::WrongState.because("the monitor is shutting down"))
+        } else {
+            Ok(())
+        }
+    }
+
     /// A built-in limit on a guest, for this host.
     pub fn scaled(&self, limit: Duration) -> Duration {
         limit.saturating_mul(self.time_scale)
@@ -295,7 +389,7 @@ impl Shared {
     pub fn add_fork(
         self: &Arc<Self>,
         parent: SandboxId,
-        snapshot: &Arc<Snapshot>,
+        snapshot: &Arc<Contents>,
         children: impl Iterator<Item = Options>,
     ) -> Result<(SnapshotId, Vec<(Sandbox, bool)>)> {
         let children = children.map(|options| {
@@ -307,9 +401,13 @@ impl Shared {
         });
         let children = children.collect::<Result<Vec<_>>>()?;
         let mut registry = self.registry.lock();
+        self.check_open()?;
         registry.check_new_sandboxes(children.iter().map(|(child, _)| &child.core))?;
-        let id = registry.add_snapshot(Some(parent), snapshot.clone(), Tags::default())?;
-        children.iter().for_each(|(child, _)| registry.add_sandbox(&child.core, Some(id)));
+        let id = registry.add_snapshot(parent, snapshot.clone(), &Tags::default())?;
+        for (child, _) in &children {
+            registry.add_sandbox(&child.core, Some(id));
+            self.note_change(child.id());
+        }
         Ok((id, children))
     }
 }

@@ -4,18 +4,30 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Instant;
 
-use coppice_snapshot::{Hold, Lifetime, SandboxId, SnapshotId, Tree};
+use coppice_snapshot::{Cursor, Hold, Lifetime, Place, SandboxId, SnapshotId, Tree};
 
 use super::Limits;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sandbox::{Core, Tags};
-use crate::snapshot::Snapshot;
+use crate::store::{Contents, Receipt};
 
 /// A node of the tree.
 pub struct Entry {
-    pub snapshot: Arc<Snapshot>,
+    pub contents: Arc<Contents>,
     pub labels: BTreeMap<String, String>,
     pub expiry: Option<Instant>,
+    /// It is an image's golden snapshot.
+    pub golden: bool,
+    pub durable: bool,
+    /// It may have a record in the store.
+    pub receipt: Option<Receipt>,
+}
+
+impl Entry {
+    pub fn new(contents: Arc<Contents>, tags: &Tags) -> Self {
+        let (labels, expiry) = (tags.labels.clone(), tags.expiry());
+        Self { contents, labels, expiry, golden: false, durable: false, receipt: None }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,6 +38,8 @@ pub enum Mortal {
 
 pub struct Registry {
     pub tree: Tree<Entry>,
+    /// By id and name, what the store has but cannot give back, and why.
+    pub damaged: HashMap<String, String>,
     /// With the order in which they were added.
     sandboxes: HashMap<SandboxId, (u64, Arc<Core>)>,
     names: HashMap<String, SandboxId>,
@@ -37,17 +51,27 @@ pub struct Registry {
 
 impl Registry {
     pub fn new(limits: Limits) -> Self {
-        let (tree, sandboxes, names, expiries) = Default::default();
-        Self { tree, sandboxes, names, added: 0, expiries, limits }
+        let (tree, damaged, sandboxes, names, expiries) = Default::default();
+        Self { tree, damaged, sandboxes, names, added: 0, expiries, limits }
     }
 
     pub fn sandbox(&self, id_or_name: &str) -> Result<Arc<Core>> {
         let id = id_or_name.parse().ok().or_else(|| self.names.get(id_or_name).copied());
-        id.and_then(|id| self.sandbox_by_id(id)).ok_or_else(|| missing("sandbox", id_or_name))
+        id.and_then(|id| self.sandbox_by_id(id)).ok_or_else(|| self.missing("sandbox", id_or_name))
     }
 
     pub fn sandbox_by_id(&self, id: SandboxId) -> Option<Arc<Core>> {
         self.sandboxes.get(&id).map(|(_, core)| core.clone())
+    }
+
+    pub fn sandbox_order(&self, id: SandboxId) -> Option<u64> {
+        self.sandboxes.get(&id).map(|(order, _)| *order)
+    }
+
+    pub fn missing(&self, thing: &str, id_or_name: &str) -> Error {
+        self.damaged
+            .get(id_or_name)
+            .map_or_else(|| missing(thing, id_or_name), |why| ErrorKind::Host.because(why))
     }
 
     /// Oldest first.
@@ -57,10 +81,10 @@ impl Registry {
         all.into_iter().map(|(_, core)| core.clone()).collect()
     }
 
-    pub fn snapshot(&self, id_or_name: &str) -> Result<(SnapshotId, Arc<Snapshot>)> {
+    pub fn snapshot(&self, id_or_name: &str) -> Result<(SnapshotId, Arc<Contents>)> {
         let (id, node) =
-            self.tree.find(id_or_name).ok_or_else(|| missing("snapshot", id_or_name))?;
-        Ok((id, node.value.snapshot.clone()))
+            self.tree.find(id_or_name).ok_or_else(|| self.missing("snapshot", id_or_name))?;
+        Ok((id, node.value.contents.clone()))
     }
 
     pub fn check_sandboxes_fit(&self, more: usize) -> Result<()> {
@@ -88,35 +112,56 @@ impl Registry {
 
     /// Adds a sandbox that has passed [`Self::check_new_sandboxes`].
     pub fn add_sandbox(&mut self, core: &Arc<Core>, at: Option<SnapshotId>) {
-        self.added += 1;
-        self.sandboxes.insert(core.id, (self.added, core.clone()));
-        self.names.extend(core.tags.name.clone().map(|name| (name, core.id)));
-        self.expire(core.expiry, Mortal::Sandbox(core.id));
+        self.put_sandbox(core, self.added + 1, Cursor::default());
         if let Some(id) = at {
             self.tree.stand(core.id, id, Hold::ForLife);
         }
     }
 
-    /// Adds a child of the node that `under` stands on, or else a root that stays until deleted.
+    /// Adds a sandbox whatever the budget. If its name is taken, it is found only by id.
+    pub fn put_sandbox(&mut self, core: &Arc<Core>, order: u64, cursor: Cursor) {
+        self.added = self.added.max(order);
+        self.sandboxes.insert(core.id, (order, core.clone()));
+        if let Some(name) = &core.tags.name {
+            self.names.entry(name.clone()).or_insert(core.id);
+        }
+        self.expire(core.expiry, Mortal::Sandbox(core.id));
+        self.tree.put_back(core.id, cursor);
+    }
+
+    /// Adds a child of the node that `under` stands on.
     pub fn add_snapshot(
         &mut self,
-        under: Option<SandboxId>,
-        snapshot: Arc<Snapshot>,
-        tags: Tags,
+        under: SandboxId,
+        contents: Arc<Contents>,
+        tags: &Tags,
     ) -> Result<SnapshotId> {
-        self.check_snapshot_fits(&tags)?;
-        let unnamed = if under.is_some() { Lifetime::Held } else { Lifetime::Pinned };
-        let expiry = tags.expiry();
-        let entry = Entry { snapshot, labels: tags.labels, expiry };
-        let id = self.tree.insert(under, tags.name.clone().map_or(unnamed, Lifetime::Named), entry);
-        let id = id.map_err(|_| taken("snapshot", &tags.name.unwrap_or_default()))?;
+        self.check_snapshot_fits(tags)?;
+        let entry = Entry::new(contents, tags);
+        let (expiry, lifetime) =
+            (entry.expiry, tags.name.clone().map_or(Lifetime::Held, Lifetime::Named));
+        let id = self.tree.insert(Some(under), lifetime, entry);
+        let id = id.map_err(|_| taken("snapshot", tags.name.as_deref().unwrap_or_default()))?;
         self.expire(expiry, Mortal::Snapshot(id));
         Ok(id)
     }
 
+    /// Adds a node whatever the budget, unless its id is taken. If its name is, it has none.
+    pub fn put_snapshot(&mut self, place: Place, lifetime: Lifetime, entry: Entry) -> SnapshotId {
+        let expiry = entry.expiry;
+        if let Err(entry) = self.tree.insert_at(place, lifetime, entry) {
+            let _ = self.tree.insert_at(place, Lifetime::Pinned, entry);
+        }
+        self.expire(expiry, Mortal::Snapshot(place.id));
+        place.id
+    }
+
     /// Returns the snapshots that this frees, to be dropped outside the lock.
     pub fn remove_sandbox(&mut self, core: &Core) -> Vec<Entry> {
-        if let (Some(_), Some(name)) = (self.sandboxes.remove(&core.id), &core.tags.name) {
+        self.sandboxes.remove(&core.id);
+        if let Some(name) =
+            core.tags.name.as_ref().filter(|&name| self.names.get(name) == Some(&core.id))
+        {
             self.names.remove(name);
         }
         self.tree.leave(core.id)

@@ -96,10 +96,16 @@ impl Board {
         action: impl FnOnce(&mut Devices<Drive>) -> Result<(), coppice_devices::Error>,
     ) {
         let Circuit { devices, channel, .. } = circuit;
-        let done = action(devices).map_err(Into::into).and_then(|()| channel.receive(devices));
+        let done = action(devices).map_err(Into::into);
+        let done = self.check_memory().and(done).and_then(|()| channel.receive(devices));
         if let Err(error) = done {
             self.stop_locked(circuit, Stop::failed(error));
         }
+    }
+
+    /// Fails if a page of the guest's memory could not be read, at any time so far.
+    pub(super) fn check_memory(&self) -> Result<()> {
+        self.throttle.ruined().map_or(Ok(()), |reason| Err(ErrorKind::Host.because(reason)))
     }
 
     pub(super) fn stop(&self, stop: Stop) {

@@ -65,10 +65,18 @@ impl Channel {
         Self { wiring, epoch: None, calls: HashMap::new(), last_call: 0, heard: 0, busy: None }
     }
 
-    /// After a restore: ends the old timeline's calls, and has init reseed and set its clock.
-    pub fn restart(&mut self, devices: &mut Devices<Drive>) {
+    /// After a restore: ends the old timeline's calls, and begins the new one if the guest is to
+    /// run `now`. Otherwise the time that init is told would be stale.
+    pub fn restart(&mut self, devices: &mut Devices<Drive>, now: bool) {
         self.end_all(&End::RolledBack);
         (self.epoch, self.busy) = (None, None);
+        if now {
+            self.begin(devices);
+        }
+    }
+
+    /// Has init reseed and set its clock, unless it has in this timeline.
+    pub fn begin(&mut self, devices: &mut Devices<Drive>) {
         // If init cannot be told now, it is told ahead of the next call, or that call fails.
         let _ = self.epoch(devices);
     }
@@ -138,7 +146,7 @@ impl Channel {
         if taken > 0 {
             devices.channel_consume(taken)?;
             // After a boot, the first frame is init's hello.
-            let _ = self.epoch(devices);
+            self.begin(devices);
         }
         Ok(())
     }

@@ -29,7 +29,7 @@ use events::{EventThread, HostSocket};
 pub use paused::{Paused, UntrackedBlock, Verification};
 pub use tap::Tap;
 use vcpus::Vcpus;
-pub use wiring::{Event, Observer, Plugs, Wiring};
+pub use wiring::{Event, Observer, Plugs, Wiring, random};
 
 /// A VM with no contents or devices yet: all that is slow to make, made ahead of need.
 pub struct Spare {
@@ -84,7 +84,9 @@ impl Spare {
         wiring: &Arc<Wiring>,
         held: bool,
     ) -> Result<(Vm, usize)> {
-        let copied = self.ram.map_memory(&snapshot.memory, placement)?;
+        let throttle = self.vcpus.throttle();
+        let copied =
+            self.ram.map_memory(&snapshot.memory, placement, move |why| throttle.ruin(why))?;
         let mut vm = self.equip(&snapshot.machine, snapshot.drives.clone(), wiring)?;
         let mut paused = vm.pause();
         paused.hold(held);
@@ -113,6 +115,18 @@ impl Vm {
     /// The RAM that it shares with no other VM, as of the last time that anything looked.
     pub fn private_bytes(&self) -> u64 {
         self.parts.ram.private_bytes()
+    }
+
+    /// What its disks hold beyond its anchor's.
+    pub fn dirty_disk_bytes(&self) -> u64 {
+        let (mut circuit, saved) =
+            (self.board.lock(), self.anchor.iter().flat_map(|anchor| &anchor.drives));
+        circuit
+            .devices
+            .disks()
+            .zip(saved)
+            .map(|(drive, saved)| drive.diff(saved).len() as u64 * 4096)
+            .sum()
     }
 
     /// Brings [`Self::private_bytes`] up to date, without pausing.

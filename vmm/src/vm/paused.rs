@@ -17,6 +17,7 @@ use crate::kvm::{self, Host};
 use crate::machine::Machine;
 use crate::ram::GuestRam;
 use crate::snapshot::{Moved, Snapshot};
+use crate::store::LayerId;
 
 /// After a pause this long the guest is told of it, so that it does not suspect a lockup.
 const LONG_PAUSE: Duration = Duration::from_secs(1);
@@ -93,8 +94,11 @@ impl<'a> Paused<'a> {
             Some(anchor) => anchor.check().and_then(|()| self.ram.capture(&anchor.memory, room))?,
             None => (self.ram.capture_first(pool)?, 0),
         };
+        self.board.check_memory()?;
         let drives = self.circuit.devices.disks().map(Drive::seal).collect();
-        let snapshot = Snapshot { machine: self.machine.clone(), memory, drives, kvm, devices };
+        let (id, origin) = (LayerId::random(), self.anchor.as_ref().map(Snapshot::origin));
+        let snapshot =
+            Snapshot { id, origin, machine: self.machine.clone(), memory, drives, kvm, devices };
         Ok((self.anchor.insert(Arc::new(snapshot)).clone(), pages))
     }
 
@@ -128,9 +132,10 @@ impl<'a> Paused<'a> {
 
     /// Tells the guest that it is not the one that was saved, and lets it run.
     fn begin_timeline(&mut self) -> Result<()> {
-        let Circuit { devices, channel, stopped, .. } = &mut *self.circuit;
+        let Circuit { devices, channel, stopped, held, .. } = &mut *self.circuit;
         devices.new_generation()?;
-        channel.restart(devices);
+        self.board.check_memory()?;
+        channel.restart(devices, !*held);
         self.board.wiring.begin_timeline();
         *stopped = None;
         Ok(())
@@ -172,6 +177,8 @@ impl<'a> Paused<'a> {
     pub fn hold(&mut self, held: bool) {
         if std::mem::replace(&mut self.circuit.held, held) && !held {
             self.announce_pause();
+            let Circuit { devices, channel, .. } = &mut *self.circuit;
+            channel.begin(devices);
         }
     }
 

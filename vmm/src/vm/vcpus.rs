@@ -24,6 +24,8 @@ pub struct Throttle {
     vcpus: Vec<Vcpu>,
     order: Mutex<Order>,
     changed: Condvar,
+    /// Why the guest must never run again.
+    ruin: OnceLock<String>,
 }
 
 enum Order {
@@ -48,8 +50,12 @@ impl Vcpus {
             fd: Mutex::new(fd),
             thread: OnceLock::new(),
         });
-        let throttle =
-            Throttle { vcpus: vcpus.collect(), order: Order::Wait.into(), changed: Condvar::new() };
+        let throttle = Throttle {
+            vcpus: vcpus.collect(),
+            order: Order::Wait.into(),
+            changed: Condvar::new(),
+            ruin: OnceLock::new(),
+        };
         let mut this = Self { throttle: Arc::new(throttle), threads: Vec::new() };
         for (index, vcpu) in this.throttle.vcpus.iter().enumerate() {
             let throttle = this.throttle.clone();
@@ -89,7 +95,7 @@ impl Throttle {
     pub fn open(&self, board: Arc<Board>) {
         let mut order = self.order.lock();
         if matches!(*order, Order::Wait) {
-            self.vcpus.iter().for_each(|vcpu| vcpu.set_immediate_exit(false));
+            self.vcpus.iter().for_each(|vcpu| vcpu.set_immediate_exit(self.ruined().is_some()));
             *order = Order::Run(board);
             self.changed.notify_all();
         }
@@ -114,9 +120,22 @@ impl Throttle {
         }
     }
 
+    /// Keeps the guest from taking another step, for good. It takes no lock that a thread waiting
+    /// on the guest's memory could hold; the next to use the board stops that.
+    pub fn ruin(&self, reason: String) {
+        self.ruin.get_or_init(|| reason);
+        self.close();
+    }
+
+    pub fn ruined(&self) -> Option<&str> {
+        self.ruin.get().map(String::as_str)
+    }
+
     fn serve(&self, index: usize) {
+        unblock_kicks();
         while let Some(board) = self.wait_to_run() {
             run(&mut self.vcpus[index].fd.lock(), &board);
+            self.ruined().into_iter().for_each(|reason| board.fail(reason));
         }
     }
 
@@ -172,4 +191,15 @@ fn install_kick_handler() {
         action.sa_flags = libc::SA_RESTART;
         libc::sigaction(libc::SIGRTMIN(), &action, std::ptr::null_mut());
     });
+}
+
+/// Whoever started us may have blocked every signal, and then no pause would end.
+fn unblock_kicks() {
+    // SAFETY: the set is initialised before it is used.
+    unsafe {
+        let mut kick = std::mem::zeroed();
+        libc::sigemptyset(&raw mut kick);
+        libc::sigaddset(&raw mut kick, libc::SIGRTMIN());
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &raw const kick, std::ptr::null_mut());
+    }
 }

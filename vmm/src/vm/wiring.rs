@@ -65,6 +65,7 @@ struct Console {
 impl Wiring {
     pub fn new(
         hostname: String,
+        machine_id: [u8; 16],
         machine: &Machine,
         plugs: Plugs,
         observer: Option<Observer>,
@@ -79,7 +80,7 @@ impl Wiring {
         };
         Ok(Self {
             hostname,
-            machine_id: random()?,
+            machine_id,
             taps: Mutex::new(plugs.taps.iter().map(open).collect::<Result<_>>()?),
             plugs,
             limits: Mutex::default(),

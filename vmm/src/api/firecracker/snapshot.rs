@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use coppice_vmm::{ErrorKind, Status};
+use coppice_vmm::{ErrorKind, Sandbox, Status, Tenant};
 use serde::Deserialize;
 
 use super::only;
@@ -53,21 +53,24 @@ struct MemoryBackend {
 
 impl Api {
     pub(super) fn save(&self, create: CreateSnapshot) -> Result<()> {
-        only("snapshot_type", create.snapshot_type.as_ref(), &["Full"])?;
+        only("snapshot_type", create.snapshot_type.as_ref(), &["Full", "Diff"])?;
         let sandbox = self.started()?;
         if sandbox.info()?.state == Status::Running {
             return Err(
                 ErrorKind::WrongState.because("the VM must be paused first, with PATCH /vm")
             );
         }
-        sandbox.save(&create.snapshot_path, &create.mem_file_path)
+        let diff = create.snapshot_type.as_deref() == Some("Diff");
+        let save = if diff { Sandbox::save_changes } else { Sandbox::save };
+        save(&sandbox, &create.snapshot_path, &create.mem_file_path)
     }
 
     pub(super) fn load(&self, load: LoadSnapshot) -> Result<()> {
-        let memory = match (load.mem_file_path, load.mem_backend) {
-            (Some(path), None) => path,
+        let (memory, from_handler) = match (load.mem_file_path, load.mem_backend) {
+            (Some(path), None) => (path, false),
             (None, Some(MemoryBackend { backend_type, backend_path })) => {
-                only("backend_type", Some(&backend_type), &["File"]).map(|()| backend_path)?
+                only("backend_type", Some(&backend_type), &["File", "Uffd"])?;
+                (backend_path, backend_type == "Uffd")
             }
             _ => return Err(bad("give one of mem_backend and mem_file_path")),
         };
@@ -81,7 +84,8 @@ impl Api {
         draft.check_untouched()?;
         let paused = load.resume_vm != Some(true);
         let options = self.default_options(load.vsock_override.map(|vsock| vsock.uds_path));
-        self.tenant.load(&load.snapshot_path, &memory, options, paused).map_err(|error| {
+        let start = if from_handler { Tenant::load_from_handler } else { Tenant::load };
+        start(&self.tenant, &load.snapshot_path, &memory, options, paused).map_err(|error| {
             if !is_firecrackers(&load.snapshot_path) {
                 return error;
             }

@@ -1,0 +1,133 @@
+//! A layer's file. `docs/formats.md` specifies it.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use coppice_snapshot::store::{Container, Delta, Tag, Writer};
+use serde::{Deserialize, Serialize};
+
+use super::LayerId;
+use crate::drive::Drive;
+use crate::error::Result;
+use crate::kvm::{self, CpuModel};
+use crate::machine::{Machine, MachineConfig};
+use crate::snapshot::{Moved, Snapshot};
+
+const HEAD: Tag = Tag(*b"layr", 0);
+const ROOT: Tag = Tag(*b"mach", 0);
+const KVM: Tag = Tag(*b"cpus", 0);
+const DEVICES: Tag = Tag(*b"devs", 0);
+/// The number of the delta of memory. Those of the drives follow.
+const MEMORY: u32 = 0;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Head {
+    pub id: LayerId,
+    pub base: Option<LayerId>,
+    pub own: Moved,
+}
+
+/// What a layer with no base has besides.
+#[derive(Serialize, Deserialize)]
+pub struct Root {
+    pub machine: MachineConfig,
+    pub cpu: Arc<CpuModel>,
+    pub image: Option<String>,
+    /// The file under each drive.
+    pub bases: Vec<Fingerprint>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Fingerprint {
+    pub digest: String,
+    pub bytes: u64,
+}
+
+/// What a new layer lies over.
+pub enum Under<'a> {
+    Layer(&'a Snapshot),
+    Nothing(Root),
+}
+
+pub fn write(writer: &mut Writer<'_>, snapshot: &Snapshot, under: &Under<'_>) -> Result<Head> {
+    let base = match under {
+        Under::Layer(base) => Some(*base),
+        Under::Nothing(root) => writer.encode(ROOT, root).map(|()| None)?,
+    };
+    snapshot.check()?;
+    writer.encode(KVM, &snapshot.kvm)?;
+    writer.encode(DEVICES, &snapshot.devices)?;
+    let pages = snapshot.memory.write_delta(base.map(|base| &base.memory), writer, MEMORY)?;
+    let mut blocks = 0;
+    for (index, disk) in snapshot.drives.iter().filter_map(Drive::overlay).enumerate() {
+        let since = base.and_then(|base| base.drives[index].overlay());
+        blocks += disk.write_delta(since, writer, MEMORY + 1 + index as u32)?;
+    }
+    let head =
+        Head { id: snapshot.id, base: base.map(|base| base.id), own: Moved { pages, blocks } };
+    Ok(writer.encode(HEAD, &head).map(|()| head)?)
+}
+
+/// An open layer.
+pub struct LayerFile {
+    pub container: Arc<Container>,
+    pub head: Head,
+}
+
+impl LayerFile {
+    pub fn open(path: &Path, id: LayerId) -> Result<Self> {
+        let container = Arc::new(Container::open(path)?);
+        let head: Head = container.decode(HEAD)?;
+        if head.id != id {
+            return Err(container.damaged(format!("it is the layer {}", head.id)).into());
+        }
+        Ok(Self { container, head })
+    }
+
+    /// Of a layer with no base. Every drive is one that is only ever read.
+    pub fn root(&self) -> Result<(Root, Arc<Machine>)> {
+        let root: Root = self.container.decode(ROOT)?;
+        let machine =
+            Machine::described(root.machine.clone(), root.cpu.clone(), root.image.clone());
+        let machine = machine.and_then(|machine| machine.check_can_roll_back().map(|()| machine));
+        let machine = machine.map_err(|error| self.container.damaged(error))?;
+        if root.bases.len() != root.machine.drives.len() {
+            return Err(self.container.damaged("its base images do not match its drives").into());
+        }
+        Ok((root, machine))
+    }
+
+    pub fn state(&self) -> Result<(kvm::State, coppice_devices::State)> {
+        Ok((self.container.decode(KVM)?, self.container.decode(DEVICES)?))
+    }
+
+    pub fn memory(&self, machine: &Machine) -> Result<Delta> {
+        Ok(Delta::open(&self.container, MEMORY, machine.shape.memory_bytes())?)
+    }
+
+    pub fn drive(&self, index: usize, bytes: u64) -> Result<Delta> {
+        Ok(Delta::open(&self.container, MEMORY + 1 + index as u32, bytes)?)
+    }
+
+    /// That of memory, then that of each drive, whose size is checked when the layer is used.
+    pub fn deltas(&self, machine: &Machine) -> Result<Vec<Delta>> {
+        let drives = (0..machine.config.drives.len()).map(|index| self.drive(index, u64::MAX));
+        [self.memory(machine)].into_iter().chain(drives).collect()
+    }
+
+    /// Writes this layer again, over the base of `older`, which is its own base and not a root.
+    pub fn absorb(&self, older: &Self, machine: &Machine, writer: &mut Writer<'_>) -> Result<Head> {
+        for tag in [KVM, DEVICES] {
+            writer.put(tag, &self.container.get(tag)?)?;
+        }
+        let mut own = Moved::default();
+        for (number, (older, newer)) in
+            (MEMORY..).zip(older.deltas(machine)?.iter().zip(self.deltas(machine)?))
+        {
+            let count = if number == MEMORY { &mut own.pages } else { &mut own.blocks };
+            *count += Delta::merge(older, &newer, writer, number)?;
+        }
+        let head = Head { id: self.head.id, base: older.head.base, own };
+        Ok(writer.encode(HEAD, &head).map(|()| head)?)
+    }
+}

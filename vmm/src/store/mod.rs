@@ -1,0 +1,142 @@
+//! The store: snapshots and suspended sandboxes that outlive the process.
+//!
+//! It has two kinds of file. A *layer* is one snapshot's contents, as a delta over another layer. A
+//! *record* is a node of the tree, or a sandbox, and points at layers. Layers are durable before the
+//! records that need them, and go only after those have, so every crash leaves a store that opens.
+//!
+//! Locks are taken in this order: `writing`, a sandbox's state, then the registry or `layers`.
+
+mod bases;
+mod collect;
+mod contents;
+mod layer;
+mod persist;
+mod records;
+mod recover;
+mod scribe;
+mod thaw;
+mod transfer;
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
+use std::sync::{Arc, Weak};
+
+use coppice_snapshot::store::Folder;
+use parking_lot::Mutex;
+
+use crate::error::{ErrorKind, Result};
+use crate::snapshot::{Moved, Snapshot};
+use crate::tenant::Shared;
+pub use contents::{Contents, LayerId};
+use records::Key;
+pub use records::{Receipt, SandboxRecord, Settings};
+pub use transfer::{BaseImage, Import, LayerInfo, Manifest};
+
+const LAYERS: &str = "layers";
+const SNAPSHOTS: &str = "snapshots";
+const SANDBOXES: &str = "sandboxes";
+const HINTS: &str = "hints";
+const BASES: &str = "bases";
+
+pub struct Store {
+    folder: Folder,
+    /// Whether large layers are paged in, rather than read whole.
+    lazy: bool,
+    /// Held by whoever changes the folder.
+    writing: Mutex<Records>,
+    /// Held too while layers are read, so that none is merged away from under the reader.
+    layers: Mutex<Layers>,
+    /// Records whose snapshot or sandbox has gone.
+    doomed: Arc<Mutex<Vec<Key>>>,
+    unsaved: scribe::Unsaved,
+    digests: bases::Digests,
+}
+
+/// The records on disk, each holding the layers that it needs.
+type Records = HashMap<Key, Vec<Arc<Contents>>>;
+
+#[derive(Default)]
+struct Layers {
+    all: HashMap<LayerId, Layer>,
+    /// Those that nothing may need any more.
+    suspects: BTreeSet<LayerId>,
+}
+
+struct Layer {
+    /// Any other reference to this keeps the layer.
+    contents: Arc<Contents>,
+    base: Option<LayerId>,
+    children: BTreeSet<LayerId>,
+    bytes: u64,
+    own: Moved,
+    /// Its snapshot, while anything at all still has that in memory.
+    live: Weak<Snapshot>,
+    /// The size of its working set on disk.
+    hinted: usize,
+}
+
+impl Store {
+    pub fn open(folder: &Path, lazy: bool) -> Result<Self> {
+        let folder = Folder::open(folder, &[LAYERS, SNAPSHOTS, SANDBOXES, HINTS, BASES])?;
+        let (writing, layers, doomed, unsaved, digests) = Default::default();
+        Ok(Self { folder, lazy, writing, layers, doomed, unsaved, digests })
+    }
+
+    /// The size of its layers.
+    pub fn bytes(&self) -> u64 {
+        self.layers.lock().all.values().map(|layer| layer.bytes).sum()
+    }
+
+    /// How much a stored snapshot differs from the layer under it.
+    pub fn own(&self, id: LayerId) -> Option<Moved> {
+        self.layers.lock().all.get(&id).map(|layer| layer.own)
+    }
+
+    fn contents(&self, id: LayerId) -> Option<Arc<Contents>> {
+        self.layers.lock().all.get(&id).map(|layer| layer.contents.clone())
+    }
+
+    fn layer_path(&self, id: LayerId) -> std::path::PathBuf {
+        self.folder.path(LAYERS, &id.to_string())
+    }
+}
+
+impl Layer {
+    fn new(contents: Arc<Contents>, head: &layer::Head, bytes: u64) -> Self {
+        let live = contents.warm().as_ref().map_or_else(Weak::new, Arc::downgrade);
+        Self {
+            contents,
+            base: head.base,
+            children: BTreeSet::new(),
+            bytes,
+            own: head.own,
+            live,
+            hinted: 0,
+        }
+    }
+}
+
+impl Layers {
+    /// Adds a layer whose base is here.
+    fn add(&mut self, layer: Layer) {
+        let id = layer.contents.id;
+        if let Some(base) = layer.base.and_then(|base| self.all.get_mut(&base)) {
+            base.children.insert(id);
+        }
+        self.all.insert(id, layer);
+        self.suspects.insert(id);
+    }
+
+    /// A layer and those under it, newest first.
+    fn chain(&self, top: LayerId) -> impl Iterator<Item = &Layer> {
+        std::iter::successors(self.all.get(&top), |layer| self.all.get(&layer.base?))
+    }
+}
+
+impl Shared {
+    fn store(&self) -> Result<&Store> {
+        let missing =
+            || ErrorKind::WrongState.because("this needs a store: start the monitor with --store");
+        self.store.as_ref().ok_or_else(missing)
+    }
+}

@@ -1,0 +1,182 @@
+//! What the store does by itself: writing behind, and keeping memory under its budget.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use coppice_snapshot::SandboxId;
+use parking_lot::Mutex;
+
+use super::persist::Wanted;
+use super::thaw::WORKING_SET;
+use super::{HINTS, Store};
+use crate::error::Result;
+use crate::sandbox::Sandbox;
+use crate::tenant::Shared;
+
+/// Snapshots start to leave memory above this share of the budget, in tenths, and stop below that.
+const HIGH: u64 = 7;
+const LOW: u64 = 5;
+/// How many sandboxes are written with one sync.
+const BATCH: usize = 2048;
+/// After a failure, which is most likely a full disk.
+const RETRY: Duration = Duration::from_secs(10);
+const EVERY: Duration = Duration::from_secs(1);
+
+/// Sandboxes whose records are missing or out of date.
+#[derive(Default)]
+pub struct Unsaved {
+    /// Since the last round. Most of these are about to run, and need no record.
+    new: Mutex<HashSet<SandboxId>>,
+    due: Mutex<HashSet<SandboxId>>,
+    /// When relieving memory last failed to free enough.
+    futile: Mutex<Option<Instant>>,
+}
+
+impl Shared {
+    /// Has the sandbox written before long, if it is not running then.
+    pub fn note_change(&self, id: SandboxId) {
+        if let Some(store) = &self.store {
+            store.unsaved.new.lock().insert(id);
+        }
+    }
+
+    /// One round of the store's chores. Returns how long to wait for the next.
+    pub fn tend_store(self: &Arc<Self>) -> Duration {
+        let Some(store) = &self.store else { return RETRY };
+        let written = store.write_unsaved(self);
+        store.unsaved.due.lock().extend(store.unsaved.new.lock().drain());
+        let done = [written, store.collect(self), store.write_hints(), store.relieve(self)];
+        match done.into_iter().collect() {
+            Ok(()) => EVERY,
+            Err::<(), _>(error) => {
+                self.warn(format_args!("cannot keep the store up to date: {error}"));
+                RETRY
+            }
+        }
+    }
+
+    /// Before a request that needs memory, and with no sandbox's state locked: if the budget is
+    /// running out, moves snapshots to the store. If that fails, the request meets the budget.
+    pub fn make_room(self: &Arc<Self>) {
+        if let Some(store) = &self.store {
+            let _ = store.relieve(self);
+        }
+    }
+
+    /// Writes every snapshot, and every sandbox that is not running.
+    pub fn write_everything(self: &Arc<Self>) -> Result<()> {
+        let Some(store) = &self.store else { return Ok(()) };
+        let _ = store.write_hints();
+        store.write_all(self).and_then(|()| store.collect(self))
+    }
+}
+
+impl Store {
+    fn write_unsaved(&self, tenant: &Arc<Shared>) -> Result<()> {
+        // Held throughout, so that whoever comes next knows that these are written.
+        let mut due = self.unsaved.due.lock();
+        let (ids, mut outcome): (Vec<_>, _) = (due.iter().copied().collect(), Ok(()));
+        for ids in ids.chunks(BATCH) {
+            let registry = tenant.registry.lock();
+            let cores: Vec<_> = ids.iter().filter_map(|&id| registry.sandbox_by_id(id)).collect();
+            drop(registry);
+            let sandboxes: Vec<_> = cores.into_iter().map(|core| tenant.handle(core)).collect();
+            let write = |sandboxes: &[Sandbox]| {
+                self.write(tenant, &Wanted { sandboxes, ..Wanted::default() })
+            };
+            ids.iter().for_each(|id| _ = due.remove(id));
+            if write(&sandboxes).is_ok() {
+                continue;
+            }
+            // One that cannot be written must not take the others with it.
+            for sandbox in sandboxes.chunks(1) {
+                if let Err(error) = write(sandbox) {
+                    outcome = Err(error.context(sandbox[0].id()));
+                    due.insert(sandbox[0].id());
+                }
+            }
+        }
+        outcome
+    }
+
+    fn write_all(&self, tenant: &Arc<Shared>) -> Result<()> {
+        self.unsaved.due.lock().extend(self.unsaved.new.lock().drain());
+        let sandboxes = self.write_unsaved(tenant);
+        let registry = tenant.registry.lock();
+        let nodes = registry
+            .tree
+            .nodes()
+            .into_iter()
+            .filter(|(_, node)| !node.value.durable && !node.value.golden);
+        let nodes: Vec<_> = nodes.map(|(id, _)| id).collect();
+        drop(registry);
+        let write = |nodes| self.write(tenant, &Wanted { nodes, ..Wanted::default() });
+        let one_by_one = |_| nodes.chunks(1).map(write).fold(Ok(()), Result::and);
+        sandboxes.and(write(&nodes).or_else(one_by_one))
+    }
+
+    fn relieve(&self, tenant: &Arc<Shared>) -> Result<()> {
+        let above = |tenths| tenant.used_bytes() > tenant.limits.max_memory_bytes / 10 * tenths;
+        if !above(HIGH)
+            || self
+                .unsaved
+                .futile
+                .lock()
+                .is_some_and(|when| when.elapsed() < EVERY && tenant.room() > 0)
+        {
+            return Ok(());
+        }
+        // All is written before any is dropped, since a layer is written against its parent. For
+        // the same reason, what running sandboxes stand on stays.
+        let written = self.write_all(tenant);
+        let homes: HashSet<_> = tenant.running().iter().filter_map(Sandbox::home_layer).collect();
+        let layers = self.layers.lock();
+        let warm = layers
+            .all
+            .values()
+            .filter_map(|layer| Some((layer.contents.last_used()?, layer.contents.clone())));
+        let mut warm: Vec<_> = warm.filter(|(_, contents)| !homes.contains(&contents.id)).collect();
+        drop(layers);
+        warm.sort_unstable_by_key(|(when, _)| *when);
+
+        let mut freed = false;
+        for (_, contents) in warm.into_iter().take_while(|_| above(LOW)) {
+            // A mapped golden file is the page cache's to drop.
+            if contents.warm().is_some_and(|snapshot| {
+                snapshot.origin.is_some() || snapshot.memory.base().is_in_memory()
+            }) {
+                freed = true;
+                if contents.cool().is_some_and(|snapshot| snapshot.origin.is_none()) {
+                    tenant.measure_bases();
+                }
+            }
+        }
+        tenant.measure_bases();
+        *self.unsaved.futile.lock() = (!freed).then(Instant::now);
+        written
+    }
+
+    /// Saves the working sets that have grown.
+    fn write_hints(&self) -> Result<()> {
+        let _writing = self.writing.lock();
+        let mut layers = self.layers.lock();
+        let grown = layers.all.iter_mut().filter_map(|(id, layer)| {
+            let windows = layer
+                .live
+                .upgrade()
+                .filter(|snapshot| snapshot.origin.is_none())?
+                .memory
+                .working_set()?;
+            (std::mem::replace(&mut layer.hinted, windows.len()) < windows.len())
+                .then_some((*id, windows))
+        });
+        let grown: Vec<_> = grown.collect();
+        drop(layers);
+        let mut batch = self.folder.batch();
+        for (id, windows) in grown {
+            batch.write(HINTS, id.to_string(), |writer| writer.encode(WORKING_SET, &windows))?;
+        }
+        Ok(batch.commit()?)
+    }
+}

@@ -1,0 +1,262 @@
+//! Moving snapshots between stores, layer by layer.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{Read, Seek, SeekFrom, Write};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use coppice_snapshot::{Lifetime, Place, SnapshotId};
+use serde::Serialize;
+
+use super::bases::{PATH, is_digest};
+use super::layer::LayerFile;
+use super::{BASES, Contents, LAYERS, Layer, LayerId, Store};
+use crate::error::{ErrorKind, Result, host};
+use crate::sandbox::Tags;
+use crate::tenant::{Entry, Shared, SnapshotInfo, Tenant, missing};
+
+/// The most bytes of a layer that are read at once.
+const PIECE: u64 = 8 << 20;
+
+/// What a durable snapshot is made of.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Manifest {
+    /// Its id.
+    pub id: SnapshotId,
+    /// Its name.
+    pub name: Option<String>,
+    /// Its labels.
+    pub labels: BTreeMap<String, String>,
+    /// Its layers, the root first.
+    pub layers: Vec<LayerInfo>,
+    /// The disk images under its drives, which no layer contains.
+    pub bases: Vec<BaseImage>,
+}
+
+/// A layer in a store.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct LayerInfo {
+    /// Its id.
+    pub id: LayerId,
+    /// The size of its file, which changes if a deleted layer is merged into it.
+    pub bytes: u64,
+}
+
+/// A disk image that a snapshot needs.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct BaseImage {
+    /// Its digest.
+    pub digest: String,
+    /// Where it is on this host, or else where it was.
+    pub path: PathBuf,
+    /// Its size.
+    pub bytes: u64,
+}
+
+/// A snapshot to add to a store.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Import {
+    /// Its layers, the root first. Those above the last that the store has must be staged.
+    pub layers: Vec<LayerId>,
+    /// The id that it had, to keep it.
+    pub id: Option<SnapshotId>,
+    /// Its name, labels and lifetime.
+    pub tags: Tags,
+    /// Disk images that came with it, by digest. They must stay where they are.
+    pub bases: BTreeMap<String, PathBuf>,
+}
+
+impl Tenant {
+    /// Lists the layers and base images of a durable snapshot.
+    pub fn manifest(&self, id_or_name: &str) -> Result<Manifest> {
+        let (store, info) = (self.0.store()?, self.snapshot(id_or_name)?);
+        let (_, contents) = self.0.registry.lock().snapshot(&info.id.to_string())?;
+        if !info.durable {
+            return Err(
+                ErrorKind::WrongState.because("the snapshot is not durable: persist it first")
+            );
+        }
+        let describe = |layer: &Layer| LayerInfo { id: layer.contents.id, bytes: layer.bytes };
+        let mut layers: Vec<_> = store.layers.lock().chain(contents.id).map(describe).collect();
+        layers.reverse();
+        let root = layers.first().map_or(contents.id, |root| root.id);
+        let (root, _) = LayerFile::open(&store.layer_path(root), root)?.root()?;
+        let bases = root.machine.drives.iter().zip(root.bases).map(|(drive, wanted)| {
+            let path = store
+                .base_of(&self.0, drive, &wanted)
+                .map_or_else(|_| drive.path.clone(), |base| base.path().into());
+            BaseImage {
+                digest: wanted.digest,
+                path: path.canonicalize().unwrap_or(path),
+                bytes: wanted.bytes,
+            }
+        });
+        Ok(Manifest {
+            id: info.id,
+            name: info.name,
+            labels: info.labels,
+            layers,
+            bases: bases.collect(),
+        })
+    }
+
+    /// Describes a layer of the store.
+    pub fn layer(&self, id: LayerId) -> Result<LayerInfo> {
+        let bytes = self.0.store()?.layers.lock().all.get(&id).map(|layer| layer.bytes);
+        Ok(LayerInfo { id, bytes: bytes.ok_or_else(|| missing("layer", &id.to_string()))? })
+    }
+
+    /// Up to 8 MiB of a layer's file.
+    pub fn read_layer(&self, id: LayerId, offset: u64) -> Result<Vec<u8>> {
+        let (offset, path) = (offset.min(self.layer(id)?.bytes), self.0.store()?.layer_path(id));
+        let mut bytes = Vec::new();
+        let read = File::open(&path).and_then(|mut file| {
+            file.seek(SeekFrom::Start(offset))?;
+            file.take(PIECE).read_to_end(&mut bytes)
+        });
+        read.map_err(host(&format!("read {path:?}"))).map(|_| bytes)
+    }
+
+    /// Adds to the staged copy of a layer, which [`Self::import`] takes up. Offset 0 starts anew.
+    pub fn stage_layer(&self, id: LayerId, offset: u64, bytes: &[u8]) -> Result<()> {
+        let path = self.0.store()?.staged(id);
+        if offset == 0 {
+            let _ = fs::remove_file(&path);
+        }
+        let staged = path.metadata().map_or(0, |file| file.len());
+        if staged != offset {
+            return Err(ErrorKind::Conflict.because(format_args!(
+                "{staged} bytes of the layer {id} are staged, not {offset}"
+            )));
+        }
+        let written = File::options()
+            .create(true)
+            .append(true)
+            .open(&path)
+            .and_then(|mut file| file.write_all(bytes));
+        written
+            .inspect_err(|_| drop(fs::remove_file(&path)))
+            .map_err(host(&format!("write {path:?}")))
+    }
+
+    /// Whether a disk image with this digest is in the store or among the images.
+    pub fn has_base_image(&self, digest: &str) -> Result<bool> {
+        Ok(self.0.store()?.find_base(&self.0, digest, None).is_some())
+    }
+
+    /// Checks staged layers in full, and adds their snapshot to the tree, durable. Whatever the
+    /// outcome, they are staged no longer.
+    pub fn import(&self, import: &Import) -> Result<SnapshotInfo> {
+        let store = self.0.store()?;
+        let added = self.add_import(store, import);
+        for &id in &import.layers {
+            let _ = fs::remove_file(store.staged(id));
+        }
+        self.snapshot(&added?.to_string())
+    }
+
+    fn add_import(&self, store: &Store, import: &Import) -> Result<SnapshotId> {
+        let (tenant, tags) = (&self.0, &import.tags);
+        tenant.check_open().and_then(|()| tags.check())?;
+        let id = import.id.unwrap_or_else(SnapshotId::random);
+        let present = tenant.registry.lock().tree.get(id).map(|node| node.value.contents.id);
+        match present {
+            Some(layer) if Some(&layer) == import.layers.last() => {
+                return tenant.persist(id).map(|()| id);
+            }
+            Some(_) => {
+                return Err(ErrorKind::Conflict
+                    .because(format_args!("there is already another snapshot {id}")));
+            }
+            None => tenant.registry.lock().check_snapshot_fits(tags)?,
+        }
+        let contents = store.adopt(tenant, import)?;
+
+        let below: Vec<_> =
+            store.layers.lock().chain(contents.id).skip(1).map(|layer| layer.contents.id).collect();
+        let mut registry = tenant.registry.lock();
+        registry.check_snapshot_fits(tags)?;
+        let by_layer: BTreeMap<_, _> = registry
+            .tree
+            .nodes()
+            .into_iter()
+            .map(|(id, node)| (node.value.contents.id, id))
+            .collect();
+        let parent = below.iter().find_map(|layer| by_layer.get(layer).copied());
+        let lifetime = tags.name.clone().map_or(Lifetime::Pinned, Lifetime::Named);
+        registry.put_snapshot(Place { id, parent, order: 0 }, lifetime, Entry::new(contents, tags));
+        drop(registry);
+        tenant.persist(id).inspect_err(|_| drop(self.delete_snapshot(&id.to_string())))?;
+        Ok(id)
+    }
+}
+
+impl Store {
+    fn staged(&self, id: LayerId) -> PathBuf {
+        self.folder.scratch(&format!("staged-{id}"))
+    }
+
+    /// Returns the top layer.
+    fn adopt(&self, tenant: &Shared, import: &Import) -> Result<Arc<Contents>> {
+        let _writing = self.writing.lock();
+        self.note_bases(tenant, &import.bases)?;
+        let known = import
+            .layers
+            .iter()
+            .enumerate()
+            .rev()
+            .find_map(|(index, &id)| Some((index, self.contents(id)?)));
+        let (staged, mut top) = match known {
+            Some((index, contents)) => (&import.layers[index + 1..], Some(contents)),
+            None => (&import.layers[..], None),
+        };
+
+        let (mut batch, mut new) = (self.folder.batch(), BTreeMap::new());
+        for &id in staged {
+            let bad =
+                |why: &str| ErrorKind::BadRequest.because(format_args!("the layer {id} {why}"));
+            if !self.staged(id).exists() {
+                return Err(bad("is neither in the store nor staged"));
+            }
+            let file = LayerFile::open(&self.staged(id), id)?;
+            if file.head.base != top.as_ref().map(|top| top.id) || new.contains_key(&id) {
+                return Err(bad("does not lie over the one listed before it"));
+            }
+            let machine = match &top {
+                Some(top) => top.machine.clone(),
+                None => self.equip(tenant, &file)?.0,
+            };
+            file.state()?;
+            file.deltas(&machine)?.iter().try_for_each(|delta| delta.check())?;
+            batch.adopt(self.staged(id), LAYERS, id.to_string())?;
+            let contents = top.insert(Contents::cold(id, machine)).clone();
+            new.insert(id, Layer::new(contents, &file.head, file.container.bytes()));
+        }
+        batch.commit()?;
+        let mut layers = self.layers.lock();
+        staged.iter().filter_map(|id| new.remove(id)).for_each(|layer| layers.add(layer));
+        top.ok_or_else(|| ErrorKind::BadRequest.because("a snapshot has at least one layer"))
+    }
+
+    fn note_bases(&self, tenant: &Shared, bases: &BTreeMap<String, PathBuf>) -> Result<()> {
+        let mut batch = self.folder.batch();
+        for (digest, path) in bases {
+            if !is_digest(digest)
+                || !path.is_absolute()
+                || self.open_base(tenant, path, digest, None).is_none()
+            {
+                return Err(ErrorKind::BadRequest.because(format_args!(
+                    "{path:?} is not the absolute path of a base image with the digest {digest:.64?}"
+                )));
+            }
+            batch.write(BASES, format!("{digest}.path"), |writer| writer.encode(PATH, path))?;
+        }
+        batch.commit()?;
+        Ok(())
+    }
+}
