@@ -132,6 +132,16 @@ paths:
           description: Oldest first.
           content: {application/json: {schema: {$ref: '#/components/schemas/Snapshots'}}}
         default: {$ref: '#/components/responses/Error'}
+    post:
+      operationId: importSnapshot
+      summary: Check staged layers, and add their snapshot to the tree
+      requestBody:
+        content: {application/json: {schema: {$ref: '#/components/schemas/ImportRequest'}}}
+      responses:
+        '200':
+          description: The snapshot, which is durable.
+          content: {application/json: {schema: {$ref: '#/components/schemas/Snapshot'}}}
+        default: {$ref: '#/components/responses/Error'}
   /v1/snapshots/{id}:
     parameters: [{$ref: '#/components/parameters/Id'}]
     get:
@@ -148,6 +158,62 @@ paths:
       responses:
         '204': {description: Done.}
         default: {$ref: '#/components/responses/Error'}
+  /v1/snapshots/{id}/persist:
+    parameters: [{$ref: '#/components/parameters/Id'}]
+    post:
+      operationId: persist
+      summary: Write a snapshot and its ancestors to the store
+      responses:
+        '200':
+          description: It would survive power loss.
+          content: {application/json: {schema: {$ref: '#/components/schemas/Snapshot'}}}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/snapshots/{id}/layers:
+    parameters: [{$ref: '#/components/parameters/Id'}]
+    get:
+      operationId: listLayers
+      summary: List the layers and base images of a durable snapshot
+      responses:
+        '200':
+          description: What it is made of.
+          content: {application/json: {schema: {$ref: '#/components/schemas/Manifest'}}}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/layers/{layer}:
+    parameters:
+      - {name: layer, in: path, required: true, schema: {$ref: '#/components/schemas/Hex32'}}
+    get:
+      operationId: getLayer
+      summary: Describe a layer of the store
+      responses:
+        '200':
+          description: The layer.
+          content: {application/json: {schema: {$ref: '#/components/schemas/Layer'}}}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/layers/{layer}/{offset}:
+    parameters:
+      - {name: layer, in: path, required: true, schema: {$ref: '#/components/schemas/Hex32'}}
+      - {name: offset, in: path, required: true, schema: {type: integer, minimum: 0}}
+    get:
+      operationId: readLayer
+      summary: Read up to 8 MiB of a layer's file
+      responses:
+        '200': {description: 'Its bytes; none at its end.', content: {application/octet-stream: {}}}
+        default: {$ref: '#/components/responses/Error'}
+    put:
+      operationId: stageLayer
+      summary: Add to a layer's staged copy, at its end or anew at 0
+      requestBody: {content: {application/octet-stream: {}}}
+      responses:
+        '204': {description: Done.}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/bases/{digest}:
+    parameters: [{name: digest, in: path, required: true, schema: {type: string}}]
+    get:
+      operationId: findBase
+      summary: Ask whether the monitor has the disk image with this digest
+      responses:
+        '204': {description: It has.}
+        default: {$ref: '#/components/responses/Error'}
   /v1/metrics:
     get:
       operationId: metrics
@@ -160,7 +226,7 @@ paths:
   /v1/shutdown:
     post:
       operationId: shutdown
-      summary: End the monitor, with every sandbox and snapshot
+      summary: End the monitor, after writing everything to its store if it has one
       responses:
         '204': {description: Done.}
         default: {$ref: '#/components/responses/Error'}
@@ -258,7 +324,7 @@ components:
         name: {$ref: '#/components/schemas/Name'}
         pages: {type: integer, description: 'Pages of memory not shared with its parent; 0 for a root.'}
         blocks: {type: integer, description: 'The same, of disk.'}
-        durable: {type: boolean, description: 'Whether it would outlive the monitor. Always false.'}
+        durable: {type: boolean, description: 'Whether it would survive power loss.'}
         own_bytes: {type: integer, description: 'The size of those pages and blocks.'}
         shared_bytes: {type: integer, description: 'The size of the rest of its RAM.'}
         image: {type: [string, 'null']}
@@ -269,6 +335,43 @@ components:
       required: [snapshots]
       properties:
         snapshots: {type: array, items: {$ref: '#/components/schemas/Snapshot'}}
+    Hex32: {type: string, pattern: '^[0-9a-f]{32}$'}
+    Layer:
+      type: object
+      required: [id, bytes]
+      properties:
+        id: {$ref: '#/components/schemas/Hex32'}
+        bytes: {type: integer, description: 'It changes if a deleted layer is merged into this one.'}
+    Manifest:
+      type: object
+      required: [id, name, labels, layers, bases]
+      properties:
+        id: {type: string}
+        name: {$ref: '#/components/schemas/Name'}
+        labels: {$ref: '#/components/schemas/Labels'}
+        layers: {type: array, description: 'The root first.', items: {$ref: '#/components/schemas/Layer'}}
+        bases:
+          type: array
+          items:
+            type: object
+            properties: {digest: {type: string}, path: {type: string}, bytes: {type: integer}}
+    ImportRequest:
+      type: object
+      additionalProperties: false
+      required: [layers]
+      properties:
+        layers:
+          type: array
+          description: The root first. Those above the last that the store has must be staged.
+          items: {$ref: '#/components/schemas/Hex32'}
+        id: {type: [string, 'null'], description: 'The id that it had, to keep it.'}
+        name: {$ref: '#/components/schemas/Name'}
+        labels: {$ref: '#/components/schemas/Labels'}
+        ttl_ms: {type: [integer, 'null'], minimum: 0}
+        bases:
+          type: [object, 'null']
+          description: The absolute path of each disk image that came with it, by digest.
+          additionalProperties: {type: string}
     Outcome:
       type: object
       required: [exit_code, stdout, stderr, truncated, timed_out, out_of_memory, guest_failure, rolled_back, pages]

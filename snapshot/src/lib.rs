@@ -9,11 +9,11 @@ mod disk;
 pub mod file;
 mod id;
 mod index;
-mod layer;
 mod lazy;
 mod mapping;
 mod memory;
 mod pool;
+mod slab;
 mod sparse;
 pub mod store;
 mod tree;
@@ -26,11 +26,11 @@ use serde::{Deserialize, Serialize};
 pub use base::Base;
 pub use disk::Disk;
 pub use id::{BadId, SandboxId, SnapshotId};
-pub use layer::{Layer, Layers, Placement};
 pub use lazy::{External, Pager, Paging, check_userfaultfd};
 pub use mapping::memfd;
 pub use memory::{Load, Memory};
 pub use pool::Pool;
+pub use slab::{Placement, Slab, Slabs};
 pub use tree::{Cursor, Hold, Lifetime, Node, Place, Tree};
 
 /// The size of a page of memory, and of a block of disk.

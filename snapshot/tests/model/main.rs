@@ -4,8 +4,8 @@
 
 mod disk;
 mod files;
-mod layers;
 mod memory;
+mod slabs;
 mod tree;
 
 use std::os::unix::fs::FileExt;

@@ -1,9 +1,10 @@
 //! Forks of a running Linux guest.
 
 use std::collections::HashSet;
+use std::process::Command;
 use std::{fs, thread};
 
-use coppice_tests::{Vmm, json, scaled, scaled_ms, wait_until};
+use coppice_tests::{Vmm, binary, json, scaled, scaled_ms, wait_until};
 
 use crate::support::{Guest, monitor, sandbox, sandbox_with};
 
@@ -85,15 +86,30 @@ fn guest_memory(vmm: &Vmm) -> (u64, u64) {
 fn twenty_idle_forks_share_nine_tenths_of_their_memory() {
     let vmm = monitor();
     let parent = sandbox(&vmm);
-    for fork in parent.fork(20) {
+    let forks = parent.fork(20);
+    parent.delete();
+    let shared_percent = |what: &str| {
+        assert!(vmm.sandboxes().iter().all(|sandbox| sandbox["state"] == "running"));
+        let (resident, shared) = guest_memory(&vmm);
+        let percent = 100.0 * shared as f64 / resident as f64;
+        println!("20 forks {what}: {shared} of {resident} resident KiB are shared ({percent:.1}%)");
+        percent
+    };
+    // Long enough for each to have reseeded and taken its own name.
+    thread::sleep(scaled(0.5));
+    let idle = shared_percent("that idle");
+    for fork in forks {
         fork.exec(json!({"argv": ["true"]})).success();
     }
-    parent.delete();
-    assert!(vmm.sandboxes().iter().all(|sandbox| sandbox["state"] == "running"));
-    let (resident, shared) = guest_memory(&vmm);
-    let percent = 100.0 * shared as f64 / resident as f64;
-    println!("20 idle forks: {shared} of {resident} resident KiB are shared ({percent:.1}%)");
-    assert!(percent >= 90.0);
+    shared_percent("after a call each");
+    assert!(idle >= 90.0);
+}
+
+#[test]
+fn the_embedding_example_keeps_the_best_of_three_fixes() {
+    let output = Command::new(binary("examples/best_of_n")).output().unwrap();
+    let printed = String::from_utf8_lossy(&output.stdout);
+    assert_eq!(printed, "scores [1, 3, 2], kept: def add(a, b): return a + b\n", "{output:?}");
 }
 
 #[test]

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use coppice_devices::{Ram, WriteLog};
-use coppice_snapshot::{Base, Layer, Memory, PAGE_SIZE, PageNumber, Placement, Pool, union};
+use coppice_snapshot::{Base, Memory, PAGE_SIZE, PageNumber, Placement, Pool, Slab, union};
 use kvm_ioctls::{VcpuFd, VmFd};
 use rustix::mm::MapFlags;
 
@@ -65,7 +65,7 @@ pub struct GuestRam {
     hot: Hot,
     /// What is mapped before the first checkpoint: a shared memfd, which then becomes the base.
     boot_file: Option<File>,
-    layer: Option<Arc<Layer>>,
+    slab: Option<Arc<Slab>>,
     paging: Option<Paging>,
     private: Private,
     common: Arc<Common>,
@@ -83,7 +83,7 @@ impl GuestRam {
             discarded: None,
             hot: Hot::default(),
             boot_file: None,
-            layer: None,
+            slab: None,
             paging: None,
             private,
             common,
@@ -113,12 +113,12 @@ impl GuestRam {
     ) -> Result<usize> {
         self.slots.map(memory.base().file(), 0..self.slots.pages(), MapFlags::PRIVATE)?;
         self.paging = Paging::start(memory, &self.slots, self.common.clone(), fail)?;
-        if let Some(layer) = &placement.layer {
-            for run in layer.runs() {
-                self.slots.map(layer.file(), run.clone(), MapFlags::PRIVATE)?;
+        if let Some(slab) = &placement.slab {
+            for run in slab.runs() {
+                self.slots.map(slab.file(), run.clone(), MapFlags::PRIVATE)?;
             }
         }
-        self.layer = placement.layer;
+        self.slab = placement.slab;
         // Written without being read: a page that was never mapped is copied without the kernel
         // having to tell every VM in the process.
         for &page in &placement.copy {
@@ -202,7 +202,7 @@ impl GuestRam {
         for page in (0..self.slots.pages()).map(PageNumber) {
             // Any access fills a memfd's hole, so one that is still there proves that there was
             // none. To look would be to allocate all of RAM.
-            if since.base().is_in_memory() && is_blank(page) && !self.is_layered(page) {
+            if since.base().is_in_memory() && is_blank(page) && !self.is_on_slab(page) {
                 continue;
             }
             if since.page(page)? != self.slots.page(page) && dirty.binary_search(&page).is_err() {
@@ -212,8 +212,8 @@ impl GuestRam {
         Ok((untracked, dirty.len()))
     }
 
-    fn is_layered(&self, page: PageNumber) -> bool {
-        self.layer.as_ref().is_some_and(|layer| layer.covers(page))
+    fn is_on_slab(&self, page: PageNumber) -> bool {
+        self.slab.as_ref().is_some_and(|slab| slab.covers(page))
     }
 
     /// Drops the private copies of clean pages that equal the base, as rollbacks leave them.
@@ -223,7 +223,7 @@ impl GuestRam {
         // Dropping a copy shows what is mapped under it, so that must be the snapshot's page.
         idle.retain(|&page| {
             since.is_base(page)
-                && !self.is_layered(page)
+                && !self.is_on_slab(page)
                 && (dirty.binary_search(&page).is_err()
                     || since.page(page).is_ok_and(|old| old == self.slots.page(page)))
         });

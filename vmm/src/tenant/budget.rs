@@ -17,7 +17,7 @@ impl Shared {
     pub fn stored_bytes(&self) -> u64 {
         self.pools.memory.bytes()
             + self.pools.disk.bytes()
-            + self.layers.bytes()
+            + self.slabs.bytes()
             + self.base_bytes.load(Relaxed)
     }
 
@@ -47,7 +47,7 @@ impl Shared {
 
     /// How to give `memory` to the first of `count` new VMs, if there is room.
     pub fn plan(&self, memory: &Memory, count: usize) -> Result<Placement> {
-        let placement = self.layers.place(memory, count, self.room())?;
+        let placement = self.slabs.place(memory, count, self.room())?;
         let needed = (placement.copy.len() * PAGE_SIZE) as u64;
         if needed >= self.room() {
             self.garage.finish_scrapping();

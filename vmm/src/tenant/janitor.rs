@@ -90,7 +90,7 @@ impl Trimmer {
             return;
         }
         self.last = Instant::now();
-        tenant.layers.trim();
+        tenant.slabs.trim();
         tenant.pools.memory.trim();
         tenant.pools.disk.trim();
 

@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use coppice_snapshot::file::Paths;
-use coppice_snapshot::{External, Layers, Memory, Node, PAGE_SIZE, Pool, SandboxId, SnapshotId};
+use coppice_snapshot::{External, Memory, Node, PAGE_SIZE, Pool, SandboxId, Slabs, SnapshotId};
 use parking_lot::Mutex;
 use serde::Serialize;
 
@@ -52,7 +52,7 @@ pub(crate) struct Shared {
     pub store: Option<Store>,
     pub host: Arc<Host>,
     pub golden: PathBuf,
-    layers: Layers,
+    slabs: Slabs,
     /// The size of the bases that are in memory, when last measured.
     base_bytes: AtomicU64,
     goldens: golden::Loaded,
@@ -138,7 +138,7 @@ impl Tenant {
             limits,
             metrics: Metrics::default(),
             store,
-            layers: Layers::default(),
+            slabs: Slabs::default(),
             base_bytes: AtomicU64::new(0),
             closing: AtomicBool::new(false),
             warn,

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use coppice_snapshot::{Layers, Memory, PAGE_SIZE, PageNumber, Placement, Pool};
+use coppice_snapshot::{Memory, PAGE_SIZE, PageNumber, Placement, Pool, Slabs};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
@@ -34,16 +34,16 @@ fn large(pool: &Arc<Pool>) -> Memory {
 /// The first of these pages that a VM so placed would not have as `memory` has it.
 fn first_wrong(
     memory: &Memory,
-    Placement { layer, copy }: &Placement,
+    Placement { slab, copy }: &Placement,
     pages: impl IntoIterator<Item = u32>,
 ) -> Option<u32> {
     assert!(copy.is_sorted_by(|a, b| a < b));
     let copy: BTreeSet<_> = copy.iter().map(|page| page.0).collect();
     let mut mapped = [0; PAGE_SIZE];
     pages.into_iter().filter(|n| !copy.contains(n)).find(|&n| {
-        let over = layer.as_ref().filter(|layer| layer.runs().iter().any(|run| run.contains(&n)));
-        assert_eq!(over.is_some(), layer.as_ref().is_some_and(|l| l.covers(PageNumber(n))));
-        let file = over.map_or(memory.base().file(), |layer| layer.file());
+        let over = slab.as_ref().filter(|slab| slab.runs().iter().any(|run| run.contains(&n)));
+        assert_eq!(over.is_some(), slab.as_ref().is_some_and(|l| l.covers(PageNumber(n))));
+        let file = over.map_or(memory.base().file(), |slab| slab.file());
         file.read_exact_at(&mut mapped, PageNumber(n).offset()).unwrap();
         mapped != *memory.page(PageNumber(n)).unwrap()
     })
@@ -76,15 +76,15 @@ proptest! {
     #![proptest_config(seeded(12))]
 
     #[test]
-    fn base_layer_and_copies_always_make_the_memory(
+    fn base_slab_and_copies_always_make_the_memory(
         steps in prop::collection::vec((any::<Index>(), step()), 10..25),
     ) {
-        let (pool, layers) = (pool(), Layers::default());
-        // The second lies over another base, whose layers must never serve the first.
+        let (pool, slabs) = (pool(), Slabs::default());
+        // The second lies over another base, whose slabs must never serve the first.
         let mut live = vec![large(&pool), fresh(2, &pool)];
         fill(&mut live[1], (100..2200).step_by(2), 3);
-        let mut placed = vec![layers.place(&live[0], MANY, u64::MAX).unwrap()];
-        prop_assert!(placed[0].layer.is_some());
+        let mut placed = vec![slabs.place(&live[0], MANY, u64::MAX).unwrap()];
+        prop_assert!(placed[0].slab.is_some());
 
         for (which, step) in steps {
             let which = which.index(live.len());
@@ -93,47 +93,47 @@ proptest! {
                     fill(&mut live[which], pages.step_by(stride), stamp);
                 }
                 Step::Place { count, room } => {
-                    let before = layers.bytes();
-                    let placement = layers.place(&live[which], count, room).unwrap();
-                    prop_assert!(layers.bytes().saturating_sub(before) <= room);
+                    let before = slabs.bytes();
+                    let placement = slabs.place(&live[which], count, room).unwrap();
+                    prop_assert!(slabs.bytes().saturating_sub(before) <= room);
                     prop_assert_eq!(first_wrong(&live[which], &placement, 0..PAGES), None);
                     placed.push(placement);
                 }
                 Step::Clone => live.push(live[which].clone()),
                 Step::Drop if live.len() > 1 => drop(live.swap_remove(which)),
                 Step::Drop => {}
-                Step::Trim => layers.trim(),
+                Step::Trim => slabs.trim(),
             }
         }
         drop((live, placed));
-        layers.trim();
-        layers.trim();
-        prop_assert_eq!((layers.bytes(), pool.bytes()), (0, 0));
+        slabs.trim();
+        slabs.trim();
+        prop_assert_eq!((slabs.bytes(), pool.bytes()), (0, 0));
     }
 }
 
 #[test]
-fn many_placements_and_a_near_descendant_share_one_layer() {
-    let (layers, memory) = (Layers::default(), large(&pool()));
-    let first = layers.place(&memory, MANY, u64::MAX).unwrap();
-    assert_eq!((first.copy.len(), layers.bytes()), (0, 2100 * PAGE_SIZE as u64));
+fn many_placements_and_a_near_descendant_share_one_slab() {
+    let (slabs, memory) = (Slabs::default(), large(&pool()));
+    let first = slabs.place(&memory, MANY, u64::MAX).unwrap();
+    assert_eq!((first.copy.len(), slabs.bytes()), (0, 2100 * PAGE_SIZE as u64));
 
     let mut child = memory.clone();
     fill(&mut child, [150, 5000].into_iter(), 9);
-    let second = layers.place(&child, 1, u64::MAX).unwrap();
+    let second = slabs.place(&child, 1, u64::MAX).unwrap();
     assert_eq!(second.copy, [150, 5000].map(PageNumber));
-    assert!(Arc::ptr_eq(&first.layer.unwrap(), &second.layer.unwrap()));
+    assert!(Arc::ptr_eq(&first.slab.unwrap(), &second.slab.unwrap()));
 }
 
 #[test]
-fn a_layer_in_use_does_not_keep_the_pages_of_a_deleted_memory() {
-    let (pool, layers) = (pool(), Layers::default());
-    let placement = layers.place(&large(&pool), MANY, u64::MAX).unwrap();
-    layers.trim();
-    layers.trim();
-    assert_eq!((layers.bytes(), pool.bytes()), (2100 * PAGE_SIZE as u64, 0));
+fn a_slab_in_use_does_not_keep_the_pages_of_a_deleted_memory() {
+    let (pool, slabs) = (pool(), Slabs::default());
+    let placement = slabs.place(&large(&pool), MANY, u64::MAX).unwrap();
+    slabs.trim();
+    slabs.trim();
+    assert_eq!((slabs.bytes(), pool.bytes()), (2100 * PAGE_SIZE as u64, 0));
     drop(placement);
-    assert_eq!(layers.bytes(), 0);
+    assert_eq!(slabs.bytes(), 0);
 }
 
 #[test]
@@ -142,8 +142,8 @@ fn a_memory_changed_in_many_far_places_needs_at_most_64_mappings() {
     let mut memory = sparse(100 * 2048, [], &pool());
     fill(&mut memory, clusters().flatten(), 1);
 
-    let placement = Layers::default().place(&memory, MANY, u64::MAX).unwrap();
-    let runs = placement.layer.as_ref().unwrap().runs();
+    let placement = Slabs::default().place(&memory, MANY, u64::MAX).unwrap();
+    let runs = placement.slab.as_ref().unwrap().runs();
     assert!(runs.len() <= 64 && runs.is_sorted_by(|a, b| a.end < b.start), "{runs:?}");
     assert_eq!(first_wrong(&memory, &placement, clusters().flatten()), None);
 }

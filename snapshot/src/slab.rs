@@ -1,7 +1,7 @@
 //! Sharing a large snapshot's own pages between the VMs that start from it.
 //!
 //! A new VM maps the base and copies what differs. When that is a lot and happens often, the
-//! changed stretches are written once to a memfd, a *layer*, which each VM maps over the base.
+//! changed stretches are written once to a memfd, a *slab*, which each VM maps over the base.
 
 use std::fs::File;
 use std::ops::Range;
@@ -16,7 +16,7 @@ use crate::{Error, Memory, PAGE_SIZE, PageNumber, memfd, union};
 
 /// Fewer pages than this are always copied.
 const SMALL: usize = 1024;
-/// A layer is made of chunks of 2 MiB.
+/// A slab is made of chunks of 2 MiB.
 const CHUNK: u32 = 512;
 /// A chunk with fewer changed pages than this is not worth its size.
 const DENSE: usize = 32;
@@ -26,7 +26,7 @@ const GAP: u32 = 2 * CHUNK;
 const MAX_RUNS: usize = 64;
 
 /// Stretches of one snapshot's memory, in a file at their own offsets.
-pub struct Layer {
+pub struct Slab {
     file: File,
     runs: Vec<Range<u32>>,
     /// The snapshot's changed pages outside the runs.
@@ -38,7 +38,7 @@ pub struct Layer {
     total: Arc<AtomicU64>,
 }
 
-impl Layer {
+impl Slab {
     /// The file to map.
     pub fn file(&self) -> &File {
         &self.file
@@ -49,63 +49,63 @@ impl Layer {
         &self.runs
     }
 
-    /// Whether the page is mapped from this layer.
+    /// Whether the page is mapped from this slab.
     pub fn covers(&self, page: PageNumber) -> bool {
         covers(&self.runs, page)
     }
 }
 
-impl Drop for Layer {
+impl Drop for Slab {
     fn drop(&mut self) {
         self.total.fetch_sub(bytes(&self.runs), Ordering::Relaxed);
     }
 }
 
-/// How to give a new VM some memory: map its base, map the layer over that, copy the pages.
+/// How to give a new VM some memory: map its base, map the slab over that, copy the pages.
 pub struct Placement {
-    /// The layer, if one helps.
-    pub layer: Option<Arc<Layer>>,
+    /// The slab, if one helps.
+    pub slab: Option<Arc<Slab>>,
     /// The pages to copy, ascending.
     pub copy: Vec<PageNumber>,
 }
 
-/// The layers in use. Each lasts while a VM maps it, and a moment longer.
+/// The slabs in use. Each lasts while a VM maps it, and a moment longer.
 #[derive(Default)]
-pub struct Layers {
+pub struct Slabs {
     state: Mutex<State>,
     total: Arc<AtomicU64>,
 }
 
 #[derive(Default)]
 struct State {
-    live: Vec<Weak<Layer>>,
-    /// The newest layer and its source, for forks that come and go one at a time.
-    newest: Option<(Arc<Layer>, Memory)>,
-    /// Pages of large placements copied since a layer was last built.
+    live: Vec<Weak<Slab>>,
+    /// The newest slab and its source, for forks that come and go one at a time.
+    newest: Option<(Arc<Slab>, Memory)>,
+    /// Pages of large placements copied since a slab was last built.
     copied: usize,
     /// Whether there was a large placement since the last trim.
     busy: bool,
 }
 
-impl Layers {
+impl Slabs {
     /// Plans the first of `count` placements of `memory`.
     ///
-    /// A layer is built once copying would have cost as much, so a snapshot that is placed once
+    /// A slab is built once copying would have cost as much, so a snapshot that is placed once
     /// never pays for one, and one that is placed often pays at most twice. It takes at most `room`
     /// bytes.
     pub fn place(&self, memory: &Memory, count: usize, room: u64) -> Result<Placement, Error> {
         if memory.index.len() < SMALL {
-            return Ok(Placement { layer: None, copy: memory.index.pages() });
+            return Ok(Placement { slab: None, copy: memory.index.pages() });
         }
         let mut state = self.state.lock();
         state.busy = true;
         let nearest = state
             .live
             .iter()
-            .filter_map(|layer| over(layer.upgrade()?, memory))
+            .filter_map(|slab| over(slab.upgrade()?, memory))
             .min_by_key(|placement| placement.copy.len())
             .filter(|placement| placement.copy.len() < memory.index.len())
-            .unwrap_or_else(|| Placement { layer: None, copy: memory.index.pages() });
+            .unwrap_or_else(|| Placement { slab: None, copy: memory.index.pages() });
         if nearest.copy.len() < SMALL {
             return Ok(nearest);
         }
@@ -120,10 +120,10 @@ impl Layers {
             return Ok(nearest);
         }
 
-        let file = memfd("coppice-layer", memory.base().bytes())?;
+        let file = memfd("coppice-slab", memory.base().bytes())?;
         memory.write_ranges(&runs, &mut Sparse::new(&file, "a memfd".as_ref()))?;
         self.total.fetch_add(bytes(&runs), Ordering::Relaxed);
-        let layer = Arc::new(Layer {
+        let slab = Arc::new(Slab {
             file,
             runs,
             rest: rest.clone(),
@@ -131,34 +131,34 @@ impl Layers {
             base: base_id(memory),
             total: self.total.clone(),
         });
-        state.live.push(Arc::downgrade(&layer));
-        state.newest = Some((layer.clone(), memory.clone()));
+        state.live.push(Arc::downgrade(&slab));
+        state.newest = Some((slab.clone(), memory.clone()));
         state.copied = 0;
-        Ok(Placement { layer: Some(layer), copy: rest })
+        Ok(Placement { slab: Some(slab), copy: rest })
     }
 
-    /// The size of all layers.
+    /// The size of all slabs.
     pub fn bytes(&self) -> u64 {
         self.total.load(Ordering::Relaxed)
     }
 
-    /// Lets go of layers that no VM maps, unless there was a large placement since the last call.
+    /// Lets go of slabs that no VM maps, unless there was a large placement since the last call.
     pub fn trim(&self) {
         let Some(mut state) = self.state.try_lock() else { return };
         if !std::mem::take(&mut state.busy) {
             state.newest = None;
         }
-        state.live.retain(|layer| layer.strong_count() > 0);
+        state.live.retain(|slab| slab.strong_count() > 0);
     }
 }
 
-/// The placement of `memory` over `layer`, if they are related and its source still exists.
-fn over(layer: Arc<Layer>, memory: &Memory) -> Option<Placement> {
-    let differing = (layer.base == base_id(memory)).then(|| memory.index.diff_weak(&layer.source));
-    Some(Placement { copy: union(differing??, &layer.rest), layer: Some(layer) })
+/// The placement of `memory` over `slab`, if they are related and its source still exists.
+fn over(slab: Arc<Slab>, memory: &Memory) -> Option<Placement> {
+    let differing = (slab.base == base_id(memory)).then(|| memory.index.diff_weak(&slab.source));
+    Some(Placement { copy: union(differing??, &slab.rest), slab: Some(slab) })
 }
 
-/// An address is identity enough: while a layer's source exists, so does its base.
+/// An address is identity enough: while a slab's source exists, so does its base.
 fn base_id(memory: &Memory) -> usize {
     std::ptr::from_ref(memory.base()).addr()
 }
