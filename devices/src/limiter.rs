@@ -31,7 +31,7 @@ pub struct Bucket {
 }
 
 /// What a [`RateLimit`] applies to.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum Limited {
     /// The drive with this id.

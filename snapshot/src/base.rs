@@ -20,7 +20,7 @@ pub struct Base {
     stamp: Option<Stamp>,
 }
 
-#[derive(PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 struct Stamp {
     bytes: u64,
     modified: (i64, i64),
@@ -80,12 +80,16 @@ impl Base {
         self.stamp.is_none()
     }
 
-    /// Text that changes whenever a file on disk does: its size and time of change.
-    pub fn version(&self) -> String {
-        self.stamp
-            .as_ref()
-            .map(|Stamp { bytes, modified: (s, ns) }| format!("{bytes}@{s}.{ns:09}"))
-            .unwrap_or_default()
+    /// Text that changes whenever a file does, even if its time is set back. A block device has none.
+    pub fn version(&self) -> Option<String> {
+        let file = self.file.metadata().ok().filter(Metadata::is_file)?;
+        Some(format!("{} {} {}.{}", file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
+    }
+
+    /// The same open file, with the same idea of what it was.
+    pub fn try_clone(&self) -> Result<Self, Error> {
+        let file = self.file.try_clone().map_err(Error::file("keep open", &self.path))?;
+        Ok(Self { file, path: self.path.clone(), bytes: self.bytes, stamp: self.stamp })
     }
 
     /// A BLAKE3 hash, in hex, of its size and of each page that is not zeros, with its number. So

@@ -63,6 +63,11 @@ pub fn union(mut pages: Vec<PageNumber>, more: &[PageNumber]) -> Vec<PageNumber>
     pages
 }
 
+/// Whether the page is in one of these ascending ranges.
+fn covers(runs: &[std::ops::Range<u32>], page: PageNumber) -> bool {
+    runs.get(runs.partition_point(|run| run.end <= page.0)).is_some_and(|run| run.contains(&page.0))
+}
+
 /// Why pages could not be kept or read.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -55,7 +55,9 @@ impl Memory {
         let mut levels = vec![Level::Stored(Arc::new(delta))];
         match older.map(|older| (older, older.lazy())) {
             None => {}
-            Some((older, None)) => levels.push(Level::Memory(older.clone())),
+            Some((older, None)) => {
+                levels.push(Level::Memory(older.clone(), older.base().extents().into()))
+            }
             // Its source is taken over, so that its base is not filled too.
             Some((older, Some((lazy, _)))) => {
                 levels.push(Level::Pages(older.index.clone()));

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use crate::index::WeakIndex;
 use crate::sparse::Sparse;
-use crate::{Error, Memory, PAGE_SIZE, PageNumber, memfd, union};
+use crate::{Error, Memory, PAGE_SIZE, PageNumber, covers, memfd, union};
 
 /// Fewer pages than this are always copied.
 const SMALL: usize = 1024;
@@ -178,10 +178,6 @@ fn dense_runs(pages: &[PageNumber]) -> Vec<Range<u32>> {
     runs.truncate(MAX_RUNS);
     runs.sort_by_key(|run| run.start);
     runs
-}
-
-fn covers(runs: &[Range<u32>], page: PageNumber) -> bool {
-    runs.get(runs.partition_point(|run| run.end <= page.0)).is_some_and(|run| run.contains(&page.0))
 }
 
 fn bytes(runs: &[Range<u32>]) -> u64 {

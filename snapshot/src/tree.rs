@@ -62,6 +62,11 @@ impl<T> Node<T> {
         !self.children.is_empty()
     }
 
+    /// The sandboxes that stand on it.
+    pub fn standing(&self) -> impl Iterator<Item = SandboxId> {
+        self.standing.iter().copied()
+    }
+
     /// Whether a sandbox holds it.
     pub fn is_held(&self) -> bool {
         !self.standing.is_empty() || !self.keepers.is_empty()

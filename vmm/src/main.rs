@@ -103,8 +103,8 @@ fn wait_for_exit(tenant: &Tenant, exits: &Receiver<Exit>) -> ExitCode {
                 // Firecracker exits with its guest. So do we, unless there is more here than that.
                 if tenant.sandboxes().len() <= 1 && tenant.snapshots().is_empty() {
                     // It has ended, so a store is not to bring it back.
- let _ = tenant.sandbox(api::DEFAULT).and_then(|sandbox| sandbox.delete());
- return u8::from(failed).into();
+                    let _ = tenant.sandbox(api::DEFAULT).and_then(|sandbox| sandbox.delete());
+                    return u8::from(failed).into();
                 }
             }
         }

@@ -73,6 +73,12 @@ impl Snapshot {
         self.memory.shares_base(&other.memory)
     }
 
+    /// Whether its memory and every drive lie over the same files as `other`'s.
+    pub fn shares_bases(&self, other: &Self) -> bool {
+        let base = |drive: &Drive| drive.overlay().map(|disk| std::ptr::from_ref(disk.base()));
+        self.is_related(other) && self.drives.iter().map(base).eq(other.drives.iter().map(base))
+    }
+
     /// The origin of the snapshots that descend from this one.
     pub fn origin(self: &Arc<Self>) -> Arc<Self> {
         self.origin.as_ref().unwrap_or(self).clone()

@@ -6,6 +6,7 @@
 mod external;
 mod pager;
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -16,7 +17,7 @@ use userfaultfd::{Uffd, UffdBuilder};
 use crate::index::Index;
 use crate::mapping::Mapping;
 use crate::store::{Delta, WINDOW, Window};
-use crate::{Error, Memory, PAGE_SIZE, PageNumber, ZERO_PAGE};
+use crate::{Error, Memory, PAGE_SIZE, PageNumber, ZERO_PAGE, covers};
 pub use external::External;
 pub use pager::Pager;
 
@@ -65,8 +66,8 @@ fn watch(uffd: &Uffd, start: *mut u8, len: usize) -> Result<(), Error> {
 pub(crate) enum Level {
     Stored(Arc<Delta>),
     Pages(Index),
-    /// One that is not lazy itself.
-    Memory(Memory),
+    /// One that is not lazy itself, and the ranges of its base that are not holes.
+    Memory(Memory, Arc<[Range<u32>]>),
     External(Arc<External>),
 }
 
@@ -80,7 +81,10 @@ impl Source {
         self.0.iter().all(|level| match level {
             Level::Stored(delta) => !delta.touches(window),
             Level::Pages(index) => pages(window).all(|(_, page)| index.get(page).is_none()),
-            Level::Memory(_) | Level::External(_) => false,
+            Level::Memory(memory, extents) => {
+                pages(window).all(|(_, page)| is_hole(memory, extents, page))
+            }
+            Level::External(_) => false,
         })
     }
 
@@ -94,11 +98,13 @@ impl Source {
                     let found = pages(window).filter_map(|(n, page)| Some((n, index.get(page)?)));
                     found.for_each(|(n, page)| into.offer(n, page));
                 }
-                Level::Memory(memory) => {
+                Level::Memory(memory, extents) => {
                     memory.base().check()?;
-                    pages(window).try_for_each(|(n, page)| {
-                        memory.page(page).map(|page| into.offer(n, page))
-                    })?;
+                    for (n, page) in
+                        pages(window).filter(|&(_, page)| !is_hole(memory, extents, page))
+                    {
+                        into.offer(n, memory.page(page)?);
+                    }
                 }
                 Level::External(external) => external.gather(window, into)?,
             }
@@ -106,6 +112,11 @@ impl Source {
         (0..WINDOW).for_each(|n| into.offer(n, &ZERO_PAGE));
         Ok(())
     }
+}
+
+/// To read a memfd's hole would be to fill it.
+fn is_hole(memory: &Memory, extents: &[Range<u32>], page: PageNumber) -> bool {
+    memory.is_base(page) && !covers(extents, page)
 }
 
 fn pages(window: u32) -> impl Iterator<Item = (u32, PageNumber)> {

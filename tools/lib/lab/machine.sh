@@ -55,10 +55,11 @@ share() {
 # port. The lab thus has no network device, and the host no listening port.
 run_machine() {
     local folder index=0 memory=6G
+    # KVM never hears an emulated guest set XCR0, so the CPU has only the state that all kernels use.
     # shellcheck disable=SC2054 # The commas are QEMU's.
     local qemu=(
         qemu-system-x86_64 -nodefaults -no-user-config -display none -no-reboot
-        -accel tcg,thread=multi -cpu max -smp 2 -m "$memory"
+        -accel tcg,thread=multi -cpu max,pku=off -smp 2 -m "$memory"
         -object "memory-backend-memfd,id=ram,size=$memory,share=on" -machine pc,memory-backend=ram
         -kernel image/vmlinuz -initrd initrd
         -append "'console=ttyS0 quiet panic=-1 tsc=reliable mitigations=off no_timer_check'"

@@ -64,7 +64,7 @@ fn runtime() -> Vec<Allow> {
         without(mprotect, 2, libc::PROT_EXEC),
         when(tgkill, 0, &[std::process::id().cast_signed()]),
         when(rt_sigaction, 0, &[libc::SIGABRT, libc::SIGSEGV, libc::SIGBUS]),
-        when(prctl, 0, &[libc::PR_GET_NAME]),
+        when(prctl, 0, &[libc::PR_GET_NAME, PR_GET_AUXV]),
     ]
 }
 
@@ -149,6 +149,7 @@ fn control() -> Vec<Allow> {
     ]
 }
 
+const PR_GET_AUXV: i32 = 0x4155_5856;
 const KVM: u8 = 0xae;
 const USERFAULTFD: u8 = 0xaa;
 const TUN: u8 = b'T';

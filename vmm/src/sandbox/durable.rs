@@ -19,6 +19,8 @@ impl Sandbox {
         let (core, state) = (&self.core, self.core.state.lock());
         let (contents, stop_reason) = match &state.life {
             Life::Suspended(contents) => (contents.clone(), None),
+            // The state that was last written is worth more than the news that it has stopped.
+            Life::Stopped(_) if state.receipt.is_some() => return None,
             Life::Stopped(reason) => (state.home.clone()?, Some(reason.clone())),
             Life::Running(_) | Life::Deleted => return None,
         };
@@ -31,6 +33,7 @@ impl Sandbox {
             machine_id: core.wiring.machine_id,
             vsock_path: core.wiring.plugs.vsock_path.clone(),
             taps: core.wiring.plugs.taps.clone(),
+            limits: core.wiring.limits.lock().clone().into_iter().collect(),
         };
         let registry = self.tenant.registry.lock();
         let record = SandboxRecord {
@@ -68,8 +71,16 @@ impl Core {
         home: Option<Arc<Contents>>,
         receipt: impl FnOnce() -> Receipt,
     ) -> Result<Arc<Self>> {
-        let Settings { name, labels, expires_ms, auto_suspend, machine_id, vsock_path, taps } =
-            record.settings;
+        let Settings {
+            name,
+            labels,
+            expires_ms,
+            auto_suspend,
+            machine_id,
+            vsock_path,
+            taps,
+            limits,
+        } = record.settings;
         let tags = Tags { name, labels, ttl: Settings::time_left(expires_ms) };
         let options = Options { tags, auto_suspend, vsock_path, taps, ..Options::default() };
         let core = Self::with_identity(
@@ -79,6 +90,7 @@ impl Core {
             contents.machine.clone(),
             Some(contents),
         )?;
+        core.wiring.limits.lock().extend(limits);
         let mut state = core.state.lock();
         if let Some(reason) = record.stop_reason {
             state.life = Life::Stopped(reason);

@@ -17,9 +17,14 @@ use crate::tenant::Shared;
 
 pub const PATH: Tag = Tag(*b"path", 0);
 
-/// The digest of each file seen, by its path and version.
 #[derive(Default)]
-pub struct Digests(Mutex<HashMap<String, String>>);
+pub struct Bases {
+    /// The digest of each file seen, by its path and version.
+    digests: Mutex<HashMap<String, String>>,
+    /// The images in use, by digest. They are kept open, so that replacing or deleting the file is
+    /// as harmless to a snapshot that has left memory as to one that has not.
+    open: Mutex<HashMap<String, Base>>,
+}
 
 pub fn is_digest(text: &str) -> bool {
     text.len() == 64 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
@@ -29,22 +34,28 @@ impl Store {
     /// Hashing an image takes seconds, so the result is kept beside the golden snapshots too.
     pub(super) fn fingerprint(&self, tenant: &Shared, base: &Base) -> Result<Fingerprint> {
         let path = std::path::absolute(base.path()).unwrap_or_else(|_| base.path().into());
-        let key = format!("{:x}", Sha256::digest(format!("{path:?} {}", base.version())));
+        let hash = || base.digest().and_then(|digest| base.check().map(|()| digest));
+        let Some(version) = base.version() else {
+            return Ok(Fingerprint { digest: hash()?, bytes: base.bytes() });
+        };
+        let key = format!("{:x}", Sha256::digest(format!("{path:?} {version}")));
         let cached = tenant.golden.join(format!("{key}.digest"));
-        let known = self.digests.0.lock().get(&key).cloned();
+        let known = self.bases.digests.lock().get(&key).cloned();
         let known =
             known.or_else(|| fs::read_to_string(&cached).ok().filter(|text| is_digest(text)));
-        let digest = match known {
-            Some(digest) => digest,
-            None => {
-                let digest = base.digest()?;
-                base.check()?;
-                let _ = fs::write(&cached, &digest);
-                digest
-            }
-        };
-        self.digests.0.lock().insert(key, digest.clone());
+        let digest =
+            known.map_or_else(|| hash().inspect(|digest| drop(fs::write(&cached, digest))), Ok)?;
+        self.bases.digests.lock().insert(key, digest.clone());
         Ok(Fingerprint { digest, bytes: base.bytes() })
+    }
+
+    pub(super) fn keep_open(
+        &self,
+        base: &Base,
+        Fingerprint { digest, .. }: &Fingerprint,
+    ) -> Result<()> {
+        self.bases.open.lock().insert(digest.clone(), base.try_clone()?);
+        Ok(())
     }
 
     /// Opens the file if it has this digest, and this size where that is known.
@@ -83,7 +94,10 @@ impl Store {
     ) -> Result<Base> {
         let Fingerprint { digest, bytes } = wanted;
         let found = self.open_base(tenant, &drive.path, digest, Some(*bytes));
-        found.or_else(|| self.find_base(tenant, digest, Some(*bytes))).ok_or_else(|| {
+        let kept = || {
+            self.bases.open.lock().get(digest)?.try_clone().ok().filter(|base| base.check().is_ok())
+        };
+        found.or_else(|| self.find_base(tenant, digest, Some(*bytes))).or_else(kept).ok_or_else(|| {
             ErrorKind::WrongState.because(format_args!(
                 "the drive {:?} needs the base image with the digest {digest:.64?}, which was at {:?}; \
                  no file there, in the store or among the images has that digest",

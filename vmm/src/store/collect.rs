@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::layer::LayerFile;
-use super::{HINTS, LAYERS, LayerId, Records, SANDBOXES, SNAPSHOTS, Store};
+use super::{HINTS, LAYERS, Layer, LayerId, Records, SANDBOXES, SNAPSHOTS, Store};
 use crate::error::Result;
 use crate::tenant::Shared;
 
@@ -16,10 +16,22 @@ impl Shared {
     /// Makes the deletions so far durable, and frees the disk that they leave unused.
     pub fn flush_deletions(&self) -> Result<()> {
         match &self.store {
-            // A record that is being removed is still listed, so this waits for that too.
-            Some(store) if !store.doomed.lock().is_empty() => store.collect(self),
+            // A writer may be about to add the first record of what has just been deleted.
+            Some(store) if store.writing.is_locked() || !store.doomed.lock().is_empty() => {
+                store.collect(self)
+            }
             _ => Ok(()),
         }
+    }
+}
+
+impl Layer {
+    /// Whether its memory is the base of other snapshots in memory, which may yet be written over it.
+    fn is_paged_from(&self) -> bool {
+        let others = self.live.strong_count() > usize::from(self.contents.warm().is_some());
+        others
+            && self.base.is_some()
+            && self.live.upgrade().is_some_and(|snapshot| snapshot.origin.is_none())
     }
 }
 
@@ -31,9 +43,9 @@ impl Store {
             self.folder.remove(shelf, &files.map(|(_, name)| name).collect::<Vec<_>>())?;
         }
         self.doomed.lock().drain(..doomed.len());
-        let freed: Vec<_> = doomed.iter().filter_map(|key| records.remove(key)).flatten().collect();
+        let freed: Vec<_> = doomed.into_iter().flat_map(|key| records.release(key)).collect();
         if !freed.is_empty() {
-            self.layers.lock().suspects.extend(freed.iter().map(|contents| contents.id));
+            self.layers.lock().suspects.extend(freed);
         }
         Ok(())
     }
@@ -45,8 +57,9 @@ impl Store {
         loop {
             let mut layers = self.layers.lock();
             let Some(id) = layers.suspects.pop_first() else { break };
-            let Some(layer) = layers.all.get(&id) else { continue };
-            if Arc::strong_count(&layer.contents) > 1 {
+            // One that a record holds is suspected again when that goes.
+            let Some(layer) = layers.all.get(&id).filter(|_| !records.need(id)) else { continue };
+            if Arc::strong_count(&layer.contents) > 1 || layer.is_paged_from() {
                 busy.push(id);
                 continue;
             }
@@ -74,15 +87,7 @@ impl Store {
             unused.push(id.to_string());
         }
 
-        // One that a record holds is suspected again when that goes. The others are only in use.
-        if !busy.is_empty() {
-            let recorded: std::collections::HashSet<_> =
-                records.values().flatten().map(|contents| contents.id).collect();
-            self.layers
-                .lock()
-                .suspects
-                .extend(busy.into_iter().filter(|id| !recorded.contains(id)));
-        }
+        self.layers.lock().suspects.extend(busy);
         [HINTS, LAYERS].into_iter().try_for_each(|shelf| Ok(self.folder.remove(shelf, &unused)?))
     }
 

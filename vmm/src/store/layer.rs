@@ -25,6 +25,8 @@ pub struct Head {
     pub id: LayerId,
     pub base: Option<LayerId>,
     pub own: Moved,
+    /// The machine's settings, if they may not be its base's.
+    pub changed: Option<MachineConfig>,
 }
 
 /// What a layer with no base has besides.
@@ -55,6 +57,8 @@ pub fn write(writer: &mut Writer<'_>, snapshot: &Snapshot, under: &Under<'_>) ->
         Under::Nothing(root) => writer.encode(ROOT, root).map(|()| None)?,
     };
     snapshot.check()?;
+    let changed = base.filter(|base| !Arc::ptr_eq(&base.machine, &snapshot.machine));
+    let changed = changed.map(|_| snapshot.machine.config.clone());
     writer.encode(KVM, &snapshot.kvm)?;
     writer.encode(DEVICES, &snapshot.devices)?;
     let pages = snapshot.memory.write_delta(base.map(|base| &base.memory), writer, MEMORY)?;
@@ -63,8 +67,12 @@ pub fn write(writer: &mut Writer<'_>, snapshot: &Snapshot, under: &Under<'_>) ->
         let since = base.and_then(|base| base.drives[index].overlay());
         blocks += disk.write_delta(since, writer, MEMORY + 1 + index as u32)?;
     }
-    let head =
-        Head { id: snapshot.id, base: base.map(|base| base.id), own: Moved { pages, blocks } };
+    let head = Head {
+        id: snapshot.id,
+        changed,
+        base: base.map(|base| base.id),
+        own: Moved { pages, blocks },
+    };
     Ok(writer.encode(HEAD, &head).map(|()| head)?)
 }
 
@@ -97,6 +105,19 @@ impl LayerFile {
         Ok((root, machine))
     }
 
+    /// The machine of a layer whose base has this one. Only what can change on a running machine is
+    /// taken from the file.
+    pub fn machine(&self, base: &Arc<Machine>) -> Result<Arc<Machine>> {
+        let Some(changed) = &self.head.changed else { return Ok(base.clone()) };
+        base.changed(|config| {
+            for (limited, limit) in changed.limits() {
+                config.limit(&limited).into_iter().for_each(|old| *old = limit);
+            }
+            config.balloon = config.balloon.and(changed.balloon).or(config.balloon);
+            config.check_balloon()
+        })
+    }
+
     pub fn state(&self) -> Result<(kvm::State, coppice_devices::State)> {
         Ok((self.container.decode(KVM)?, self.container.decode(DEVICES)?))
     }
@@ -127,7 +148,8 @@ impl LayerFile {
             let count = if number == MEMORY { &mut own.pages } else { &mut own.blocks };
             *count += Delta::merge(older, &newer, writer, number)?;
         }
-        let head = Head { id: self.head.id, base: older.head.base, own };
+        let changed = self.head.changed.clone().or_else(|| older.head.changed.clone());
+        let head = Head { id: self.head.id, base: older.head.base, own, changed };
         Ok(writer.encode(HEAD, &head).map(|()| head)?)
     }
 }

@@ -28,7 +28,7 @@ use crate::error::{ErrorKind, Result};
 use crate::snapshot::{Moved, Snapshot};
 use crate::tenant::Shared;
 pub use contents::{Contents, LayerId};
-use records::Key;
+use records::{Key, Records};
 pub use records::{Receipt, SandboxRecord, Settings};
 pub use transfer::{BaseImage, Import, LayerInfo, Manifest};
 
@@ -49,11 +49,8 @@ pub struct Store {
     /// Records whose snapshot or sandbox has gone.
     doomed: Arc<Mutex<Vec<Key>>>,
     unsaved: scribe::Unsaved,
-    digests: bases::Digests,
+    bases: bases::Bases,
 }
-
-/// The records on disk, each holding the layers that it needs.
-type Records = HashMap<Key, Vec<Arc<Contents>>>;
 
 #[derive(Default)]
 struct Layers {
@@ -78,8 +75,8 @@ struct Layer {
 impl Store {
     pub fn open(folder: &Path, lazy: bool) -> Result<Self> {
         let folder = Folder::open(folder, &[LAYERS, SNAPSHOTS, SANDBOXES, HINTS, BASES])?;
-        let (writing, layers, doomed, unsaved, digests) = Default::default();
-        Ok(Self { folder, lazy, writing, layers, doomed, unsaved, digests })
+        let (writing, layers, doomed, unsaved, bases) = Default::default();
+        Ok(Self { folder, lazy, writing, layers, doomed, unsaved, bases })
     }
 
     /// The size of its layers.

@@ -106,11 +106,11 @@ impl Store {
         // Even if this fails, some of the records may be in place: so they hold their layers, old
         // and new, and are removed with their owners.
         let committed = batch.commit();
-        for (key, mut layers) in needs {
-            let old = records.remove(&key).unwrap_or_default();
-            self.layers.lock().suspects.extend(old.iter().map(|contents| contents.id));
-            layers.extend(old.into_iter().filter(|_| committed.is_err()));
-            records.insert(key, layers);
+        for (key, layers) in needs {
+            if committed.is_ok() {
+                self.layers.lock().suspects.extend(records.release(key));
+            }
+            records.hold(key, layers);
         }
         let mut registry = tenant.registry.lock();
         for id in nodes.iter().map(|node| node.record.place.id) {
@@ -193,14 +193,11 @@ impl NewLayers<'_> {
         let snapshot = self.tenant.thaw(contents)?;
         // A parent that cannot be read is no reason to lose its child.
         let parent = parent.and_then(|parent| Some((parent, self.tenant.thaw(parent).ok()?)));
-        let base = match (parent, &snapshot.origin) {
-            (Some((parent, base)), _) if base.is_related(&snapshot) && base.id != snapshot.id => {
-                Some((parent.clone(), base))
-            }
-            (_, origin) => {
-                origin.as_ref().map(|origin| (Contents::new(origin.clone()), origin.clone()))
-            }
-        };
+        let origin = snapshot.origin.clone().map(|origin| (Contents::new(origin.clone()), origin));
+        let mut candidates =
+            parent.map(|(parent, base)| (parent.clone(), base)).into_iter().chain(origin);
+        let base =
+            candidates.find(|(_, base)| base.id != snapshot.id && snapshot.shares_bases(base));
         let under = match &base {
             Some((contents, base)) => self.add(contents, None).map(|_| Under::Layer(base))?,
             None => Under::Nothing(self.root(&snapshot)?),
@@ -217,9 +214,11 @@ impl NewLayers<'_> {
         let machine = &snapshot.machine;
         machine.check_can_roll_back()?;
         let disks = snapshot.drives.iter().filter_map(Drive::overlay);
-        let bases = disks
-            .map(|disk| self.store.fingerprint(self.tenant, disk.base()))
-            .collect::<Result<_>>()?;
+        let bases = disks.map(|disk| {
+            let fingerprint = self.store.fingerprint(self.tenant, disk.base())?;
+            self.store.keep_open(disk.base(), &fingerprint).map(|()| fingerprint)
+        });
+        let bases = bases.collect::<Result<_>>()?;
         Ok(Root {
             machine: machine.config.clone(),
             cpu: machine.shape.cpu.clone(),

@@ -1,16 +1,17 @@
 //! The small files that say which snapshots and sandboxes there are.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use coppice_devices::{Limited, RateLimit};
 use coppice_snapshot::store::Tag;
 use coppice_snapshot::{Cursor, Lifetime, Place, SandboxId, SnapshotId};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::{LayerId, SANDBOXES, SNAPSHOTS, Store};
+use super::{Contents, LayerId, SANDBOXES, SNAPSHOTS, Store};
 
 pub const SNAPSHOT: Tag = Tag(*b"node", 0);
 pub const SANDBOX: Tag = Tag(*b"sbox", 0);
@@ -27,6 +28,36 @@ impl Key {
             Self::Snapshot(id) => (SNAPSHOTS, id.to_string()),
             Self::Sandbox(id) => (SANDBOXES, id.to_string()),
         }
+    }
+}
+
+/// The records on disk, each holding the layers that it needs.
+#[derive(Default)]
+pub struct Records {
+    held: HashMap<Key, Vec<Arc<Contents>>>,
+    holders: HashMap<LayerId, usize>,
+}
+
+impl Records {
+    /// Adds to what a record holds.
+    pub fn hold(&mut self, key: Key, layers: Vec<Arc<Contents>>) {
+        layers.iter().for_each(|layer| *self.holders.entry(layer.id).or_default() += 1);
+        self.held.entry(key).or_default().extend(layers);
+    }
+
+    /// Forgets a record, and returns the layers that no record holds any more.
+    pub fn release(&mut self, key: Key) -> Vec<LayerId> {
+        let held = self.held.remove(&key).into_iter().flatten().map(|layer| layer.id);
+        let was_last = |id: &LayerId| {
+            let left = self.holders.remove(id).filter(|&count| count > 1);
+            self.holders.extend(left.map(|count| (*id, count - 1)));
+            left.is_none()
+        };
+        held.filter(was_last).collect()
+    }
+
+    pub fn need(&self, layer: LayerId) -> bool {
+        self.holders.contains_key(&layer)
     }
 }
 
@@ -66,6 +97,8 @@ pub struct Settings {
     pub machine_id: [u8; 16],
     pub vsock_path: Option<PathBuf>,
     pub taps: BTreeMap<String, String>,
+    /// The rate limits that were set while it ran.
+    pub limits: Vec<(Limited, RateLimit)>,
 }
 
 impl Settings {

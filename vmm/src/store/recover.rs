@@ -201,7 +201,7 @@ impl Recovery<'_> {
             let why = format!("{} cannot be used: {}", key.file().1, self.why_not(id));
             self.report(&why, [key.file().1].into_iter().chain(name));
         });
-        held.ok().inspect(|held| drop(self.store.writing.lock().insert(key, held.clone())))
+        held.ok().inspect(|held| self.store.writing.lock().hold(key, held.clone()))
     }
 
     fn why_not(&self, id: LayerId) -> String {

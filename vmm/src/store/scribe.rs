@@ -1,6 +1,7 @@
 //! What the store does by itself: writing behind, and keeping memory under its budget.
 
 use std::collections::HashSet;
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -78,24 +79,17 @@ impl Store {
         let mut due = self.unsaved.due.lock();
         let (ids, mut outcome): (Vec<_>, _) = (due.iter().copied().collect(), Ok(()));
         for ids in ids.chunks(BATCH) {
-            let registry = tenant.registry.lock();
-            let cores: Vec<_> = ids.iter().filter_map(|&id| registry.sandbox_by_id(id)).collect();
-            drop(registry);
-            let sandboxes: Vec<_> = cores.into_iter().map(|core| tenant.handle(core)).collect();
-            let write = |sandboxes: &[Sandbox]| {
-                self.write(tenant, &Wanted { sandboxes, ..Wanted::default() })
-            };
-            ids.iter().for_each(|id| _ = due.remove(id));
-            if write(&sandboxes).is_ok() {
-                continue;
-            }
-            // One that cannot be written must not take the others with it.
-            for sandbox in sandboxes.chunks(1) {
-                if let Err(error) = write(sandbox) {
-                    outcome = Err(error.context(sandbox[0].id()));
-                    due.insert(sandbox[0].id());
-                }
-            }
+            let written = in_bulk(ids, |ids| {
+                let registry = tenant.registry.lock();
+                let cores: Vec<_> =
+                    ids.iter().filter_map(|&id| registry.sandbox_by_id(id)).collect();
+                drop(registry);
+                let sandboxes: Vec<_> = cores.into_iter().map(|core| tenant.handle(core)).collect();
+                self.write(tenant, &Wanted { sandboxes: &sandboxes, ..Wanted::default() })?;
+                ids.iter().for_each(|id| _ = due.remove(id));
+                Ok(())
+            });
+            outcome = outcome.and(written);
         }
         outcome
     }
@@ -111,9 +105,9 @@ impl Store {
             .filter(|(_, node)| !node.value.durable && !node.value.golden);
         let nodes: Vec<_> = nodes.map(|(id, _)| id).collect();
         drop(registry);
-        let write = |nodes| self.write(tenant, &Wanted { nodes, ..Wanted::default() });
-        let one_by_one = |_| nodes.chunks(1).map(write).fold(Ok(()), Result::and);
-        sandboxes.and(write(&nodes).or_else(one_by_one))
+        sandboxes.and(in_bulk(&nodes, |nodes| {
+            self.write(tenant, &Wanted { nodes, ..Wanted::default() })
+        }))
     }
 
     fn relieve(&self, tenant: &Arc<Shared>) -> Result<()> {
@@ -179,4 +173,14 @@ impl Store {
         }
         Ok(batch.commit()?)
     }
+}
+
+/// Writes all together or, if that fails, one by one, so that one that cannot be written does not
+/// take the others with it. After a few more failures the cause is taken to be the disk.
+fn in_bulk<T: Display>(all: &[T], mut write: impl FnMut(&[T]) -> Result<()>) -> Result<()> {
+    const PATIENCE: usize = 16;
+    write(all).or_else(|_| {
+        let failures = all.chunks(1).filter_map(|one| Some(write(one).err()?.context(&one[0])));
+        failures.take(PATIENCE).reduce(|first, _| first).map_or(Ok(()), Err)
+    })
 }

@@ -16,6 +16,8 @@ use crate::tenant::Shared;
 /// A layer of up to this many pages is read whole, onto its base's memory, so that the two share
 /// pages and a VM can move between them in place. A larger one gets a base of its own, paged in.
 const SMALL: usize = 1024;
+/// A whole chain can be far larger than its last snapshot, and than memory.
+const ANCESTORS: usize = 8;
 pub(super) const WORKING_SET: Tag = Tag(*b"wset", 0);
 
 impl Shared {
@@ -44,12 +46,14 @@ impl Store {
             }
         }
 
-        // Those that share a base with the last stay warm, for its siblings and for rollbacks.
+        // Its origin and nearest ancestors stay warm too, for its siblings and for rollbacks.
         let mut related: Vec<Arc<Snapshot>> = snapshot.clone().into_iter().collect();
         for id in cold.into_iter().rev() {
             let next = Arc::new(self.read(tenant, id, snapshot.as_ref())?);
             if next.origin.is_none() {
                 related.clear();
+            } else if related.len() > ANCESTORS {
+                related.remove(1);
             }
             related.push(next.clone());
             snapshot = Some(next);
@@ -66,7 +70,7 @@ impl Store {
     fn read(&self, tenant: &Shared, id: LayerId, base: Option<&Arc<Snapshot>>) -> Result<Snapshot> {
         let file = LayerFile::open(&self.layer_path(id), id)?;
         let (machine, mut drives) = match base {
-            Some(base) => (base.machine.clone(), base.drives.clone()),
+            Some(base) => (file.machine(&base.machine)?, base.drives.clone()),
             None => self.equip(tenant, &file)?,
         };
         for (index, disk) in drives.iter_mut().filter_map(Drive::overlay_mut).enumerate() {
@@ -103,6 +107,7 @@ impl Store {
         let (mut config, mut drives) = (root.machine, Vec::new());
         for (drive, wanted) in config.drives.iter_mut().zip(&root.bases) {
             let base = self.base_of(tenant, drive, wanted)?;
+            self.keep_open(&base, wanted)?;
             drive.path = base.path().into();
             let disk = Disk::new(base, tenant.pools.disk.clone());
             drives.push(Drive::Overlay { sealed: disk.clone(), disk });

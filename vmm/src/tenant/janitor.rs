@@ -50,16 +50,12 @@ fn repeat(
 
 fn expire(tenant: &Arc<Shared>) {
     loop {
-        let mut registry = tenant.registry.lock();
-        match registry.next_expired() {
+        let expired = tenant.registry.lock().next_expired();
+        match expired {
             None => return,
-            Some(Mortal::Snapshot(id)) => {
-                let freed = registry.tree.remove(id);
-                drop((registry, freed));
-            }
+            Some(Mortal::Snapshot(id)) => tenant.remove_snapshot(id),
             Some(Mortal::Sandbox(id)) => {
-                let core = registry.sandbox_by_id(id);
-                drop(registry);
+                let core = tenant.registry.lock().sandbox_by_id(id);
                 core.into_iter().for_each(|core| tenant.handle(core).discard());
             }
         }

@@ -292,10 +292,8 @@ impl Tenant {
     /// and the sandboxes on it are unharmed.
     pub fn delete_snapshot(&self, id_or_name: &str) -> Result<()> {
         let timer = self.0.metrics.start(Operation::Delete);
-        let mut registry = self.0.registry.lock();
-        let id = registry.snapshot(id_or_name)?.0;
-        let freed = registry.tree.remove(id);
-        drop((registry, freed));
+        let (id, _) = self.0.registry.lock().snapshot(id_or_name)?;
+        self.0.remove_snapshot(id);
         self.0.flush_deletions().map(|()| timer.finish(0))
     }
 
@@ -361,6 +359,14 @@ fn describe<'a>(
 impl Shared {
     pub fn handle(self: &Arc<Self>, core: Arc<Core>) -> Sandbox {
         Sandbox { tenant: self.clone(), core }
+    }
+
+    fn remove_snapshot(&self, id: SnapshotId) {
+        let mut registry = self.registry.lock();
+        let displaced = registry.tree.get(id).into_iter().flat_map(Node::standing);
+        displaced.for_each(|sandbox| self.note_change(sandbox));
+        let freed = registry.tree.remove(id);
+        drop((registry, freed));
     }
 
     pub fn warn(&self, trouble: impl std::fmt::Display) {
