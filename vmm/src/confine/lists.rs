@@ -76,7 +76,7 @@ fn emulation() -> Vec<Allow> {
             // Drives, and the pools that hold their overlays.
             pread64, pwrite64, fdatasync, fsync, fallocate, ftruncate, memfd_create, fstat, statx,
             // TAPs, vsock and vhost-user.
-            readv, writev, connect, sendto, recvfrom, sendmsg, recvmsg, shutdown,
+            readv, writev, accept4, connect, sendto, recvfrom, sendmsg, recvmsg, shutdown,
             epoll_ctl, eventfd2, timerfd_settime,
         ]),
         when(socket, 0, &[libc::AF_UNIX]),
@@ -93,7 +93,7 @@ fn vcpu() -> Vec<Allow> {
 }
 
 fn device() -> Vec<Allow> {
-    vec![Allow::Always(&[accept4, epoll_wait, epoll_pwait, poll, ppoll])]
+    vec![Allow::Always(&[epoll_wait, epoll_pwait, poll, ppoll])]
 }
 
 #[rustfmt::skip]
