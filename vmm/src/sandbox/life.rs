@@ -174,6 +174,22 @@ impl Sandbox {
         Ok(())
     }
 
+    /// Waits, for a few seconds at most, until the guest has finished what its kernel put off.
+    /// Otherwise every copy of its next snapshot would do that work, and pay for those pages, again.
+    pub(crate) fn settle(&self) -> Result<()> {
+        const QUIET_PAGES: usize = 64;
+        const INTERVAL: Duration = Duration::from_millis(100);
+        self.capture(&mut self.core.state.lock())?;
+        for _ in 0..10 {
+            std::thread::sleep(self.tenant.scaled(INTERVAL));
+            let (_, pages) = self.capture(&mut self.core.state.lock())?;
+            if pages < QUIET_PAGES {
+                break;
+            }
+        }
+        Ok(())
+    }
+
     /// Whether it keeps its place until it is told otherwise.
     pub(crate) fn never_gives_way(&self) -> bool {
         self.core.auto_suspend == AutoSuspend::Never

@@ -127,6 +127,7 @@ impl Shared {
                 ErrorKind::GuestFailed
                     .because(format_args!("it did not start: {error}; its console ends: {tail:?}"))
             })?;
+            sandbox.settle()?;
             sandbox.save(&files.state, &files.memory)
         });
         sandbox.discard();

@@ -17,8 +17,9 @@ use crate::machine::{DriveConfig, MachineConfig};
 use crate::sandbox::check_name;
 
 const MAX_FILE: u64 = 1 << 20;
-/// A panic reboots at once, which is how the monitor learns of it.
-const BOOT_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 pci=off";
+/// A panic reboots at once, which is how the monitor learns of it. The TSC's watchdog would wake an
+/// idle guest twice a second.
+const BOOT_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 pci=off tsc=nowatchdog";
 const MEMORY_MIB: u64 = 512;
 const GUEST_CID: u32 = 3;
 
