@@ -1,5 +1,7 @@
 //! `doctor`: what this host lacks, and how to get it. It changes nothing.
 
+mod security;
+
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::Path;
@@ -40,6 +42,7 @@ pub fn run(out: Output) -> Result<ExitCode> {
             ("build", built(&checkout.monitor).into()),
             ("image", image(&home.join("images/default.json")).into()),
         ]);
+        findings.extend(security::findings());
     }
     findings.push(("monitor", running(&home).into()));
 

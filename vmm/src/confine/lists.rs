@@ -104,8 +104,9 @@ fn control() -> Vec<Allow> {
     vec![
         Allow::Always(&[
             // Files that clients name, snapshots and the store.
-            open, openat, lseek, preadv, pwritev, copy_file_range, fadvise64, flock, fchmod, syncfs,
-            stat, lstat, newfstatat, fstatfs, readlink, getcwd, getdents64,
+            open, openat, lseek, preadv, pwritev, copy_file_range, fadvise64, flock, chmod, fchmod,
+            stat, lstat, newfstatat, fstatfs, access, faccessat, faccessat2, readlink, readlinkat,
+            getcwd, getdents64, syncfs,
             mkdir, mkdirat, rmdir, rename, renameat, renameat2, link, linkat, unlink, unlinkat,
             // Sockets and events.
             bind, listen, getsockopt, setsockopt, epoll_create1, timerfd_create,

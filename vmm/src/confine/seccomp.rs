@@ -23,6 +23,8 @@ static NARROWER: OnceLock<[(Role, BpfProgram); 2]> = OnceLock::new();
 pub fn install() -> Result<()> {
     let program = |role| compile(role).map_err(host("compile a seccomp filter"));
     let narrower = [(Role::Vcpu, program(Role::Vcpu)?), (Role::Device, program(Role::Device)?)];
+    // The first use looks for the vDSO, by calls that no thread needs otherwise.
+    let _ = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
     violation::report_and_exit_on_sigsys().map_err(host("handle SIGSYS"))?;
     apply_filter(&program(Role::Control)?).map_err(host("apply a seccomp filter"))?;
     NARROWER.get_or_init(|| narrower);

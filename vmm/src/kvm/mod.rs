@@ -6,6 +6,8 @@ mod host;
 pub mod ioctl;
 mod msrs;
 mod registers;
+#[cfg(test)]
+mod speculation;
 
 use kvm_ioctls::{VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};

@@ -1,8 +1,9 @@
 //! Golden snapshots: an image, booted and warmed once, kept in files that every tenant can map.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
-use std::path::PathBuf;
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -34,6 +35,23 @@ struct Root {
 struct Files {
     state: PathBuf,
     memory: PathBuf,
+}
+
+impl Files {
+    /// A jail's user reads them through a mount, to which only their own mode matters. They may be
+    /// somebody else's, and then stay as they are.
+    fn set_public(&self, public: bool) {
+        let mode = Permissions::from_mode(if public { 0o444 } else { 0o400 });
+        for path in [&self.memory, &self.state] {
+            let _ = fs::set_permissions(path, mode.clone());
+        }
+    }
+}
+
+/// It keeps out the host's other users, whom the folder of an image's files may be keeping out too.
+fn create_private_folder(path: &Path) -> std::io::Result<()> {
+    path.parent().map(fs::create_dir_all).transpose()?;
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
 impl Shared {
@@ -88,16 +106,18 @@ impl Shared {
         let files = Files { state, memory };
 
         // Other processes share the folder. If it is read-only to us, loading needs no lock.
-        let lock = fs::create_dir_all(&self.golden).and_then(|()| File::create(path("lock")));
+        let lock = create_private_folder(&self.golden).and_then(|()| File::create(path("lock")));
         let lock = lock.and_then(|file| file.lock().map(|()| file));
         // The files are only a cache, so whatever is wrong with them is mended by building anew.
-        if let Ok(snapshot) = self.load(&files) {
-            return Ok(snapshot);
-        }
-        let _lock = lock.map_err(host(&format!("write a golden snapshot in {:?}", self.golden)))?;
-        self.build(recipe, &files)?;
-        self.remove_other_versions(recipe);
-        self.load(&files)
+        let snapshot = self.load(&files).or_else(|_| {
+            lock.as_ref()
+                .map_err(host(&format!("write a golden snapshot in {:?}", self.golden)))?;
+            self.build(recipe, &files)?;
+            self.remove_other_versions(recipe);
+            self.load(&files)
+        })?;
+        files.set_public(recipe.public);
+        Ok(snapshot)
     }
 
     fn load(&self, Files { state, memory }: &Files) -> Result<Snapshot> {

@@ -45,6 +45,8 @@ pub struct Recipe {
     pub family: String,
     /// Changes with anything that would make the golden snapshot differ.
     pub version: String,
+    /// Anyone may read its files, and so its golden snapshot.
+    pub public: bool,
 }
 
 impl Recipe {
@@ -66,7 +68,11 @@ impl Recipe {
         opened.take(MAX_FILE).read_to_end(&mut text).map_err(|error| invalid(&error))?;
         let file: File = crate::json::parse(&text).map_err(|error| invalid(&error))?;
 
-        let resolve = |path: PathBuf| std::path::absolute(folder.join(&path)).unwrap_or(path);
+        // A file's real path is the same however the folder was named, and in a jail as outside.
+        let resolve = |path: PathBuf| {
+            let path = folder.join(path);
+            path.canonicalize().unwrap_or(path)
+        };
         let source = BootSource {
             kernel: resolve(file.kernel),
             initrd: file.initrd.map(resolve),
@@ -93,10 +99,12 @@ impl Recipe {
         let family = format!("{name}-{}x{}-{}", machine.vcpus, machine.memory_mib, &on[..8]);
         let files = [&source.kernel].into_iter().chain(&source.initrd);
         let files = files.chain(machine.drives.iter().map(|drive| &drive.path));
+        let is_public = |path: &PathBuf| path.metadata().is_ok_and(|file| file.mode() & 0o004 != 0);
+        let public = files.clone().all(is_public);
         let files = files.map(|path| identify(path)).collect::<Result<Vec<_>>>()?.concat();
         let settings = format!("{} {:?} {warm:?}", env!("CARGO_PKG_VERSION"), source.command_line);
         let version = digest(&[&files, settings.as_bytes()]);
-        Ok(Self { name, source, machine, warm, family, version })
+        Ok(Self { name, source, machine, warm, family, version, public })
     }
 }
 
