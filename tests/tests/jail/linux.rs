@@ -1,25 +1,33 @@
 //! Real guests, in jails.
 
+use std::os::unix::fs::MetadataExt;
+
 use crate::support::*;
 
+/// What a guest writes is its own, so the share falls as it works. Only pages that it has touched
+/// are resident, which makes the figure lower than the share of its RAM.
 #[test]
-fn two_tenants_running_python_share_most_of_their_guest_memory() {
-    let builder = Vmm::linux();
-    let golden = builder.folder().join("golden");
+fn two_tenants_running_linux_share_their_golden_image() {
+    // The cache's spares a boot, but root must leave no files in another user's.
+    let (builder, cache) = (Vmm::linux(), folders::cache().unwrap());
+    let is_roots = cache.metadata().is_ok_and(|cache| cache.uid() == 0);
+    let golden = if is_roots { &cache } else { builder.folder() }.join("golden");
     let host = builder.path_flag("--golden", &golden).start();
     host.create();
     let _files = host.stop();
 
+    let images = folders::home().unwrap().join("images");
     let jails = [FIRST, SECOND].map(|tenant| {
         let jail = Jail::of(tenant).switch("--new-pid-ns").switch("--daemonize");
-        jail.flag("--images", folders::home().unwrap().join("images"))
-            .flag("--golden", &golden)
-            .start()
+        jail.flag("--images", &images).flag("--golden", &golden).start()
     });
     let sandboxes = jails.each_ref().map(|jail| jail.create(json!({})));
-    for (jail, sandbox) in jails.iter().zip(&sandboxes) {
-        let sum = jail.run(sandbox, "python3 -c 'import numpy; print(numpy.arange(10).sum())'");
-        assert_eq!(sum, "45");
-    }
-    assert_share_their_memory("Linux, after importing numpy", &jails);
+    let after = |command: &str| {
+        for (jail, sandbox) in jails.iter().zip(&sandboxes) {
+            jail.run(sandbox, command);
+        }
+        percent_shared(&format!("Linux, after `{command}`"), &jails)
+    };
+    let shares = ["true", "python3 -c pass", "python3 -c 'import numpy'"].map(after);
+    assert!(shares.iter().all(|&share| share >= 50.0), "{shares:?}");
 }

@@ -19,7 +19,7 @@ fn two_tenants_on_one_golden_image_share_most_of_their_guest_memory() {
     for jail in &jails {
         jail.run(&jail.create(json!({})), "sum; dirty 1024 1 1");
     }
-    assert_share_their_memory("the probe, with 4 MiB written", &jails);
+    assert!(percent_shared("the probe, with 4 MiB written", &jails) >= 80.0);
 }
 
 #[test]

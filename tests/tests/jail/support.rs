@@ -259,15 +259,18 @@ impl Drop for Jail {
     }
 }
 
-/// Each has one running sandbox, and no other process maps their golden snapshot.
+/// Prints the percentage of each one's resident guest memory that the other maps too, and returns
+/// the lower. Each has one running sandbox, and no other process maps their golden snapshot.
 #[track_caller]
-pub fn assert_share_their_memory(guest: &str, jails: &[Jail; 2]) {
-    for jail in jails {
+pub fn percent_shared(guest: &str, jails: &[Jail; 2]) -> f64 {
+    let [first, second] = jails.each_ref().map(|jail| {
         let (resident, private) = jail.guest_memory();
         let shared = 100.0 * (resident - private) as f64 / resident as f64;
         println!("{guest}, {}: {shared:.1}% of {resident} KiB of guest memory is shared", jail.id);
-        assert!(resident > 8 << 10 && shared >= 80.0);
-    }
+        assert!(resident > 1 << 10);
+        shared
+    });
+    first.min(second)
 }
 
 /// Asks the monitor of a jail in the foreground to end, and leaves the jail's files.

@@ -111,6 +111,26 @@ fn a_guest_that_fits_the_limit_on_file_size_works_and_a_larger_one_is_refused() 
 }
 
 #[test]
+fn a_persisted_snapshot_outlives_its_jail_and_comes_back_by_userfaultfd() {
+    let host = host();
+    let mut jail = Jail::of(FIRST).sharing(&host);
+    jail.monitor_flags.push("--store=/store".into());
+    let jail = jail.start();
+    let sandbox = jail.create(json!({}));
+    jail.run(&sandbox, "fill; write 3 9");
+    let sum = jail.run(&sandbox, "sum");
+    let snapshot = text(&jail.act(&sandbox, "checkpoint", json!({}))["id"]);
+    jail.request("POST", &format!("/v1/snapshots/{snapshot}/persist"), json!({}));
+
+    let jail = stop(jail).start();
+    let sandbox = jail.create(json!({"snapshot": snapshot}));
+    let open = fs::read_dir(jail.proc("fd")).unwrap().flatten();
+    let mut open = open.filter_map(|descriptor| fs::read_link(descriptor.path()).ok());
+    assert!(open.any(|target| target.ends_with("anon_inode:[userfaultfd]")), "{}", jail.log());
+    assert_eq!([jail.run(&sandbox, "sum"), jail.run(&sandbox, "read 3")], [sum, "9".into()]);
+}
+
+#[test]
 fn links_left_in_the_root_never_lead_the_jailer_to_a_file_outside() {
     let jail = Jail::of(FIRST);
     let outside = jail.folder().join("outside");
