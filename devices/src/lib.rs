@@ -16,6 +16,7 @@ mod error;
 mod keyboard;
 pub mod layout;
 mod limiter;
+mod mmds;
 mod random;
 mod serial;
 #[cfg(test)]
@@ -28,6 +29,7 @@ pub use bus::{Config, Devices, Power, State};
 pub use counters::{Counters, DeviceId, Flow};
 pub use error::{Error, Fault};
 pub use limiter::{Bucket, Limited, RateLimit};
+pub use mmds::{Metadata, Mmds, MmdsConfig, MmdsCounters};
 pub use virtio::balloon::{BalloonConfig, BalloonReport, Discard};
 pub use virtio::block::{Disk, Drive};
 pub use virtio::net::{Interface, Link, Offloads, Responder};

@@ -84,7 +84,9 @@ impl From<coppice_devices::Error> for Error {
 impl From<crate::kvm::Error> for Error {
     fn from(error: crate::kvm::Error) -> Self {
         match error {
-            crate::kvm::Error::Incompatible(_) => ErrorKind::BadRequest,
+            crate::kvm::Error::Incompatible(_) | crate::kvm::Error::Template(_) => {
+                ErrorKind::BadRequest
+            }
             _ => ErrorKind::Host,
         }
         .because(error)

@@ -38,6 +38,12 @@ pub struct Flags {
     /// The largest body for Firecracker's routes
     #[arg(long, value_name = "BYTES", default_value = "51200")]
     pub http_api_max_payload_size: usize,
+    /// A JSON file for the metadata service to start with
+    #[arg(long, value_name = "PATH")]
+    pub metadata: Option<PathBuf>,
+    /// The largest document for the metadata service [default: the largest body]
+    #[arg(long, value_name = "BYTES")]
+    pub mmds_size_limit: Option<usize>,
     #[command(flatten)]
     pub log: log::Settings,
     /// A file or FIFO for Firecracker's metrics

@@ -35,10 +35,12 @@ mod vm;
 pub use boot::BootSource;
 pub use confine::Confinement;
 pub use coppice_devices::{
-    BalloonConfig, BalloonReport, Bucket, Counters, DeviceId, Flow, Limited, RateLimit,
+    BalloonConfig, BalloonReport, Bucket, Counters, DeviceId, Flow, Limited, Metadata, MmdsConfig,
+    MmdsCounters, RateLimit,
 };
 pub use coppice_snapshot::{SandboxId, SnapshotId};
 pub use error::{Error, ErrorKind};
+pub use kvm::CpuTemplate;
 pub use machine::{DriveConfig, InterfaceConfig, MachineConfig};
 pub use sandbox::{
     AutoSuspend, Call, Checkpoint, Fork, Options, Outcome, Rollback, Sandbox, SandboxInfo, Status,

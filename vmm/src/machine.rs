@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use coppice_devices::layout::MAX_VIRTIO;
-use coppice_devices::{BalloonConfig, DeviceId, Limited, RateLimit};
+use coppice_devices::{BalloonConfig, DeviceId, Limited, MmdsConfig, RateLimit};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::kvm::CpuModel;
+use crate::kvm::{CpuModel, CpuTemplate};
 
 const MAX_VCPUS: u32 = 32;
 const MEMORY_MIB: std::ops::RangeInclusive<u64> = 2..=1 << 20;
@@ -40,6 +40,15 @@ pub struct MachineConfig {
     /// Its memory balloon.
     #[serde(default)]
     pub balloon: Option<BalloonConfig>,
+    /// Where its guest can read the tenant's [`Metadata`](crate::Metadata).
+    #[serde(default)]
+    pub mmds: Option<MmdsConfig>,
+    /// Its vCPUs appear as two threads of each core, so there must be one or an even number.
+    #[serde(default)]
+    pub smt: bool,
+    /// Masks over the host's CPU. Its snapshots need only the features that these leave.
+    #[serde(default)]
+    pub cpu_template: Option<CpuTemplate>,
 }
 
 impl Default for MachineConfig {
@@ -53,6 +62,9 @@ impl Default for MachineConfig {
             rng_limit: RateLimit::default(),
             interfaces: Vec::new(),
             balloon: None,
+            mmds: None,
+            smt: false,
+            cpu_template: None,
         }
     }
 }
@@ -112,6 +124,9 @@ impl MachineConfig {
         if !(1..=MAX_VCPUS).contains(vcpus) {
             return refuse(format!("a machine has 1 to {MAX_VCPUS} vCPUs, not {vcpus}"));
         }
+        if self.smt && *vcpus > 1 && vcpus % 2 == 1 {
+            return refuse(format!("with smt a machine has 1 vCPU or an even number, not {vcpus}"));
+        }
         if !MEMORY_MIB.contains(memory_mib) {
             let (least, most) = MEMORY_MIB.into_inner();
             return refuse(format!(
@@ -143,6 +158,16 @@ impl MachineConfig {
             }
             if mtu.is_some_and(|mtu| mtu < MIN_MTU) {
                 return refuse(format!("the network interface {id:?} has an MTU under {MIN_MTU}"));
+            }
+        }
+        if let Some(MmdsConfig { interfaces, address, .. }) = &self.mmds {
+            if let Some(id) = interfaces.iter().find(|id| !ids.contains(id)) {
+                return refuse(format!(
+                    "there is no network interface {id:?} to serve metadata on"
+                ));
+            }
+            if !address.is_link_local() {
+                return refuse(format!("the metadata's address {address} is not link-local"));
             }
         }
         self.check_balloon()

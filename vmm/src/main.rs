@@ -75,6 +75,9 @@ fn run(flags: &Flags) -> anyhow::Result<ExitCode> {
     forward_signals(exit.clone())?;
     let tenant = Tenant::new(flags.config())?;
     let api = Api::new(tenant.clone(), flags, exit)?;
+    if let Some(path) = &flags.metadata {
+        api.read_metadata(path).with_context(|| format!("cannot use the metadata {path:?}"))?;
+    }
 
     let socket = (!flags.no_api).then(|| api::Socket::create(&flags.api_sock)).transpose()?;
     // Clients wait in the socket's backlog meanwhile, so that none sees half a machine.

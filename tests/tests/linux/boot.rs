@@ -10,14 +10,14 @@ use crate::support::{Guest, MEMORY_MIB, monitor, vsock_path};
 const ARGUMENTS: &str = "console=ttyS0 reboot=k panic=-1";
 
 /// A file of the default image.
-fn image_file(field: &str) -> PathBuf {
+pub fn image_file(field: &str) -> PathBuf {
     let images = folders::home().unwrap().join("images");
     let image: Value =
         serde_json::from_slice(&fs::read(images.join("default.json")).unwrap()).unwrap();
     images.join(text(&image[field]))
 }
 
-fn configure_kernel(vmm: &Vmm, kernel: &str, arguments: &str) {
+pub fn configure_kernel(vmm: &Vmm, kernel: &str, arguments: &str) {
     vmm.put("/machine-config", json!({"vcpu_count": 1, "mem_size_mib": MEMORY_MIB}));
     let source = json!({
         "kernel_image_path": image_file("kernel").with_file_name(kernel),
@@ -27,7 +27,7 @@ fn configure_kernel(vmm: &Vmm, kernel: &str, arguments: &str) {
     vmm.put("/boot-source", source);
 }
 
-fn add_drive(vmm: &Vmm, id: &str, file: &Path, copy_on_write: bool) {
+pub fn add_drive(vmm: &Vmm, id: &str, file: &Path, copy_on_write: bool) {
     let drive = json!({
         "drive_id": id,
         "path_on_host": file,
@@ -38,7 +38,7 @@ fn add_drive(vmm: &Vmm, id: &str, file: &Path, copy_on_write: bool) {
     vmm.put(&format!("/drives/{id}"), drive);
 }
 
-fn add_vsock(vmm: &Vmm) {
+pub fn add_vsock(vmm: &Vmm) {
     vmm.put("/vsock", json!({"guest_cid": 3, "uds_path": vsock_path(vmm)}));
 }
 
@@ -52,7 +52,7 @@ fn configured(kernel: &str) -> Vmm {
     vmm
 }
 
-fn start(vmm: &Vmm) -> Sandbox<'_> {
+pub fn start(vmm: &Vmm) -> Sandbox<'_> {
     vmm.put("/actions", json!({"action_type": "InstanceStart"}));
     vmm.sandbox("default")
 }

@@ -11,6 +11,7 @@ mod entropy;
 mod files;
 mod forks;
 mod init;
+mod metadata;
 mod soak;
 mod storage;
 mod support;

@@ -17,6 +17,7 @@ mod golden;
 mod http;
 mod isolation;
 mod lifetimes;
+mod metadata;
 mod model;
 mod reporting;
 mod rollback;

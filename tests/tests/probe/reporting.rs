@@ -61,6 +61,21 @@ fn a_line_of_metrics_counts_what_has_happened_since_the_last() {
 }
 
 #[test]
+fn a_drive_is_counted_by_itself_and_with_its_kind() {
+    let vmm = with_drive().flag("--metrics-path", "metrics").start();
+    vmm.put("/drives/data", json!({"drive_id": "data", "path_on_host": "drive.img"}));
+    boot_default(&vmm).run("read 1; read 2; write 3 4");
+    flush(&vmm);
+    let lines = parse(&read(&vmm, "metrics"));
+    for group in ["block", "block_data"] {
+        assert_eq!(
+            ["read_bytes", "write_count"].map(|field| total(&lines, group, field)),
+            [1024, 1]
+        );
+    }
+}
+
+#[test]
 fn full_fifos_hold_up_nothing_and_tear_no_line() {
     let builder = Vmm::probe();
     for name in ["log", "metrics"] {

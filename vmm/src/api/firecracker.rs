@@ -4,6 +4,7 @@ mod config_file;
 mod devices;
 mod draft;
 mod metrics;
+mod mmds;
 mod snapshot;
 
 use std::path::PathBuf;
@@ -60,8 +61,9 @@ impl Api {
         } else {
             self.firecracker(request, path)
         };
-        self.metrics.count_request(request, path, result.is_ok(), started.elapsed());
-        let outcome = result.as_ref().map_or_else(ToString::to_string, |_| "done".into());
+        let status = result.as_ref().map(|response| response.status);
+        self.metrics.count_request(request, path, matches!(status, Ok(..400)), started.elapsed());
+        let outcome = status.map_or_else(ToString::to_string, |status| status.to_string());
         log::info(format_args!("{} /{}: {outcome}", request.method, path.join("/")));
         result
     }
@@ -73,8 +75,8 @@ impl Api {
                 return json(&json!({"firecracker_version": FIRECRACKER_VERSION, "coppice_version": env!("CARGO_PKG_VERSION")}));
             }
             ("GET", ["machine-config"]) => {
-                let started = self.started().and_then(|sandbox| sandbox.info()).ok();
-                return json(&self.draft.lock().describe_machine(started));
+                let started = self.started().and_then(|sandbox| sandbox.machine()).ok();
+                return json(&self.draft.lock().describe_machine(started.as_ref()));
             }
             ("GET", ["vm", "config"]) => {
 let started = self.started().ok();
@@ -82,6 +84,10 @@ return json(&self.draft.lock().describe(started.as_ref())?);
 }
             ("PUT", ["machine-config"]) => self.draft()?.put_machine(body(request)?),
             ("PATCH", ["machine-config"]) => self.draft()?.patch_machine(body(request)?),
+            ("PUT", ["cpu-config"]) => {
+                let template = body(request)?;
+                self.draft()?.change(|machine| machine.cpu_template = Some(template))
+            }
             ("PUT", ["boot-source"]) => self.draft()?.put_boot_source(body(request)?),
             ("PUT", ["drives", id]) => self.draft()?.put_drive(id, body(request)?),
             ("PUT", ["vsock"]) => self.draft()?.put_vsock(body(request)?),
@@ -100,6 +106,7 @@ return json(&self.draft.lock().describe(started.as_ref())?);
             ("PUT", ["metrics"]) => self.draft().and_then(|_| self.metrics.open(body(request)?)),
             ("PUT", ["serial"]) => self.draft().and_then(|_| redirect_serial(body(request)?)),
             (_, ["drives" | "network-interfaces" | "balloon", ..]) => return self.devices(request, path),
+            (_, ["mmds", rest @ ..]) => return self.mmds(request, rest),
             (_, ["pmem", ..]) => Err(bad("pmem is not supported: attach the file as a drive")),
             (_, ["hotplug", ..]) => Err(bad("memory hotplug is not supported")),
             _ => Err(no_route(request)),

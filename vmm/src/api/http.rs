@@ -135,7 +135,7 @@ fn segments(target: &str) -> Vec<String> {
 }
 
 pub struct Response {
-    status: u16,
+    pub status: u16,
     content_type: &'static str,
     body: Vec<u8>,
     /// The process ends once this is sent.
@@ -177,6 +177,7 @@ impl Response {
             400 => "Bad Request",
             404 => "Not Found",
             409 => "Conflict",
+            413 => "Payload Too Large",
             429 => "Too Many Requests",
             502 => "Bad Gateway",
             _ => "Internal Server Error",

@@ -30,6 +30,8 @@ pub struct Api {
     /// What `default` will be, until it is started.
     draft: parking_lot::Mutex<firecracker::Draft>,
     max_payload: usize,
+    max_metadata: usize,
+    metadata_turn: parking_lot::Mutex<()>,
     metrics: firecracker::Metrics,
     exit: Sender<Exit>,
 }
@@ -41,6 +43,8 @@ impl Api {
             instance_id: flags.id.clone(),
             draft: Default::default(),
             max_payload: flags.http_api_max_payload_size,
+            max_metadata: flags.mmds_size_limit.unwrap_or(flags.http_api_max_payload_size),
+            metadata_turn: Default::default(),
             metrics: firecracker::Metrics::new(api.clone(), flags),
             exit,
         });

@@ -10,7 +10,7 @@ use zerocopy::IntoBytes;
 
 use super::write;
 use crate::error::Result;
-use crate::kvm::{self, failed};
+use crate::kvm::failed;
 
 const GDT: u64 = 0x500;
 const STACK: u64 = 0x8ff0;
@@ -23,9 +23,6 @@ const HUGE: u64 = 1 << 7;
 const CR0: u64 = 1 | 1 << 4 | 1 << 31;
 const CR4_PAE: u64 = 1 << 5;
 const EFER_LONG_MODE: u64 = 1 << 8 | 1 << 10;
-
-/// Fast string operations on; and the memory type range registers on, with write-back everywhere.
-const MSRS: [(u32, u64); 2] = [(0x1a0, 1), (0x2ff, 1 << 11 | 6)];
 
 /// Has the first vCPU start at `entry`, with `argument` in RSI. The others wait for it to call them.
 pub fn enter(ram: &Ram, vm: &VmFd, vcpus: &[&VcpuFd], entry: u64, argument: u64) -> Result<()> {
@@ -43,7 +40,6 @@ pub fn enter(ram: &Ram, vm: &VmFd, vcpus: &[&VcpuFd], entry: u64, argument: u64)
     write(ram, table(2), huge_pages.as_bytes())?;
 
     for (index, vcpu) in vcpus.iter().enumerate() {
-        kvm::set_msrs(vcpu, &MSRS)?;
         enable_vector_state(vcpu)?;
         if index > 0 {
             continue;

@@ -8,7 +8,8 @@ use kvm_bindings::{
 use kvm_ioctls::{Kvm, VcpuFd};
 use serde::{Deserialize, Serialize};
 
-use super::{Error, failed};
+use super::template::LeafMasks;
+use super::{Error, failed, msrs};
 
 const EAX: usize = 0;
 const EBX: usize = 1;
@@ -25,7 +26,7 @@ const DROPPED_LEAVES: [u32; 7] = [0xa, 0xb, 0x12, 0x1f, 0x8000_000a, 0x8000_001e
 const KVM_FEATURES: u32 = 1 << 1 | 1 << 3 | 1 << 6 | 1 << 7 | 1 << 11 | 1 << 24;
 
 /// The registers, by leaf and subleaf, whose bits are features that a guest may have come to use.
-const FEATURES: [(u32, u32, &[usize]); 7] = [
+const FEATURES: [(u32, u32, &[usize]); 8] = [
     (1, 0, &[ECX, EDX]),
     (7, 0, &[EBX, ECX, EDX]),
     (7, 1, &[EAX, EDX]),
@@ -33,6 +34,7 @@ const FEATURES: [(u32, u32, &[usize]); 7] = [
     (0xd, 1, &[EAX, ECX]),
     (0x4000_0001, 0, &[EAX]),
     (0x8000_0001, 0, &[ECX, EDX]),
+    (0x8000_0008, 0, &[EBX]),
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,6 +50,12 @@ struct Leaf {
 pub struct CpuModel {
     cpuid: Vec<Leaf>,
     tsc_khz: u32,
+    /// Each core has two threads.
+    #[serde(default)]
+    pub(super) smt: bool,
+    /// The values that a template gives registers at boot.
+    #[serde(default)]
+    pub(super) msrs: Vec<(u32, u64)>,
 }
 
 impl CpuModel {
@@ -62,23 +70,47 @@ impl CpuModel {
             let leaf =
                 Leaf { leaf: entry.function, subleaf: indexed.then_some(entry.index), registers };
             // KVM reports the id of whichever host CPU we happen to run on.
-            leaf.masked().placed(0, 1)
+            leaf.masked().placed(0, 1, 1)
         });
         let tsc_khz = vcpu.get_tsc_khz().map_err(failed("KVM_GET_TSC_KHZ"))?;
-        Ok(Self { cpuid: cpuid.collect(), tsc_khz })
+        Ok(Self { cpuid: cpuid.collect(), tsc_khz, smt: false, msrs: Vec::new() })
     }
 
-    /// Makes `vcpu` core `index` of the `count` in one package.
+    /// This CPU under a template, which may hide its features but cannot add to them.
+    pub(super) fn with_masks(&self, masks: &[LeafMasks]) -> Result<Self, Error> {
+        let mut masked = self.clone();
+        for masks in masks {
+            let (leaf, subleaf) = (masks.leaf.0, masks.subleaf.0);
+            let mut absent = [0; 4];
+            let found = masked.cpuid.iter_mut().find(|found| found.is(leaf, subleaf));
+            let registers = found.map_or(&mut absent, |found| &mut found.registers);
+            for mask in &masks.modifiers {
+                let register = &mut registers[mask.register as usize];
+                *register = mask.bitmap.apply((*register).into()) as u32;
+            }
+            if absent != [0; 4] {
+                return Err(Error::Template(format!("guests have no CPUID {leaf:#x}.{subleaf}")));
+            }
+        }
+        masked.check_features(self).map(|()| masked).map_err(Error::Template)
+    }
+
+    /// Makes `vcpu` number `index` of the `count` in one package.
     pub(super) fn apply(&self, vcpu: &VcpuFd, index: u8, count: u8) -> Result<(), Error> {
         let (index, count) = (u32::from(index), u32::from(count));
-        let topology =
-            [[0, 1, 1 << 8, index], [id_bits(count), count, 2 << 8 | 1, index], [0, 0, 2, index]];
+        let threads = if self.smt { count.min(2) } else { 1 };
+        let topology = [
+            [id_bits(threads), threads, 1 << 8, index],
+            [id_bits(count), count, 2 << 8 | 1, index],
+            [0, 0, 2, index],
+        ];
         let topology = (0..).zip(topology).map(|(n, registers)| Leaf {
             leaf: 0xb,
             subleaf: Some(n),
             registers,
         });
-        let leaves = self.cpuid.iter().map(|leaf| leaf.placed(index, count)).chain(topology);
+        let leaves =
+            self.cpuid.iter().map(|leaf| leaf.placed(index, count, threads)).chain(topology);
         let entries = leaves.map(|Leaf { leaf, subleaf, registers: [eax, ebx, ecx, edx] }| {
             let flags = subleaf.map_or(0, |_| KVM_CPUID_FLAG_SIGNIFCANT_INDEX);
             let index = subleaf.unwrap_or(0);
@@ -86,29 +118,35 @@ impl CpuModel {
         });
         let cpuid = CpuId::from_entries(&entries.collect::<Vec<_>>())
             .map_err(|_| Error::Incompatible("it has too many CPUID leaves".into()))?;
-        vcpu.set_cpuid2(&cpuid).map_err(failed("KVM_SET_CPUID2"))
+        vcpu.set_cpuid2(&cpuid).map_err(failed("KVM_SET_CPUID2"))?;
+        msrs::set(vcpu, &[&msrs::INITIAL[..], &self.msrs].concat())
     }
 
     /// Fails, naming what is missing, unless a guest booted on this CPU can go on on `host`.
     pub fn check_runs_on(&self, host: &Self) -> Result<(), Error> {
-        let refuse = |why| Err(Error::Incompatible(why));
+        self.check_features(host).map_err(Error::Incompatible)?;
+        // Calibration differs a little from one boot of a host to the next.
+        let (saved, ours) = (self.tsc_khz, host.tsc_khz);
+        if saved.abs_diff(ours) > ours / 100 {
+            let why = format!("its TSC ran at {saved} kHz, and this one runs at {ours} kHz");
+            return Err(Error::Incompatible(why));
+        }
+        Ok(())
+    }
+
+    fn check_features(&self, host: &Self) -> Result<(), String> {
         if self.registers(0, 0)[EBX..] != host.registers(0, 0)[EBX..] {
-            return refuse("it was taken on another vendor's CPU".into());
+            return Err("it is for another vendor's CPU".into());
         }
         for (leaf, subleaf, registers) in FEATURES {
             let (needed, offered) = (self.registers(leaf, subleaf), host.registers(leaf, subleaf));
             if let Some(&register) = registers.iter().find(|&&r| needed[r] & !offered[r] != 0) {
                 let (name, bits) =
                     (REGISTER_NAMES[register], needed[register] & !offered[register]);
-                return refuse(format!(
+                return Err(format!(
                     "the CPU lacks CPUID {leaf:#x}.{subleaf} {name} bits {bits:#x}"
                 ));
             }
-        }
-        // Calibration differs a little from one boot of a host to the next.
-        let (saved, ours) = (self.tsc_khz, host.tsc_khz);
-        if saved.abs_diff(ours) > ours / 100 {
-            return refuse(format!("its TSC ran at {saved} kHz, and this one runs at {ours} kHz"));
         }
         Ok(())
     }
@@ -125,12 +163,16 @@ impl CpuModel {
     }
 
     fn registers(&self, leaf: u32, subleaf: u32) -> [u32; 4] {
-        let found = self.cpuid.iter().find(|l| l.leaf == leaf && l.subleaf.unwrap_or(0) == subleaf);
+        let found = self.cpuid.iter().find(|found| found.is(leaf, subleaf));
         found.map_or([0; 4], |leaf| leaf.registers)
     }
 }
 
 impl Leaf {
+    fn is(&self, leaf: u32, subleaf: u32) -> bool {
+        self.leaf == leaf && self.subleaf.unwrap_or(0) == subleaf
+    }
+
     fn masked(mut self) -> Self {
         let r = &mut self.registers;
         match (self.leaf, self.subleaf.unwrap_or(0)) {
@@ -155,7 +197,7 @@ impl Leaf {
         self
     }
 
-    fn placed(mut self, index: u32, count: u32) -> Self {
+    fn placed(mut self, index: u32, count: u32, threads: u32) -> Self {
         let (r, ids) = (&mut self.registers, count.next_power_of_two());
         match self.leaf {
             1 => {
@@ -164,8 +206,8 @@ impl Leaf {
             }
             // Caches: each core has its own, except for the third level.
             4 if r[EAX] & 0x1f != 0 => {
-                let sharing = if r[EAX] >> 5 & 7 == 3 { ids - 1 } else { 0 };
-                r[EAX] = r[EAX] & 0x3fff | sharing << 14 | (ids - 1) << 26;
+                let sharing = if r[EAX] >> 5 & 7 == 3 { ids - 1 } else { threads - 1 };
+                r[EAX] = r[EAX] & 0x3fff | sharing << 14 | (ids / threads - 1) << 26;
             }
             0x8000_0008 => r[ECX] = id_bits(count) << 12 | (count - 1),
             _ => {}
@@ -184,12 +226,24 @@ mod tests {
 
     fn model(leaf_7_ebx: u32, tsc_khz: u32) -> CpuModel {
         let leaf = Leaf { leaf: 7, subleaf: Some(0), registers: [0, leaf_7_ebx, 0, 0] };
-        CpuModel { cpuid: vec![leaf], tsc_khz }
+        CpuModel { cpuid: vec![leaf], tsc_khz, smt: false, msrs: Vec::new() }
     }
 
     #[test]
     fn a_snapshot_runs_wherever_its_features_exist() {
         assert!(model(0b01, 2_600_000).check_runs_on(&model(0b11, 2_600_900)).is_ok());
+    }
+
+    #[test]
+    fn a_template_that_hides_a_feature_lets_a_snapshot_run_without_it() {
+        let masks = |bitmap| {
+            let modifiers = serde_json::json!([{"register": "ebx", "bitmap": bitmap}]);
+            let leaf = serde_json::json!({"leaf": "0x7", "subleaf": "0", "modifiers": modifiers});
+            [serde_json::from_value(leaf).unwrap()]
+        };
+        let (newer, older) = (model(0b11, 2_600_000), model(0b01, 2_600_000));
+        assert!(newer.with_masks(&masks("0b0x")).unwrap().check_runs_on(&older).is_ok());
+        assert!(older.with_masks(&masks("0b1x")).is_err());
     }
 
     #[test]

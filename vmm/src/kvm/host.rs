@@ -12,7 +12,7 @@ use kvm_bindings::{
 };
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 
-use super::{CpuModel, Error, failed, msrs};
+use super::{CpuModel, CpuTemplate, Error, failed, msrs};
 
 /// Three pages below 4 GiB and outside RAM, which Intel's KVM needs for real mode.
 const TSS_ADDRESS: usize = 0xfffb_d000;
@@ -59,6 +59,29 @@ impl Host {
         let shadow_paging = vmx | svm == 0 || extension(&kvm, KVM_CAP_SMALLER_MAXPHYADDR) != 0;
         let xsave_bytes = extension(&kvm, KVM_CAP_XSAVE2).max(size_of::<kvm_xsave>());
         Ok(Self { kvm, cpu: Arc::new(cpu), shadow_paging, msrs, xsave_bytes })
+    }
+
+    /// The CPU for a guest that is booted under `template`, with two threads a core if `smt`.
+    pub fn shape_cpu(&self, template: &CpuTemplate, smt: bool) -> Result<Arc<CpuModel>, Error> {
+        let mut needed = template.kvm_capabilities.iter().filter(|capability| capability.needed);
+        if let Some(lacked) = needed.find(|cap| extension(&self.kvm, cap.number) == 0) {
+            return Err(Error::Template(format!("KVM lacks capability {}", lacked.number)));
+        }
+        let mut cpu = self.cpu.with_masks(&template.cpuid_modifiers)?;
+        cpu.smt = smt;
+        if !template.msr_modifiers.is_empty() {
+            // What a register starts as, and what it takes, depends on the CPUID.
+            let trial = Self::create_vcpus(&self.create_vm()?, &cpu, 1)?;
+            for mask in &template.msr_modifiers {
+                let index = mask.addr.0;
+                let refusal = || Error::Template(format!("KVM rejects its MSR {index:#x}"));
+                self.msrs.binary_search(&index).map_err(|_| refusal())?;
+                let value = (index, mask.bitmap.apply(msrs::get(&trial[0], &[index])?[0].1));
+                msrs::set(&trial[0], &[value]).map_err(|_| refusal())?;
+                cpu.msrs.push(value);
+            }
+        }
+        Ok(Arc::new(cpu))
     }
 
     /// An empty VM. Its memory should be added next: that is slow once it has interrupt chips.

@@ -83,12 +83,14 @@ pub fn get_xsave(host: &Host, vcpu: &VcpuFd) -> Result<Vec<u8>, Error> {
     Ok(area)
 }
 
-/// Sets them.
+/// Sets them. An area from another CPU may differ in size, by features that the guest did not have.
 pub fn set_xsave(host: &Host, vcpu: &VcpuFd, area: &[u8]) -> Result<(), Error> {
-    if area.len() != host.xsave_bytes {
+    if area.iter().skip(host.xsave_bytes).any(|&byte| byte != 0) {
         let (saved, ours) = (area.len(), host.xsave_bytes);
         return Err(Error::Incompatible(format!("its XSAVE area has {saved} bytes, not {ours}")));
     }
+    let mut area = area.to_vec();
+    area.resize(host.xsave_bytes, 0);
     // SAFETY: the area has the size that KVM asked for.
     check("KVM_SET_XSAVE", unsafe { ioctl_with_ptr(vcpu, number::KVM_SET_XSAVE(), area.as_ptr()) })
 }

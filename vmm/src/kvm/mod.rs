@@ -8,6 +8,7 @@ mod msrs;
 mod registers;
 #[cfg(test)]
 mod speculation;
+mod template;
 
 use kvm_ioctls::{VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
@@ -15,8 +16,8 @@ use serde::{Deserialize, Serialize};
 use chips::{Clocks, Interrupts};
 pub use cpuid::CpuModel;
 pub use host::Host;
-pub use msrs::set as set_msrs;
 use registers::Registers;
+pub use template::CpuTemplate;
 
 /// Why KVM could not be used.
 #[derive(Debug, thiserror::Error)]
@@ -31,6 +32,8 @@ pub enum Error {
     Msr(u32),
     #[error("the snapshot does not fit this host: {0}")]
     Incompatible(String),
+    #[error("the CPU template does not fit this host: {0}")]
+    Template(String),
 }
 
 /// For `map_err`: names the call that failed.

@@ -9,6 +9,10 @@ use super::{Error, failed};
 
 pub(super) const TSC_DEADLINE: u32 = 0x6e0;
 
+/// As firmware leaves them: fast string operations on; and the memory type range registers on,
+/// with write-back everywhere.
+pub(super) const INITIAL: [(u32, u64); 2] = [(0x1a0, 1), (0x2ff, 1 << 11 | 6)];
+
 /// State that KVM leaves out of its list: the memory type range registers.
 const UNLISTED: [RangeInclusive<u32>; 5] =
     [0x200..=0x20f, 0x250..=0x250, 0x258..=0x259, 0x268..=0x26f, 0x2ff..=0x2ff];
@@ -57,7 +61,7 @@ pub(super) fn get(vcpu: &VcpuFd, indices: &[u32]) -> Result<Vec<(u32, u64)>, Err
 }
 
 /// Writes registers, in order.
-pub fn set(vcpu: &VcpuFd, values: &[(u32, u64)]) -> Result<(), Error> {
+pub(super) fn set(vcpu: &VcpuFd, values: &[(u32, u64)]) -> Result<(), Error> {
     let msrs = entries(values.iter().copied())?;
     check_all_done(&msrs, vcpu.set_msrs(&msrs).map_err(failed("KVM_SET_MSRS"))?)
 }
@@ -79,6 +83,16 @@ mod tests {
     use crate::kvm::Host;
 
     const LSTAR: u32 = 0xc000_0082;
+
+    #[test]
+    fn a_template_masks_a_register_on_every_vcpu() {
+        let host = Host::open().unwrap();
+        let template = r#"{"msr_modifiers": [{"addr": "0x2ff", "bitmap": "0b00x"}]}"#;
+        let cpu = host.shape_cpu(&serde_json::from_str(template).unwrap(), false).unwrap();
+        for vcpu in Host::create_vcpus(&host.create_vm().unwrap(), &cpu, 2).unwrap() {
+            assert_eq!(get(&vcpu, &[0x2ff]).unwrap(), [(0x2ff, 1 << 11)]);
+        }
+    }
 
     #[test]
     fn every_probed_register_round_trips_and_a_short_count_names_the_culprit() {

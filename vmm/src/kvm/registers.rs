@@ -70,6 +70,8 @@ impl Registers {
         let present = msrs::get(vcpu, &host.msrs)?;
         let mut stale = self.msrs.clone();
         stale.retain(|msr| msr.0 == msrs::TSC_DEADLINE || present.binary_search(msr).is_err());
+        // One that only the snapshot's host had is no loss, unless the guest has used it.
+        stale.retain(|(index, value)| *value != 0 || host.msrs.binary_search(index).is_ok());
         msrs::set(vcpu, &stale)?;
 
         // Last, since setting the registers drops a pending exception and can unhalt the vCPU.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::{Core, Life, Options, Sandbox, Tags};
 use crate::error::Result;
 use crate::store::{Contents, LayerId, Receipt, SandboxRecord, Settings};
+use crate::tenant::Shared;
 
 /// A sandbox that has no VM: its record, and the snapshots that that names.
 pub struct Dormant {
@@ -66,6 +67,7 @@ impl Sandbox {
 impl Core {
     /// The sandbox of a record.
     pub fn recovered(
+        tenant: &Shared,
         record: SandboxRecord,
         contents: Arc<Contents>,
         home: Option<Arc<Contents>>,
@@ -84,6 +86,7 @@ impl Core {
         let tags = Tags { name, labels, ttl: Settings::time_left(expires_ms) };
         let options = Options { tags, auto_suspend, vsock_path, taps, ..Options::default() };
         let core = Self::with_identity(
+            tenant,
             record.id,
             machine_id,
             options,

@@ -124,14 +124,16 @@ pub struct SandboxInfo {
 impl Core {
     /// A sandbox that is suspended at `snapshot`, or has yet to boot.
     pub fn new(
+        tenant: &Shared,
         options: Options,
         machine: Arc<Machine>,
         snapshot: Option<Arc<Contents>>,
     ) -> Result<Arc<Self>> {
-        Self::with_identity(SandboxId::random(), random()?, options, machine, snapshot)
+        Self::with_identity(tenant, SandboxId::random(), random()?, options, machine, snapshot)
     }
 
     fn with_identity(
+        tenant: &Shared,
         id: SandboxId,
         machine_id: [u8; 16],
         options: Options,
@@ -159,6 +161,7 @@ impl Core {
                 machine_id,
                 &machine,
                 Plugs { vsock_path, taps },
+                tenant.metadata.clone(),
                 observer,
             )?),
             turns: Turns::new(),

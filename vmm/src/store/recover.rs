@@ -156,7 +156,13 @@ impl Recovery<'_> {
             let names = [record.id.to_string()].into_iter().chain(record.settings.name.clone());
             let (id, receipt) = (record.id, || self.store.receipt(key));
             // If its TAP is gone, it stays in the store for a start at which that is back.
-            match Core::recovered(record, held[0].clone(), held.get(1).cloned(), receipt) {
+            match Core::recovered(
+                self.tenant,
+                record,
+                held[0].clone(),
+                held.get(1).cloned(),
+                receipt,
+            ) {
                 Ok(core) => self.tenant.registry.lock().put_sandbox(&core, order, cursor),
                 Err(error) => self.report(&format_args!("{id} cannot be used: {error}"), names),
             }

@@ -138,7 +138,7 @@ impl Shared {
             Machine::new(recipe.machine.clone(), self.host.cpu.clone(), Some(recipe.name.clone()))?;
         let options = Options { auto_suspend: AutoSuspend::Never, ..Options::default() };
         // It is in no registry, so nobody else can see it.
-        let sandbox = self.handle(Core::new(options, machine, None)?);
+        let sandbox = self.handle(Core::new(self, options, machine, None)?);
         let built = sandbox.boot(&recipe.source).and_then(|()| {
             self.warm(&sandbox, recipe).map_err(|error| {
                 let console = String::from_utf8_lossy(&sandbox.console()).into_owned();

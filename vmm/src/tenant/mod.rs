@@ -16,6 +16,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
+use coppice_devices::Metadata;
 use coppice_snapshot::file::Paths;
 use coppice_snapshot::{External, Memory, Node, PAGE_SIZE, Pool, SandboxId, Slabs, SnapshotId};
 use parking_lot::Mutex;
@@ -49,6 +50,7 @@ pub(crate) struct Shared {
     pub pools: Pools,
     pub limits: Limits,
     pub metrics: Metrics,
+    pub metadata: Arc<Metadata>,
     pub store: Option<Store>,
     pub host: Arc<Host>,
     pub golden: PathBuf,
@@ -137,6 +139,7 @@ impl Tenant {
             pools,
             limits,
             metrics: Metrics::default(),
+            metadata: Arc::default(),
             store,
             slabs: Slabs::default(),
             base_bytes: AtomicU64::new(0),
@@ -174,8 +177,10 @@ impl Tenant {
         source: &BootSource,
         options: Options,
     ) -> Result<Sandbox> {
-        let machine = Machine::new(machine, self.0.host.cpu.clone(), None)?;
-        let sandbox = self.add(Core::new(options, machine, None)?, None)?;
+        let template = machine.cpu_template.clone().unwrap_or_default();
+        let cpu = self.0.host.shape_cpu(&template, machine.smt)?;
+        let machine = Machine::new(machine, cpu, None)?;
+        let sandbox = self.add(Core::new(&self.0, options, machine, None)?, None)?;
         sandbox.boot(source).inspect_err(|_| sandbox.discard())?;
         Ok(sandbox)
     }
@@ -235,7 +240,7 @@ impl Tenant {
     ) -> Result<Sandbox> {
         let (timer, suspended) = (self.0.metrics.start(Operation::Create), options.suspended);
         let sandbox =
-            self.add(Core::new(options, snapshot.machine.clone(), Some(snapshot))?, at)?;
+            self.add(Core::new(&self.0, options, snapshot.machine.clone(), Some(snapshot))?, at)?;
         if !suspended {
             sandbox.start(paused).inspect_err(|_| sandbox.discard())?;
         }
@@ -250,6 +255,11 @@ impl Tenant {
         registry.add_sandbox(&core, at);
         self.0.note_change(core.id);
         Ok(self.0.handle(core))
+    }
+
+    /// What every sandbox with a [`MachineConfig::mmds`] reads from its metadata service.
+    pub fn metadata(&self) -> &Metadata {
+        &self.0.metadata
     }
 
     /// The sandbox with this id or name.
@@ -401,7 +411,12 @@ impl Shared {
         let children = children.map(|options| {
             let suspended = options.suspended;
             Ok((
-                self.handle(Core::new(options, snapshot.machine.clone(), Some(snapshot.clone()))?),
+                self.handle(Core::new(
+                    self,
+                    options,
+                    snapshot.machine.clone(),
+                    Some(snapshot.clone()),
+                )?),
                 suspended,
             ))
         });

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use coppice_devices::{BalloonConfig, Config, Devices, Interface, Limited, RateLimit};
+use coppice_devices::{BalloonConfig, Config, Devices, Interface, Limited, Mmds, RateLimit};
 use coppice_snapshot::Pool;
 
 use super::events::{EventThread, HostSocket};
@@ -23,7 +23,8 @@ impl Spare {
             let (id, read_only, flush) = (config.id.clone(), config.read_only, config.flush);
             coppice_devices::Drive { id, read_only, flush, limit: config.limit, disk }
         });
-        let interfaces = machine.config.interfaces.iter().map(|config| interface(config, wiring));
+        let interfaces =
+            machine.config.interfaces.iter().map(|config| interface(config, &machine, wiring));
         let config = Config {
             drives: drives.collect(),
             vsock_cid: machine.config.vsock_cid,
@@ -47,13 +48,14 @@ impl Spare {
     }
 }
 
-fn interface(config: &InterfaceConfig, wiring: &Wiring) -> Interface {
+fn interface(config: &InterfaceConfig, machine: &Machine, wiring: &Wiring) -> Interface {
+    let mmds = machine.config.mmds.as_ref().filter(|mmds| mmds.interfaces.contains(&config.id));
     Interface {
         id: config.id.clone(),
         mac: config.mac,
         mtu: config.mtu,
         link: wiring.link(&config.id),
-        responder: None,
+        responder: mmds.map(|mmds| Box::new(Mmds::new(mmds, wiring.metadata.clone())) as _),
         receive_limit: config.receive_limit,
         transmit_limit: config.transmit_limit,
     }

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use coppice_devices::{Counters, DeviceId, Limited, Link, RateLimit};
+use coppice_devices::{Counters, DeviceId, Limited, Link, Metadata, RateLimit};
 use parking_lot::Mutex;
 
 use super::Tap;
@@ -46,6 +46,7 @@ pub struct Wiring {
     pub hostname: String,
     pub machine_id: [u8; 16],
     pub plugs: Plugs,
+    pub metadata: Arc<Metadata>,
     /// The rate limits that have been set since the sandbox was made.
     pub limits: Mutex<BTreeMap<Limited, RateLimit>>,
     pub counters: Mutex<BTreeMap<DeviceId, Counters>>,
@@ -68,6 +69,7 @@ impl Wiring {
         machine_id: [u8; 16],
         machine: &Machine,
         plugs: Plugs,
+        metadata: Arc<Metadata>,
         observer: Option<Observer>,
     ) -> Result<Self> {
         let open = |(id, name): (&String, &String)| {
@@ -83,6 +85,7 @@ impl Wiring {
             machine_id,
             taps: Mutex::new(plugs.taps.iter().map(open).collect::<Result<_>>()?),
             plugs,
+            metadata,
             limits: Mutex::default(),
             counters: Mutex::default(),
             observer,

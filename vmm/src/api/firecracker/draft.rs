@@ -5,7 +5,6 @@ use std::path::PathBuf;
 
 use coppice_vmm::{
     BootSource, DriveConfig, ErrorKind, InterfaceConfig, MachineConfig, Options, Sandbox,
-    SandboxInfo,
 };
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -92,19 +91,18 @@ pub struct Draft {
 }
 
 impl Draft {
-    pub fn describe_machine(&self, started: Option<SandboxInfo>) -> Value {
-        let drafted = (self.machine.vcpus, self.machine.memory_mib);
-        let (vcpus, memory_mib) = started.map_or(drafted, |info| (info.vcpus, info.memory_mib));
+    pub fn describe_machine(&self, started: Option<&MachineConfig>) -> Value {
+        let MachineConfig { vcpus, memory_mib, smt, .. } = started.unwrap_or(&self.machine);
         json!({
             "vcpu_count": vcpus,
             "mem_size_mib": memory_mib,
-            "smt": false,
+            "smt": smt,
             "track_dirty_pages": self.track_dirty_pages,
             "huge_pages": "None",
         })
     }
 
-    /// The answer to `GET /vm/config`, less the parts that are not devices or the machine.
+    /// The answer to `GET /vm/config`.
     pub fn describe(&self, started: Option<&Sandbox>) -> Result<Value> {
         let (machine, vsock_path, taps) = match started {
             Some(sandbox) => (sandbox.machine()?, sandbox.vsock_path(), sandbox.taps()),
@@ -127,7 +125,13 @@ impl Draft {
         };
         let source = self.source.clone().unwrap_or_default();
         Ok(json!({
-            "machine-config": self.describe_machine(started.map(Sandbox::info).transpose()?),
+            "machine-config": self.describe_machine(Some(&machine)),
+            "cpu-config": machine.cpu_template,
+            "mmds-config": machine.mmds.as_ref().map(super::mmds::describe),
+        "logger": null,
+        "metrics": null,
+        "pmem": [],
+        "memory-hotplug": null,
             "boot-source": {
                 "kernel_image_path": text(&source.kernel),
                 "initrd_path": source.initrd.as_deref().map(text),
@@ -149,16 +153,17 @@ impl Draft {
         required("vcpu_count", machine.vcpu_count)?;
         required("mem_size_mib", machine.mem_size_mib)?;
         self.patch_machine(Machine {
+            smt: machine.smt.or(Some(false)),
             track_dirty_pages: machine.track_dirty_pages.or(Some(false)),
             ..machine
         })
     }
 
     pub fn patch_machine(&mut self, patch: Machine) -> Result<()> {
-        unsupported("smt", patch.smt == Some(true))?;
         only("cpu_template", patch.cpu_template.as_ref(), &["None"])?;
         only("huge_pages", patch.huge_pages.as_ref(), &["None"])?;
         self.change(|machine| {
+            machine.smt = patch.smt.unwrap_or(machine.smt);
             machine.vcpus = patch.vcpu_count.unwrap_or(machine.vcpus);
             machine.memory_mib = patch.mem_size_mib.unwrap_or(machine.memory_mib);
         })?;

@@ -1,6 +1,7 @@
 //! Firecracker's metrics: a line of JSON each minute and on request, of what has happened since
 //! the line before.
 
+mod devices;
 mod shape;
 
 use std::collections::BTreeMap;
@@ -10,7 +11,6 @@ use std::time::Duration;
 
 use coppice_vmm::{ErrorKind, Role};
 use parking_lot::Mutex;
-use rustix::time::{ClockId, clock_gettime};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -62,17 +62,14 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn new(api: Weak<Api>, flags: &Flags) -> Self {
-        let since = |clock, start| {
-            let now = Duration::try_from(clock_gettime(clock)).unwrap_or_default();
-            micros(now).saturating_sub(start)
-        };
         let mut times = Table::default();
         if let Some(start) = flags.start_time_us {
-            *times.at("api_server", "process_startup_time_us") = since(ClockId::Monotonic, start);
+            *times.at("api_server", "process_startup_time_us") =
+                since(libc::CLOCK_MONOTONIC, start);
         }
         if let Some(start) = flags.start_time_cpu_us {
             *times.at("api_server", "process_startup_time_cpu_us") =
-                since(ClockId::ProcessCPUTime, start)
+                since(libc::CLOCK_PROCESS_CPUTIME_ID, start)
                     .saturating_add(flags.parent_cpu_time_us.unwrap_or(0));
         }
         Self { api, totals: Mutex::default(), times: Mutex::new(times), output: Mutex::default() }
@@ -121,11 +118,15 @@ impl Api {
         let Some(Output { sink, settings, reported }) = &mut *output.lock() else { return };
         let mut now = totals.lock().clone();
         *now.at("logger", "missed_log_count") = log::missed();
-
+        devices::add_mmds(&mut now, self.tenant.metadata().counters());
         let mut line = shape::zeros();
+        for (device, counters) in self.started().map(|vm| vm.counters()).unwrap_or_default() {
+            devices::add(&mut now, &mut line, &device, counters);
+        }
+
         let times = times.lock().clone();
         let news = now.0.iter().map(|(key, total)| {
-            // A device's totals start again when its sandbox gets another VM.
+            // The devices' totals start again if `default` is deleted and made anew.
             (key, total.checked_sub(*reported.at(&key.0, &key.1)).unwrap_or(*total))
         });
         for ((group, field), value) in news.chain(times.0.iter().map(|(key, time)| (key, *time))) {
@@ -189,4 +190,12 @@ fn timed_operation(request: &Request, path: &[&str]) -> Option<&'static str> {
 
 fn micros(time: Duration) -> u64 {
     time.as_micros().try_into().unwrap_or(u64::MAX)
+}
+
+/// The microseconds by which a clock is past `start`.
+fn since(clock: libc::clockid_t, start: u64) -> u64 {
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call writes one `timespec`.
+    unsafe { libc::clock_gettime(clock, &raw mut now) };
+    (now.tv_sec * 1_000_000 + now.tv_nsec / 1000).unsigned_abs().saturating_sub(start)
 }

@@ -28,6 +28,7 @@ pub struct LoadSnapshot {
     mem_file_path: Option<PathBuf>,
     mem_backend: Option<MemoryBackend>,
     resume_vm: Option<bool>,
+    network_overrides: Option<Vec<NetworkOverride>>,
     vsock_override: Option<VsockOverride>,
     huge_pages: Option<String>,
     clock_realtime: Option<bool>,
@@ -36,6 +37,13 @@ pub struct LoadSnapshot {
     _track_dirty_pages: Option<bool>,
     #[serde(rename = "enable_diff_snapshots")]
     _enable_diff_snapshots: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NetworkOverride {
+    iface_id: String,
+    host_dev_name: String,
 }
 
 #[derive(Deserialize)]
@@ -83,7 +91,9 @@ impl Api {
         let draft = self.draft()?;
         draft.check_untouched()?;
         let paused = load.resume_vm != Some(true);
-        let options = self.default_options(load.vsock_override.map(|vsock| vsock.uds_path));
+        let mut options = self.default_options(load.vsock_override.map(|vsock| vsock.uds_path));
+        let overrides = load.network_overrides.into_iter().flatten();
+        options.taps = overrides.map(|new| (new.iface_id, new.host_dev_name)).collect();
         let start = if from_handler { Tenant::load_from_handler } else { Tenant::load };
         start(&self.tenant, &load.snapshot_path, &memory, options, paused).map_err(|error| {
             if !is_firecrackers(&load.snapshot_path) {

@@ -1,0 +1,162 @@
+//! Masks over CPUID and model-specific registers, which give guests on unlike hosts one CPU.
+
+use serde::{Deserialize, Serialize};
+
+/// Changes to the CPU that a guest sees. It is read from, and written as, one of Firecracker's
+/// custom CPU templates for x86-64.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct CpuTemplate {
+    pub(super) kvm_capabilities: Vec<Capability>,
+    pub(super) cpuid_modifiers: Vec<LeafMasks>,
+    pub(super) msr_modifiers: Vec<MsrMask>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct LeafMasks {
+    pub leaf: Number,
+    pub subleaf: Number,
+    /// KVM knows which leaves have subleaves, so this is only kept.
+    #[serde(default)]
+    flags: u32,
+    pub modifiers: Vec<RegisterMask>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct RegisterMask {
+    pub register: Register,
+    pub bitmap: Mask<32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Register {
+    Eax,
+    Ebx,
+    Ecx,
+    Edx,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct MsrMask {
+    pub addr: Number,
+    pub bitmap: Mask<64>,
+}
+
+/// Written in a string, in any of three bases.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub(super) struct Number(pub u32);
+
+impl TryFrom<String> for Number {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let (digits, base) = match text.split_at_checked(2) {
+            Some(("0x", digits)) => (digits, 16),
+            Some(("0b", digits)) => (digits, 2),
+            _ => (text.as_str(), 10),
+        };
+        let number = u32::from_str_radix(digits, base);
+        number.map(Self).map_err(|_| format!("{text:?} is not a number of 32 bits"))
+    }
+}
+
+impl From<Number> for String {
+    fn from(number: Number) -> Self {
+        format!("{:#x}", number.0)
+    }
+}
+
+/// One that the host must have; or, after a `!`, one that it need not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub(super) struct Capability {
+    pub number: u32,
+    pub needed: bool,
+}
+
+impl TryFrom<String> for Capability {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let Number(number) = text.strip_prefix('!').unwrap_or(&text).to_owned().try_into()?;
+        Ok(Self { number, needed: !text.starts_with('!') })
+    }
+}
+
+impl From<Capability> for String {
+    fn from(Capability { number, needed }: Capability) -> Self {
+        format!("{}{number}", if needed { "" } else { "!" })
+    }
+}
+
+/// Written as bits that are `0`, `1` or `x` for unchanged, as are any left out at the top.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub(super) struct Mask<const BITS: usize> {
+    cleared: u64,
+    set: u64,
+}
+
+impl<const BITS: usize> Mask<BITS> {
+    pub fn apply(self, value: u64) -> u64 {
+        value & !self.cleared | self.set
+    }
+}
+
+impl<const BITS: usize> TryFrom<String> for Mask<BITS> {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let digits = text.strip_prefix("0b").unwrap_or(&text).bytes().filter(|&byte| byte != b'_');
+        let mut mask = Self::default();
+        for (bit, digit) in digits.rev().enumerate() {
+            match digit {
+                b'0' if bit < BITS => mask.cleared |= 1 << bit,
+                b'1' if bit < BITS => mask.set |= 1 << bit,
+                b'x' if bit < BITS => {}
+                _ => return Err(format!("{text:?} is not up to {BITS} of '0', '1' and 'x'")),
+            }
+        }
+        Ok(mask)
+    }
+}
+
+impl<const BITS: usize> From<Mask<BITS>> for String {
+    fn from(mask: Mask<BITS>) -> Self {
+        let digit = |bit| match (mask.cleared >> bit & 1, mask.set >> bit & 1) {
+            (1, _) => '0',
+            (_, 1) => '1',
+            _ => 'x',
+        };
+        "0b".chars().chain((0..BITS).rev().map(digit)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_mask_changes_just_the_bits_that_it_names(digits in "[01x]{0,70}", value: u64) {
+            let mask = Mask::<64>::try_from(format!("0b_{digits}"));
+            prop_assert_eq!(mask.is_ok(), digits.len() <= 64);
+            if let Ok(mask) = mask {
+                let (padded, old) = (format!("{digits:x>64}"), format!("{value:064b}"));
+                let new = padded.chars().zip(old.chars()).map(|(m, old)| if m == 'x' { old } else { m });
+                prop_assert_eq!(format!("{:064b}", mask.apply(value)), new.collect::<String>());
+                prop_assert_eq!(String::from(mask), format!("0b{padded}"));
+            }
+        }
+    }
+}
