@@ -18,12 +18,13 @@ pub struct Bench {
     /// Where cargo left our programs.
     programs: PathBuf,
     pub firecracker: Option<PathBuf>,
+    pub qemu: Option<PathBuf>,
     scratch: TempDir,
     names: Cell<u64>,
 }
 
 impl Bench {
-    pub fn new(firecracker: Option<PathBuf>) -> Result<Self> {
+    pub fn new(firecracker: Option<PathBuf>, qemu: Option<PathBuf>) -> Result<Self> {
         let find = |path: PathBuf| {
             ensure!(path.is_file(), "--firecracker: {} is not a file", path.display());
             Ok(fs::canonicalize(path)?)
@@ -37,6 +38,7 @@ impl Bench {
         Ok(Self {
             programs,
             firecracker: firecracker.map(find).transpose()?,
+            qemu,
             scratch: TempDir::with_prefix("coppice-bench.")
                 .context("cannot make a scratch folder")?,
             names: Cell::new(0),

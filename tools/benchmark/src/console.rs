@@ -20,9 +20,17 @@ pub struct Console {
 
 impl Console {
     pub fn new(process: &mut VmmProcess, prompt: &'static str) -> Result<Self> {
+        Self::on(process.take_stdin(), process.take_stdout(), prompt)
+    }
+
+    pub fn on(
+        input: Option<ChildStdin>,
+        output: Option<ChildStdout>,
+        prompt: &'static str,
+    ) -> Result<Self> {
         Ok(Self {
-            input: process.take_stdin().context("the console has no input")?,
-            output: process.take_stdout().context("the console has no output")?,
+            input: input.context("the console has no input")?,
+            output: output.context("the console has no output")?,
             prompt,
         })
     }

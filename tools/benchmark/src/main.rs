@@ -12,6 +12,7 @@ mod monitor;
 mod probe;
 mod reload;
 mod report;
+mod rival;
 mod rows;
 
 use std::io::{self, Write};
@@ -40,9 +41,13 @@ struct Options {
     #[arg(long, value_name = "ROW,...", value_delimiter = ',',
         value_parser = PossibleValuesParser::new(ROWS.iter().map(|row| row.name)))]
     only: Vec<String>,
-    /// The Firecracker that reloads; without it coppice-vmm does, and those ratios do not count
+    /// The Firecracker to compare with. Without it coppice-vmm reloads, and those ratios do not
+    /// count; and QEMU boots and moves data
     #[arg(long, value_name = "PATH")]
     firecracker: Option<PathBuf>,
+    /// A copy of QEMU with its libraries and firmware beside it, as the lab is given
+    #[arg(long, hide = true)]
+    qemu: Option<PathBuf>,
 }
 
 fn main() -> ExitCode {
@@ -53,7 +58,7 @@ fn main() -> ExitCode {
 }
 
 fn run(options: Options) -> Result<ExitCode> {
-    let bench = Bench::new(options.firecracker)?;
+    let bench = Bench::new(options.firecracker, options.qemu)?;
     let wanted = |name: &str| options.only.is_empty() || options.only.iter().any(|row| row == name);
     let mut report = Report::default();
     let mut for_lab = Vec::new();

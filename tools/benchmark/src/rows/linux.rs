@@ -19,7 +19,7 @@ use crate::report::Measured;
 
 const ROUNDS: u64 = 10;
 const LINUX: &str = "linux";
-const PROMPT: &str = "%%";
+pub const PROMPT: &str = "%%";
 /// The baseline's disk is read-only, and the image need not have `mount`.
 const MOUNT_TMP: &str =
     "import ctypes; exit(ctypes.CDLL(None).mount(b'tmp', b'/tmp', b'tmpfs', 0, None))";
@@ -29,20 +29,27 @@ const CALL: [&str; 3] = ["python3", "-c", "open('/tmp/x','x').write('x'*2**20);p
 const SHELL_CALL: (&str, &str) = ("c", "42\r\n1");
 
 #[derive(Serialize, Deserialize)]
-struct Image {
-    kernel: PathBuf,
+pub struct Image {
+    pub kernel: PathBuf,
     initrd: Option<PathBuf>,
-    rootfs: PathBuf,
+    pub rootfs: PathBuf,
     boot_args: Option<String>,
-    vcpus: u32,
-    memory_mib: u64,
+    pub vcpus: u32,
+    pub memory_mib: u64,
     warm: Vec<Vec<String>>,
 }
 
+impl Image {
+    /// The default one.
+    pub fn read() -> Result<Self> {
+        let path = folders::home()?.join("images/default.json");
+        serde_json::from_str(&read(&path)?)
+            .with_context(|| format!("{} is not as tools/setup writes it", path.display()))
+    }
+}
+
 fn prepare(bench: &Bench) -> Result<(Images<'_>, Reload<'_>)> {
-    let path = folders::home()?.join("images/default.json");
-    let image: Image = serde_json::from_str(&read(&path)?)
-        .with_context(|| format!("{} is not as tools/setup writes it", path.display()))?;
+    let image = Image::read()?;
     let boot_args = format!("console=ttyS0 loglevel=1 reboot=k panic=1 init=/bin/sh PS1={PROMPT}");
     let drive = json!({
         "drive_id": "root", "path_on_host": image.rootfs, "is_root_device": true, "is_read_only": true,
@@ -66,7 +73,7 @@ fn prepare(bench: &Bench) -> Result<(Images<'_>, Reload<'_>)> {
     Ok((Images::new(bench, &[(LINUX, serde_json::to_value(&image)?)])?, reload))
 }
 
-fn quote(argv: &[impl AsRef<str>]) -> String {
+pub fn quote(argv: &[impl AsRef<str>]) -> String {
     let word = |word: &str| format!("'{}'", word.replace('\'', r"'\''"));
     argv.iter().map(|each| word(each.as_ref())).collect::<Vec<_>>().join(" ")
 }

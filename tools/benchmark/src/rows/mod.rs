@@ -2,7 +2,8 @@
 
 mod footprint;
 mod fork;
-mod linux;
+mod io;
+pub mod linux;
 mod rollback;
 
 use anyhow::{Context, Result};
@@ -75,6 +76,15 @@ pub static ROWS: &[Spec] = &[
         "a failing atomic Python call right after another; the baseline makes the call too").on_linux(),
     row("linux_fork", 0.5, linux::fork,
         "fork, to a Python call's result; the baseline makes the call too").on_linux(),
+    row("linux_boot", 0.9, io::boot,
+        "starting a monitor and booting Linux, to the prompt of a shell that is its init").on_linux(),
+    row("block_io", 1.0, io::block,
+        "a guest writes 128 MiB to a drive and reads it back, with direct I/O of 1 MiB").on_linux(),
+    row("vsock_io", 1.0, io::vsock,
+        "a guest sends 128 MiB over vsock and receives as much").on_linux(),
+    // Last, since it leaves the host's network.
+    row("net_io", 1.0, io::net,
+        "a guest sends 128 MiB by TCP over a TAP and receives as much").on_linux(),
 ];
 
 /// Rounds that are run and not counted, so that neither side pays for a cold start.
@@ -84,10 +94,19 @@ const WARM_UP: u64 = 3;
 fn alternate(
     baseline: Baseline,
     count: u64,
+    round: impl FnMut(u64) -> Result<(Sample, f64)>,
+) -> Result<Measured> {
+    alternate_after(WARM_UP, baseline, count, round)
+}
+
+fn alternate_after(
+    warm_up: u64,
+    baseline: Baseline,
+    count: u64,
     mut round: impl FnMut(u64) -> Result<(Sample, f64)>,
 ) -> Result<Measured> {
-    let rounds = (0..WARM_UP + count).map(|n| round(n).with_context(|| format!("round {n}")));
-    let rounds = rounds.collect::<Result<Vec<_>>>()?.split_off(WARM_UP as usize);
+    let rounds = (0..warm_up + count).map(|n| round(n).with_context(|| format!("round {n}")));
+    let rounds = rounds.collect::<Result<Vec<_>>>()?.split_off(warm_up as usize);
     Ok(Measured { baseline, rounds })
 }
 
