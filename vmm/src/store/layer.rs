@@ -136,6 +136,12 @@ impl LayerFile {
         [self.memory(machine)].into_iter().chain(drives).collect()
     }
 
+    /// Reads the saved state and every page.
+    pub fn check(&self, machine: &Machine) -> Result<()> {
+        self.state()?;
+        Ok(self.deltas(machine)?.iter().try_for_each(Delta::check)?)
+    }
+
     /// Writes this layer again, over the base of `older`, which is its own base and not a root.
     pub fn absorb(&self, older: &Self, machine: &Machine, writer: &mut Writer<'_>) -> Result<Head> {
         for tag in [KVM, DEVICES] {

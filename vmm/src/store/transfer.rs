@@ -51,8 +51,8 @@ pub struct LayerInfo {
 pub struct BaseImage {
     /// Its digest.
     pub digest: String,
-    /// Where it is on this host, or else where it was.
-    pub path: PathBuf,
+    /// Where it is on this host, if any file there has that digest.
+    pub path: Option<PathBuf>,
     /// Its size.
     pub bytes: u64,
 }
@@ -87,14 +87,9 @@ impl Tenant {
         let root = layers.first().map_or(contents.id, |root| root.id);
         let (root, _) = LayerFile::open(&store.layer_path(root), root)?.root()?;
         let bases = root.machine.drives.iter().zip(root.bases).map(|(drive, wanted)| {
-            let path = store
-                .base_of(&self.0, drive, &wanted)
-                .map_or_else(|_| drive.path.clone(), |base| base.path().into());
-            BaseImage {
-                digest: wanted.digest,
-                path: path.canonicalize().unwrap_or(path),
-                bytes: wanted.bytes,
-            }
+            let base = store.base_of(&self.0, drive, &wanted).ok();
+            let path = base.and_then(|base| base.path().canonicalize().ok());
+            BaseImage { digest: wanted.digest, path, bytes: wanted.bytes }
         });
         Ok(Manifest {
             id: info.id,
@@ -111,9 +106,13 @@ impl Tenant {
         Ok(LayerInfo { id, bytes: bytes.ok_or_else(|| missing("layer", &id.to_string()))? })
     }
 
-    /// Up to 8 MiB of a layer's file.
+    /// Up to 8 MiB of a layer's file. Offset 0 checks all of it first, so that no damage is passed
+    /// on as a good copy.
     pub fn read_layer(&self, id: LayerId, offset: u64) -> Result<Vec<u8>> {
         let (offset, path) = (offset.min(self.layer(id)?.bytes), self.0.store()?.layer_path(id));
+        if let Some(contents) = self.0.store()?.contents(id).filter(|_| offset == 0) {
+            LayerFile::open(&path, id)?.check(&contents.machine)?;
+        }
         let mut bytes = Vec::new();
         let read = File::open(&path).and_then(|mut file| {
             file.seek(SeekFrom::Start(offset))?;
@@ -231,8 +230,7 @@ impl Store {
                 Some(top) => top.machine.clone(),
                 None => self.equip(tenant, &file)?.0,
             };
-            file.state()?;
-            file.deltas(&machine)?.iter().try_for_each(|delta| delta.check())?;
+            file.check(&machine)?;
             batch.adopt(self.staged(id), LAYERS, id.to_string())?;
             let contents = top.insert(Contents::cold(id, machine)).clone();
             new.insert(id, Layer::new(contents, &file.head, file.container.bytes()));
