@@ -4,8 +4,10 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "only tests use this crate")]
 
+mod handler;
 mod rng;
 mod sandbox;
+mod user;
 mod vmm;
 
 use std::path::PathBuf;
@@ -13,9 +15,11 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 pub use coppice_client::{Client, Error, folders};
+pub use handler::Handler;
 pub use rng::Rng;
 pub use sandbox::{Output, Sandbox, Snapshot};
 pub use serde_json::{Value, json};
+pub use user::{Ran, User};
 pub use vmm::{Builder, Usage, Vmm};
 
 /// A program built by this workspace, such as `coppice-vmm`.
@@ -25,6 +29,11 @@ pub fn binary(name: &str) -> PathBuf {
     let path = test.ancestors().nth(2).unwrap().join(name);
     assert!(path.is_file(), "{} is not built: run tools/setup", path.display());
     path
+}
+
+/// The checkout in which the tests were built.
+pub fn checkout() -> PathBuf {
+    binary("coppice").ancestors().nth(3).unwrap().into()
 }
 
 /// A time limit, stretched by `COPPICE_TIME_SCALE` for a slow host.

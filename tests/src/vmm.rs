@@ -9,6 +9,7 @@ use std::sync::Mutex;
 use std::thread;
 
 use coppice_client::{Client, Error, VmmProcess, folders};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -166,6 +167,11 @@ impl Vmm {
     /// The monitor's process id.
     pub fn pid(&self) -> u32 {
         self.pid
+    }
+
+    /// Sends the monitor a signal.
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_raw(self.pid.try_into().unwrap()).unwrap(), signal).unwrap();
     }
 
     /// Opens a connection for the caller alone. A reply may take 120 scaled seconds.

@@ -5,10 +5,8 @@ use std::io::{self, Read, Write};
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::ExitStatusExt;
 
-use coppice_tests::{Vmm, json, number, text, wait_until};
+use coppice_tests::{Ran, User, Vmm, json, number, text, wait_until};
 use rustix::process::{Pid, Signal, kill_process};
-
-use crate::user::{Ran, User};
 
 #[test]
 fn a_sandbox_is_checkpointed_rolled_back_forked_and_removed() {

@@ -2,24 +2,14 @@
 //!
 //! Each test has its own monitor, and perhaps its own lab, so they take turns.
 
-use std::process::Command;
 use std::sync::Mutex;
 
-use coppice_tests::{binary, json};
-
-use crate::user::{Ran, User};
+use coppice_tests::{Ran, User, json};
 
 static TURN: Mutex<()> = Mutex::new(());
 
 fn lab_says_yes(user: &User, question: &str) -> bool {
-    let lab = binary("coppice").ancestors().nth(3).unwrap().join("tools/lab");
-    Command::new(lab)
-        .arg(question)
-        .env("COPPICE_HOME", &user.home)
-        .output()
-        .unwrap()
-        .status
-        .success()
+    user.lab().arg(question).output().unwrap().status.success()
 }
 
 #[test]

@@ -5,4 +5,3 @@
 mod commands;
 mod linux;
 mod monitor;
-mod user;

@@ -3,9 +3,7 @@
 use std::fs;
 use std::os::unix::net::UnixListener;
 
-use coppice_tests::{json, text};
-
-use crate::user::{Ran, User};
+use coppice_tests::{Ran, User, json, text};
 
 #[test]
 fn commands_that_start_at_once_share_one_monitor_until_down() {
@@ -18,8 +16,50 @@ fn commands_that_start_at_once_share_one_monitor_until_down() {
     assert_eq!(user.json("ls")["sandboxes"].as_array().unwrap().len(), 6);
 
     assert_eq!(user.json("down"), json!({"stopped": true}));
-    assert_eq!(user.json("ls"), json!({"sandboxes": []}));
+    assert!(!user.home.join("api.sock").exists());
     assert_eq!(user.run("run -- echo again"), "again");
+}
+
+#[test]
+fn after_down_any_command_brings_everything_back() {
+    let user = User::with_probe("home");
+    user.run("up --name box");
+    user.run("exec box -- poke 0x400000 1");
+    let kept = user.json("checkpoint box --name kept --persist");
+    assert_eq!(kept["durable"], true);
+    user.run("checkpoint box --name passing");
+    let durable = |name| {
+        let tree = user.run("tree");
+        tree.lines().find(|line| line.contains(name)).unwrap().ends_with(", durable")
+    };
+    assert!(durable("kept") && !durable("passing"));
+    user.run("exec box -- poke 0x400000 2");
+
+    for (line, shown) in [
+        ("ls", "box"),
+        ("tree", "passing"),
+        ("exec box -- peek 0x400000", "2"),
+        ("run --from kept -- peek 0x400000", "1"),
+    ] {
+        user.run("down");
+        assert!(user.run(line).contains(shown), "{line}");
+    }
+}
+
+#[test]
+fn throwaway_work_leaves_nothing_in_the_store() {
+    let user = User::with_probe("home");
+    user.run("run -- echo");
+    user.run("up --name box");
+    user.run("exec box --atomic -- dirty 10 1 1");
+    user.run("rm box");
+    user.run("down");
+    for folder in ["layers", "snapshots", "sandboxes"] {
+        let left: Vec<_> = fs::read_dir(user.home.join("store").join(folder)).unwrap().collect();
+        assert!(left.is_empty(), "{left:?}");
+    }
+    assert_eq!(user.json("ls"), json!({"sandboxes": []}));
+    assert!(!user.home.join("api.sock").exists());
 }
 
 #[test]
@@ -50,7 +90,7 @@ fn a_monitor_that_cannot_start_has_its_reason_shown() {
 }
 
 #[test]
-fn only_up_and_run_start_a_monitor() {
+fn with_an_empty_store_only_what_would_fill_it_starts_a_monitor() {
     let user = User::with_probe("home");
     user.try_run("exec box -- echo").ends(125, "coppice up");
     user.try_run("checkpoint box").ends(1, "coppice up");

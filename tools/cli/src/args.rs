@@ -1,6 +1,7 @@
 //! The command line. These doc comments are the help text.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 use serde_json::{Value, json};
@@ -53,6 +54,9 @@ pub enum Command {
     Checkpoint {
         /// The sandbox to save
         sandbox: String,
+        /// Return once the snapshot is in the store, where it stays until it is removed
+        #[arg(long)]
+        persist: bool,
         #[command(flatten)]
         identity: Identity,
     },
@@ -87,7 +91,7 @@ pub enum Command {
     Ls,
     /// Remove sandboxes or snapshots
     Rm {
-        /// What to remove. A sandbox's named snapshots outlive it
+        /// What to remove. A sandbox's named and persisted snapshots outlive it
         #[arg(required = true, value_name = "SANDBOX|SNAPSHOT")]
         targets: Vec<String>,
     },
@@ -103,8 +107,65 @@ pub enum Command {
         /// The sandbox to check
         sandbox: String,
     },
-    /// Stop the monitor, which discards every sandbox and snapshot
+    /// Write a snapshot, with all that it needs, to one file
+    Export {
+        #[command(flatten)]
+        departure: Departure,
+        /// The file to create or replace
+        file: PathBuf,
+    },
+    /// Add an exported snapshot to the store, and print its id
+    Import {
+        /// A file that `export` wrote
+        file: PathBuf,
+        #[command(flatten)]
+        arrival: Arrival,
+    },
+    /// Send a snapshot to an OCI registry, leaving out the layers that it has
+    Push {
+        #[command(flatten)]
+        departure: Departure,
+        #[command(flatten)]
+        remote: Remote,
+    },
+    /// Fetch a snapshot from an OCI registry into the store, and print its id
+    Pull {
+        #[command(flatten)]
+        remote: Remote,
+        #[command(flatten)]
+        arrival: Arrival,
+    },
+    /// Write every sandbox and snapshot to the store, and stop the monitor
     Down,
+}
+
+/// A snapshot that leaves this host.
+#[derive(Args)]
+pub struct Departure {
+    /// The snapshot, which is persisted first
+    pub snapshot: String,
+    /// Leave out the base disk images, for a host that has them
+    #[arg(long)]
+    pub no_base: bool,
+}
+
+/// A snapshot that comes to this host.
+#[derive(Args)]
+pub struct Arrival {
+    /// What to call it [default: the name that it had]
+    #[arg(long)]
+    pub name: Option<String>,
+}
+
+/// A place in a registry.
+#[derive(Args)]
+pub struct Remote {
+    /// HOST[:PORT]/REPOSITORY[:TAG]. A pull also takes @sha256:DIGEST
+    #[arg(value_name = "REF")]
+    pub reference: String,
+    /// Use no TLS, as on loopback. Credentials and the guest's memory then travel in the clear
+    #[arg(long)]
+    pub plain_http: bool,
 }
 
 /// What a new sandbox is made from.

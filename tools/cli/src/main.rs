@@ -6,6 +6,7 @@ mod checkout;
 mod diff;
 mod doctor;
 mod monitor;
+mod moving;
 mod output;
 mod sandbox;
 mod throwaway;
@@ -51,7 +52,9 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Command::Verify { sandbox } => return sandbox::verify(out, &sandbox),
         Command::Rm { targets } => return sandbox::remove(out, &targets),
         Command::Up { source, identity } => sandbox::up(out, &source, &identity),
-        Command::Checkpoint { sandbox, identity } => sandbox::checkpoint(out, &sandbox, &identity),
+        Command::Checkpoint { sandbox, persist, identity } => {
+            sandbox::checkpoint(out, &sandbox, persist, &identity)
+        }
         Command::Rollback { sandbox, snapshot } => sandbox::rollback(out, &sandbox, snapshot),
         Command::Fork { sandbox, count, suspended, identity } => {
             sandbox::fork(out, &sandbox, count, suspended, &identity)
@@ -60,6 +63,10 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Command::Ls => sandbox::list(out),
         Command::Tree => tree::run(out),
         Command::Diff { from, to } => diff::run(out, &from, &to),
+        Command::Export { departure, file } => moving::export(out, &departure, &file),
+        Command::Import { file, arrival } => moving::import(out, &file, &arrival),
+        Command::Push { departure, remote } => moving::push(out, &departure, &remote),
+        Command::Pull { remote, arrival } => moving::pull(out, &remote, &arrival),
         Command::Down => monitor::down(out),
     }?;
     Ok(ExitCode::SUCCESS)

@@ -1,6 +1,6 @@
 //! Finds, starts and stops the monitor.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
 use std::os::unix::process::CommandExt;
@@ -17,6 +17,7 @@ use crate::checkout::{self, Checkout};
 use crate::output::{Output, notice, with_progress};
 
 const SOCKET: &str = "api.sock";
+const STORE: &str = "store";
 const LAB_SOCKET: &str = "/run/coppice-api.sock";
 const LAB_TIME_SCALE: &str = "10";
 /// How long a monitor may take to start or stop, even on an emulated and busy host.
@@ -36,19 +37,29 @@ pub fn find() -> Result<Option<Client>> {
     }
 }
 
-/// Connects to a monitor that must already run.
+/// [`find`], which starts a monitor if the store has something for it to bring back.
+pub fn find_or_restart() -> Result<Option<Client>> {
+    if let Some(client) = find()? {
+        return Ok(Some(client));
+    }
+    let store = folders::home()?.join(STORE);
+    let filled = |kind| fs::read_dir(store.join(kind)).is_ok_and(|mut all| all.next().is_some());
+    (filled("sandboxes") || filled("snapshots")).then(|| connect_or_start(None)).transpose()
+}
+
+/// Connects to a monitor for the sake of a sandbox or snapshot that must already exist.
 pub fn connect() -> Result<Client> {
-    find()?.context("no monitor is running, so there are no sandboxes: make one with `coppice up`")
+    find_or_restart()?.context("there are no sandboxes or snapshots: make one with `coppice up`")
 }
 
 /// Connects to a monitor that can use `image`, after any set-up and start that this takes.
-pub fn connect_or_start(image: &str) -> Result<Client> {
+pub fn connect_or_start(image: Option<&str>) -> Result<Client> {
     if named_socket().is_some() {
         return connect();
     }
     let (home, checkout) = (folders::home()?, Checkout::find()?);
     let _lock = lock(&home)?;
-    if image == "default" && !home.join("images/default.json").exists() {
+    if image == Some("default") && !home.join("images/default.json").exists() {
         notice("the default image is not built yet: running tools/setup, which takes minutes");
         checkout::run(&mut checkout.tool("setup")?)?;
     }
@@ -61,19 +72,20 @@ pub fn connect_or_start(image: &str) -> Result<Client> {
     Ok(client)
 }
 
-/// Stops the monitor, and the lab if that is where it ran.
+/// Stops the monitor once it has written everything, and the lab if that is where it ran.
 pub fn down(out: Output) -> Result<()> {
     let home = named_socket().is_none().then(folders::home).transpose()?;
     let home = home.filter(|home| home.is_dir());
     let _lock = home.as_deref().map(lock).transpose()?;
     let client = find()?;
     let running = client.is_some();
-    let stopped = client.map_or(Ok(()), shut_down);
-    if let Some(home) = home.filter(|home| in_lab(home)) {
+    // A monitor that could not write may hold the only copy, so its lab stays.
+    client.map(shut_down).transpose().context("the monitor did not stop cleanly")?;
+    if let Some(home) = home.as_ref().filter(|home| in_lab(home)) {
         checkout::run(Checkout::find()?.tool("lab")?.arg("down"))?;
         remove_stale(&home.join(SOCKET))?;
-    } else {
-        stopped?;
+    } else if let Some(home) = home.filter(|_| running) {
+        await_exit(&home);
     }
     if !running {
         notice("no monitor was running");
@@ -82,14 +94,26 @@ pub fn down(out: Output) -> Result<()> {
 }
 
 fn shut_down(mut client: Client) -> Result<()> {
-    client.set_timeout(Some(PATIENCE))?;
-    client.post("/v1/shutdown", &json!({}))?;
+    with_progress("writing every sandbox to the store", || {
+        client.post("/v1/shutdown", &json!({}))
+    })?;
     let start = Instant::now();
     while greet(client.socket())?.is_some() {
         ensure!(start.elapsed() < PATIENCE, "the monitor agreed to stop, but still answers");
         thread::sleep(POLL);
     }
     Ok(())
+}
+
+/// The store stays locked until the process has gone, which is a little after its socket has.
+fn await_exit(home: &Path) {
+    let start = Instant::now();
+    let Ok(lock) = File::open(home.join(STORE).join("lock")) else {
+        return;
+    };
+    while matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) && start.elapsed() < PATIENCE {
+        thread::sleep(POLL);
+    }
 }
 
 /// Connects and asks a question, since the lab's forwarder accepts even with no monitor behind it.
@@ -143,6 +167,7 @@ fn start(home: &Path, checkout: &Checkout) -> Result<Client> {
         command.args(["--api-sock", SOCKET]);
         command
     };
+    command.arg("--store").arg(home.join(STORE));
     // The last monitor's log may be the only record of why it is gone. There may be none.
     let _ = fs::rename(&log_path, home.join("vmm.log.old"));
     let log =
@@ -173,7 +198,7 @@ fn lab_command(checkout: &Checkout, socket: &Path) -> Result<Command> {
     checkout::run(checkout.tool("lab")?.arg("up"))?;
     checkout::run(checkout.tool("lab")?.arg("forward").arg(socket).arg(LAB_SOCKET))?;
     let mut command = checkout.tool("lab")?;
-    command.args(["run", "--", "sh", "-c", r#"rm -f -- "$1" && exec "$0" --api-sock "$1""#]);
+    command.args(["run", "--", "sh", "-c", r#"rm -f -- "$1" && exec "$0" --api-sock "$@""#]);
     command.arg(&checkout.monitor).arg(LAB_SOCKET);
     if folders::from_env("COPPICE_TIME_SCALE").is_none() {
         command.env("COPPICE_TIME_SCALE", LAB_TIME_SCALE);

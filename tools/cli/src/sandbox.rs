@@ -88,9 +88,9 @@ pub fn parse<'a, T: Deserialize<'a>>(list: &'a Value) -> Result<Vec<T>> {
     Vec::deserialize(list).context("cannot read the monitor's list")
 }
 
-/// A snapshot lives in a running monitor, so only an image is worth starting one for.
+/// A snapshot lives in a monitor or its store, so only an image is worth starting one for.
 pub fn monitor_for(source: &Source) -> Result<Client> {
-    source.image().map_or_else(monitor::connect, monitor::connect_or_start)
+    source.image().map_or_else(monitor::connect, |image| monitor::connect_or_start(Some(image)))
 }
 
 pub fn create(client: &mut Client, body: &Value) -> Result<Value> {
@@ -108,9 +108,23 @@ pub fn up(out: Output, source: &Source, identity: &Identity) -> Result<()> {
     out.result(&sandbox, [field(&sandbox, "id")?])
 }
 
-pub fn checkpoint(out: Output, sandbox: &str, identity: &Identity) -> Result<()> {
-    let reply = act(&mut monitor::connect()?, sandbox, "checkpoint", &identity.body())?;
+pub fn checkpoint(out: Output, sandbox: &str, durable: bool, identity: &Identity) -> Result<()> {
+    let mut client = monitor::connect()?;
+    let mut reply = act(&mut client, sandbox, "checkpoint", &identity.body())?;
+    if durable {
+        let id = field(&reply, "id")?;
+        persist(&mut client, id).with_context(|| format!("{id} was made, but is not durable"))?;
+        reply["durable"] = json!(true);
+    }
     out.result(&reply, [field(&reply, "id")?])
+}
+
+/// Makes a snapshot durable, and returns its id.
+pub fn persist(client: &mut Client, snapshot: &str) -> Result<String> {
+    ensure!(!snapshot.is_empty(), "the snapshot's name is empty");
+    let route = format!("/v1/snapshots/{}/persist", segment(snapshot));
+    let reply = with_progress("writing to the store", || client.post(&route, &json!({})))?;
+    Ok(field(&reply, "id")?.into())
 }
 
 pub fn rollback(out: Output, sandbox: &str, snapshot: Option<String>) -> Result<()> {
@@ -137,12 +151,12 @@ pub fn fork(
 
 pub fn suspend(out: Output, sandbox: &str) -> Result<()> {
     let mut client = monitor::connect()?;
-    act(&mut client, sandbox, "suspend", &json!({}))?;
+    with_progress("writing to the store", || act(&mut client, sandbox, "suspend", &json!({})))?;
     out.quiet_result(&client.get(&route(sandbox))?)
 }
 
 pub fn list(out: Output) -> Result<()> {
-    let sandboxes = fetch_all(monitor::find()?.as_mut(), "sandboxes")?;
+    let sandboxes = fetch_all(monitor::find_or_restart()?.as_mut(), "sandboxes")?;
     let head = ["ID", "NAME", "STATE", "IMAGE", "CPUS", "MEMORY", "SNAPSHOT", "EXPIRES", "LABELS"];
     let mut rows = vec![head.map(String::from)];
     rows.extend(parse(&sandboxes)?.into_iter().map(Sandbox::row));

@@ -22,6 +22,7 @@ struct Snapshot {
     image: Option<String>,
     own_bytes: u64,
     shared_bytes: u64,
+    durable: bool,
 }
 
 /// A snapshot's place in the tree, by position in the list.
@@ -34,7 +35,7 @@ struct Node<'a> {
 }
 
 pub fn run(out: Output) -> Result<()> {
-    let mut client = monitor::find()?;
+    let mut client = monitor::find_or_restart()?;
     let snapshots = fetch_all(client.as_mut(), "snapshots")?;
     let sandboxes = fetch_all(client.as_mut(), "sandboxes")?;
     let lines = draw(&parse(&snapshots)?, &parse(&sandboxes)?);
@@ -57,11 +58,12 @@ fn draw(snapshots: &[Snapshot], sandboxes: &[Sandbox]) -> Vec<String> {
         let lead = if opens { "│ ".repeat(column - 1) + "├─" } else { margin.clone() };
         let image = snapshot.image.as_ref().filter(|_| node.parent.is_none());
         lines.push(format!(
-            "{lead}● {}{}  own {}, shared {}",
+            "{lead}● {}{}  own {}, shared {}{}",
             title(&snapshot.id, snapshot.name.as_deref()),
             image.map(|image| format!(" (image {})", escape(image.as_bytes()))).unwrap_or_default(),
             size(snapshot.own_bytes),
             size(snapshot.shared_bytes),
+            if snapshot.durable { ", durable" } else { "" },
         ));
 
         let trunk =
@@ -126,6 +128,7 @@ mod tests {
             image: Some("default".into()),
             own_bytes: 4096,
             shared_bytes: 0,
+            durable: id == 1,
         }
     }
 
@@ -148,7 +151,7 @@ mod tests {
             "├─● sn-2  own 4 KiB, shared 0 B",
             "│ ● sn-5  own 4 KiB, shared 0 B",
             "│ └─○ sb-1 b  running",
-            "● sn-1  own 4 KiB, shared 0 B",
+            "● sn-1  own 4 KiB, shared 0 B, durable",
             "├─○ sb-1 a  running",
             "● sn-3  own 4 KiB, shared 0 B",
             "● sn-4  own 4 KiB, shared 0 B",

@@ -93,8 +93,25 @@ impl Client {
 
     /// Sends a `GET` whose reply is text, not JSON.
     pub fn get_text(&mut self, path: &str) -> Result<String, Error> {
+        Ok(String::from_utf8_lossy(&self.get_bytes(path)?).into_owned())
+    }
+
+    /// Sends a `GET` whose reply is any bytes.
+    pub fn get_bytes(&mut self, path: &str) -> Result<Vec<u8>, Error> {
         self.send("GET", path, None)?;
-        Ok(String::from_utf8_lossy(&self.receive_bytes()?).into_owned())
+        self.receive_bytes()
+    }
+
+    /// Sends a `PUT` whose body is any bytes.
+    pub fn put_bytes(&mut self, path: &str, body: &[u8]) -> Result<Value, Error> {
+        let head = format!(
+            "PUT {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/octet-stream\r\n\
+             Content-Length: {}\r\n\r\n",
+            body.len()
+        );
+        self.write(head.as_bytes())?;
+        self.write(body)?;
+        self.receive()
     }
 
     /// Sends a `POST`.
@@ -138,7 +155,11 @@ impl Client {
                 body.len()
             ),
         };
-        match self.stream.write_all(request.as_bytes()) {
+        self.write(request.as_bytes())
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> Result<(), Error> {
+        match self.stream.write_all(bytes) {
             Ok(()) => Ok(()),
             // A server that refuses a request by its head says why, then hangs up.
             Err(cause)

@@ -5,11 +5,13 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use coppice_tests::{Value, Vmm, binary, folders, json};
 use tempfile::TempDir;
+
+use crate::{Value, Vmm, binary, checkout, folders, json};
 
 /// What a command printed, and its status.
 #[derive(Debug)]
+#[allow(missing_docs, reason = "these are a process's own")]
 pub struct Ran {
     pub status: Option<i32>,
     pub stdout: String,
@@ -37,6 +39,7 @@ impl From<std::process::Output> for Ran {
 
 /// On drop, stops whatever monitor and lab the user's commands started.
 pub struct User {
+    /// Their `COPPICE_HOME`.
     pub home: PathBuf,
     env: Vec<(&'static str, PathBuf)>,
     _folder: TempDir,
@@ -70,11 +73,13 @@ impl User {
         Self::new("a user's home").with_image(image.expect("run tools/setup first"))
     }
 
+    /// Sets a variable for their commands.
     pub fn with(mut self, variable: &'static str, value: impl Into<PathBuf>) -> Self {
         self.env.push((variable, value.into()));
         self
     }
 
+    /// Describes their default image.
     pub fn with_image(self, description: String) -> Self {
         fs::create_dir_all(self.home.join("images")).unwrap();
         fs::write(self.home.join("images/default.json"), description).unwrap();
@@ -89,6 +94,7 @@ impl User {
         command
     }
 
+    /// Runs a command that may fail.
     pub fn try_run(&self, line: &str) -> Ran {
         self.command(line).output().unwrap().into()
     }
@@ -110,6 +116,14 @@ impl User {
         self.command(line).args(["--", "bash", "-ec", script]).output().unwrap().into()
     }
 
+    /// `tools/lab`, for the lab of this user's home.
+    pub fn lab(&self) -> Command {
+        let mut lab = Command::new(checkout().join("tools/lab"));
+        lab.env("COPPICE_HOME", &self.home);
+        lab
+    }
+
+    /// Runs a command with this input.
     pub fn feed(&self, line: &str, input: &[u8]) -> std::process::Output {
         let mut child = self.command(line).spawn().unwrap();
         // A command that refuses its input stops reading it.

@@ -1,0 +1,129 @@
+//! From a [`Source`] to the monitor's store, which checks what it is given.
+
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder, Permissions};
+use std::io::Read;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use coppice_client::{Client, Error, folders};
+use serde_json::json;
+
+use super::blob::{Blob, read_document};
+use super::manifest::{Config, Manifest, Part};
+use super::staged::Staged;
+use super::{Moved, Source, Tally, base};
+use crate::args::Arrival;
+use crate::monitor;
+use crate::output::{with_meter, with_progress};
+use crate::sandbox::field;
+
+/// How much of a layer goes in one request.
+const PIECE: u64 = 8 << 20;
+
+/// Base images that this command added to the home, and removes unless the store takes them up.
+#[derive(Default)]
+struct Unclaimed(Vec<PathBuf>);
+
+impl Drop for Unclaimed {
+    fn drop(&mut self) {
+        for path in &self.0 {
+            // The error that led here is the one to report.
+            let _ = fs::remove_file(path);
+        }
+    }
+}
+
+pub fn run(mut source: impl Source, arrival: &Arrival) -> Result<Moved> {
+    let document = source.manifest()?;
+    let manifest = Manifest::decode(&document)?;
+    let config = source.get(&manifest.config, |from| read_document(from)).context("its config")?;
+    let config: Config = serde_json::from_slice(&config).context("its config is not valid")?;
+    let client = &mut monitor::connect_or_start(None)?;
+
+    let (mut tally, mut unclaimed) = (Tally::default(), Unclaimed::default());
+    let mut bases = BTreeMap::new();
+    for part in &manifest.bases {
+        let missing = !exists(client, &format!("/v1/bases/{}", part.id))?;
+        if missing {
+            let path = unpack(&mut source, &part.blob, &mut unclaimed)
+                .with_context(|| format!("cannot unpack the base image {}", part.blob.digest))?;
+            bases.insert(&part.id, path);
+        }
+        tally.count(&part.blob, missing);
+    }
+    let (present, missing) = manifest.layers.split_at(first_missing(client, &manifest.layers)?);
+    present.iter().for_each(|part| tally.count(&part.blob, false));
+    let total = missing.iter().map(|part| part.blob.size).fold(0, u64::saturating_add);
+    with_meter("receiving layers", total, |meter| {
+        missing.iter().try_for_each(|part| {
+            tally.count(&part.blob, true);
+            source.get(&part.blob, |from| upload(client, &part.id, meter.watch(from)))
+        })
+    })?;
+
+    let layers: Vec<_> = manifest.layers.iter().map(|part| &part.id).collect();
+    let body = json!({
+        "layers": layers,
+        "id": config.id,
+        "name": arrival.name.as_ref().or(config.name.as_ref()),
+        "labels": config.labels,
+        "bases": serde_json::to_value(bases).context("the home's path is not UTF-8")?,
+    });
+    let reply = with_progress("checking the layers", || client.post("/v1/snapshots", &body));
+    // With no reply, the store may have the snapshot, and need its base images.
+    if !matches!(reply, Err(Error::Api { .. })) {
+        unclaimed.0.clear();
+    }
+    Ok(Moved { id: field(&reply?, "id")?.into(), manifest: Blob::of(&document).digest, tally })
+}
+
+fn exists(client: &mut Client, route: &str) -> Result<bool> {
+    match with_progress("asking what the store has", || client.get(route)) {
+        Ok(_) => Ok(true),
+        Err(Error::Api { status: 404, .. }) => Ok(false),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// A store that has a layer has all that lies below it, though perhaps merged.
+fn first_missing(client: &mut Client, layers: &[Part]) -> Result<usize> {
+    for (index, part) in layers.iter().enumerate().rev() {
+        if exists(client, &format!("/v1/layers/{}", part.id))? {
+            return Ok(index + 1);
+        }
+    }
+    Ok(0)
+}
+
+fn upload(client: &mut Client, id: &str, mut from: impl Read) -> Result<()> {
+    let (mut piece, mut offset) = (Vec::new(), 0);
+    while from.by_ref().take(PIECE).read_to_end(&mut piece)? > 0 {
+        client.put_bytes(&format!("/v1/layers/{id}/{offset}"), &piece)?;
+        offset += piece.len();
+        piece.clear();
+    }
+    Ok(())
+}
+
+/// The file is named after the blob, which is checked here, and not after the digest that the
+/// manifest claims for the image. So no artifact can replace another's image.
+fn unpack(source: &mut impl Source, blob: &Blob, unclaimed: &mut Unclaimed) -> Result<PathBuf> {
+    let folder = folders::home()?.join("bases");
+    DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
+    let staged = with_meter("receiving a base image", blob.size, |meter| {
+        source.get(blob, |from| {
+            let staged = Staged::new(&folder)?;
+            base::unpack(&mut meter.watch(from), &staged.file)?;
+            Ok(staged)
+        })
+    })?;
+    let path = folder.join(format!("{}.img", blob.digest.hex()));
+    if !path.exists() {
+        unclaimed.0.push(path.clone());
+    }
+    staged.file.set_permissions(Permissions::from_mode(0o400))?;
+    with_progress("syncing the base image", || staged.publish(&path))?;
+    Ok(path)
+}

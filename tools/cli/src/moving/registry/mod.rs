@@ -1,0 +1,119 @@
+//! A repository in a registry that follows the OCI distribution specification.
+
+mod challenge;
+mod credentials;
+mod http;
+mod reference;
+mod retry;
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+
+use anyhow::{Context, Result, ensure};
+use coppice_client::folders;
+use ureq::http::{Method, StatusCode, Uri};
+
+use super::blob::Blob;
+use super::{Sink, Source, manifest};
+use crate::args::Remote;
+use http::{Body, Session};
+use reference::{Reference, with_query};
+use retry::retrying;
+
+const OCTETS: &str = "application/octet-stream";
+
+pub struct Registry {
+    reference: Reference,
+    session: Session,
+}
+
+impl Registry {
+    pub fn for_pull(remote: &Remote) -> Result<Self> {
+        Self::new(remote, "pull")
+    }
+
+    pub fn for_push(remote: &Remote) -> Result<Self> {
+        let registry = Self::new(remote, "pull,push")?;
+        ensure!(registry.reference.digest.is_none(), "a push goes to a tag, not to a digest");
+        Ok(registry)
+    }
+
+    fn new(remote: &Remote, actions: &str) -> Result<Self> {
+        let reference = Reference::parse(&remote.reference, remote.plain_http)?;
+        let scope = format!("repository:{}:{actions}", reference.repository);
+        let session = Session::new(reference.origin.clone(), scope, remote.plain_http);
+        Ok(Self { reference, session })
+    }
+
+    fn address(&self, kind: &str, name: &dyn ToString) -> Result<Uri> {
+        let Reference { origin, repository, .. } = &self.reference;
+        Ok(format!("{origin}v2/{repository}/{kind}/{}", name.to_string()).parse()?)
+    }
+
+    fn has(&mut self, blob: &Blob) -> Result<bool> {
+        let address = self.address("blobs", &blob.digest)?;
+        retrying(|| match self.session.request(Method::HEAD, &address, Body::None)? {
+            reply if reply.status() == StatusCode::NOT_FOUND => Ok(false),
+            reply => reply.success().map(|_| true),
+        })
+    }
+
+    fn upload(&mut self, blob: &Blob, file: &File) -> Result<()> {
+        let uploads = self.address("blobs", &"uploads/")?;
+        retrying(|| {
+            let opened = self.session.request(Method::POST, &uploads, Body::Bytes(OCTETS, &[]))?;
+            let place = opened.success()?.location()?;
+            let place = with_query(&place, &[("digest", &blob.digest.to_string())])?;
+            self.session.request(Method::PUT, &place, Body::File(file))?.success().map(drop)
+        })
+    }
+}
+
+impl Sink for Registry {
+    /// A registry is asked for a blob by its digest, so the blob waits in a file until that is known.
+    fn put(&mut self, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<(Blob, bool)> {
+        let cache = folders::cache()?;
+        let file = fs::create_dir_all(&cache).and_then(|()| tempfile::tempfile_in(&cache));
+        let file = file.with_context(|| format!("cannot write in {}", cache.display()))?;
+        let blob = Blob::write(&file, write)?;
+        let missing = !self.has(&blob)?;
+        if missing {
+            self.upload(&blob, &file)?;
+        }
+        Ok((blob, missing))
+    }
+
+    fn finish(mut self, document: &[u8]) -> Result<()> {
+        let address = self.address("manifests", &self.reference.tag)?;
+        let body = Body::Bytes(manifest::MEDIA_TYPE, document);
+        retrying(|| self.session.request(Method::PUT, &address, body)?.success().map(drop))
+    }
+}
+
+impl Source for Registry {
+    fn manifest(&mut self) -> Result<Vec<u8>> {
+        let address = match &self.reference.digest {
+            Some(digest) => self.address("manifests", digest)?,
+            None => self.address("manifests", &self.reference.tag)?,
+        };
+        let fetch =
+            || self.session.request(Method::GET, &address, Body::None)?.success()?.document();
+        let document = retrying(fetch).context("its manifest")?;
+        let found = Blob::of(&document).digest;
+        let wanted = self.reference.digest.as_ref().is_none_or(|digest| *digest == found);
+        ensure!(wanted, "the registry sent another manifest, whose digest is {found}");
+        Ok(document)
+    }
+
+    fn get<T>(
+        &mut self,
+        blob: &Blob,
+        mut read: impl FnMut(&mut dyn Read) -> Result<T>,
+    ) -> Result<T> {
+        let address = self.address("blobs", &blob.digest)?;
+        retrying(|| {
+            let reply = self.session.request(Method::GET, &address, Body::None)?.success()?;
+            blob.read(reply.download(blob.size), &mut read)
+        })
+    }
+}
