@@ -11,6 +11,7 @@ mod entropy;
 mod files;
 mod forks;
 mod init;
+mod lazy;
 mod metadata;
 mod soak;
 mod storage;

@@ -1,0 +1,19 @@
+//! The store, lazy paging, and snapshots that move between hosts.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, reason = "helpers are test code too")]
+
+mod archives;
+mod bases;
+mod crashes;
+mod damage;
+mod diffs;
+mod front;
+mod lazy;
+mod linux;
+mod mounts;
+mod registries;
+mod registry;
+mod restarts;
+mod space;
+mod support;
+mod uffd;

@@ -1,0 +1,115 @@
+//! Disk and memory: running out of them, and getting them back.
+
+use std::fs::{self, File};
+use std::io;
+
+use rustix::process::Signal;
+
+use crate::mounts::Mount;
+use crate::support::*;
+
+fn layer_bytes(vmm: &Vmm) -> u64 {
+    let layers = files(&vmm.folder().join("store/layers"));
+    layers.iter().filter_map(|path| Some(path.metadata().ok()?.len())).sum()
+}
+
+/// Leaves 16 KiB free, so that a layer can be begun but not finished.
+fn fill(mount: &Mount) {
+    let mut ballast = File::create(mount.path().join("ballast")).unwrap();
+    io::copy(&mut io::repeat(1), &mut ballast).unwrap_err();
+    ballast.set_len(ballast.metadata().unwrap().len() - 16384).unwrap();
+}
+
+#[test]
+fn a_full_disk_is_a_clear_error_and_loses_nothing() {
+    Mount::tmpfs("16m", |mount| {
+        let store = mount.path().join("store");
+        let vmm = with_drive().path_flag("--store", &store).start();
+        let sandbox = vmm.create();
+        let old = Saved::persisted(&sandbox, SMALL, 1);
+        change(&sandbox, LARGE, 2);
+        let new = Saved::new(&sandbox, "new");
+        fill(mount);
+        assert_names(new.persist(&vmm), "No space");
+        assert_names(sandbox.try_post("suspend", json!({})), "No space");
+        let export = format!("export {} {}", old.id, mount.path().join("old.tar").display());
+        user_of(&vmm).try_run(&export).ends(1, "No space");
+        assert_eq!(vmm.get(&new.route())["durable"], false);
+        assert_eq!(contents(&sandbox), new.contents);
+        wait_until("the partial files to go", || files(&store.join("tmp")).is_empty());
+        assert_eq!(files(&mount.path()).len(), 2);
+
+        fs::remove_file(mount.path().join("ballast")).unwrap();
+        new.persist(&vmm).unwrap();
+        change(&sandbox, LARGE, 3);
+        fill(mount);
+        vmm.signal(Signal::TERM);
+        assert_eq!(vmm.wait_for_exit().code(), Some(1));
+        assert!(vmm.log().contains("No space"));
+
+        let vmm = vmm.stop().start();
+        old.check(&vmm);
+        new.check(&vmm);
+        vmm.delete(&new.route());
+    });
+}
+
+#[test]
+fn zeros_take_no_room_and_a_child_takes_only_its_own() {
+    let vmm = with_store().start();
+    let sandbox = vmm.create_with(json!({"memory_mib": 512}));
+    Saved::persisted(&sandbox, LARGE, 1);
+    let before = layer_bytes(&vmm);
+    assert!(before < 2 * MIB, "{before}");
+    Saved::persisted(&sandbox, SMALL, 2);
+    assert!(layer_bytes(&vmm) - before < 64 << 10);
+    assert!(vmm.metric("coppice_store_bytes") >= layer_bytes(&vmm) as f64);
+}
+
+#[test]
+fn deleting_gives_the_disk_back_even_in_the_middle_of_a_chain() {
+    let vmm = with_store().start();
+    let sandbox = vmm.create();
+    let chain = [1, 2, 3].map(|value| {
+        sandbox.run("fill");
+        Saved::persisted(&sandbox, 7000, value)
+    });
+    sandbox.delete();
+    let each = 30 * MIB;
+    assert!(layer_bytes(&vmm) > 3 * each - 4 * MIB);
+
+    vmm.delete(&chain[1].route());
+    wait_until("the middle layer to go", || layer_bytes(&vmm) < 2 * each + 4 * MIB);
+    chain[2].check(&vmm);
+    let vmm = vmm.stop().start();
+    assert_eq!(vmm.get(&chain[2].route())["parent"], chain[0].id);
+    chain[0].check(&vmm);
+
+    let user = chain[2].open(&vmm);
+    vmm.delete(&chain[0].route());
+    vmm.delete(&chain[2].route());
+    assert_eq!(contents(&user), chain[2].contents);
+    user.delete();
+    wait_until("every layer to go", || layer_bytes(&vmm) < MIB);
+}
+
+#[test]
+fn cold_snapshots_leave_memory_under_the_budget_and_come_back() {
+    let vmm = with_store().flag("--max-memory-mib", 100).start();
+    let resident = || vmm.metric(r#"coppice_memory_bytes{kind="snapshots"}"#) / MIB as f64;
+    let saved: Vec<_> = (1..=16)
+        .map(|value| {
+            let sandbox = vmm.create();
+            change(&sandbox, LARGE, value);
+            let saved = Saved::new(&sandbox, &format!("cold-{value}"));
+            sandbox.delete();
+            wait_until("the oldest to leave", || resident() <= 70.0);
+            saved
+        })
+        .collect();
+    wait_until("the kernel to agree", || vmm.usage().memfd_bytes < 100 * MIB);
+    for saved in &saved {
+        saved.check(&vmm);
+        wait_until("the oldest to leave again", || resident() <= 70.0);
+    }
+}
