@@ -37,8 +37,12 @@ impl<'a> Images<'a> {
 
     /// Starts a monitor that lets a hundred forks run at once.
     pub fn serve(&self) -> Result<Monitor> {
+        self.serve_with(&[])
+    }
+
+    pub fn serve_with(&self, flags: &[&str]) -> Result<Monitor> {
         let mut command = Command::new(self.bench.program("coppice-vmm"));
-        command.arg("--images").arg(self.folder.path());
+        command.args(flags).arg("--images").arg(self.folder.path());
         command.arg("--golden").arg(self.folder.path().join("golden"));
         command.args(["--max-running", "128", "--spares", &SPARES.to_string()]);
         let (process, client) = self.bench.spawn(&mut command, false)?;

@@ -77,7 +77,7 @@ impl Row {
 }
 
 /// By nearest rank, so always a value that was seen.
-fn percentile(values: impl Iterator<Item = f64>, percent: usize) -> Option<f64> {
+pub fn percentile(values: impl Iterator<Item = f64>, percent: usize) -> Option<f64> {
     let mut values: Vec<_> = values.collect();
     values.sort_by(f64::total_cmp);
     let rank = (values.len() * percent).div_ceil(100);

@@ -3,6 +3,7 @@
 mod footprint;
 mod fork;
 mod io;
+mod lazy;
 pub mod linux;
 mod rollback;
 
@@ -72,6 +73,8 @@ pub static ROWS: &[Spec] = &[
         "each of 50,000 suspended sandboxes, all different, less its own pages").in_bytes(),
     row("wake", 0.1, fork::wake,
         "a call to a suspended sandbox that is 1 MiB from its golden image"),
+    row("lazy_load", 0.1, lazy::load,
+        "a new monitor, and in it a sandbox of a stored snapshot of 512 MiB"),
     row("linux_atomic", 0.3, linux::atomic,
         "a failing atomic Python call right after another; the baseline makes the call too").on_linux(),
     row("linux_fork", 0.5, linux::fork,
