@@ -67,6 +67,9 @@ pub enum Fault {
     /// The link cannot be fitted to the driver.
     #[error("cannot set the offloads of its TAP: {0}")]
     Link(io::Error),
+    /// The process that serves a drive did not start to.
+    #[error("its vhost-user backend failed: {0}")]
+    Backend(io::Error),
 }
 
 /// Fails with `otherwise` unless the rule `holds`.

@@ -5,6 +5,7 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "only tests use this crate")]
 
 mod handler;
+mod network;
 mod rng;
 mod sandbox;
 mod user;
@@ -16,6 +17,7 @@ use std::{env, thread};
 
 pub use coppice_client::{Client, Error, folders};
 pub use handler::Handler;
+pub use network::{HOST_ADDRESS, ip, with_taps};
 pub use rng::Rng;
 pub use sandbox::{Output, Sandbox, Snapshot};
 pub use serde_json::{Value, json};

@@ -87,6 +87,10 @@ pub struct DriveConfig {
     /// How fast it may work.
     #[serde(default)]
     pub limit: RateLimit,
+    /// The path is the socket of a vhost-user backend, which decides all the rest. It shares the
+    /// guest's RAM, so the machine can have no snapshot of any kind.
+    #[serde(default)]
+    pub vhost_user: bool,
 }
 
 /// A virtio network device. Its TAP belongs to the sandbox: see [`Options::taps`](crate::Options::taps).
@@ -115,7 +119,7 @@ impl MachineConfig {
     /// Fails if no such machine can be built. Booting checks this too.
     pub fn check(&self) -> Result<()> {
         self.check_description()?;
-        self.drives.iter().try_for_each(|drive| crate::drive::Drive::open_file(drive).map(drop))
+        self.own_drives().try_for_each(|drive| crate::drive::Drive::open_file(drive).map(drop))
     }
 
     fn check_description(&self) -> Result<()> {
@@ -143,6 +147,12 @@ impl MachineConfig {
         for drive in drives {
             if !ids.insert(&drive.id) {
                 return refuse(format!("two drives are called {:?}", drive.id));
+            }
+            if drive.vhost_user && (drive.copy_on_write || drive.limit != RateLimit::default()) {
+                return refuse(format!(
+                    "the vhost-user drive {:?} cannot be copy-on-write, or have a rate limit",
+                    drive.id
+                ));
             }
         }
         if self.virtio_devices() > MAX_VIRTIO {
@@ -185,13 +195,21 @@ impl MachineConfig {
     }
 
     pub(crate) fn drive(&mut self, id: &str) -> Result<&mut DriveConfig> {
-        let drive = self.drives.iter_mut().find(|drive| drive.id == id);
-        drive.ok_or_else(|| missing(DeviceId::Drive(id.into())))
+        match self.drives.iter_mut().find(|drive| drive.id == id) {
+            Some(drive) if drive.vhost_user => Err(ErrorKind::BadRequest
+                .because(format_args!("the drive {id:?} is up to its vhost-user backend"))),
+            drive => drive.ok_or_else(|| missing(DeviceId::Drive(id.into()))),
+        }
     }
 
     fn interface(&mut self, id: &str) -> Result<&mut InterfaceConfig> {
         let interface = self.interfaces.iter_mut().find(|interface| interface.id == id);
         interface.ok_or_else(|| missing(DeviceId::Interface(id.into())))
+    }
+
+    /// The drives that we serve ourselves.
+    pub(crate) fn own_drives(&self) -> impl Iterator<Item = &DriveConfig> {
+        self.drives.iter().filter(|drive| !drive.vhost_user)
     }
 
     /// Each of its rate limits.
@@ -287,8 +305,20 @@ impl Machine {
         change(&mut config).map(|()| self.with(config))
     }
 
+    /// Fails if another process has a part in it.
+    pub fn check_can_be_saved(&self) -> Result<()> {
+        match self.config.drives.iter().find(|drive| drive.vhost_user) {
+            None => Ok(()),
+            Some(drive) => Err(ErrorKind::WrongState.because(format_args!(
+                "the drive {:?} is served over vhost-user, which no snapshot can hold",
+                drive.id
+            ))),
+        }
+    }
+
     /// Fails if a rollback could not take this machine's disks back with its memory.
     pub fn check_can_roll_back(&self) -> Result<()> {
+        self.check_can_be_saved()?;
         match self.config.drives.iter().find(|drive| drive.writes_through()) {
             None => Ok(()),
             Some(drive) => Err(ErrorKind::WrongState.because(format_args!(

@@ -48,7 +48,7 @@ pub struct Pools {
 
 /// The body of a state file. Generic only so that saving can borrow.
 #[derive(Serialize, Deserialize)]
-struct Saved<K, D> {
+pub struct Saved<K, D> {
     machine: MachineConfig,
     cpu: Arc<CpuModel>,
     image: Option<String>,
@@ -146,6 +146,7 @@ impl Snapshot {
             file::load(state)?;
         cpu.check_runs_on(&host.cpu)?;
         let machine = Machine::new(machine, cpu, image)?;
+        machine.check_can_be_saved()?;
 
         let drives = machine.config.drives.iter().map(|drive| Drive::open(drive, &pools.disk));
         let mut drives = drives.collect::<Result<Vec<_>>>()?;

@@ -15,12 +15,13 @@ use crate::virtio::balloon::Balloon;
 use crate::virtio::block::Block;
 use crate::virtio::mmio::{self, Transport};
 use crate::virtio::net::Net;
+use crate::virtio::remote::Remote;
 use crate::virtio::vsock::Vsock;
 use crate::virtio::{Device, Wake};
 use crate::watch::Watch;
 use crate::{
     BalloonConfig, DeviceId, Discard, Disk, Drive, Error, Fault, Interface, Interrupt, Ram,
-    RateLimit, random,
+    RateLimit, RemoteDrive, random,
 };
 
 const SERIAL_LAST_PORT: u16 = SERIAL_PORT + 7;
@@ -30,6 +31,8 @@ const SLEEP_ENABLE: u8 = 1 << 5;
 pub struct Config<D> {
     /// The block devices, in the guest's order.
     pub drives: Vec<Drive<D>>,
+    /// The block devices that other processes serve, in the guest's order.
+    pub remote_drives: Vec<RemoteDrive>,
     /// The guest's vsock address, if it has vsock.
     pub vsock_cid: Option<u32>,
     /// The limit of its entropy device, if it has one.
@@ -44,8 +47,16 @@ pub struct Config<D> {
 
 impl<D> Default for Config<D> {
     fn default() -> Self {
-        let (drives, vsock_cid, rng, interfaces, balloon) = Default::default();
-        Self { drives, vsock_cid, rng, interfaces, balloon, console: Box::new(std::io::sink()) }
+        let (drives, remote_drives, vsock_cid, rng, interfaces, balloon) = Default::default();
+        Self {
+            drives,
+            remote_drives,
+            vsock_cid,
+            rng,
+            interfaces,
+            balloon,
+            console: Box::new(std::io::sink()),
+        }
     }
 }
 
@@ -84,10 +95,15 @@ impl<D: Disk> Devices<D> {
     /// Makes the devices, paused. It opens no descriptor and writes no guest RAM.
     pub fn new(config: Config<D>, ram: Ram, interrupt: Interrupt) -> Result<Self, Error> {
         let vsock = config.vsock_cid.map(Vsock::new).transpose()?;
-        let drives = config.drives.into_iter().map(Block::new).map(Device::Block);
+        let mut drives: Vec<_> =
+            config.drives.into_iter().map(Block::new).map(Device::Block).collect();
+        for drive in config.remote_drives {
+            drives.insert(drive.index.min(drives.len()), Device::Remote(Remote::new(drive)));
+        }
         let nets = config.interfaces.into_iter().map(Net::new).map(Box::new).map(Device::Net);
         let balloon = config.balloon.map(|(config, discard)| Balloon::new(config, discard));
         let virtio: Vec<_> = drives
+            .into_iter()
             .chain(vsock.map(|vsock| Device::Vsock(Box::new(vsock))))
             .chain(config.rng.map(Limiter::new).map(Device::Rng))
             .chain(nets)

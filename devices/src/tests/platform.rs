@@ -137,3 +137,25 @@ fn an_impossible_configuration_is_refused_with_its_cause() {
     assert!(refusal(MAX_VIRTIO - 1, 3).unwrap().starts_with("19 virtio devices"));
     assert!(refusal(0, 2).unwrap().contains("CID 2 is reserved"));
 }
+
+#[test]
+fn ctrl_alt_del_arrives_a_byte_an_interrupt_and_waits_out_a_pause_and_a_restore() {
+    let machine = &mut Machine::new();
+    machine.devices.port_write(RESET_PORT, &[0x60]);
+    machine.devices.port_write(KEYBOARD_PORT, &[1]);
+    machine.devices.pause();
+    machine.devices.press_ctrl_alt_del().unwrap();
+    assert!(machine.interrupts().is_empty());
+    let snapshot = machine.snapshot();
+    let machine = &mut Machine::new();
+    machine.restore(&snapshot);
+    let mut keys = Vec::<u8>::new();
+    while machine.interrupts() == [KEYBOARD_IRQ] {
+        let mut key = [0];
+        machine.devices.port_read(KEYBOARD_PORT, &mut key);
+        keys.extend(key);
+    }
+    assert_eq!((&keys[..4], keys.len()), (&[0x14, 0x11, 0xe0, 0x71][..], 11));
+    let refusal = (0..10).find_map(|_| machine.devices.press_ctrl_alt_del().err()).unwrap();
+    assert!(refusal.to_string().contains("does not read its keyboard"));
+}

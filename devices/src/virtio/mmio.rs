@@ -205,10 +205,13 @@ impl<D: Disk> Transport<D> {
             return Ok(());
         }
         if !std::mem::replace(&mut self.started, true) {
-            self.device.start(self.registers.driver_features)?;
+            self.device.start(self.registers.driver_features, &self.registers.queues)?;
         }
         self.deadline = self.device.serve(&mut self.queues, wake, &mut self.counters)?;
-        let mut wanted = false;
+        let mut wanted = match &mut self.device {
+            Device::Remote(remote) => std::mem::take(&mut remote.completed),
+            _ => false,
+        };
         for queue in &mut self.queues {
             wanted |= queue.wants_interrupt()?;
         }

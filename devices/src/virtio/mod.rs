@@ -5,6 +5,7 @@ pub(crate) mod block;
 pub(crate) mod mmio;
 pub(crate) mod net;
 mod queue;
+pub(crate) mod remote;
 mod rng;
 pub(crate) mod vsock;
 
@@ -19,7 +20,8 @@ use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRE
 use self::balloon::Balloon;
 use self::block::Block;
 use self::net::Net;
-use self::queue::Queue;
+use self::queue::{Queue, Setup};
+use self::remote::Remote;
 use self::vsock::Vsock;
 use crate::limiter::Limiter;
 use crate::{Counters, DeviceId, Disk, Fault};
@@ -33,6 +35,7 @@ pub(crate) enum Device<D> {
     Rng(Limiter),
     Net(Box<Net>),
     Balloon(Box<Balloon>),
+    Remote(Remote),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,6 +46,8 @@ enum DeviceState {
     Rng,
     Net(net::State),
     Balloon(balloon::State),
+    /// No device accepts it.
+    Remote,
 }
 
 /// Why a device is to look at its queues.
@@ -60,6 +65,7 @@ impl<D: Disk> Device<D> {
     pub fn name(&self) -> DeviceId {
         match self {
             Self::Block(block) => DeviceId::Drive(block.id().into()),
+            Self::Remote(remote) => DeviceId::Drive(remote.drive.id.clone()),
             Self::Vsock(_) => DeviceId::Vsock,
             Self::Rng(_) => DeviceId::Entropy,
             Self::Net(net) => DeviceId::Interface(net.id().into()),
@@ -69,7 +75,7 @@ impl<D: Disk> Device<D> {
 
     fn id(&self) -> u32 {
         match self {
-            Self::Block(_) => VIRTIO_ID_BLOCK,
+            Self::Block(_) | Self::Remote(_) => VIRTIO_ID_BLOCK,
             Self::Vsock(_) => VIRTIO_ID_VSOCK,
             Self::Rng(_) => VIRTIO_ID_RNG,
             Self::Net(_) => VIRTIO_ID_NET,
@@ -83,6 +89,7 @@ impl<D: Disk> Device<D> {
             Self::Vsock(_) | Self::Rng(_) => COMMON_FEATURES,
             Self::Net(net) => COMMON_FEATURES | net.features(),
             Self::Balloon(balloon) => COMMON_FEATURES | balloon.features(),
+            Self::Remote(remote) => remote.features(),
         }
     }
 
@@ -99,7 +106,7 @@ impl<D: Disk> Device<D> {
     fn queues_used(&self, features: u64) -> usize {
         match self {
             Self::Vsock(_) | Self::Net(_) => 2,
-            Self::Block(_) | Self::Rng(_) => 1,
+            Self::Block(_) | Self::Rng(_) | Self::Remote(_) => 1,
             Self::Balloon(_) => Balloon::queues(features),
         }
     }
@@ -111,6 +118,7 @@ impl<D: Disk> Device<D> {
             Self::Rng(_) => &[],
             Self::Net(net) => &net.config(),
             Self::Balloon(balloon) => &balloon.config(),
+            Self::Remote(remote) => remote.drive.backend.config(),
         };
         for (byte, value) in data.iter_mut().zip(config.iter().skip(offset)) {
             *byte = *value;
@@ -124,10 +132,11 @@ impl<D: Disk> Device<D> {
     }
 
     /// Gets ready to serve a driver that has taken these features.
-    fn start(&mut self, features: u64) -> Result<(), Fault> {
+    fn start(&mut self, features: u64, queues: &[Setup]) -> Result<(), Fault> {
         match self {
             Self::Net(net) => net.start(features)?,
             Self::Balloon(balloon) => balloon.start(features),
+            Self::Remote(remote) => remote.start(features, &queues[0])?,
             Self::Block(_) | Self::Vsock(_) | Self::Rng(_) => {}
         }
         Ok(())
@@ -153,6 +162,7 @@ impl<D: Disk> Device<D> {
                 balloon.serve(queues, counters)?;
                 deadline = balloon.deadline();
             }
+            (Self::Remote(remote), _) => remote.serve(wake),
             // A device has no queues unless it is running.
             _ => {}
         }
@@ -166,7 +176,7 @@ impl<D: Disk> Device<D> {
             Self::Block(block) => [Some(&mut block.limiter), None],
             Self::Rng(limiter) => [Some(limiter), None],
             Self::Net(net) => [Some(&mut net.receive_limiter), Some(&mut net.transmit_limiter)],
-            Self::Vsock(_) | Self::Balloon(_) => [None, None],
+            Self::Vsock(_) | Self::Balloon(_) | Self::Remote(_) => [None, None],
         };
         limiters.into_iter().flatten()
     }
@@ -175,6 +185,7 @@ impl<D: Disk> Device<D> {
     pub fn input(&self) -> Option<BorrowedFd<'_>> {
         match self {
             Self::Net(net) => net.link(),
+            Self::Remote(remote) => Some(remote.drive.backend.completions()),
             _ => None,
         }
     }
@@ -182,6 +193,7 @@ impl<D: Disk> Device<D> {
     /// Whether it can have work that no notification announces.
     pub fn needs_watching(&mut self) -> bool {
         matches!(self, Self::Balloon(balloon) if balloon.has_statistics())
+            || matches!(self, Self::Net(net) if net.has_responder())
             || self.input().is_some()
             || self.limiters().any(|limiter| limiter.is_active())
     }
@@ -191,6 +203,7 @@ impl<D: Disk> Device<D> {
         match self {
             Self::Vsock(vsock) => vsock.users.poll()?,
             Self::Net(net) => net.readable = true,
+            Self::Remote(remote) => remote.completed = true,
             _ => {}
         }
         Ok(())
@@ -201,6 +214,7 @@ impl<D: Disk> Device<D> {
             Self::Vsock(vsock) => vsock.reset(),
             Self::Net(net) => net.reset(),
             Self::Balloon(balloon) => balloon.reset(),
+            Self::Remote(remote) => remote.reset(),
             Self::Block(_) | Self::Rng(_) => {}
         }
     }
@@ -212,6 +226,7 @@ impl<D: Disk> Device<D> {
             Self::Rng(_) => DeviceState::Rng,
             Self::Net(net) => DeviceState::Net(net.save()),
             Self::Balloon(balloon) => DeviceState::Balloon(balloon.save()),
+            Self::Remote(_) => DeviceState::Remote,
         }
     }
 

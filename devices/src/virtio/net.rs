@@ -119,6 +119,10 @@ impl Net {
         self.interface.link.as_ref().map(|link| link.as_fd())
     }
 
+    pub fn has_responder(&self) -> bool {
+        self.interface.responder.is_some()
+    }
+
     pub fn unplug(&mut self) {
         self.interface.link = None;
     }

@@ -9,6 +9,7 @@ use crate::arena::Arena;
 use crate::buffer::Line;
 use crate::call::{Call, Stop};
 use crate::drivers::{self, Drivers};
+use crate::raw::{self, Raw};
 use crate::{cpu, serial, virtio};
 
 const GENERATION_ID: u64 = 0x000d_f000;
@@ -22,6 +23,7 @@ type Result<T = ()> = core::result::Result<T, Stop>;
 pub struct Probe {
     arena: Arena,
     drivers: Drivers,
+    raw: Raw,
     has_avx: bool,
     /// The `VALUE` of the last change.
     value: u64,
@@ -38,6 +40,7 @@ impl Probe {
         Self {
             arena,
             drivers: Drivers::default(),
+            raw: Raw::default(),
             has_avx,
             value: 0,
             history: 0,
@@ -146,6 +149,25 @@ impl Probe {
                 self.drivers.break_queue(words.0.next().unwrap_or("index"))?;
                 call.say("ok");
             }
+            "attach" => {
+                self.raw.attach(words.number()?, words.number()?, words.number()?)?;
+                call.say("ok");
+            }
+            "describe" => {
+                let queue = self.raw.queue(words.number()?)?;
+                let index = words.number()? as u16 % virtio::DESCRIPTORS;
+                let (address, len) = (words.number()?, words.number()? as u32);
+                queue.describe(index, address, len, words.number()? as u16, words.number()? as u16);
+                call.say("ok");
+            }
+            "offer" => {
+                let (queue, head) = (self.raw.queue(words.number()?)?, words.number()? as u16);
+                (0..words.number()? as u16).for_each(|_| queue.offer(head));
+                queue.notify();
+                call.say("ok");
+            }
+            "used" => call.say(self.raw.queue(words.number()?)?.used()),
+            "register" => call.say(raw::find(words.number()?)?.get(words.number()?)),
             "echo" => {
                 for (index, word) in words.0.by_ref().enumerate() {
                     call.write(if index == 0 { b"" } else { b" " });

@@ -35,6 +35,11 @@
 //! | `input` | does no I/O | that page's first word |
 //! | `unplug` | resets the drive and rng; their next use starts them, as the first does | `ok` |
 //! | `break [index\|loop\|outside]` | corrupts the rng's queue, or else the drive's | `ok` |
+//! | `attach ID QUEUES FEATURES` | starts the first device with that virtio id, for the next three commands | `ok` |
+//! | `describe QUEUE N ADDRESS LENGTH FLAGS NEXT` | writes descriptor N, of 8 | `ok` |
+//! | `offer QUEUE HEAD COUNT` | makes that chain available COUNT times, and notifies | `ok` |
+//! | `used QUEUE` | | how many requests the device has completed |
+//! | `register ID OFFSET` | reads a register of the first device with that id | it |
 //! | `echo WORD...` | | the words |
 //! | `print BYTES` | | so many letters: `a` to `z`, over and over |
 //! | `flood BYTES` | writes such a line to the serial port | `ok` |
@@ -56,6 +61,7 @@ mod channel;
 mod commands;
 mod cpu;
 mod drivers;
+mod raw;
 mod serial;
 mod virtio;
 mod vsock;

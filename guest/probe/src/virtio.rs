@@ -85,15 +85,23 @@ pub struct Device {
 impl Device {
     /// The first device of that kind.
     pub fn find(kind: Kind) -> Option<Self> {
+        Self::with_id(kind as u32)
+    }
+
+    pub fn with_id(id: u32) -> Option<Self> {
         let slots = (0..SLOTS)
             .map(|slot| Self { base: BASE + u64::from(slot) * STRIDE, irq: FIRST_IRQ + slot });
         slots
             .take_while(|device| load::<u32>(device.base) == MAGIC)
-            .find(|device| load::<u32>(device.base + DEVICE_ID) == kind as u32)
+            .find(|device| load::<u32>(device.base + DEVICE_ID) == id)
     }
 
     pub fn config(self) -> u32 {
-        load(self.base + CONFIG)
+        self.get(CONFIG)
+    }
+
+    pub fn get(self, register: u64) -> u32 {
+        load(self.base + ((register % STRIDE) & !3))
     }
 
     pub fn reset(self) {
@@ -102,16 +110,27 @@ impl Device {
 
     /// Resets the device and brings it up, with its queues at the start of `page`.
     pub fn start<const N: usize>(self, page: &'static Shared) -> [Queue; N] {
-        // Reset, acknowledged, driver found; and the only feature is bit 32, version 1.
+        self.negotiate(0);
+        let queues = core::array::from_fn(|index| Queue::new(self, index as u32, page));
+        self.go();
+        queues
+    }
+
+    /// Resets it, and takes these of the first 32 features, and version 1.
+    pub fn negotiate(self, features: u32) {
+        // Reset, acknowledged, driver found.
         for status in [0, 1, 3] {
             self.set(STATUS, status);
         }
-        self.set(DRIVER_FEATURES_SELECT, 1);
-        self.set(DRIVER_FEATURES, 1);
+        for (half, bits) in [(0, features), (1, 1)] {
+            self.set(DRIVER_FEATURES_SELECT, half);
+            self.set(DRIVER_FEATURES, bits);
+        }
         self.set(STATUS, 0xb);
-        let queues = core::array::from_fn(|index| Queue::new(self, index as u32, page));
+    }
+
+    pub fn go(self) {
         self.set(STATUS, 0xf);
-        queues
     }
 
     fn set(self, register: u64, value: u32) {
@@ -129,7 +148,7 @@ pub struct Queue {
 }
 
 impl Queue {
-    fn new(device: Device, index: u32, page: &'static Shared) -> Self {
+    pub fn new(device: Device, index: u32, page: &'static Shared) -> Self {
         let start = u64::from(index) * QUEUE_BYTES;
         page.write(start, &[0; QUEUE_BYTES as usize]);
         device.set(QUEUE_SELECT, index);
@@ -172,10 +191,15 @@ impl Queue {
         self.device.set(QUEUE_NOTIFY, self.index);
     }
 
+    /// How many chains the device has been done with.
+    pub fn used(&self) -> u16 {
+        self.page.get(self.start + USED + 2)
+    }
+
     /// The head of the next chain that the device is done with.
     pub fn take(&mut self) -> Option<u16> {
         let ring = self.start + USED;
-        if self.page.get::<u16>(ring + 2) == self.taken {
+        if self.used() == self.taken {
             return None;
         }
         let slot = u64::from(self.taken % DESCRIPTORS);

@@ -14,5 +14,6 @@ mod init;
 mod lazy;
 mod metadata;
 mod soak;
+mod stock;
 mod storage;
 mod support;

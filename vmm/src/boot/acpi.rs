@@ -15,8 +15,8 @@ use crate::machine::Machine;
 const RSDP: u64 = 0xe_0000;
 const OEM: [u8; 6] = *b"COPPIC";
 const TABLE: [u8; 8] = *b"COPPICE ";
-const LOCAL_APIC: u32 = 0xfee0_0000;
-const IO_APIC: u32 = 0xfec0_0000;
+pub const LOCAL_APIC: u32 = 0xfee0_0000;
+pub const IO_APIC: u32 = 0xfec0_0000;
 /// In the FADT's boot flags: no VGA and no CMOS clock.
 const NO_VGA_OR_RTC: u16 = 1 << 2 | 1 << 5;
 

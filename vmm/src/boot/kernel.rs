@@ -97,7 +97,7 @@ fn recognise(head: &[u8], size: u64) -> Result<Option<setup_header>, &'static st
     let bytes = head.get(SETUP_HEADER..SETUP_HEADER + size_of::<setup_header>());
     let header = bytes.and_then(setup_header::from_slice).filter(|h| { h.header } == SETUP_MAGIC);
     let header = *header.ok_or("it is neither an ELF file nor a bzImage")?;
-    if { header.version } < 0x20c || header.xloadflags & XLF_KERNEL_64 as u16 == 0 {
+    if { header.version } < 0x20c || header.xloadflags & XLF_KERNEL_64 == 0 {
         return Err("it is for another architecture than x86-64, or older than Linux 3.8");
     }
     // `syssize` is rounded up to 16 bytes.

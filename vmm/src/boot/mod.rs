@@ -2,6 +2,7 @@
 
 mod acpi;
 mod kernel;
+mod legacy;
 mod long_mode;
 
 use std::path::PathBuf;
@@ -48,12 +49,7 @@ impl BootSource {
         if let Some(initrd) = &self.initrd {
             Base::open_seekable(initrd, false)?;
         }
-        let len = self.command_line.len();
-        if len >= MAX_COMMAND_LINE {
-            return Err(ErrorKind::BadRequest.because(format_args!(
-                "the kernel's command line has {len} bytes, and must have under {MAX_COMMAND_LINE}"
-            )));
-        }
+        check_length(&self.command_line)?;
         if self.command_line.contains('\0') {
             return Err(ErrorKind::BadRequest.because("the kernel's command line contains a NUL"));
         }
@@ -78,7 +74,9 @@ pub fn load(
     params.hdr.type_of_loader = 0xff;
     params.hdr.cmd_line_ptr = COMMAND_LINE as u32;
     params.acpi_rsdp_addr = acpi::write(machine, ram)?;
-    write(ram, COMMAND_LINE, source.command_line.as_bytes())?;
+    let command_line = legacy::describe(&source.command_line, machine, ram)?;
+    check_length(&command_line)?;
+    write(ram, COMMAND_LINE, command_line.as_bytes())?;
 
     if let Some(path) = &source.initrd {
         let (mut file, size) = Base::open_seekable(path, false)?;
@@ -108,6 +106,16 @@ pub fn load(
     }
     write(ram, ZERO_PAGE, params.as_slice())?;
     long_mode::enter(ram, vm, vcpus, kernel.entry, ZERO_PAGE)
+}
+
+fn check_length(command_line: &str) -> Result<()> {
+    let len = command_line.len();
+    if len >= MAX_COMMAND_LINE {
+        return Err(ErrorKind::BadRequest.because(format_args!(
+            "the kernel's command line has {len} bytes, and must have under {MAX_COMMAND_LINE}"
+        )));
+    }
+    Ok(())
 }
 
 fn write(ram: &Ram, address: u64, bytes: &[u8]) -> Result<()> {

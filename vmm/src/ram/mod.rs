@@ -7,6 +7,7 @@ mod paging;
 mod revert;
 mod second_hand;
 mod shadow;
+mod shared;
 mod slot;
 
 use std::fs::File;
@@ -25,6 +26,7 @@ use paging::Paging;
 use revert::Job;
 use second_hand::SecondHand;
 use shadow::Shadowed;
+pub use shared::Extent;
 use slot::Slots;
 pub use slot::{HIGH_START, LOW_END};
 

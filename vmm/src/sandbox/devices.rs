@@ -41,7 +41,7 @@ impl Sandbox {
         self.core.wiring.counters.lock().clone()
     }
 
-    /// Changes a rate limit. No rollback undoes this, and later forks start with it.
+    /// Changes a rate limit. No rollback undoes this, and later snapshots record it.
     pub fn set_rate_limit(&self, limited: Limited, limit: RateLimit) -> Result<()> {
         self.with_vm(|vm| vm.set_limit(limited, limit))
     }

@@ -48,7 +48,7 @@ pub struct Fingerprint {
 /// What a new layer lies over.
 pub enum Under<'a> {
     Layer(&'a Snapshot),
-    Nothing(Root),
+    Nothing(Box<Root>),
 }
 
 pub fn write(writer: &mut Writer<'_>, snapshot: &Snapshot, under: &Under<'_>) -> Result<Head> {

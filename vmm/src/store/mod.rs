@@ -13,6 +13,8 @@ mod layer;
 mod persist;
 mod records;
 mod recover;
+#[cfg(test)]
+mod released;
 mod scribe;
 mod thaw;
 mod transfer;

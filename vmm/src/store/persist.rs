@@ -116,7 +116,8 @@ impl Store {
         for id in nodes.iter().map(|node| node.record.place.id) {
             let receipt = || self.receipt(Key::Snapshot(id));
             match registry.tree.value_mut(id) {
-                Some(entry) => {
+ Some(entry) => {
+ entry.golden &= wanted.pin != Some(id);
                     entry.receipt.get_or_insert_with(receipt);
                     entry.durable |= committed.is_ok();
                 }
@@ -200,7 +201,7 @@ impl NewLayers<'_> {
             candidates.find(|(_, base)| base.id != snapshot.id && snapshot.shares_bases(base));
         let under = match &base {
             Some((contents, base)) => self.add(contents, None).map(|_| Under::Layer(base))?,
-            None => Under::Nothing(self.root(&snapshot)?),
+            None => Under::Nothing(self.root(&snapshot)?.into()),
         };
         let (head, bytes) = self.batch.write(LAYERS, contents.id.to_string(), |writer| {
             layer::write(writer, &snapshot, &under)

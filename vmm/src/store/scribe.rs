@@ -65,11 +65,19 @@ impl Shared {
         }
     }
 
-    /// Writes every snapshot, and every sandbox that is not running.
+    /// Writes every snapshot, and every sandbox that is not running. Golden snapshots that nothing
+    /// descends from are dropped instead.
     pub fn write_everything(self: &Arc<Self>) -> Result<()> {
         let Some(store) = &self.store else { return Ok(()) };
         let _ = store.write_hints();
-        store.write_all(self).and_then(|()| store.collect(self))
+        store.write_all(self)?;
+        let mut registry = self.registry.lock();
+        let unused = registry.tree.nodes().into_iter().filter(|(_, node)| node.value.golden && !node.is_held() && !node.has_children());
+        for id in unused.map(|(id, _)| id).collect::<Vec<_>>() {
+            registry.tree.remove(id);
+        }
+        drop(registry);
+        store.collect(self)
     }
 }
 

@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
-use coppice_devices::{BalloonConfig, Config, Devices, Interface, Limited, Mmds, RateLimit};
+use coppice_devices::{
+    BalloonConfig, Config, Devices, Interface, Limited, Mmds, RateLimit, RemoteDrive,
+};
 use coppice_snapshot::Pool;
 
 use super::events::{EventThread, HostSocket};
+use super::vhost::VhostDrive;
 use super::{Board, Spare, Vm, Wiring};
 use crate::drive::Drive;
 use crate::error::{ErrorKind, Result};
-use crate::machine::{InterfaceConfig, Machine};
+use crate::machine::{DriveConfig, InterfaceConfig, Machine};
 
 impl Spare {
     pub(super) fn equip(
@@ -19,7 +22,7 @@ impl Spare {
         wiring: &Arc<Wiring>,
     ) -> Result<Vm> {
         let machine = wiring.limited(machine)?;
-        let drives = machine.config.drives.iter().zip(drives).map(|(config, disk)| {
+        let drives = machine.config.own_drives().zip(drives).map(|(config, disk)| {
             let (id, read_only, flush) = (config.id.clone(), config.read_only, config.flush);
             coppice_devices::Drive { id, read_only, flush, limit: config.limit, disk }
         });
@@ -27,6 +30,7 @@ impl Spare {
             machine.config.interfaces.iter().map(|config| interface(config, &machine, wiring));
         let config = Config {
             drives: drives.collect(),
+            remote_drives: self.connect_drives(&machine)?,
             vsock_cid: machine.config.vsock_cid,
             rng: machine.config.rng.then_some(machine.config.rng_limit),
             interfaces: interfaces.collect(),
@@ -45,6 +49,23 @@ impl Spare {
         let watched = board.lock().devices.needs_watching();
         let events = watched.then(|| EventThread::spawn(&board)).transpose()?;
         Ok(Vm { socket, events, board, parts: self, machine, anchor: None })
+    }
+
+    fn connect_drives(&self, machine: &Machine) -> Result<Vec<RemoteDrive>> {
+        let connect = |(index, DriveConfig { id, path, .. }): (usize, &DriveConfig)| {
+            let backend = self
+                .ram
+                .share()
+                .and_then(|(file, extents)| VhostDrive::connect(path, file, extents));
+            let backend = backend.map_err(|error| {
+                ErrorKind::BadRequest.because(format_args!(
+                    "drive {id:?}: cannot use the vhost-user backend at {path:?}: {error}"
+                ))
+            })?;
+            Ok(RemoteDrive { id: id.clone(), index, backend: Box::new(backend) })
+        };
+        let drives = machine.config.drives.iter().enumerate();
+        drives.filter(|(_, drive)| drive.vhost_user).map(connect).collect()
     }
 }
 

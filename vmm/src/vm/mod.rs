@@ -9,6 +9,7 @@ mod events;
 mod paused;
 mod tap;
 mod vcpus;
+mod vhost;
 mod wiring;
 
 use std::sync::Arc;
@@ -68,7 +69,7 @@ impl Spare {
         pools: &Pools,
         wiring: &Arc<Wiring>,
     ) -> Result<Vm> {
-        let drives = machine.config.drives.iter().map(|drive| Drive::open(drive, &pools.disk));
+        let drives = machine.config.own_drives().map(|drive| Drive::open(drive, &pools.disk));
         let drives = drives.collect::<Result<_>>()?;
         self.ram.map_zeros()?;
         let mut vm = self.equip(&machine, drives, wiring)?;

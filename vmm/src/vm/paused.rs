@@ -87,6 +87,7 @@ impl<'a> Paused<'a> {
     /// Turns what is dirty into a snapshot, storing at most `room` bytes in `pool`.
     pub fn capture(&mut self, pool: &Arc<Pool>, room: u64) -> Result<(Arc<Snapshot>, usize)> {
         self.circuit.check_alive()?;
+        self.machine.check_can_be_saved()?;
         // Reading KVM's state can write guest RAM, so memory comes last.
         let kvm = kvm::State::save(self.host, self.fd, &self.vcpus())?;
         let devices = self.circuit.devices.save();

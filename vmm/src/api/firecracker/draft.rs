@@ -7,7 +7,6 @@ use coppice_vmm::{
     BootSource, DriveConfig, ErrorKind, InterfaceConfig, MachineConfig, Options, Sandbox,
 };
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::devices::{self, Limiter, check_id, describe_limit, limit};
@@ -49,7 +48,7 @@ pub struct Drive {
     cache_type: Option<String>,
     io_engine: Option<String>,
     rate_limiter: Option<Limiter>,
-    socket: Option<IgnoredAny>,
+    socket: Option<PathBuf>,
 }
 
 #[derive(Deserialize)]
@@ -116,11 +115,11 @@ impl Draft {
                 "partuuid": root.and_then(|root| root.partuuid.as_ref()),
                 "is_root_device": root.is_some(),
                 "cache_type": if drive.flush { "Writeback" } else { "Unsafe" },
-                "is_read_only": drive.read_only,
-                "path_on_host": text(&drive.path),
+                "is_read_only": (!drive.vhost_user).then_some(drive.read_only),
+                "path_on_host": (!drive.vhost_user).then(|| text(&drive.path)),
                 "rate_limiter": describe_limit(drive.limit),
                 "io_engine": "Sync",
-                "socket": null,
+                "socket": drive.vhost_user.then(|| text(&drive.path)),
             })
         };
         let source = self.source.clone().unwrap_or_default();
@@ -183,7 +182,12 @@ impl Draft {
 
     pub fn put_drive(&mut self, id: &str, drive: Drive) -> Result<()> {
         check_id("drive_id", &drive.drive_id, id)?;
-        unsupported("socket", drive.socket.is_some())?;
+        if drive.socket.is_some() && (drive.path_on_host.is_some() || drive.is_read_only.is_some())
+        {
+            return Err(bad(
+                "a drive with a vhost-user socket takes no path_on_host or is_read_only",
+            ));
+        }
         only("io_engine", drive.io_engine.as_ref(), &["Sync"])?;
         only("cache_type", drive.cache_type.as_ref(), &["Unsafe", "Writeback"])?;
         let is_uuid = |text: &String| text.chars().all(|c| c.is_ascii_hexdigit() || c == '-');
@@ -201,9 +205,10 @@ impl Draft {
 
         let mut config = DriveConfig::default();
         config.id = drive.drive_id;
-        config.path = required("path_on_host", drive.path_on_host)?;
+        config.vhost_user = drive.socket.is_some();
+        config.path = required("path_on_host", drive.path_on_host.or(drive.socket))?;
         config.read_only = drive.is_read_only == Some(true);
-        config.copy_on_write = drive.copy_on_write.unwrap_or(self.cow_drives);
+        config.copy_on_write = drive.copy_on_write.unwrap_or(self.cow_drives && !config.vhost_user);
         config.limit = limit(drive.rate_limiter);
         config.flush = drive.cache_type.as_deref() == Some("Writeback");
         self.change(|machine| match machine.drives.iter_mut().find(|old| old.id == id) {
