@@ -119,4 +119,5 @@ fn a_cpu_template_and_the_metadata_service_outlast_a_load_with_overrides() {
     let cpu = guest.run("ld.so --list-diagnostics | grep -F 'features[0x0].cpuid[0x2]='");
     let ecx = u32::from_str_radix(cpu.rsplit("0x").next().unwrap(), 16).unwrap();
     assert_eq!((ecx >> 25 & 1, ecx >> 31), (0, 1), "{cpu}");
+    guest.assert_quiet_kernel();
 }

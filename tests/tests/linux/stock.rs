@@ -91,8 +91,7 @@ fn stock_debian_carries_traffic_through_checkpoint_rollback_and_fork() {
         let vmm = Vmm::probe().switch("--cow-drives").start();
         let (socket, parent) = (boot(&vmm), vmm.sandbox("default"));
         assert!(shell(&socket, "cat /proc/version").contains("Debian"));
-        // The lab's emulated CPU draws a warning at boot.
-        shell(&socket, "echo kept >/note; dmesg --clear");
+        shell(&socket, "echo kept >/note");
         echo("tap0", 3);
         parent.checkpoint();
 

@@ -116,8 +116,8 @@ impl Store {
         for id in nodes.iter().map(|node| node.record.place.id) {
             let receipt = || self.receipt(Key::Snapshot(id));
             match registry.tree.value_mut(id) {
- Some(entry) => {
- entry.golden &= wanted.pin != Some(id);
+                Some(entry) => {
+                    entry.golden &= wanted.pin != Some(id);
                     entry.receipt.get_or_insert_with(receipt);
                     entry.durable |= committed.is_ok();
                 }

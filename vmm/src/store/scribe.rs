@@ -72,7 +72,11 @@ impl Shared {
         let _ = store.write_hints();
         store.write_all(self)?;
         let mut registry = self.registry.lock();
-        let unused = registry.tree.nodes().into_iter().filter(|(_, node)| node.value.golden && !node.is_held() && !node.has_children());
+        let unused = registry
+            .tree
+            .nodes()
+            .into_iter()
+            .filter(|(_, node)| node.value.golden && !node.is_held() && !node.has_children());
         for id in unused.map(|(id, _)| id).collect::<Vec<_>>() {
             registry.tree.remove(id);
         }

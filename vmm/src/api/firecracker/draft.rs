@@ -289,7 +289,3 @@ impl Draft {
 fn required<T>(field: &str, value: Option<T>) -> Result<T> {
     value.ok_or_else(|| bad(format_args!("the field {field} is missing")))
 }
-
-fn unsupported(field: &str, given: bool) -> Result<()> {
-    if given { Err(bad(format_args!("{field} is not supported"))) } else { Ok(()) }
-}
