@@ -123,6 +123,20 @@ paths:
           description: Its last 64 KiB, across rollbacks, as raw bytes.
           content: {text/plain: {schema: {type: string}}}
         default: {$ref: '#/components/responses/Error'}
+  /v1/sandboxes/{id}/drives/{drive}/export:
+    parameters:
+      - {$ref: '#/components/parameters/Id'}
+      - {name: drive, in: path, required: true, schema: {type: string}}
+    post:
+      operationId: exportDrive
+      summary: Write a drive, with all that the guest has written to it, to a new file
+      requestBody:
+        content:
+          application/json:
+            schema: {type: object, additionalProperties: false, required: [path], properties: {path: {type: string}}}
+      responses:
+        '204': {description: Done.}
+        default: {$ref: '#/components/responses/Error'}
   /v1/snapshots:
     get:
       operationId: listSnapshots
@@ -195,7 +209,7 @@ paths:
       - {name: offset, in: path, required: true, schema: {type: integer, minimum: 0}}
     get:
       operationId: readLayer
-      summary: Read up to 8 MiB of a layer's file
+      summary: Read up to 8 MiB of a layer's file; at offset 0, after checking all of it
       responses:
         '200': {description: 'Its bytes; none at its end.', content: {application/octet-stream: {}}}
         default: {$ref: '#/components/responses/Error'}
@@ -241,6 +255,10 @@ components:
   schemas:
     Name: {type: [string, 'null'], pattern: '^(?!s[bn]-)[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$'}
     Labels: {type: [object, 'null'], maxProperties: 64, additionalProperties: {type: string}}
+    Taps:
+      type: [object, 'null']
+      description: The TAP for each network interface, by its id. One that has none has its link down.
+      additionalProperties: {type: string}
     CreateRequest:
       type: object
       additionalProperties: false
@@ -250,6 +268,7 @@ components:
         vcpus: {type: [integer, 'null'], minimum: 1, maximum: 32}
         memory_mib: {type: [integer, 'null'], minimum: 2, maximum: 1048576}
         vsock_path: {type: [string, 'null'], description: 'A Unix socket for vsock connections, as Firecracker has them.'}
+        taps: {$ref: '#/components/schemas/Taps'}
         name: {$ref: '#/components/schemas/Name'}
         labels: {$ref: '#/components/schemas/Labels'}
         ttl_ms: {type: [integer, 'null'], minimum: 0, description: 'Delete it after this long.'}
@@ -289,8 +308,9 @@ components:
       description: A name goes only with a count of 1.
       additionalProperties: false
       properties:
-        count: {type: [integer, 'null'], minimum: 1, description: 'By default the number of vsock_paths, or 1.'}
+        count: {type: [integer, 'null'], minimum: 1, description: 'By default the number of vsock_paths or taps, or 1.'}
         vsock_paths: {type: [array, 'null'], items: {type: [string, 'null']}, description: 'One for each child.'}
+        taps: {type: [array, 'null'], items: {$ref: '#/components/schemas/Taps'}, description: 'One for each child.'}
         name: {$ref: '#/components/schemas/Name'}
         labels: {$ref: '#/components/schemas/Labels'}
         ttl_ms: {type: [integer, 'null'], minimum: 0, description: 'Delete it after this long.'}
@@ -354,7 +374,7 @@ components:
           type: array
           items:
             type: object
-            properties: {digest: {type: string}, path: {type: string}, bytes: {type: integer}}
+            properties: {digest: {type: string}, path: {type: [string, 'null']}, bytes: {type: integer}}
     ImportRequest:
       type: object
       additionalProperties: false
