@@ -5,6 +5,7 @@
 use coppice_tests::{Sandbox, Value, Vmm, binary, json, text};
 
 use crate::boot::{add_drive, add_vsock, configure_kernel, image_file, start};
+use crate::support::Guest;
 
 const ADDRESS: &str = "169.254.77.1";
 const ARGUMENTS: &str =
