@@ -67,7 +67,7 @@ pub enum Fault {
     /// The link cannot be fitted to the driver.
     #[error("cannot set the offloads of its TAP: {0}")]
     Link(io::Error),
-    /// The process that serves a drive did not start to.
+    /// The process that serves a drive did not start to, or has gone.
     #[error("its vhost-user backend failed: {0}")]
     Backend(io::Error),
 }

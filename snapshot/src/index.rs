@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, Weak};
 
-use crate::pool::{Entry, Pool};
+use crate::pool::{Entry, Kept, Pool};
 use crate::{Error, Page, PageNumber};
 
 /// Scattered writes copy a leaf each, so narrow nodes keep a checkpoint near the cost of its pages.
@@ -69,6 +69,10 @@ impl Index {
         Self { root: None, len: 0, ..self.clone() }
     }
 
+    pub(crate) fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
     /// How many pages are not the base's.
     pub(crate) fn len(&self) -> usize {
         self.len
@@ -94,9 +98,18 @@ impl Index {
 
     /// Replaces the page with a copy of `contents`.
     pub(crate) fn set(&mut self, page: PageNumber, contents: &Page) -> Result<(), Error> {
-        let entry = self.pool.store(contents)?;
+        let entry = self.pool.keep(contents)?.into_entry(&self.pool);
+        self.put(page, entry);
+        Ok(())
+    }
+
+    pub(crate) fn insert(&mut self, page: PageNumber, contents: Kept<'_>) {
+        self.put(page, contents.into_entry(&self.pool));
+    }
+
+    fn put(&mut self, page: PageNumber, entry: Entry) {
         if entry == Entry::ZERO && self.entry(page) == Entry::ZERO {
-            return Ok(());
+            return;
         }
         let (mut link, mut level) = (&mut self.root, self.height);
         let leaf = loop {
@@ -119,7 +132,6 @@ impl Index {
             Entry::BASE => self.len += 1,
             old => self.pool.release(&[old]),
         }
-        Ok(())
     }
 
     /// The pages that are not the base's, ascending.

@@ -29,7 +29,7 @@ pub use id::{BadId, SandboxId, SnapshotId};
 pub use lazy::{External, Pager, Paging, check_userfaultfd};
 pub use mapping::memfd;
 pub use memory::{Load, Memory};
-pub use pool::Pool;
+pub use pool::{Kept, Pool};
 pub use slab::{Placement, Slab, Slabs};
 pub use tree::{Cursor, Hold, Lifetime, Node, Place, Tree};
 

@@ -9,7 +9,7 @@ use crate::lazy::{External, Lazy, Level, Source};
 use crate::mapping::Mapping;
 use crate::sparse::Sparse;
 use crate::store::{Delta, DeltaWriter, WINDOW, Window, Writer};
-use crate::{Base, Error, PAGE_SIZE, Page, PageNumber, Pool, ZERO_PAGE, memfd};
+use crate::{Base, Error, Kept, PAGE_SIZE, Page, PageNumber, Pool, ZERO_PAGE, memfd};
 
 /// The contents of RAM: a base, and the pages that differ from it. Clones are independent, and
 /// take constant time.
@@ -129,13 +129,15 @@ impl Memory {
         self.index.get(page).is_none()
     }
 
-    /// Stores `contents` as the page, unless it is that already. Returns whether it changed.
-    pub fn update(&mut self, page: PageNumber, contents: &Page) -> Result<bool, Error> {
-        let changed = self.page(page)? != contents;
-        if changed {
-            self.index.set(page, contents)?;
-        }
-        Ok(changed)
+    /// The pool that its changes are kept in.
+    pub fn pool(&self) -> &Pool {
+        self.index.pool()
+    }
+
+    /// Replaces the page with one that is in its [pool](Self::pool) already, where several threads
+    /// can put pages at once.
+    pub fn insert(&mut self, page: PageNumber, contents: Kept<'_>) {
+        self.index.insert(page, contents);
     }
 
     /// Stores every page of `delta`.

@@ -1,6 +1,7 @@
 //! Stored pages: counted slots in one sparse memfd.
 
 use std::fs::File;
+use std::mem::ManuallyDrop;
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Weak};
 
@@ -37,6 +38,26 @@ pub struct Pool {
     slots: Mutex<Slots>,
     /// The bases in memory that its pages lie over.
     bases: Mutex<Vec<Weak<Base>>>,
+}
+
+/// A page in a pool that is in no index yet.
+pub struct Kept<'a> {
+    pool: &'a Pool,
+    entry: Entry,
+}
+
+impl Kept<'_> {
+    /// Hands the hold on it to an index of `pool`.
+    pub(crate) fn into_entry(self, pool: &Pool) -> Entry {
+        assert!(std::ptr::eq(self.pool, pool), "the page is in another pool");
+        ManuallyDrop::new(self).entry
+    }
+}
+
+impl Drop for Kept<'_> {
+    fn drop(&mut self) {
+        self.pool.release(&[self.entry]);
+    }
 }
 
 #[derive(Default)]
@@ -98,8 +119,13 @@ impl Pool {
         }
     }
 
+    /// Keeps a copy of `page`, for [`Memory::insert`](crate::Memory::insert).
+    pub fn keep(&self, page: &Page) -> Result<Kept<'_>, Error> {
+        Ok(Kept { pool: self, entry: self.store(page)? })
+    }
+
     /// Keeps a copy of `page`. The caller holds the entry once.
-    pub(crate) fn store(&self, page: &Page) -> Result<Entry, Error> {
+    fn store(&self, page: &Page) -> Result<Entry, Error> {
         if *page == ZERO_PAGE {
             return Ok(Entry::ZERO);
         }

@@ -154,6 +154,13 @@ impl<D: Disk> Devices<D> {
         let watch = Watch::new()?;
         for (index, transport) in self.virtio.iter().enumerate() {
             transport.device.input().map_or(Ok(()), |input| watch.add(input, index, EDGES))?;
+            if let Device::Remote(remote) = &transport.device {
+                watch.add(
+                    remote.drive.backend.connection(),
+                    index,
+                    EventFlags::RDHUP | EventFlags::ET,
+                )?;
+            }
         }
         Ok(watch)
     }

@@ -162,7 +162,7 @@ impl<D: Disk> Device<D> {
                 balloon.serve(queues, counters)?;
                 deadline = balloon.deadline();
             }
-            (Self::Remote(remote), _) => remote.serve(wake),
+            (Self::Remote(remote), _) => remote.serve(wake)?,
             // A device has no queues unless it is running.
             _ => {}
         }

@@ -3,6 +3,8 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
 use virtio_bindings::virtio_blk::*;
 
 use super::queue::Setup;
@@ -34,6 +36,8 @@ pub trait Backend: Send {
     fn notify(&self);
     /// Has an edge of input whenever the driver is to be interrupted.
     fn completions(&self) -> BorrowedFd<'_>;
+    /// A socket that it holds open for as long as it lives.
+    fn connection(&self) -> BorrowedFd<'_>;
 }
 
 /// Where in guest RAM a virtqueue is.
@@ -83,9 +87,18 @@ impl Remote {
         Ok(())
     }
 
-    pub(super) fn serve(&self, wake: Wake) {
+    pub(super) fn serve(&self, wake: Wake) -> Result<(), Fault> {
+        let backend = &self.drive.backend;
         if wake != Wake::Host {
-            self.drive.backend.notify();
+            backend.notify();
+            return Ok(());
+        }
+        // Otherwise the guest would wait for its requests for ever.
+        match recv(backend.connection(), &mut [0], RecvFlags::PEEK | RecvFlags::DONTWAIT) {
+            Ok((0, _)) | Err(Errno::CONNRESET) => {
+                Err(Fault::Backend(io::Error::other("it has hung up")))
+            }
+            _ => Ok(()),
         }
     }
 

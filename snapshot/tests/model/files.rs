@@ -10,7 +10,7 @@ use proptest::prelude::*;
 use tempfile::TempDir;
 
 use crate::disk::read;
-use crate::{base, page, pattern, pool, seeded, sparse};
+use crate::{Update, base, page, pattern, pool, seeded, sparse};
 
 const DISK: usize = 9 * PAGE_SIZE + 512;
 

@@ -11,7 +11,7 @@ mod tree;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use coppice_snapshot::{Base, Memory, PAGE_SIZE, Page, PageNumber, Pool, memfd};
+use coppice_snapshot::{Base, Error, Memory, PAGE_SIZE, Page, PageNumber, Pool, memfd};
 use proptest::test_runner::{Config, RngSeed};
 
 fn seeded(cases: u32) -> Config {
@@ -51,4 +51,20 @@ fn sparse(pages: u32, stamps: impl IntoIterator<Item = (u32, u32)>, pool: &Arc<P
         file.write_all_at(&page(stamp), PageNumber(number).offset()).unwrap();
     }
     Memory::new(Base::seal(file).unwrap(), pool.clone()).unwrap()
+}
+
+/// A page changed as a checkpoint changes it.
+trait Update {
+    /// Returns whether it differed.
+    fn update(&mut self, page: PageNumber, contents: &Page) -> Result<bool, Error>;
+}
+
+impl Update for Memory {
+    fn update(&mut self, page: PageNumber, contents: &Page) -> Result<bool, Error> {
+        let (before, changed) = (self.clone(), self.page(page)? != contents);
+        if changed {
+            self.insert(page, before.pool().keep(contents)?);
+        }
+        Ok(changed)
+    }
 }

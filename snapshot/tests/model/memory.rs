@@ -6,7 +6,7 @@ use coppice_snapshot::{Error, Memory, PAGE_SIZE, PageNumber, Pool};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
-use crate::{base, page, pages_in, pool, seeded, sparse};
+use crate::{Update, base, page, pages_in, pool, seeded, sparse};
 
 /// On both sides of each size at which the index gains a level.
 const SIZES: &[u32] = &[1, 2, 32, 33, 1024, 1025, 32_768, 32_769, 1 << 20, (1 << 20) + 1];

@@ -9,7 +9,7 @@ use coppice_snapshot::{Memory, PAGE_SIZE, PageNumber, Placement, Pool, Slabs};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
-use crate::{page, pool, seeded, sparse};
+use crate::{Update, page, pool, seeded, sparse};
 
 const PAGES: u32 = 6144;
 const MANY: usize = 1000;

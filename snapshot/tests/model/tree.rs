@@ -6,7 +6,7 @@ use coppice_snapshot::{Hold, Lifetime, PageNumber, SandboxId, SnapshotId, Tree};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
-use crate::{page, pages_in, pool, seeded, sparse};
+use crate::{Update, page, pages_in, pool, seeded, sparse};
 
 const SANDBOXES: usize = 4;
 const NAMES: &[&str] = &["a", "b", "c"];

@@ -154,7 +154,7 @@ fn a_snapshot_with_a_replaced_drive_comes_back_from_the_store() {
 }
 
 #[test]
-fn a_vhost_user_drive_works_across_a_reset_and_refuses_snapshots_by_name() {
+fn a_vhost_user_drive_works_across_a_reset_refuses_snapshots_and_ends_with_its_backend() {
     let vmm = with_drive().start();
     let export =
         "type=vhost-user-blk,id=e,node-name=n,writable=on,addr.type=unix,addr.path=blk.sock";
@@ -163,7 +163,7 @@ fn a_vhost_user_drive_works_across_a_reset_and_refuses_snapshots_by_name() {
         .args(["--pidfile", "daemon.pid"])
         .current_dir(vmm.folder())
         .spawn();
-    let _daemon = Daemon(daemon.expect("qemu-storage-daemon, of Debian's qemu-system-common"));
+    let daemon = Daemon(daemon.expect("qemu-storage-daemon, of Debian's qemu-system-common"));
     wait_until("the daemon", || vmm.folder().join("daemon.pid").exists());
     let sandbox = boot_with(&vmm, json!({"socket": "blk.sock"}));
     assert_eq!((sectors(&sandbox), ask(&sandbox, "read 9")), (SECTORS, original_sector(9)));
@@ -179,6 +179,12 @@ fn a_vhost_user_drive_works_across_a_reset_and_refuses_snapshots_by_name() {
     assert_400(vmm.try_request("PUT", "/snapshot/create", files), "vhost-user");
     set_state(&vmm, "Resumed");
     assert_eq!(ask(&sandbox, "read 0"), 7);
+
+    let other = vmm.create();
+    drop(daemon);
+    wait_until("the sandbox to stop", || sandbox.state() == "stopped");
+    assert!(text(&sandbox.info()["stop_reason"]).contains("backend failed: it has hung up"));
+    assert_eq!(other.run("echo alive"), "alive");
 }
 
 #[test]

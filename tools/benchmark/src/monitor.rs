@@ -74,6 +74,31 @@ impl Monitor {
         self.metric("coppice_pages_moved_total")
     }
 
+    /// Runs `rounds`, and prints this monitor's time in each phase, for each `operation`.
+    pub fn profile<T>(&self, operation: &str, rounds: impl FnOnce() -> Result<T>) -> Result<T> {
+        let done =
+            || self.metric(&format!("coppice_operation_seconds_count{{operation=\"{operation}\""));
+        let (earlier, before) = (done()?, self.phase_seconds()?);
+        let measured = rounds()?;
+        let count = (done()? - earlier) as f64;
+        let spent = self.phase_seconds()?.into_iter().zip(before);
+        let means: Vec<_> = spent
+            .map(|((name, after), (_, before))| {
+                format!("{name} {:.0}", (after - before) * 1e6 / count)
+            })
+            .collect();
+        eprintln!("bench: mean us a {operation}: {}", means.join(", "));
+        Ok(measured)
+    }
+
+    fn phase_seconds(&self) -> Result<Vec<(String, f64)>> {
+        let text = self.client.borrow_mut().get_text("/v1/metrics")?;
+        let lines = text.lines().filter_map(|line| {
+            line.strip_prefix("coppice_phase_seconds_total{phase=\"")?.split_once("\"} ")
+        });
+        lines.map(|(name, seconds)| Ok((name.into(), seconds.parse()?))).collect()
+    }
+
     /// Waits until the pool of spare VMs is full again.
     pub fn await_spares(&self) -> Result<()> {
         let start = Instant::now();

@@ -54,6 +54,7 @@ share() {
 # QEMU is the SSH master's proxy command: the connection runs over its stdio to a virtio serial
 # port. The lab thus has no network device, and the host no listening port. Bytes on that port can
 # be left waiting until more follow, so the connection is never quiet for more than a second.
+# A lab that has not answered for five minutes is taken for dead.
 run_machine() {
     local folder index=0 memory=6G
     # KVM never hears an emulated guest set XCR0, so the CPU has only the state that all kernels use.
@@ -79,7 +80,7 @@ run_machine() {
     done < <(shares)
     SHELL=/bin/sh ssh -F none -M -N -S ssh.sock -o "ProxyCommand=${qemu[*]}" \
         -o BatchMode=yes -o IdentitiesOnly=yes -o IdentityAgent=none -i key \
-        -o ServerAliveInterval=1 -o ServerAliveCountMax=1000000 \
+        -o ServerAliveInterval=1 -o ServerAliveCountMax=300 \
         -o StrictHostKeyChecking=yes -o UserKnownHostsFile=known_hosts \
         -o KexAlgorithms=curve25519-sha256 -c aes128-ctr -m umac-64-etm@openssh.com root@lab &
     wait -n

@@ -44,3 +44,43 @@ impl Confinement {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+    use std::process::{Command, abort};
+
+    use super::*;
+    use crate::Role;
+
+    const ROLE: &str = "COPPICE_TEST_ROLE";
+
+    /// Runs itself again in a process that it can confine.
+    #[test]
+    fn a_panic_in_any_role_is_reported_as_itself_and_not_as_a_forbidden_call() {
+        let roles = [Role::Vcpu, Role::Device, Role::Control];
+        if let Ok(index) = std::env::var(ROLE) {
+            Confinement::default().apply().unwrap();
+            // Tests unwind, where the monitor aborts.
+            let panics = || {
+                std::panic::catch_unwind(|| panic!("the cause"))
+                    .or_else(|_| -> Result<()> { abort() })
+            };
+            roles[index.parse::<usize>().unwrap()]
+                .spawn("faulty", panics)
+                .unwrap()
+                .join()
+                .unwrap()
+                .unwrap();
+        }
+        for (index, role) in roles.iter().enumerate() {
+            let mut again = Command::new(std::env::current_exe().unwrap());
+            again.args([std::thread::current().name().unwrap(), "--exact", "--nocapture"]);
+            let output =
+                again.env(ROLE, index.to_string()).env("RUST_BACKTRACE", "full").output().unwrap();
+            let stderr = String::from_utf8_lossy(&output.stderr);
+            assert_eq!(output.status.signal(), Some(libc::SIGABRT), "{role:?}: {stderr}");
+            assert!(stderr.contains("the cause") && stderr.contains("stack backtrace"), "{stderr}");
+        }
+    }
+}

@@ -1,8 +1,11 @@
 //! Which pages have been written: KVM's log of the guest's writes, plus the devices' own.
 
-use coppice_snapshot::{PageNumber, union};
+use std::sync::Arc;
 
-use super::slot::Slots;
+use coppice_snapshot::{PageNumber, union};
+use kvm_ioctls::VmFd;
+
+use super::slot::{Slot, Slots};
 use crate::kvm::{Error, ioctl};
 
 /// A bit for each page of RAM. A slot always starts and ends on a word.
@@ -48,6 +51,8 @@ impl Bitmap {
 
 /// Reading it takes nothing away; only [`DirtyLog::clear`] does.
 pub struct DirtyLog {
+    vm: Arc<VmFd>,
+    slots: Vec<Slot>,
     /// KVM's log as last read.
     guest: Bitmap,
     /// The devices' writes, taken from their log so far.
@@ -55,17 +60,18 @@ pub struct DirtyLog {
 }
 
 impl DirtyLog {
-    pub fn new(pages: u32) -> Self {
-        Self { guest: Bitmap::new(pages), devices: Vec::new() }
+    pub fn new(slots: &Slots) -> Self {
+        let (vm, guest) = (slots.vm.clone(), Bitmap::new(slots.pages()));
+        Self { vm, slots: slots.iter().cloned().collect(), guest, devices: Vec::new() }
     }
 
     /// The dirty pages, ascending.
-    pub fn read(&mut self, slots: &Slots) -> Result<Vec<PageNumber>, Error> {
+    pub fn read(&mut self) -> Result<Vec<PageNumber>, Error> {
         let mut written = Vec::new();
-        for slot in slots.iter() {
+        for slot in &self.slots {
             let words = slot.pages.start as usize / 64..slot.pages.end.div_ceil(64) as usize;
             // SAFETY: these words have a bit for each of the slot's pages.
-            unsafe { ioctl::get_dirty_log(&slots.vm, slot.number, &mut self.guest.0[words]) }?;
+            unsafe { ioctl::get_dirty_log(&self.vm, slot.number, &mut self.guest.0[words]) }?;
             slot.region.bitmap().drain(|n| written.push(PageNumber(slot.pages.start + n as u32)));
         }
         self.devices = union(std::mem::take(&mut self.devices), &written);
@@ -73,17 +79,17 @@ impl DirtyLog {
     }
 
     /// Marks clean what the last read returned, except that `keep` stay writable, and so dirty.
-    pub fn clear(&mut self, slots: &Slots, keep: &[PageNumber]) -> Result<(), Error> {
-        for &page in keep {
+    pub fn clear(&mut self, keep: impl Iterator<Item = PageNumber>) -> Result<(), Error> {
+        for page in keep {
             self.guest.set(page, false);
         }
-        for slot in slots.iter() {
+        for slot in &self.slots {
             let words = &self.guest.0[slot.pages.start as usize / 64..slot.pages.end as usize / 64];
             let set = |word: &u64| *word != 0;
             if let (Some(first), Some(last)) =
                 (words.iter().position(set), words.iter().rposition(set))
             {
-                ioctl::clear_dirty_log(&slots.vm, slot.number, first, &words[first..=last])?;
+                ioctl::clear_dirty_log(&self.vm, slot.number, first, &words[first..=last])?;
             }
         }
         self.devices = Vec::new();

@@ -1,9 +1,11 @@
 //! A VM's RAM: mapping it, and moving only the pages that changed between it and a snapshot.
 
+mod capture;
 mod dirty;
 mod discard;
 mod hot;
 mod paging;
+mod phases;
 mod revert;
 mod second_hand;
 mod shadow;
@@ -23,6 +25,7 @@ use crate::error::{ErrorKind, Result};
 use dirty::{Bitmap, DirtyLog};
 use hot::Hot;
 use paging::Paging;
+pub use phases::{Laps, Phase, Phases};
 use revert::Job;
 use second_hand::SecondHand;
 use shadow::Shadowed;
@@ -40,6 +43,7 @@ pub struct Common {
     private_bytes: AtomicU64,
     second_hand: SecondHand,
     pub paging: coppice_snapshot::Paging,
+    pub phases: Phases,
 }
 
 impl Common {
@@ -50,6 +54,7 @@ impl Common {
             private_bytes: AtomicU64::new(0),
             second_hand,
             paging: Default::default(),
+            phases: Phases::default(),
         }))
     }
 
@@ -78,7 +83,7 @@ impl GuestRam {
     pub fn new(vm: Arc<VmFd>, bytes: u64, common: Arc<Common>) -> Result<Self> {
         let slots = Slots::new(vm, bytes)?;
         let private = Private { set: Bitmap::new(slots.pages()), bytes: 0, common: common.clone() };
-        let log = DirtyLog::new(slots.pages());
+        let log = DirtyLog::new(&slots);
         Ok(Self {
             slots,
             log,
@@ -90,6 +95,10 @@ impl GuestRam {
             private,
             common,
         })
+    }
+
+    pub fn common(&self) -> &Arc<Common> {
+        &self.common
     }
 
     /// RAM as devices and loaders see it. Their writes are logged.
@@ -113,6 +122,7 @@ impl GuestRam {
         placement: Placement,
         fail: impl Fn(String) + Send + 'static,
     ) -> Result<usize> {
+        let mut laps = self.common.phases.start();
         self.slots.map(memory.base().file(), 0..self.slots.pages(), MapFlags::PRIVATE)?;
         self.paging = Paging::start(memory, &self.slots, self.common.clone(), fail)?;
         if let Some(slab) = &placement.slab {
@@ -121,12 +131,14 @@ impl GuestRam {
             }
         }
         self.slab = placement.slab;
+        laps.end(Phase::Map);
         // Written without being read: a page that was never mapped is copied without the kernel
         // having to tell every VM in the process.
         for &page in &placement.copy {
             *self.slots.page_mut(page) = *memory.page(page)?;
         }
         self.private.add(&placement.copy);
+        laps.end(Phase::Copy);
         Ok(placement.copy.len())
     }
 
@@ -134,7 +146,7 @@ impl GuestRam {
     /// Asking changes nothing, and is allowed while the VM runs.
     pub fn dirty(&mut self) -> Result<Vec<PageNumber>> {
         self.log_discards();
-        let dirty = self.log.read(&self.slots)?;
+        let dirty = self.log.read()?;
         self.private.add(&dirty);
         Ok(dirty)
     }
@@ -149,52 +161,76 @@ impl GuestRam {
         let memory = Memory::new(Base::seal(file)?, pool.clone())?;
         self.slots.map(memory.base().file(), 0..self.slots.pages(), MapFlags::PRIVATE)?;
         self.boot_file = None;
-        self.log.clear(&self.slots, &[])?;
+        self.log.clear([].into_iter())?;
         self.private.remove(&dirty);
         Ok(memory)
     }
 
     /// RAM as it is now, given that it was `since` at the last capture or revert, and how many
     /// pages differ. On failure the dirty pages stay dirty.
-    pub fn capture(&mut self, since: &Memory, room: u64) -> Result<(Memory, usize)> {
+    pub fn capture(
+        &mut self,
+        since: &Memory,
+        room: u64,
+        laps: &mut Laps<'_>,
+    ) -> Result<(Memory, usize)> {
         let dirty = self.dirty()?;
+        laps.end(Phase::DirtyLog);
+        let jobs = dirty.iter().map(|&n| Ok(capture::Job::new(self.slots.page(n), since.page(n)?)));
+        let (mut jobs, shelf) =
+            (jobs.collect::<Result<Vec<_>>>()?, capture::Shelf::new(since.pool(), room));
+        laps.end(Phase::Index);
+        self.common.second_hand.share(&mut jobs, BATCH, |jobs| shelf.store(jobs), || ());
+        shelf.check(dirty.len())?;
+        laps.end(Phase::Copy);
+
         let (mut memory, mut changed) = (since.clone(), Vec::with_capacity(dirty.len()));
-        for (n, &page) in dirty.iter().enumerate() {
-            self.prefetch(since, dirty.get(n + 1));
-            if memory.update(page, self.slots.page(page))? {
-                changed.push(page);
-            }
-            if (changed.len() * PAGE_SIZE) as u64 > room {
-                let needed = (dirty.len() * PAGE_SIZE).div_ceil(1 << 20);
-                return Err(ErrorKind::OverBudget.because(format_args!(
-                    "the memory budget has no room for up to {needed} MiB of changed pages; \
-                     delete snapshots or sandboxes, or raise it"
-                )));
-            }
+        for (&page, stored) in
+            dirty.iter().zip(jobs).filter_map(|(page, job)| Some((page, job.stored?)))
+        {
+            memory.insert(page, stored);
+            changed.push(page);
         }
-        self.settle(&changed)?;
-        Ok((memory, changed.len()))
+        laps.end(Phase::Index);
+        self.log.clear(self.hot.pages())?;
+        let count = changed.len();
+        self.hot.end_interval(changed);
+        laps.end(Phase::Protect);
+        Ok((memory, count))
     }
 
     /// Makes RAM equal `target`, given that it was `since` at the last capture or revert. Returns
-    /// how many pages had to change.
-    pub fn revert(&mut self, since: &Memory, target: &Memory, vcpus: &[&VcpuFd]) -> Result<usize> {
-        let stale = union(since.diff(target), &self.dirty()?);
+    /// how many pages had to change. On failure RAM is neither.
+    pub fn revert(
+        &mut self,
+        since: &Memory,
+        target: &Memory,
+        vcpus: &[&VcpuFd],
+        laps: &mut Laps<'_>,
+    ) -> Result<usize> {
+        let dirty = self.dirty()?;
         let shadowed =
             self.common.shadow_paging.then(|| Shadowed::find(&self.slots, vcpus)).transpose()?;
+        laps.end(Phase::DirtyLog);
+        let stale = union(since.diff(target), &dirty);
         let pages = self.slots.pages_mut(&stale).zip(&stale);
         let jobs =
             pages.map(|(page, &n)| Ok(Job { page, wanted: target.page(n)?, changed: false }));
         let mut jobs = jobs.collect::<Result<Vec<_>>>()?;
-        self.common.second_hand.share(&mut jobs, BATCH, revert::pages);
+        laps.end(Phase::Index);
+        self.common.second_hand.share(&mut jobs, BATCH, revert::pages, || {
+            self.log.clear(self.hot.pages()).inspect(|()| laps.end(Phase::Protect))
+        })?;
         let changed = stale.iter().zip(jobs).filter(|(_, job)| job.changed);
         let changed: Vec<_> = changed.map(|(&page, _)| page).collect();
         if shadowed.is_some_and(|shadowed| shadowed.include_any(&changed)) {
             self.slots.drop_shadow_tables()?;
         }
         self.private.add(&changed);
-        self.settle(&changed)?;
-        Ok(changed.len())
+        let count = changed.len();
+        self.hot.end_interval(changed);
+        laps.end(Phase::Copy);
+        Ok(count)
     }
 
     /// Every page that differs from `since` without being dirty, and how many are dirty.
@@ -239,18 +275,6 @@ impl GuestRam {
     /// The bytes that this VM shares with no other, as of the last look at what is dirty.
     pub fn private_bytes(&self) -> u64 {
         self.private.bytes
-    }
-
-    /// Starts a new interval: all that was dirty is clean, except the hot pages.
-    fn settle(&mut self, changed: &[PageNumber]) -> Result<()> {
-        Ok(self.log.clear(&self.slots, &self.hot.update(changed))?)
-    }
-
-    /// Scattered pages miss the TLB and every cache, so the next one is fetched during this one.
-    fn prefetch(&self, memory: &Memory, next: Option<&PageNumber>) {
-        if let Some(&next) = next {
-            [self.slots.page(next)].into_iter().chain(memory.page(next)).for_each(revert::prefetch);
-        }
     }
 }
 

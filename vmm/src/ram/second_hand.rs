@@ -2,11 +2,14 @@
 //! the core that it ran on is free.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::error::{Result, host};
 use crate::threads::Role;
+
+const SPIN: Duration = Duration::from_micros(50);
 
 type Work = dyn Fn() + Sync;
 
@@ -37,9 +40,16 @@ impl SecondHand {
         Ok(Self(desk))
     }
 
-    /// Calls `each` on all the items, in batches, here and on the other thread. Nothing waits for
-    /// that thread to be free or to be scheduled: whatever it does not get to is done here.
-    pub fn share<T: Send>(&self, items: &mut [T], batch: usize, each: impl Fn(&mut [T]) + Sync) {
+    /// Calls `each` on all the items, in batches, here and on the other thread, which has a head
+    /// start while `first` runs here. Nothing waits for that thread to be free or to be scheduled:
+    /// whatever it does not get to is done here.
+    pub fn share<T: Send, R>(
+        &self,
+        items: &mut [T],
+        batch: usize,
+        each: impl Fn(&mut [T]) + Sync,
+        first: impl FnOnce() -> R,
+    ) -> R {
         let worth_waking = items.len() > 4 * batch;
         let batches = Mutex::new(items.chunks_mut(batch));
         let work = || std::iter::from_fn(|| batches.lock().next()).for_each(&each);
@@ -47,7 +57,9 @@ impl SecondHand {
         // SAFETY: the offer is withdrawn, or its run waited for, before `work` goes out of scope.
         let offer = unsafe { std::mem::transmute::<&(dyn Fn() + Sync), &'static Work>(work) };
         let _offer = worth_waking.then(|| self.0.offer(offer));
+        let result = first();
         work();
+        result
     }
 }
 
@@ -63,6 +75,11 @@ struct Offer<'a>(&'a Desk);
 
 impl Drop for Offer<'_> {
     fn drop(&mut self) {
+        // The other thread is within a batch of the end, which is less than sleeping would cost.
+        let since = Instant::now();
+        while matches!(*self.0.task.lock(), Task::Taken) && since.elapsed() < SPIN {
+            std::hint::spin_loop();
+        }
         let mut task = self.0.task.lock();
         self.0.changed.wait_while(&mut task, |task| matches!(task, Task::Taken));
         *task = Task::None;
@@ -108,7 +125,12 @@ mod tests {
                 scope.spawn(|| {
                     for len in 0..300 {
                         let mut items = vec![0; len * 7];
-                        hand.share(&mut items, 8, |batch| batch.iter_mut().for_each(|n| *n += 1));
+                        hand.share(
+                            &mut items,
+                            8,
+                            |batch| batch.iter_mut().for_each(|n| *n += 1),
+                            || (),
+                        );
                         assert!(items.iter().all(|&n| n == 1));
                     }
                 });

@@ -25,6 +25,7 @@ const DECOY_SLOT: u32 = 2;
 const DECOY_ADDRESS: u64 = 0xf000_0000;
 
 /// One stretch of RAM, as KVM has it.
+#[derive(Clone)]
 pub struct Slot {
     pub number: u32,
     pub pages: Range<u32>,

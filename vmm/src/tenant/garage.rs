@@ -99,6 +99,10 @@ impl Garage {
         &self.0.ram.paging
     }
 
+    pub fn phases(&self) -> &ram::Phases {
+        &self.0.ram.phases
+    }
+
     pub fn private_bytes(&self) -> u64 {
         self.0.ram.private_bytes()
     }

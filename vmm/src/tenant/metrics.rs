@@ -93,6 +93,11 @@ impl Tenant {
             )?;
             writeln!(out, "{metric}_count{{operation=\"{name}\"}} {count}")?;
         }
+        let help = "Time spent in each phase of saving and restoring VMs.";
+        let metric = describe(out, "phase_seconds_total", "counter", help)?;
+        for (name, total) in self.0.garage.phases().totals() {
+            writeln!(out, "{metric}{{phase=\"{name}\"}} {}", total.as_secs_f64())?;
+        }
         let metric = describe(out, "pages_moved_total", "counter", "Pages of memory copied.")?;
         all().try_for_each(|(name, series)| {
             writeln!(out, "{metric}{{operation=\"{name}\"}} {}", series.pages.load(Relaxed))

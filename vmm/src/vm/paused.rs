@@ -15,7 +15,7 @@ use crate::drive::Drive;
 use crate::error::{ErrorKind, Result};
 use crate::kvm::{self, Host};
 use crate::machine::Machine;
-use crate::ram::GuestRam;
+use crate::ram::{GuestRam, Phase};
 use crate::snapshot::{Moved, Snapshot};
 use crate::store::LayerId;
 
@@ -69,9 +69,12 @@ pub struct Paused<'a> {
 impl<'a> Paused<'a> {
     pub(super) fn new(vm: &'a mut Vm) -> Self {
         let Vm { board, parts: Spare { vcpus, ram, fd, host }, machine, anchor, .. } = vm;
+        let common = ram.common().clone();
+        let mut laps = common.phases.start();
         let (board, vcpus) = (&*board, vcpus.stop());
         let mut circuit = board.lock();
         circuit.devices.pause();
+        laps.end(Phase::Pause);
         Self { vcpus, circuit, board, ram, fd, host, machine, anchor, since: Instant::now() }
     }
 
@@ -88,11 +91,17 @@ impl<'a> Paused<'a> {
     pub fn capture(&mut self, pool: &Arc<Pool>, room: u64) -> Result<(Arc<Snapshot>, usize)> {
         self.circuit.check_alive()?;
         self.machine.check_can_be_saved()?;
+        let common = self.ram.common().clone();
+        let laps = &mut common.phases.start();
         // Reading KVM's state can write guest RAM, so memory comes last.
         let kvm = kvm::State::save(self.host, self.fd, &self.vcpus())?;
+        laps.end(Phase::Kvm);
         let devices = self.circuit.devices.save();
+        laps.end(Phase::Devices);
         let (memory, pages) = match self.anchor.as_deref() {
-            Some(anchor) => anchor.check().and_then(|()| self.ram.capture(&anchor.memory, room))?,
+            Some(anchor) => {
+                anchor.check().and_then(|()| self.ram.capture(&anchor.memory, room, laps))?
+            }
             None => (self.ram.capture_first(pool)?, 0),
         };
         self.board.check_memory()?;
@@ -108,12 +117,14 @@ impl<'a> Paused<'a> {
     pub fn restore(&mut self, target: &Arc<Snapshot>) -> Result<Moved> {
         self.circuit.stopped = Some("a restore failed half way".into());
         self.circuit.channel.end_all(&End::RolledBack);
+        let common = self.ram.common().clone();
+        let laps = &mut common.phases.start();
 
         // Setting KVM's state writes guest RAM, so memory comes first.
         let mut moved = Moved::default();
         if let Some(anchor) = self.anchor.as_deref() {
             let vcpus: Vec<_> = self.vcpus.iter().map(|vcpu| &**vcpu).collect();
-            moved.pages = self.ram.revert(&anchor.memory, &target.memory, &vcpus)?;
+            moved.pages = self.ram.revert(&anchor.memory, &target.memory, &vcpus, laps)?;
         }
         for (drive, saved) in self.circuit.devices.disks().zip(&target.drives) {
             moved.blocks += drive.diff(saved).len();
@@ -126,9 +137,13 @@ impl<'a> Paused<'a> {
                 self.circuit.devices.set_limit(&limited, limit)?;
             }
         }
+        laps.end(Phase::Devices);
         target.kvm.restore(self.host, self.fd, &self.vcpus())?;
+        laps.end(Phase::Kvm);
         *self.anchor = Some(target.clone());
-        self.begin_timeline().map(|()| moved)
+        self.begin_timeline()?;
+        laps.end(Phase::Resume);
+        Ok(moved)
     }
 
     /// Tells the guest that it is not the one that was saved, and lets it run.
@@ -200,6 +215,7 @@ impl Drop for Paused<'_> {
         if self.circuit.stopped.is_some() || self.circuit.held {
             return;
         }
+        let mut laps = self.ram.common().phases.start();
         if self.since.elapsed() > LONG_PAUSE {
             self.announce_pause();
         }
@@ -208,5 +224,6 @@ impl Drop for Paused<'_> {
         if self.circuit.stopped.is_none() {
             self.board.throttle.open(self.board.clone());
         }
+        laps.end(Phase::Resume);
     }
 }

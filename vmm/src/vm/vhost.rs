@@ -159,6 +159,10 @@ impl Backend for VhostDrive {
     fn completions(&self) -> BorrowedFd<'_> {
         self.call.as_fd()
     }
+
+    fn connection(&self) -> BorrowedFd<'_> {
+        self.session.socket.as_fd()
+    }
 }
 
 fn duplicate(event: &EventFd) -> io::Result<OwnedFd> {

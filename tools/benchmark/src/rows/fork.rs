@@ -41,27 +41,29 @@ fn forks(bench: &Bench, count: usize, rounds: u64) -> Result<Measured> {
     let monitor = images.serve()?;
     let (parent, model, state) = parent(&monitor)?;
     let rest = || (0..count.div_ceil(4)).for_each(|_| settle());
-    alternate(reload.baseline(), rounds, |_| {
-        // It has run since its last fork, so that snapshot will not do again.
-        parent.expect("state", &state)?;
-        let (ours, children) = from_rest(&monitor, || {
-            let children = parent.fork(&json!({"count": count}))?;
-            children.iter().try_for_each(|child| child.expect("state", &state))?;
-            if count > 1 {
-                monitor.await_spares()?;
+    monitor.profile("fork", || {
+        alternate(reload.baseline(), rounds, |_| {
+            // It has run since its last fork, so that snapshot will not do again.
+            parent.expect("state", &state)?;
+            let (ours, children) = from_rest(&monitor, || {
+                let children = parent.fork(&json!({"count": count}))?;
+                children.iter().try_for_each(|child| child.expect("state", &state))?;
+                if count > 1 {
+                    monitor.await_spares()?;
+                }
+                Ok(children)
+            })?;
+            for child in children {
+                model.check(&child, CHANGE)?;
+                child.delete()?;
             }
-            Ok(children)
-        })?;
-        for child in children {
-            model.check(&child, CHANGE)?;
-            child.delete()?;
-        }
-        rest();
-        let loads = (0..count).map(|_| reload.load(BRIEF_STATE, &brief_state));
-        let (theirs, loaded) = time(|| loads.collect::<Result<Vec<_>>>())?;
-        drop(loaded);
-        rest();
-        Ok((ours, theirs))
+            rest();
+            let loads = (0..count).map(|_| reload.load(BRIEF_STATE, &brief_state));
+            let (theirs, loaded) = time(|| loads.collect::<Result<Vec<_>>>())?;
+            drop(loaded);
+            rest();
+            Ok((ours, theirs))
+        })
     })
 }
 
@@ -69,11 +71,13 @@ pub fn wake(bench: &Bench) -> Result<Measured> {
     let (images, (reload, brief_state)) = (probe::images(bench)?, probe::reload(bench)?);
     let monitor = images.serve()?;
     let (sandbox, model, state) = parent(&monitor)?;
-    alternate(reload.baseline(), 100, |_| {
-        sandbox.post("suspend", &json!({}))?;
-        ensure!(sandbox.state()? == "suspended", "the sandbox did not suspend");
-        let (ours, ()) = from_rest(&monitor, || sandbox.expect("state", &state))?;
-        model.check(&sandbox, CHANGE)?;
-        Ok((ours, reload.time(BRIEF_STATE, &brief_state)?))
+    monitor.profile("wake", || {
+        alternate(reload.baseline(), 100, |_| {
+            sandbox.post("suspend", &json!({}))?;
+            ensure!(sandbox.state()? == "suspended", "the sandbox did not suspend");
+            let (ours, ()) = from_rest(&monitor, || sandbox.expect("state", &state))?;
+            model.check(&sandbox, CHANGE)?;
+            Ok((ours, reload.time(BRIEF_STATE, &brief_state)?))
+        })
     })
 }

@@ -80,9 +80,11 @@ pub fn ten_mib(bench: &Bench) -> Result<Measured> {
     let (subject, mut buffers) = (Subject::usual(&monitor)?, Buffers::new());
     break_in().try_for_each(|change| subject.cycle(change).map(drop))?;
     subject.sandbox.rollback()?;
-    let measured = alternate(COPY, ROUNDS, |round| {
-        let change = Change::new(10 * MIB, round);
-        Ok((subject.rollback(change)?, buffers.restore(change)))
+    let measured = monitor.profile("rollback", || {
+        alternate(COPY, ROUNDS, |round| {
+            let change = Change::new(10 * MIB, round);
+            Ok((subject.rollback(change)?, buffers.restore(change)))
+        })
     })?;
     subject.check_all().map(|()| measured)
 }
@@ -91,9 +93,11 @@ pub fn one_mib(bench: &Bench) -> Result<Measured> {
     let (images, (reload, state)) = (probe::images(bench)?, probe::reload(bench)?);
     let monitor = images.serve()?;
     let subject = Subject::usual(&monitor)?;
-    alternate(reload.baseline(), ROUNDS, |round| {
-        let ours = subject.rollback(Change::new(MIB, round))?;
-        Ok((ours, reload.time(BRIEF_STATE, &state)?))
+    monitor.profile("rollback", || {
+        alternate(reload.baseline(), ROUNDS, |round| {
+            let ours = subject.rollback(Change::new(MIB, round))?;
+            Ok((ours, reload.time(BRIEF_STATE, &state)?))
+        })
     })
 }
 
@@ -119,7 +123,9 @@ pub fn checkpoint(bench: &Bench) -> Result<Measured> {
         Ok((sample((micros, pages)), theirs))
     };
     break_in().try_for_each(|change| step(change).map(drop))?;
-    let measured = alternate(COPY, ROUNDS, |round| step(Change::new(10 * MIB, round)))?;
+    let measured = monitor.profile("checkpoint", || {
+        alternate(COPY, ROUNDS, |round| step(Change::new(10 * MIB, round)))
+    })?;
     // With all of RAM overwritten, what comes back can only be from the snapshots.
     subject.model.try_out(&subject.sandbox, Change::new(ARENA_PAGES, 2 * OTHER_SEEDS))?;
     subject.check_all().map(|()| measured)
@@ -131,13 +137,15 @@ pub fn cycle(bench: &Bench) -> Result<Measured> {
     let (subject, mut buffers) = (Subject::usual(&monitor)?, Buffers::new());
     // Nothing ever collects this one's dirty pages, so after one round they take no faults.
     let mut untracked = Subject::usual(&monitor)?;
-    let measured = alternate(COPY, 3 * ROUNDS, |round| {
-        let change = Change { places: 0, ..Change::new(10 * MIB, round) };
-        let mut ours = subject.cycle(change)?;
-        let (command, answer) = (change.command(), untracked.model.answer(change));
-        ours.value -= time(|| untracked.sandbox.expect(&command, &answer))?.0;
-        untracked.model.record(change);
-        Ok((ours, buffers.restore(change)))
+    let measured = monitor.profile("rollback", || {
+        alternate(COPY, 3 * ROUNDS, |round| {
+            let change = Change { places: 0, ..Change::new(10 * MIB, round) };
+            let mut ours = subject.cycle(change)?;
+            let (command, answer) = (change.command(), untracked.model.answer(change));
+            ours.value -= time(|| untracked.sandbox.expect(&command, &answer))?.0;
+            untracked.model.record(change);
+            Ok((ours, buffers.restore(change)))
+        })
     })?;
     subject.check_all().map(|()| measured)
 }
@@ -147,10 +155,12 @@ pub fn moving_cycle(bench: &Bench) -> Result<Measured> {
     let monitor = images.serve()?;
     let subject = Subject::usual(&monitor)?;
     break_in().try_for_each(|change| subject.cycle(change).map(drop))?;
-    let measured = alternate(reload.baseline(), ROUNDS / 2, |round| {
-        let change = Change::new(10 * MIB, round);
-        let ours = subject.cycle(change)?;
-        Ok((ours, reload.time(&change.command(), &subject.model.answer(change))?))
+    let measured = monitor.profile("rollback", || {
+        alternate(reload.baseline(), ROUNDS / 2, |round| {
+            let change = Change::new(10 * MIB, round);
+            let ours = subject.cycle(change)?;
+            Ok((ours, reload.time(&change.command(), &subject.model.answer(change))?))
+        })
     })?;
     subject.check_all().map(|()| measured)
 }
