@@ -83,6 +83,7 @@ mod tests {
     use crate::kvm::Host;
 
     const LSTAR: u32 = 0xc000_0082;
+    const KERNEL_GS_BASE: u32 = 0xc000_0102;
 
     #[test]
     fn a_template_masks_a_register_on_every_vcpu() {
@@ -102,8 +103,8 @@ mod tests {
         assert!(host.msrs.contains(&LSTAR) && host.msrs.contains(&TSC_DEADLINE));
         set(vcpu, &get(vcpu, &host.msrs).unwrap()).unwrap();
 
-        // The page attribute table has no memory type 2, whatever KVM is told to ignore.
-        let refused = set(vcpu, &[(LSTAR, 0x1000), (0x277, 2), (LSTAR, 0x2000)]);
-        assert!(matches!(refused, Err(Error::Msr(0x277))), "{refused:?}");
+        // An address must be canonical, whatever KVM is told to ignore.
+        let refused = set(vcpu, &[(LSTAR, 0x1000), (KERNEL_GS_BASE, 1 << 63), (LSTAR, 0x2000)]);
+        assert!(matches!(refused, Err(Error::Msr(KERNEL_GS_BASE))), "{refused:?}");
     }
 }
