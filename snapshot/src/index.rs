@@ -98,7 +98,7 @@ impl Index {
 
     /// Replaces the page with a copy of `contents`.
     pub(crate) fn set(&mut self, page: PageNumber, contents: &Page) -> Result<(), Error> {
-        let entry = self.pool.keep(contents)?.into_entry(&self.pool);
+        let entry = self.pool.store(contents)?;
         self.put(page, entry);
         Ok(())
     }

@@ -27,7 +27,7 @@ pub use base::Base;
 pub use disk::Disk;
 pub use id::{BadId, SandboxId, SnapshotId};
 pub use lazy::{External, Pager, Paging, check_userfaultfd};
-pub use mapping::memfd;
+pub use mapping::{memfd, prefetch};
 pub use memory::{Load, Memory};
 pub use pool::{Kept, Pool};
 pub use slab::{Placement, Slab, Slabs};

@@ -79,3 +79,11 @@ impl Drop for Mapping {
         let _ = unsafe { mm::munmap(self.pages.as_ptr().cast(), self.len() * PAGE_SIZE) };
     }
 }
+
+/// Has the CPU translate an address and start to fetch its cache line.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+    // SAFETY: a prefetch has no effect but on timing, whatever the address.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) };
+}

@@ -8,9 +8,10 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate};
 
-use crate::mapping::{Mapping, memfd};
+use crate::mapping::{Mapping, memfd, prefetch};
 use crate::{Base, Error, PAGE_SIZE, Page, ZERO_PAGE};
 
+const LINE: usize = 64;
 /// How many freed pages a busy pool keeps: reusing one costs a third of getting it from the kernel.
 const WARM_PAGES: usize = 16 << 10;
 
@@ -119,24 +120,48 @@ impl Pool {
         }
     }
 
-    /// Keeps a copy of `page`, for [`Memory::insert`](crate::Memory::insert).
-    pub fn keep(&self, page: &Page) -> Result<Kept<'_>, Error> {
-        Ok(Kept { pool: self, entry: self.store(page)? })
+    /// Keeps a copy of each page, for [`Memory::insert`](crate::Memory::insert). The pages of a
+    /// batch wait for memory together, which is faster than one after another.
+    pub fn keep(&self, pages: &[&Page]) -> Result<Vec<Kept<'_>>, Error> {
+        let mut kept: Vec<_> =
+            pages.iter().map(|_| Kept { pool: self, entry: Entry::ZERO }).collect();
+        let mut copies = Vec::with_capacity(pages.len());
+        let wanted: Vec<_> =
+            pages.iter().zip(&mut kept).filter(|(page, _)| ***page != ZERO_PAGE).collect();
+        {
+            let mut slots = self.slots.lock();
+            for (&page, kept) in wanted {
+                let slot = self.allocate(&mut slots)?;
+                kept.entry = Entry(slot + Entry::FIRST_SLOT);
+                copies.push((page, self.mapping.page(slot)));
+            }
+        }
+        copies.iter().for_each(|(_, slot)| prefetch(slot.cast()));
+        for (n, &(page, slot)) in copies.iter().enumerate() {
+            let (next_page, next_slot) = *copies.get(n + 1).unwrap_or(&(page, slot));
+            // SAFETY: the slot is inside the mapping, and was free, so nothing refers to it.
+            let lines = unsafe { &mut *slot }.as_chunks_mut::<LINE>().0;
+            for (n, (line, from)) in lines.iter_mut().zip(page.as_chunks().0).enumerate() {
+                prefetch(next_page.as_ptr().wrapping_add(n * LINE));
+                prefetch(next_slot.cast::<u8>().wrapping_add(n * LINE));
+                *line = *from;
+            }
+        }
+        Ok(kept)
     }
 
     /// Keeps a copy of `page`. The caller holds the entry once.
-    fn store(&self, page: &Page) -> Result<Entry, Error> {
+    pub(crate) fn store(&self, page: &Page) -> Result<Entry, Error> {
         if *page == ZERO_PAGE {
             return Ok(Entry::ZERO);
         }
-        let slot = self.allocate()?;
-        // SAFETY: the slot is inside the mapping, and was free, so nothing refers to it.
+        let slot = self.allocate(&mut self.slots.lock())?;
+        // SAFETY: as in `keep`.
         unsafe { self.mapping.page(slot).copy_from_nonoverlapping(page, 1) };
         Ok(Entry(slot + Entry::FIRST_SLOT))
     }
 
-    fn allocate(&self) -> Result<u32, Error> {
-        let mut slots = self.slots.lock();
+    fn allocate(&self, slots: &mut Slots) -> Result<u32, Error> {
         let slot = match slots.warm.pop().or_else(|| slots.cold.pop()) {
             Some(slot) => slot,
             None if slots.holders.len() < self.mapping.len() => {

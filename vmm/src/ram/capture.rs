@@ -3,9 +3,8 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use coppice_snapshot::{Kept, PAGE_SIZE, Page, Pool};
+use coppice_snapshot::{Kept, PAGE_SIZE, Page, Pool, prefetch};
 
-use super::revert::prefetch;
 use crate::error::{ErrorKind, Result};
 
 /// One dirty page.
@@ -36,24 +35,20 @@ impl<'a> Shelf<'a> {
     }
 
     /// Does the jobs, unless the room has run out. It is overdrawn by a batch at most.
-    pub fn store(&self, mut jobs: &mut [Job<'a>]) {
+    pub fn store(&self, jobs: &mut [Job<'a>]) {
         if self.used.load(Relaxed) > self.room {
             return;
         }
-        let mut bytes = 0;
-        while let [job, rest @ ..] = jobs {
-            // Scattered pages miss the TLB and every cache.
-            rest.first().into_iter().flat_map(|next| [next.page, next.old]).for_each(prefetch);
-            if job.page != job.old {
-                match self.pool.keep(job.page) {
-                    Ok(kept) => job.stored = Some(kept),
-                    Err(error) => return drop(self.refusal.set(error)),
-                }
-                bytes += PAGE_SIZE as u64;
+        jobs.iter().flat_map(|job| [job.page, job.old]).for_each(|page| prefetch(page.as_ptr()));
+        let changed: Vec<_> = jobs.iter_mut().filter(|job| job.page != job.old).collect();
+        let pages: Vec<_> = changed.iter().map(|job| job.page).collect();
+        self.used.fetch_add((pages.len() * PAGE_SIZE) as u64, Relaxed);
+        match self.pool.keep(&pages) {
+            Ok(kept) => {
+                changed.into_iter().zip(kept).for_each(|(job, kept)| job.stored = Some(kept))
             }
-            jobs = rest;
+            Err(error) => drop(self.refusal.set(error)),
         }
-        self.used.fetch_add(bytes, Relaxed);
     }
 
     /// Fails unless all of the `dirty` pages have been seen to.

@@ -55,7 +55,7 @@ pub struct DirtyLog {
     slots: Vec<Slot>,
     /// KVM's log as last read.
     guest: Bitmap,
-    /// The devices' writes, taken from their log so far.
+    /// The devices' writes, taken from their log so far, and what has been put back.
     devices: Vec<PageNumber>,
 }
 
@@ -94,5 +94,10 @@ impl DirtyLog {
         }
         self.devices = Vec::new();
         Ok(())
+    }
+
+    /// Marks ascending pages dirty again.
+    pub fn put_back(&mut self, pages: &[PageNumber]) {
+        self.devices = union(std::mem::take(&mut self.devices), pages);
     }
 }

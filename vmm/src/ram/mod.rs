@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use coppice_devices::{Ram, WriteLog};
-use coppice_snapshot::{Base, Memory, PAGE_SIZE, PageNumber, Placement, Pool, Slab, union};
+use coppice_snapshot::{Base, Memory, PAGE_SIZE, Page, PageNumber, Placement, Pool, Slab, union};
 use kvm_ioctls::{VcpuFd, VmFd};
 use rustix::mm::MapFlags;
 
@@ -134,8 +134,16 @@ impl GuestRam {
         laps.end(Phase::Map);
         // Written without being read: a page that was never mapped is copied without the kernel
         // having to tell every VM in the process.
-        for &page in &placement.copy {
-            *self.slots.page_mut(page) = *memory.page(page)?;
+        let pages = self.slots.pages_mut(&placement.copy).zip(&placement.copy);
+        let mut jobs =
+            pages.map(|(page, &n)| Ok((page, memory.page(n)?))).collect::<Result<Vec<_>>>()?;
+        let copy = |jobs: &mut [(&mut Page, &Page)]| {
+            jobs.iter_mut().for_each(|(page, wanted)| **page = **wanted)
+        };
+        // A write to a lazy base can wait for its source, and that must not hold up other sandboxes.
+        match self.paging {
+            None => self.common.second_hand.share(&mut jobs, BATCH, copy, || ()),
+            Some(_) => copy(&mut jobs),
         }
         self.private.add(&placement.copy);
         laps.end(Phase::Copy);
@@ -180,8 +188,13 @@ impl GuestRam {
         let (mut jobs, shelf) =
             (jobs.collect::<Result<Vec<_>>>()?, capture::Shelf::new(since.pool(), room));
         laps.end(Phase::Index);
-        self.common.second_hand.share(&mut jobs, BATCH, |jobs| shelf.store(jobs), || ());
-        shelf.check(dirty.len())?;
+        let protect = || self.log.clear(self.hot.pages()).inspect(|()| laps.end(Phase::Protect));
+        let protected =
+            self.common.second_hand.share(&mut jobs, BATCH, |jobs| shelf.store(jobs), protect);
+        shelf
+            .check(dirty.len())
+            .and(protected.map_err(Into::into))
+            .inspect_err(|_| self.log.put_back(&dirty))?;
         laps.end(Phase::Copy);
 
         let (mut memory, mut changed) = (since.clone(), Vec::with_capacity(dirty.len()));
@@ -191,11 +204,9 @@ impl GuestRam {
             memory.insert(page, stored);
             changed.push(page);
         }
-        laps.end(Phase::Index);
-        self.log.clear(self.hot.pages())?;
         let count = changed.len();
         self.hot.end_interval(changed);
-        laps.end(Phase::Protect);
+        laps.end(Phase::Index);
         Ok((memory, count))
     }
 

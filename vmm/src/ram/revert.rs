@@ -1,8 +1,6 @@
 //! The innermost loop of a rollback: making pages equal others.
 
-use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-
-use coppice_snapshot::Page;
+use coppice_snapshot::{Page, prefetch};
 
 const LINE: usize = 64;
 
@@ -30,32 +28,22 @@ pub fn pages(jobs: &mut [Job<'_>]) {
 }
 
 /// Scattered pages miss the TLB and every cache, and the hardware never prefetches across pages.
-/// So each job fetches the next one's, line by line.
+/// So all their addresses are translated at once, and each job fetches the next one's pages.
 #[inline(always)]
 fn run(mut jobs: &mut [Job<'_>]) {
+    jobs.iter().flat_map(|job| [&*job.page, job.wanted]).for_each(|page| prefetch(page.as_ptr()));
     while let [job, rest @ ..] = jobs {
         let next = rest.first().unwrap_or(job);
         let next = [next.page.as_ptr(), next.wanted.as_ptr()];
         let lines = job.page.as_chunks_mut::<LINE>().0.iter_mut().zip(job.wanted.as_chunks().0);
         for (n, (line, wanted)) in lines.enumerate() {
-            next.into_iter().for_each(|page| fetch(page.wrapping_add(n * LINE)));
+            next.into_iter().for_each(|page| prefetch(page.wrapping_add(n * LINE)));
             if line != wanted {
                 (*line, job.changed) = (*wanted, true);
             }
         }
         jobs = rest;
     }
-}
-
-/// Starts fetching the head of a page; the hardware follows on from there.
-pub fn prefetch(page: &Page) {
-    page.as_chunks::<LINE>().0.iter().take(4).for_each(|line| fetch(line.as_ptr()));
-}
-
-#[inline(always)]
-fn fetch(address: *const u8) {
-    // SAFETY: a prefetch has no effect but on timing, whatever the address.
-    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) };
 }
 
 #[cfg(test)]

@@ -122,13 +122,7 @@ impl Slots {
         unsafe { &*self.address(page) }
     }
 
-    /// A page of a paused VM. Writes through this are not logged.
-    pub fn page_mut(&mut self, page: PageNumber) -> &mut Page {
-        // SAFETY: as in `page`.
-        unsafe { &mut *self.address(page) }
-    }
-
-    /// As [`Self::page_mut`], for each of some ascending pages.
+    /// Some ascending pages of a paused VM. Writes through these are not logged.
     pub fn pages_mut(&mut self, pages: &[PageNumber]) -> impl Iterator<Item = &mut Page> {
         assert!(pages.is_sorted_by(|a, b| a < b), "a page is listed twice");
         // SAFETY: as in `page`; and no two are the same.

@@ -4,6 +4,7 @@ use std::os::unix::thread::JoinHandleExt;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Once, OnceLock};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use kvm_ioctls::{VcpuExit, VcpuFd};
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -12,6 +13,8 @@ use super::Board;
 use super::board::Stop;
 use crate::error::{Result, host};
 use crate::threads::Role;
+
+const SPIN: Duration = Duration::from_micros(200);
 
 /// A VM's vCPUs, each with a thread that holds its lock for as long as it runs.
 pub struct Vcpus {
@@ -75,6 +78,11 @@ impl Vcpus {
     /// Returns once every vCPU is out of the guest, with no exit half done.
     pub fn stop(&self) -> Vec<MutexGuard<'_, VcpuFd>> {
         self.throttle.close();
+        // A vCPU is out sooner than this thread could be put to sleep and woken.
+        let since = Instant::now();
+        while self.throttle.vcpus.iter().any(|vcpu| vcpu.fd.is_locked()) && since.elapsed() < SPIN {
+            std::thread::yield_now();
+        }
         self.throttle.vcpus.iter().map(|vcpu| vcpu.fd.lock()).collect()
     }
 }
