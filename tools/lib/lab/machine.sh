@@ -34,9 +34,10 @@ write_initrd() {
 # 9p would not do: while a program runs, it keeps serving that program's old file under its name.
 # Here every lookup goes to the host, and cached pages are dropped when a file's mtime changes.
 share() {
-    local timeout=0 namespaces=(--mount)
+    local options=timeout=0 namespaces=(--mount)
     # Files in the cache never change, and asking at each read would slow the guests' disks.
-    [[ $1 != "$cache" ]] || timeout=1
+    # Labs take turns at building golden snapshots there, so its locks are the host's.
+    [[ $1 != "$cache" ]] || options=timeout=1,flock
     ((EUID == 0)) || namespaces+=(--map-root-user)
     # virtiofsd insists on a pid file under /run, so it gets a /run of its own.
     # shellcheck disable=SC2016 # The inner shell expands these.
@@ -45,8 +46,8 @@ share() {
         mkdir /run/share
         mount -n --rbind "$1" /run/share
         exec /usr/lib/qemu/virtiofsd --socket-path="$2" --rlimit-nofile=0 \
-            -o "source=/run/share,sandbox=chroot,cache=always,timeout=$3,log_level=warn"
-    ' sh "$1" "$2" "$timeout"
+            -o "source=/run/share,sandbox=chroot,cache=always,$3,log_level=warn"
+    ' sh "$1" "$2" "$options"
 }
 
 # Runs the lab until any part of it ends, then ends the rest. Must lead its own process group.
@@ -54,14 +55,15 @@ share() {
 # QEMU is the SSH master's proxy command: the connection runs over its stdio to a virtio serial
 # port. The lab thus has no network device, and the host no listening port. Bytes on that port can
 # be left waiting until more follow, so the connection is never quiet for more than a second.
-# A lab that has not answered for five minutes is taken for dead.
+# A lab that has not answered for two minutes is taken for dead.
 run_machine() {
     local folder index=0 memory=6G
     # KVM never hears an emulated guest set XCR0, so the CPU has only the state that all kernels use.
+    # There is one CPU: with two, QEMU 7.2 hangs or corrupts the lab's kernel every ten minutes or so.
     # shellcheck disable=SC2054 # The commas are QEMU's.
     local qemu=(
         qemu-system-x86_64 -nodefaults -no-user-config -display none -no-reboot
-        -accel tcg,thread=multi -cpu max,pku=off -smp 2 -m "$memory"
+        -accel tcg -cpu max,pku=off -smp 1 -m "$memory"
         -object "memory-backend-memfd,id=ram,size=$memory,share=on" -machine pc,memory-backend=ram
         -kernel image/vmlinuz -initrd initrd
         -append "'console=ttyS0 quiet panic=-1 tsc=reliable mitigations=off no_timer_check'"
@@ -80,7 +82,7 @@ run_machine() {
     done < <(shares)
     SHELL=/bin/sh ssh -F none -M -N -S ssh.sock -o "ProxyCommand=${qemu[*]}" \
         -o BatchMode=yes -o IdentitiesOnly=yes -o IdentityAgent=none -i key \
-        -o ServerAliveInterval=1 -o ServerAliveCountMax=300 \
+        -o ServerAliveInterval=1 -o ServerAliveCountMax=120 \
         -o StrictHostKeyChecking=yes -o UserKnownHostsFile=known_hosts \
         -o KexAlgorithms=curve25519-sha256 -c aes128-ctr -m umac-64-etm@openssh.com root@lab &
     wait -n

@@ -1,7 +1,7 @@
 //! Golden snapshots: an image, booted and warmed once, kept in files that every tenant can map.
 
 use std::collections::HashMap;
-use std::fs::{self, DirBuilder, File, Permissions};
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -52,6 +52,17 @@ impl Files {
 fn create_private_folder(path: &Path) -> std::io::Result<()> {
     path.parent().map(fs::create_dir_all).transpose()?;
     DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// It polls, since virtio-fs passes on no other kind of wait.
+fn wait_for_lock(file: File) -> std::io::Result<File> {
+    loop {
+        match file.try_lock() {
+            Ok(()) => return Ok(file),
+            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(10)),
+            Err(TryLockError::Error(error)) => return Err(error),
+        }
+    }
 }
 
 impl Shared {
@@ -107,7 +118,7 @@ impl Shared {
 
         // Other processes share the folder. If it is read-only to us, loading needs no lock.
         let lock = create_private_folder(&self.golden).and_then(|()| File::create(path("lock")));
-        let lock = lock.and_then(|file| file.lock().map(|()| file));
+        let lock = lock.and_then(wait_for_lock);
         // The files are only a cache, so whatever is wrong with them is mended by building anew.
         let snapshot = self.load(&files).or_else(|_| {
             lock.as_ref()
