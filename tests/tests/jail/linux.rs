@@ -28,6 +28,6 @@ fn two_tenants_running_linux_share_their_golden_image() {
         }
         percent_shared(&format!("Linux, after `{command}`"), &jails)
     };
-    let [.., after_work] = ["true", "python3 -c pass", "python3 -c 'import numpy'"].map(after);
-    assert!(after_work >= 50.0);
+    let [at_first, ..] = ["true", "python3 -c pass", "python3 -c 'import numpy'"].map(after);
+    assert!(at_first >= 80.0);
 }

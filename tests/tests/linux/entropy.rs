@@ -48,9 +48,9 @@ fn the_kernel_hears_of_each_restore_through_vmgenid() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
     let reseeds = || sandbox.run("dmesg").matches("reseeded due to virtual machine fork").count();
-    // Starting from the golden snapshot is the first. Each is waited for, since a checkpoint in the
-    // middle of one would merge it with the next.
-    for restores in 1..=4 {
+    // The golden snapshot has had one, and starting from it is the second. Each is waited for, since
+    // a checkpoint in the middle of one would merge it with the next.
+    for restores in 2..=5 {
         wait_until("the kernel to log a reseed", || reseeds() == restores);
         sandbox.checkpoint();
         sandbox.rollback();

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::process::Command;
+use std::time::Duration;
 use std::{fs, thread};
 
 use coppice_tests::{Vmm, binary, json, scaled, scaled_ms, wait_until};
@@ -84,7 +85,7 @@ fn guest_memory(vmm: &Vmm) -> (u64, u64) {
 
 #[test]
 fn twenty_idle_forks_share_nine_tenths_of_their_memory() {
-    let vmm = monitor();
+    let vmm = Vmm::linux().flag("--idle-suspend-ms", 0).start();
     let parent = sandbox(&vmm);
     let forks = parent.fork(20);
     parent.delete();
@@ -95,8 +96,8 @@ fn twenty_idle_forks_share_nine_tenths_of_their_memory() {
         println!("20 forks {what}: {shared} of {resident} resident KiB are shared ({percent:.1}%)");
         percent
     };
-    // Long enough for each to have reseeded and taken its own name.
-    thread::sleep(scaled(0.5));
+    // Long enough for each to have reseeded and taken its own name, and to count as idle.
+    thread::sleep(scaled(0.5) + Duration::from_secs(11));
     let idle = shared_percent("that idle");
     for fork in forks {
         fork.exec(json!({"argv": ["true"]})).success();

@@ -4,7 +4,6 @@ use coppice_tests::{Rng, assert_refused, json};
 
 use crate::support::{Connection, Guest, assert_no_complaint, finish, monitor, served_sandbox};
 
-const ROUNDS: usize = 200;
 const SLOTS: usize = 6;
 /// More than the sockets between the guest and the test hold, so some is always on its way.
 const FLOOD: usize = 600_000;
@@ -31,7 +30,7 @@ impl Model {
     }
 }
 
-fn soak(vcpus: u64, seed: u64) {
+fn soak(rounds: usize, vcpus: u64, seed: u64) {
     let vmm = monitor();
     let sandbox = served_sandbox(&vmm, vcpus);
     let mut guest = Connection::open(&vmm);
@@ -39,7 +38,7 @@ fn soak(vcpus: u64, seed: u64) {
     let (mut rng, mut model) = (Rng(seed), Model::default());
     let mut nodes = vec![(sandbox.checkpoint().id, model.clone())];
 
-    for round in 0..ROUNDS {
+    for round in 0..rounds {
         let (flag, line) = (format!("/run/streaming.{round}"), format!("{round:0200}"));
         let command =
             format!(": >{flag}; echo {line}; while [[ -e {flag} ]]; do echo {line}; done");
@@ -92,11 +91,19 @@ fn soak(vcpus: u64, seed: u64) {
 }
 
 #[test]
-fn two_hundred_rounds_under_traffic_match_the_model_on_one_vcpu() {
-    soak(1, 1);
+fn ten_rounds_under_traffic_match_the_model_on_one_vcpu_and_on_two() {
+    soak(10, 1, 3);
+    soak(10, 2, 4);
 }
 
 #[test]
+#[ignore = "a soak"]
+fn two_hundred_rounds_under_traffic_match_the_model_on_one_vcpu() {
+    soak(200, 1, 1);
+}
+
+#[test]
+#[ignore = "a soak"]
 fn two_hundred_rounds_under_traffic_match_the_model_on_two_vcpus() {
-    soak(2, 2);
+    soak(200, 2, 2);
 }

@@ -75,6 +75,8 @@ pub struct GuestRam {
     slab: Option<Arc<Slab>>,
     paging: Option<Paging>,
     private: Private,
+    /// It has been restored since copies were last given back.
+    restored: bool,
     common: Arc<Common>,
 }
 
@@ -93,6 +95,7 @@ impl GuestRam {
             slab: None,
             paging: None,
             private,
+            restored: false,
             common,
         })
     }
@@ -130,7 +133,7 @@ impl GuestRam {
                 self.slots.map(slab.file(), run.clone(), MapFlags::PRIVATE)?;
             }
         }
-        self.slab = placement.slab;
+        (self.slab, self.restored) = (placement.slab, true);
         laps.end(Phase::Map);
         // Written without being read: a page that was never mapped is copied without the kernel
         // having to tell every VM in the process.
@@ -238,6 +241,7 @@ impl GuestRam {
             self.slots.drop_shadow_tables()?;
         }
         self.private.add(&changed);
+        self.restored = true;
         let count = changed.len();
         self.hot.end_interval(changed);
         laps.end(Phase::Copy);
@@ -265,8 +269,13 @@ impl GuestRam {
         self.slab.as_ref().is_some_and(|slab| slab.covers(page))
     }
 
+    pub fn may_have_copies_to_give(&self) -> bool {
+        self.restored
+    }
+
     /// Drops the private copies of clean pages that equal the base, as rollbacks leave them.
     pub fn give_back(&mut self, since: &Memory) -> Result<()> {
+        self.restored = false;
         let dirty = self.dirty()?;
         let mut idle = self.private.set.pages();
         // Dropping a copy shows what is mapped under it, so that must be the snapshot's page.

@@ -179,7 +179,11 @@ impl Sandbox {
     pub(crate) fn settle(&self) -> Result<()> {
         const QUIET_PAGES: usize = 64;
         const INTERVAL: Duration = Duration::from_millis(100);
-        self.capture(&mut self.core.state.lock())?;
+        let mut state = self.core.state.lock();
+        let (here, _) = self.capture(&mut state)?;
+        // A kernel's first restore starts threads and fills caches, which later ones find ready.
+        self.move_to(&mut state, &here)?;
+        drop(state);
         for _ in 0..10 {
             std::thread::sleep(self.tenant.scaled(INTERVAL));
             let (_, pages) = self.capture(&mut self.core.state.lock())?;
@@ -230,10 +234,16 @@ impl Sandbox {
         };
         if busy {
             self.core.turns.touch();
-            return vm.pause().give_back_memory();
+            return vm.give_back_memory();
         }
         drop(state);
         self.give_way().map(drop).inspect_err(|_| self.core.turns.touch())
+    }
+
+    /// Returns to the host what memory it can without being suspended.
+    pub(crate) fn slim(&self) -> Result<()> {
+        let Some(mut state) = self.core.state.try_lock() else { return Ok(()) };
+        state.vm().map_or(Ok(()), Vm::give_back_memory)
     }
 
     /// The memory that only its VM uses, or 0 if that cannot be looked at right now.

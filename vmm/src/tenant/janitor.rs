@@ -11,6 +11,8 @@ use crate::threads::Role;
 
 const CHORES_EVERY: Duration = Duration::from_millis(100);
 const TRIM_EVERY: Duration = Duration::from_secs(1);
+/// Pages that are given back cost a fault each in the next call.
+const SLIM_AFTER: Duration = Duration::from_secs(10);
 /// A guest dirties up to some tens of MiB in this time.
 const WATCH_CLOSELY: Duration = Duration::from_millis(20);
 
@@ -27,7 +29,7 @@ pub fn start(tenant: &Arc<Shared>) -> Result<()> {
     let mut trimmer = Trimmer { last: Instant::now(), operations: 0, owed: false };
     repeat("janitor", tenant, move |tenant| {
         expire(tenant);
-        suspend_idle(tenant);
+        tend_idle(tenant);
         trimmer.run(tenant);
         CHORES_EVERY
     })
@@ -62,13 +64,16 @@ fn expire(tenant: &Arc<Shared>) {
     }
 }
 
-fn suspend_idle(tenant: &Arc<Shared>) {
-    let Some(limit) = tenant.limits.idle_suspend else { return };
+fn tend_idle(tenant: &Arc<Shared>) {
     for sandbox in tenant.running() {
-        if sandbox.idle_for().is_some_and(|idle| idle >= limit) {
+        let Some(idle) = sandbox.idle_for() else { continue };
+        if tenant.limits.idle_suspend.is_some_and(|limit| idle >= limit) {
             // One that cannot be suspended runs on, and is tried again after another idle time.
             tenant.make_room();
             let _ = sandbox.doze();
+        } else if idle >= SLIM_AFTER {
+            // If this fails it merely keeps its memory.
+            let _ = sandbox.slim();
         }
     }
 }

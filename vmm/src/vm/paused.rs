@@ -66,6 +66,17 @@ pub struct Paused<'a> {
     since: Instant,
 }
 
+impl Vm {
+    /// Returns to the host the memory that restores have left equal to the base.
+    pub fn give_back_memory(&mut self) -> Result<()> {
+        if !self.parts.ram.may_have_copies_to_give() {
+            return Ok(());
+        }
+        let paused = &mut self.pause();
+        paused.anchor.as_deref().map_or(Ok(()), |anchor| paused.ram.give_back(&anchor.memory))
+    }
+}
+
 impl<'a> Paused<'a> {
     pub(super) fn new(vm: &'a mut Vm) -> Self {
         let Vm { board, parts: Spare { vcpus, ram, fd, host }, machine, anchor, .. } = vm;
@@ -182,11 +193,6 @@ impl<'a> Paused<'a> {
             untracked_pages: pages.iter().take(MAX_LISTED).map(|page| page.0).collect(),
             untracked_blocks,
         })
-    }
-
-    /// Returns to the host the memory that rollbacks have left equal to the base.
-    pub fn give_back_memory(&mut self) -> Result<()> {
-        self.anchor.as_deref().map_or(Ok(()), |anchor| self.ram.give_back(&anchor.memory))
     }
 
     /// Sets whether the guest stays paused after this guard.
