@@ -2,19 +2,25 @@
 
 use std::ffi::CStr;
 use std::fs::{self, Permissions};
-use std::os::fd::{AsRawFd, IntoRawFd};
+use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{CWD, Mode, OFlags};
 use rustix::io::Errno;
-use rustix::mount::{MountFlags, UnmountFlags, mount, mount_move, unmount};
+use rustix::mount::{
+    MountFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags, mount, mount_move, mount_remount,
+    move_mount, open_tree, unmount,
+};
 use rustix::process::{Resource, Rlimit, chdir, chroot, setrlimit, umask};
 
 use crate::{complain, sys};
 
 const DISK: &str = "/dev/vda";
+/// What the initramfs brings for every image, and where calls find it.
+const SHIPPED: &str = "/coppice";
+const SHIPPED_AT: &str = "/run/coppice";
 const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 const INERT: MountFlags = PLAIN.union(MountFlags::NOEXEC);
 
@@ -23,7 +29,12 @@ pub fn set_up() -> Result<()> {
     umask(Mode::from_raw_mode(0o022));
     mount_devices()?;
     occupy_standard_descriptors()?;
-    if in_initramfs()? && Path::new(DISK).exists() {
+    let initramfs = in_initramfs()?;
+    let shipped = (initramfs && Path::new(SHIPPED).is_dir()).then(|| {
+        open_tree(CWD, SHIPPED, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)
+    });
+    let shipped = shipped.transpose().with_context(|| format!("cannot hold on to {SHIPPED}"))?;
+    if initramfs && Path::new(DISK).exists() {
         switch_root().with_context(|| format!("cannot make {DISK} the ext4 root"))?;
         mount_devices()?;
     }
@@ -33,6 +44,9 @@ pub fn set_up() -> Result<()> {
     // What a tmpfs holds outlives the call that wrote it, so together they must not fill RAM.
     mount_new("tmpfs", "/run", PLAIN, c"mode=755,size=10%")?;
     mount_new("tmpfs", "/dev/shm", PLAIN, c"mode=1777,size=50%")?;
+    if let Some(tree) = shipped {
+        mount_shipped(tree).with_context(|| format!("cannot mount {SHIPPED_AT}"))?;
+    }
 
     // Calls run without these, as they must on a read-only root or a smaller kernel.
     let terminals = c"gid=5,mode=620,ptmxmode=666";
@@ -63,6 +77,12 @@ fn mount_new(kind: &str, at: &str, flags: MountFlags, options: &CStr) -> Result<
         Ok(()) | Err(Errno::BUSY) => Ok(()),
         Err(error) => Err(error).with_context(|| format!("cannot mount {kind} on {at}")),
     }
+}
+
+fn mount_shipped(tree: OwnedFd) -> Result<()> {
+    fs::create_dir_all(SHIPPED_AT)?;
+    move_mount(tree, "", CWD, SHIPPED_AT, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+    Ok(mount_remount(SHIPPED_AT, MountFlags::BIND | MountFlags::RDONLY | PLAIN, "")?)
 }
 
 fn mount_devices() -> Result<()> {

@@ -6,18 +6,20 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
+use coppice_protocol::Setting;
 use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, mkdirat, openat, unlinkat};
 use rustix::io::{self, Errno};
 use rustix::path::Arg;
+use rustix::process::Pid;
 
 const CONTROLLERS: &str = "+cpu +memory +pids";
+/// The period of a limit on CPU time, in microseconds.
+const CPU_PERIOD: u64 = 100_000;
 
 /// The parent of every call's cgroup. Init stays outside it, in the root.
 pub struct Cgroups {
     dir: Rc<OwnedFd>,
-    events: OwnedFd,
-    pids_per_call: String,
-    created: u64,
+    pids_per_call: u64,
 }
 
 impl Cgroups {
@@ -36,28 +38,38 @@ impl Cgroups {
         // A fork bomb stops short of the limit on all calls, so that another can start and end it.
         let threads = kernel_setting("threads-max")?.min(kernel_setting("pid_max")?);
         write(&dir, "pids.max", &(threads * 3 / 4).to_string())?;
-        Ok(Self {
-            events: open(&dir, "cgroup.events", OFlags::RDONLY)?,
-            dir: Rc::new(dir),
-            pids_per_call: (threads / 2).to_string(),
-            created: 0,
-        })
+        Ok(Self { dir: Rc::new(dir), pids_per_call: threads / 2 })
     }
 
-    pub fn create(&mut self) -> io::Result<Cgroup> {
-        self.created += 1;
-        let name = self.created.to_string();
+    pub fn for_call(&self, id: u64, setting: &Setting) -> io::Result<Cgroup> {
+        let mut cgroup = self.create(id.to_string(), setting.processes)?;
+        let dir = &cgroup.dir;
+        // Otherwise the kernel would kill a swarm's processes one by one, as fast as they fork.
+        write(dir, "memory.oom.group", "1")?;
+        if let Some(bytes) = setting.memory_bytes {
+            write(dir, "memory.max", &bytes.to_string())?;
+        }
+        if let Some(millicpus) = setting.millicpus {
+            let quota = u64::from(millicpus) * CPU_PERIOD / 1000;
+            write(dir, "cpu.max", &format!("{quota} {CPU_PERIOD}"))?;
+        }
+        cgroup.fork_events = Some(open(dir, "pids.events", OFlags::RDONLY)?);
+        Ok(cgroup)
+    }
+
+    pub fn for_service(&self, id: u64) -> io::Result<Cgroup> {
+        self.create(format!("service-{id}"), None)
+    }
+
+    fn create(&self, name: String, processes: Option<u32>) -> io::Result<Cgroup> {
+        let processes = processes.map_or(u64::MAX, Into::into).min(self.pids_per_call);
         mkdirat(&self.dir, &name, Mode::from_raw_mode(0o755))?;
         let opened = open_dir(&self.dir, &name).and_then(|dir| {
-            write(&dir, "pids.max", &self.pids_per_call)?;
+            write(&dir, "pids.max", &processes.to_string())?;
             Ok((open(&dir, "cgroup.events", OFlags::RDONLY)?, dir))
         });
         let (events, dir) = opened.inspect_err(|_| remove(self.dir.as_fd(), &name))?;
-        Ok(Cgroup { parent: Rc::clone(&self.dir), name, dir, events })
-    }
-
-    pub fn populated(&self) -> bool {
-        counter(&self.events, "populated") != 0
+        Ok(Cgroup { parent: Rc::clone(&self.dir), name, dir, events, fork_events: None })
     }
 }
 
@@ -67,6 +79,8 @@ pub struct Cgroup {
     name: String,
     dir: OwnedFd,
     events: OwnedFd,
+    /// Counts the forks that its limit refused.
+    fork_events: Option<OwnedFd>,
 }
 
 impl Cgroup {
@@ -86,6 +100,26 @@ impl Cgroup {
     pub fn ran_out_of_memory(&self) -> bool {
         let events = open(&self.dir, "memory.events", OFlags::RDONLY);
         events.is_ok_and(|events| counter(&events, "oom_kill") != 0)
+    }
+
+    /// Polls as urgent when [`Self::ran_out_of_processes`] may have changed.
+    pub fn fork_events(&self) -> Option<BorrowedFd<'_>> {
+        self.fork_events.as_ref().map(AsFd::as_fd)
+    }
+
+    pub fn ran_out_of_processes(&mut self) -> bool {
+        let count = self.fork_events.as_ref().and_then(|events| try_counter(events, "max"));
+        if count != Some(0) {
+            // There is no more to learn, and the file of a removed cgroup is always ready.
+            self.fork_events = None;
+        }
+        count.is_some_and(|count| count > 0)
+    }
+
+    pub fn processes(&self) -> Vec<Pid> {
+        let file = open(&self.dir, "cgroup.procs", OFlags::RDONLY).ok().map(fs::File::from);
+        let text = file.and_then(|file| std::io::read_to_string(file).ok()).unwrap_or_default();
+        text.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)).collect()
     }
 
     pub fn kill(&self) {
@@ -132,11 +166,14 @@ fn first_subdirectory(dir: &OwnedFd) -> Option<CString> {
 
 /// A value from a file of `key value` lines. A cgroup that is gone counts nothing.
 fn counter(file: &OwnedFd, key: &str) -> u64 {
+    try_counter(file, key).unwrap_or(0)
+}
+
+fn try_counter(file: &OwnedFd, key: &str) -> Option<u64> {
     let mut bytes = [0; 256];
     let len = io::pread(file, &mut bytes, 0).unwrap_or(0);
     let mut lines = str::from_utf8(&bytes[..len]).unwrap_or_default().lines();
-    let value = lines.find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok());
-    value.unwrap_or(0)
+    lines.find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
 }
 
 fn kernel_setting(name: &str) -> Result<u64> {

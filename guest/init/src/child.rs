@@ -11,7 +11,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use anyhow::{Context, Result, ensure};
 use coppice_protocol::{Exec, Program};
 use rustix::fs::{FileType, Gid, Uid, fchown, fstat};
-use rustix::process::{chdir, setsid};
+use rustix::process::{chdir, ioctl_tiocsctty, setsid};
 use rustix::stdio::{self, dup2_stderr, dup2_stdin, dup2_stdout};
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
 
@@ -29,6 +29,8 @@ pub struct Ends<'a> {
     pub stdin: BorrowedFd<'a>,
     pub stdout: BorrowedFd<'a>,
     pub stderr: BorrowedFd<'a>,
+    /// The three are one terminal.
+    pub terminal: bool,
     pub refusal: BorrowedFd<'a>,
 }
 
@@ -59,11 +61,15 @@ fn prepare(exec: &Exec, ends: &Ends) -> Result<BTreeMap<String, String>> {
     // SAFETY: `run` ends in exec or `_exit`, and uses no other inherited descriptor from here on.
     unsafe { sys::close_all_but(ends.refusal) };
     setsid()?;
+    if ends.terminal {
+        ioctl_tiocsctty(stdio::stdin()).context("cannot take the terminal")?;
+    }
     // Init changes no signal's disposition, so the mask is all there is to reset.
     sys::block_only(&[])?;
 
     let account = Account::look_up(exec.user.as_deref().unwrap_or("0"))?;
-    assume(&account).with_context(|| format!("cannot become the user {:?}", account.name))?;
+    assume(&account, ends.terminal)
+        .with_context(|| format!("cannot become the user {:?}", account.name))?;
     // Without a home, the process stays in init's directory, which is the root.
     let _ = chdir(account.home.as_str());
     if let Some(cwd) = &exec.cwd {
@@ -77,7 +83,11 @@ fn prepare(exec: &Exec, ends: &Ends) -> Result<BTreeMap<String, String>> {
         ("LOGNAME", &account.name),
         ("LANG", "C.UTF-8"),
     ];
-    let mut env = BTreeMap::from(defaults.map(|(name, value)| (name.into(), value.into())));
+    let mut env: BTreeMap<String, String> =
+        defaults.map(|(name, value)| (name.into(), value.into())).into();
+    if ends.terminal {
+        env.insert("TERM".into(), "xterm".into());
+    }
     for (name, value) in &exec.env {
         let valid = !name.is_empty() && !name.contains('=');
         ensure!(valid, "{name:?} cannot name an environment variable");
@@ -86,12 +96,12 @@ fn prepare(exec: &Exec, ends: &Ends) -> Result<BTreeMap<String, String>> {
     Ok(env)
 }
 
-fn assume(account: &Account) -> rustix::io::Result<()> {
+fn assume(account: &Account, terminal: bool) -> rustix::io::Result<()> {
     let (uid, gid) = (Uid::from_raw(account.uid), Gid::from_raw(account.gid));
     if !uid.is_root() {
         // Opening /dev/stdout opens the pipe anew, which only its owner may do.
         for stream in [stdio::stdin(), stdio::stdout(), stdio::stderr()] {
-            if FileType::from_raw_mode(fstat(stream)?.st_mode) == FileType::Fifo {
+            if terminal || FileType::from_raw_mode(fstat(stream)?.st_mode) == FileType::Fifo {
                 fchown(stream, Some(uid), Some(gid))?;
             }
         }

@@ -11,6 +11,7 @@ use crate::{complain, files};
 
 /// Ends our line in `/etc/hosts`. The other lines are the user's.
 const OURS: &[u8] = b"# this sandbox\n";
+const COPIES: &str = "/run/coppice-etc";
 const LONGEST_HOSTS: u64 = 1 << 20;
 
 /// What init last set, and the files that show it.
@@ -78,13 +79,13 @@ impl Identity {
 
 /// Mounts a copy in RAM over a file in `/etc`, so that changing it dirties no disk block.
 fn cover_in_etc(name: &str, default: &str) -> io::Result<File> {
-    let (original, copy) = (Path::new("/etc").join(name), Path::new("/run/coppice").join(name));
+    let (original, copy) = (Path::new("/etc").join(name), Path::new(COPIES).join(name));
     if !original.exists() {
         fs::create_dir_all("/etc")?;
         fs::write(&original, "")?;
     }
     let contents = files::read_regular(&original, LONGEST_HOSTS)?;
-    fs::create_dir_all("/run/coppice")?;
+    fs::create_dir_all(COPIES)?;
     let file = OpenOptions::new().read(true).write(true).create_new(true).open(&copy)?;
     rewrite(&file, if contents.is_empty() { default.as_bytes() } else { &contents })?;
     rustix::mount::mount_bind(&copy, &original)?;

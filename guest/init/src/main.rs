@@ -13,13 +13,17 @@ mod call;
 mod cgroup;
 mod channel;
 mod child;
+mod client;
 mod clock;
 mod entropy;
 mod files;
 mod identity;
 mod pipes;
 mod server;
+mod service;
 mod sys;
+mod tasks;
+mod terminal;
 
 use std::fmt::Display;
 use std::io::Write;

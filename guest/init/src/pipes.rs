@@ -5,15 +5,31 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use coppice_protocol::MAX_CHUNK;
 use rustix::io::{self, Errno};
+use rustix::net::{Shutdown, shutdown};
 use rustix::pipe::{PipeFlags, pipe_with};
 
 /// The most input that a call can leave unread.
 pub const MAX_INPUT: usize = 32 << 20;
+/// How much of a stream is kept while nobody listens.
+const TAIL: usize = 64 << 10;
+/// More than a terminal's buffers hold.
+const TERMINAL_HOLDS: u64 = 256 << 10;
+const CONTROL_D: u8 = 4;
+
+/// What carries a stream.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Medium {
+    #[default]
+    Pipe,
+    Socket,
+    Terminal,
+}
 
 /// A call's stdin. By default it is closed, and drops what it is given.
 #[derive(Default)]
 pub struct Input {
     pipe: Option<OwnedFd>,
+    medium: Medium,
     unwritten: VecDeque<u8>,
     ended: bool,
 }
@@ -23,7 +39,12 @@ impl Input {
     pub fn open() -> io::Result<(Self, OwnedFd)> {
         let (theirs, ours) = pipe_with(PipeFlags::CLOEXEC)?;
         io::ioctl_fionbio(&ours, true)?;
-        Ok((Self { pipe: Some(ours), ..Self::default() }, theirs))
+        Ok((Self::over(ours, Medium::Pipe), theirs))
+    }
+
+    /// The descriptor must not block.
+    pub fn over(pipe: OwnedFd, medium: Medium) -> Self {
+        Self { pipe: Some(pipe), medium, ..Self::default() }
     }
 
     /// Returns false, and takes nothing, if that would be more than init can hold.
@@ -41,10 +62,18 @@ impl Input {
         fits
     }
 
-    /// Closes the pipe once all that was pushed is in it.
+    /// Closes the pipe once all that was pushed is in it. A terminal has no end but a keystroke.
     pub fn end(&mut self) {
-        self.ended = true;
-        self.write();
+        if self.medium == Medium::Terminal {
+            let _ = self.push(&[CONTROL_D]);
+        } else {
+            self.ended = true;
+            self.write();
+        }
+    }
+
+    pub fn backlog(&self) -> usize {
+        self.unwritten.len()
     }
 
     /// The pipe, while there is something to write to it.
@@ -62,6 +91,9 @@ impl Input {
             }
         }
         if self.ended {
+            if let (Some(socket), Medium::Socket) = (&self.pipe, self.medium) {
+                let _ = shutdown(socket, Shutdown::Write);
+            }
             *self = Self::default();
         }
     }
@@ -69,64 +101,69 @@ impl Input {
 
 /// A call's stdout or stderr. It is read until its last writer has gone, long after the call if
 /// need be, so that a daemon neither blocks nor gets SIGPIPE.
+#[derive(Default)]
 pub struct Output {
     pipe: Option<OwnedFd>,
-    /// How many more bytes the host wants.
-    allowance: u64,
-    truncated: bool,
-    sealed: bool,
+    medium: Medium,
+    pub tail: Tail,
 }
 
 impl Output {
     /// Also returns the call's end.
-    pub fn open(limit: u64) -> io::Result<(Self, OwnedFd)> {
+    pub fn open() -> io::Result<(Self, OwnedFd)> {
         let (ours, theirs) = pipe_with(PipeFlags::CLOEXEC)?;
         io::ioctl_fionbio(&ours, true)?;
-        Ok((Self { pipe: Some(ours), allowance: limit, truncated: false, sealed: false }, theirs))
+        Ok((Self::over(ours, Medium::Pipe), theirs))
+    }
+
+    /// The descriptor must not block.
+    pub fn over(pipe: OwnedFd, medium: Medium) -> Self {
+        Self { pipe: Some(pipe), medium, tail: Tail::default() }
     }
 
     pub fn pipe(&self) -> Option<BorrowedFd<'_>> {
         self.pipe.as_ref().map(AsFd::as_fd)
     }
 
-    /// Whether [`Self::read`] may still return something.
-    pub fn is_wanted(&self) -> bool {
-        self.pipe.is_some() && self.allowance > 0
+    pub fn close(&mut self) {
+        self.pipe = None;
     }
 
-    pub fn is_truncated(&self) -> bool {
-        self.truncated
+    /// How much must be read to get all that has been written so far, at most.
+    pub fn held(&self) -> u64 {
+        match self.medium {
+            // It counts only what has got through its line discipline.
+            Medium::Terminal => TERMINAL_HOLDS,
+            _ => self.pipe().and_then(|pipe| io::ioctl_fionread(pipe).ok()).unwrap_or(0),
+        }
     }
 
-    /// Ends the call's output with what is in the pipe now.
-    pub fn seal(&mut self) {
-        let held = self.pipe().and_then(|pipe| io::ioctl_fionread(pipe).ok()).unwrap_or(0);
-        self.truncated |= held > self.allowance;
-        self.allowance = self.allowance.min(held);
-        self.sealed = true;
+    /// Reads one chunk, of at most `limit` bytes.
+    pub fn read(&mut self, limit: u64) -> Option<Vec<u8>> {
+        let pipe = self.pipe().filter(|_| limit > 0)?;
+        let mut bytes = Vec::with_capacity(limit.min(MAX_CHUNK as u64) as usize);
+        match io::read(pipe, rustix::buffer::spare_capacity(&mut bytes)) {
+            Ok(1..) => return Some(bytes),
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            Ok(0) | Err(_) => self.close(),
+        }
+        None
     }
+}
 
-    /// Drops everything from now on.
-    pub fn mute(&mut self) {
-        self.allowance = 0;
-    }
+/// The last of what a stream carried while nobody listened.
+#[derive(Default)]
+pub struct Tail {
+    pub bytes: VecDeque<u8>,
+    pub truncated: bool,
+}
 
-    /// Reads one chunk, and returns the part that the host wants.
-    pub fn read(&mut self) -> Option<Vec<u8>> {
-        let mut bytes = Vec::with_capacity(MAX_CHUNK);
-        let len = match io::read(self.pipe()?, rustix::buffer::spare_capacity(&mut bytes)) {
-            Ok(len @ 1..) => len as u64,
-            Err(Errno::AGAIN | Errno::INTR) => return None,
-            Ok(0) | Err(_) => {
-                self.pipe = None;
-                return None;
-            }
-        };
-        let wanted = len.min(self.allowance);
-        self.allowance -= wanted;
-        self.truncated |= wanted < len && !self.sealed;
-        bytes.truncate(wanted as usize);
-        (wanted > 0).then_some(bytes)
+impl Tail {
+    pub fn push(&mut self, chunk: &[u8]) {
+        let excess = (self.bytes.len() + chunk.len()).saturating_sub(TAIL);
+        self.bytes.drain(..excess.min(self.bytes.len()));
+        self.bytes.extend(chunk);
+        self.truncated |= excess > 0;
     }
 }
 
@@ -135,24 +172,23 @@ mod tests {
     use super::*;
 
     #[test]
-    fn output_of_exactly_the_limit_is_not_truncated() {
-        for (written, truncated) in [(&b"abcd"[..], false), (b"abcde", true)] {
-            let (mut output, call) = Output::open(4).unwrap();
-            io::write(&call, written).unwrap();
-            output.seal();
-            assert_eq!(output.read().unwrap(), b"abcd");
-            assert_eq!(output.is_truncated(), truncated);
-        }
+    fn output_after_what_was_held_is_left_unread() {
+        let (mut output, call) = Output::open().unwrap();
+        io::write(&call, b"call").unwrap();
+        let held = output.held();
+        io::write(&call, b"daemon").unwrap();
+        assert_eq!(output.read(held).unwrap(), b"call");
+        assert!(output.read(0).is_none() && output.pipe().is_some());
     }
 
     #[test]
-    fn output_after_the_seal_is_dropped_and_is_no_truncation() {
-        let (mut output, call) = Output::open(100).unwrap();
-        io::write(&call, b"call").unwrap();
-        output.seal();
-        io::write(&call, b"daemon").unwrap();
-        assert_eq!(output.read().unwrap(), b"call");
-        assert!(!output.is_wanted() && !output.is_truncated() && output.pipe().is_some());
+    fn a_tail_keeps_the_end_and_knows_whether_that_is_all() {
+        let mut tail = Tail::default();
+        tail.push(&[1; TAIL / 2]);
+        tail.push(&[2; TAIL / 2]);
+        assert!(!tail.truncated);
+        tail.push(&[3]);
+        assert!(tail.truncated && tail.bytes.len() == TAIL && tail.bytes.back() == Some(&3));
     }
 
     #[test]

@@ -1,22 +1,21 @@
 //! The loop that serves the monitor.
 
 use std::convert::Infallible;
-use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use coppice_protocol::{Begin, Exec, Reply, Request};
+use coppice_protocol::{Begin, Reply, Request, Setting, Start, Task, VERSION};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{WaitOptions, wait};
 
 use crate::call::{Call, Source};
-use crate::cgroup::Cgroups;
 use crate::channel::{Channel, Key};
 use crate::clock::Clock;
 use crate::entropy::Entropy;
 use crate::identity::Identity;
+use crate::tasks::Tasks;
 use crate::{complain, sys};
 
 enum Event {
@@ -29,28 +28,23 @@ enum Event {
 pub struct Server {
     channel: Channel,
     child_signals: OwnedFd,
-    null: File,
-    cgroups: Cgroups,
+    tasks: Tasks,
     entropy: Entropy,
     clock: Clock,
     identity: Identity,
     /// The epoch last begun, or why no call may start.
     epoch: Result<u64>,
-    /// Oldest first.
-    calls: Vec<Call>,
 }
 
 impl Server {
     pub fn connect() -> Result<Self> {
         Ok(Self {
             child_signals: sys::child_signals().context("cannot watch for children")?,
-            null: File::open("/dev/null").context("cannot open /dev/null")?,
-            cgroups: Cgroups::set_up().context("cannot set up cgroups")?,
+            tasks: Tasks::set_up()?,
             entropy: Entropy::open()?,
             clock: Clock::default(),
             identity: Identity::mount(),
             epoch: Err(anyhow!("the host has begun no epoch")),
-            calls: Vec::new(),
             channel: Channel::connect().context("cannot reach the host over vsock")?,
         })
     }
@@ -64,14 +58,11 @@ impl Server {
                     Event::Requests => self.serve()?,
                     Event::ChildEnded => self.reap(),
                     Event::Call(index, source) => {
-                        self.calls[index].ready(source, &mut self.channel)
+                        self.tasks.calls[index].ready(source, &mut self.channel)
                     }
                 }
             }
-            self.calls.retain_mut(|call| {
-                call.advance(&mut self.channel);
-                !call.is_gone()
-            });
+            self.tasks.advance(&mut self.channel);
         }
     }
 
@@ -80,13 +71,13 @@ impl Server {
         let mut events = vec![Event::Requests, Event::ChildEnded];
         let mut fds =
             vec![self.channel.interest(), PollFd::new(&self.child_signals, PollFlags::IN)];
-        for (index, call) in self.calls.iter().enumerate() {
+        for (index, call) in self.tasks.calls.iter().enumerate() {
             for (source, fd, flags) in call.interests(self.channel.takes_output()) {
                 events.push(Event::Call(index, source));
                 fds.push(PollFd::from_borrowed_fd(fd, flags));
             }
         }
-        let deadline = self.calls.iter().filter_map(Call::deadline).min();
+        let deadline = self.tasks.calls.iter().filter_map(Call::deadline).min();
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         match poll(&mut fds, left.and_then(|left| Timespec::try_from(left).ok()).as_ref()) {
             Ok(_) | Err(Errno::INTR | Errno::NOMEM) => {}
@@ -99,24 +90,31 @@ impl Server {
     fn serve(&mut self) -> Result<()> {
         let mut requests = self.channel.receive()?.into_iter().peekable();
         while let Some((key, request)) = requests.next() {
-            // From the newest, in case another monitor process once used the same key.
-            let call = self.calls.iter_mut().rfind(|call| call.key == key);
+            let call = self.tasks.calls.iter_mut().rfind(|call| call.key == Some(key));
             match (request, call) {
                 (Request::Begin(_), _)
                     if matches!(requests.peek(), Some((_, Request::Begin(_)))) => {}
                 (Request::Begin(begin), _) => self.epoch = self.begin(begin).map(|()| key.epoch),
-                (Request::Exec(exec), _) => match self.start(key, &exec) {
-                    Ok(call) => self.calls.push(call),
-                    Err(error) => self.channel.send(key, Reply::Failed(format!("{error:#}"))),
-                },
+                (Request::Exec(exec), _) => {
+                    self.start(
+                        key,
+                        Start { task: Task::Run(exec, Setting::default()), window: None },
+                    );
+                }
+                (Request::Start(start), _) => self.start(key, start),
                 (Request::Ping, _) => {
-                    self.channel.send(key, Reply::Pong { busy: self.cgroups.populated() });
+                    let busy = self.tasks.calls.iter().any(Call::is_busy);
+                    self.channel.send(key, Reply::Hello { version: VERSION });
+                    self.channel.send(key, Reply::Pong { busy });
                 }
                 (Request::Stdin(bytes), Some(call)) => call.feed(&bytes, &mut self.channel),
                 (Request::CloseStdin, Some(call)) => call.close_stdin(),
-                (Request::Kill, Some(call)) => call.kill(),
+                (Request::Kill, Some(call)) => call.cancel(),
+                (Request::Credit(bytes), Some(call)) => call.add_credit(bytes),
+                (Request::Resize(size), Some(call)) => call.resize(size),
+                (Request::Signal(signal), Some(call)) => call.signal(signal),
                 // The call ended while this was on its way.
-                (Request::Stdin(_) | Request::CloseStdin | Request::Kill, None) => {}
+                (_, None) => {}
             }
         }
         Ok(())
@@ -128,15 +126,25 @@ impl Server {
         if let Err(error) = self.identity.assume(begin.hostname, begin.machine_id) {
             complain(format_args!("{error:#}"));
         }
-        self.calls.iter_mut().for_each(Call::abandon);
+        self.tasks.calls.iter_mut().for_each(Call::abandon);
         fresh
     }
 
-    fn start(&mut self, key: Key, exec: &Exec) -> Result<Call> {
+    fn start(&mut self, key: Key, start: Start) {
+        let admitted = self.admit(key, &start.task);
+        if let Err(error) = admitted.and_then(|()| self.tasks.start(key, start, &mut self.channel))
+        {
+            self.channel.send(key, Reply::Failed(format!("{error:#}")));
+        }
+    }
+
+    fn admit(&mut self, key: Key, task: &Task) -> Result<()> {
         let epoch = *self.epoch.as_ref().map_err(|error| anyhow!("{error:#}"))?;
         ensure!(key.epoch == epoch, "the call is from epoch {}, and this is {epoch}", key.epoch);
-        self.clock.correct(exec.now_ns)?;
-        Call::start(key, exec, &mut self.cgroups, self.null.as_fd())
+        if let Task::Run(exec, _) = task {
+            self.clock.correct(exec.now_ns)?;
+        }
+        Ok(())
     }
 
     fn reap(&mut self) {
@@ -144,7 +152,7 @@ impl Server {
         let _ =
             rustix::io::read(&self.child_signals, &mut [0; size_of::<libc::signalfd_siginfo>()]);
         while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
-            self.calls.iter_mut().for_each(|call| call.reaped(pid, status));
+            self.tasks.calls.iter_mut().for_each(|call| call.reaped(pid, status));
         }
     }
 }

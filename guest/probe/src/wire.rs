@@ -5,6 +5,7 @@
 pub const PORT: u32 = 0xC099_1CE0;
 /// The bytes of a frame's length.
 pub const PREFIX: usize = 4;
+/// The first, so the monitor sends nothing that came later.
 const VERSION: u64 = 1;
 
 /// Whose a frame is.
@@ -185,7 +186,7 @@ mod tests {
         fn replies_are_the_protocols(epoch: u64, call in 0..300u64, code: u8, text in ".{0,200}") {
             let exit = real::Exit { code: code.into(), ..Default::default() };
             for (ours, body) in [
-                (Reply::Hello, real::Reply::Hello { version: real::VERSION }),
+                (Reply::Hello, real::Reply::Hello { version: 1 }),
                 (Reply::Stdout(text.as_bytes()), real::Reply::Stdout(text.clone().into())),
                 (Reply::Exit(code), real::Reply::Exit(exit)),
                 (Reply::Failed(&text), real::Reply::Failed(text.clone())),

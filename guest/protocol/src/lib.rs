@@ -11,19 +11,26 @@
 
 extern crate alloc;
 
+mod cell;
 mod frame;
+mod task;
 
 use alloc::string::String;
 use alloc::vec::Vec;
 
 use serde::{Deserialize, Serialize};
 
+pub use cell::{Cell, CellEnd, MAX_CELL_OUTPUT, MAX_CELL_REPORT, pack, unpack};
 pub use frame::{Frame, FrameError};
+pub use task::{Process, Resource, Setting, Size, Start, Task};
 
 /// The host's vsock port for the call channel.
 pub const PORT: u32 = 0xC099_1CE0;
 /// What [`Reply::Hello`] announces.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
+/// Init's own program, in any image. A call of `[INIT, "service", ARGV…]` is a connection to the
+/// service `ARGV`, and one of `[INIT, "cell", LANGUAGE]` runs a [`Cell`].
+pub const INIT: &str = "/proc/1/exe";
 /// The most bytes of input or output in one frame.
 pub const MAX_CHUNK: usize = 32 << 10;
 /// The longest encoded request: room for all the arguments that Linux accepts.
@@ -36,7 +43,7 @@ pub const MAX_REPLY: usize = 64 << 10;
 pub enum Request {
     /// Begins the frame's epoch, after boot and after every restore. Init reseeds the kernel and
     /// sets the clock before it reads on, and starts no call in an epoch for which that failed.
-    /// Calls of earlier epochs run on, with their input closed and their output dropped.
+    /// Calls of earlier epochs run on, with their input closed and nobody listening.
     Begin(Begin),
     /// Starts the frame's call. It ends with one [`Reply::Exit`] or [`Reply::Failed`].
     Exec(Exec),
@@ -48,6 +55,14 @@ pub enum Request {
     Kill,
     /// Asks for a [`Reply::Pong`] with the same epoch and call.
     Ping,
+    /// As [`Request::Exec`], with more to say. This and all below need version 2.
+    Start(Start),
+    /// The host has room for this many more bytes of the call's output.
+    Credit(u32),
+    /// Changes the size of the call's terminal.
+    Resize(Size),
+    /// Sends this signal to every process of the call.
+    Signal(u8),
 }
 
 /// What makes a restored guest unlike every other copy of its snapshot.
@@ -96,7 +111,8 @@ pub enum Program {
 /// From init to the monitor. Each carries the epoch and call of the request that it answers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reply {
-    /// The first frame on the channel, with epoch and call 0.
+    /// The first frame on the channel, with epoch and call 0. From version 2 it also comes ahead
+    /// of every [`Reply::Pong`], for a monitor that has not seen the guest boot.
     Hello {
         /// Init's [`VERSION`].
         version: u32,
@@ -114,6 +130,12 @@ pub enum Reply {
         /// Whether any process that a call started is still there.
         busy: bool,
     },
+    /// Init has room for this many more bytes of the call's input.
+    Credit(u32),
+    /// Comes ahead of [`Reply::Exit`], if the call ran out of something other than memory.
+    Exceeded(Resource),
+    /// Ends a [`Task`] whose process does not exist.
+    Unknown,
 }
 
 /// How a call ended.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use coppice_protocol::{Exec, Exit, Program};
+use coppice_protocol::{Exec, Exit, INIT, Program};
 use parking_lot::MutexGuard;
 
 use super::{Access, GiveUp, Life, PATIENT, Sandbox, State, TICK, cancelled, deleted};
@@ -43,6 +43,8 @@ pub struct Call {
     pub timeout: Option<Duration>,
     /// Roll the whole sandbox back unless it succeeds.
     pub atomic: bool,
+    /// What else an atomic call's outcome must pass to be kept, besides [`Outcome::success`].
+    pub(crate) succeeded: Option<fn(&Outcome) -> bool>,
 }
 
 impl Call {
@@ -56,6 +58,14 @@ impl Call {
         Self::new(Program::Shell(command.into()))
     }
 
+    /// One connection to the service `argv`, which init starts unless it is running. The call's
+    /// input is written to it, and what comes back is the call's stdout.
+    #[allow(dead_code)]
+    pub(crate) fn service(argv: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let words = [INIT, "service"].map(String::from);
+        Self::argv(words.into_iter().chain(argv.into_iter().map(Into::into)))
+    }
+
     /// The same call, as a transaction.
     pub fn atomic(self) -> Self {
         Self { atomic: true, ..self }
@@ -63,7 +73,16 @@ impl Call {
 
     fn new(program: Program) -> Self {
         let env = BTreeMap::new();
-        Self { program, stdin: None, env, cwd: None, user: None, timeout: None, atomic: false }
+        Self {
+            program,
+            stdin: None,
+            env,
+            cwd: None,
+            user: None,
+            timeout: None,
+            atomic: false,
+            succeeded: None,
+        }
     }
 
     fn to_exec(&self) -> Result<Exec> {
@@ -183,7 +202,9 @@ impl Sandbox {
         if outcome.is_ok() && give_up() {
             outcome = Err(cancelled());
         }
-        let keep = outcome.as_ref().is_ok_and(Outcome::success);
+        let keep = outcome.as_ref().is_ok_and(|outcome| {
+            outcome.success() && call.succeeded.is_none_or(|succeeded| succeeded(outcome))
+        });
         let mut state = self.core.state.lock();
         if matches!(state.life, Life::Deleted) {
             return Err(deleted());

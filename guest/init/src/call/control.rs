@@ -1,0 +1,148 @@
+//! What the host can do to a call that has started, and ask about it.
+
+use anyhow::{Result, ensure};
+use coppice_protocol::{Process, Reply, Size};
+use rustix::process::{Signal, kill_process};
+
+use super::{Call, KILLED, Role, Stage};
+use crate::cgroup::Cgroup;
+use crate::channel::Channel;
+use crate::client::{Client, Stream};
+use crate::pipes::{Input, MAX_INPUT};
+
+impl Call {
+    pub fn feed(&mut self, bytes: &[u8], channel: &mut Channel) {
+        if let Some(client) = &mut self.client {
+            client.note_input(bytes.len());
+        }
+        if !self.stdin.push(bytes) {
+            let mib = MAX_INPUT >> 20;
+            let why =
+                format!("coppice-init: killed: no room for unread input (at most {mib} MiB)\n");
+            self.emit(Stream::Stderr, why.as_bytes(), channel);
+            self.kill();
+        }
+    }
+
+    pub fn close_stdin(&mut self) {
+        self.stdin.end();
+    }
+
+    pub fn add_credit(&mut self, bytes: u32) {
+        if let Some(client) = &mut self.client {
+            client.add_credit(bytes);
+        }
+    }
+
+    pub fn resize(&self, size: Size) {
+        if let Some(terminal) = &self.terminal {
+            let _ = terminal.resize(size);
+        }
+    }
+
+    pub fn signal(&mut self, signal: u8) {
+        match Signal::from_named_raw(signal.into()) {
+            Some(Signal::KILL) => self.kill(),
+            Some(signal) => {
+                for pid in self.cgroup.iter().flat_map(Cgroup::processes) {
+                    let _ = kill_process(pid, signal);
+                }
+            }
+            None => {}
+        }
+    }
+
+    pub fn kill(&mut self) {
+        if let Some(cgroup) = &self.cgroup {
+            cgroup.kill();
+        }
+        match self.stage {
+            // It may have left its cgroup. The id is still its own, as we have not reaped it.
+            Stage::Running(pid) => drop(kill_process(pid, Signal::KILL)),
+            Stage::Connected(_) => self.stage = Stage::Reaped(KILLED),
+            Stage::Reaped(_) | Stage::Ended => {}
+        }
+        self.killed = true;
+        self.deadline = None;
+        self.stdin = Input::default();
+    }
+
+    /// The host has given up on its request.
+    pub fn cancel(&mut self) {
+        if self.client.take_if(|client| client.visitor).is_some() {
+            self.key = None;
+        } else {
+            self.remove();
+        }
+    }
+
+    /// Kills it, and keeps no record of it.
+    pub fn remove(&mut self) {
+        self.kill();
+        self.forget();
+    }
+
+    pub(super) fn forget(&mut self) {
+        if matches!(self.role, Role::Background) {
+            self.role = Role::Foreground;
+        }
+    }
+
+    /// Lets the call run on with nobody listening.
+    pub fn abandon(&mut self) {
+        let own = self.client.take().is_some_and(|client| !client.visitor);
+        if own && self.terminal.is_none() {
+            self.stdin.end();
+        }
+        (self.key, self.starter) = (None, None);
+    }
+
+    /// Gives `client` what has been kept of the output, and all that follows.
+    pub fn attach(&mut self, mut client: Client, channel: &mut Channel) -> Result<()> {
+        let free = self.client.as_ref().is_none_or(|client| client.visitor);
+        ensure!(free && self.starter.is_none(), "process {} still has its own caller", self.id);
+        if let Some(former) = self.client.take() {
+            channel.send(former.key(), Reply::Failed("another client has attached".into()));
+        }
+        for stream in Stream::BOTH {
+            let mut tail = std::mem::take(&mut self.outputs[stream as usize].tail);
+            client.send(stream, tail.bytes.make_contiguous(), channel);
+            client.truncated |= tail.truncated;
+        }
+        (self.key, self.client) = (Some(client.key()), Some(client));
+        Ok(())
+    }
+
+    pub fn is_background(&self) -> bool {
+        matches!(self.role, Role::Background)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.stage == Stage::Ended
+    }
+
+    /// Whether it holds a user's processes, or has a service at work.
+    pub fn is_busy(&self) -> bool {
+        match (&self.role, &self.cgroup) {
+            (Role::Service(service), Some(cgroup)) => {
+                service.has_users_processes(|| cgroup.processes().len())
+            }
+            (_, Some(cgroup)) => cgroup.populated(),
+            (_, None) => !self.has_ended(),
+        }
+    }
+
+    /// Its entry in the list of processes, if it has one.
+    pub fn process(&self) -> Option<Process> {
+        let mut process = Process::new(self.id, self.command.clone());
+        process.running = !self.has_ended() || self.is_busy();
+        process.exit_code = self.has_ended().then_some(self.ending.exit.code);
+        process.attached = self.client.is_some();
+        let listed = match self.role {
+            Role::Foreground => process.running,
+            Role::Background => true,
+            Role::Service(_) => false,
+        };
+        listed.then_some(process)
+    }
+}

@@ -1,0 +1,284 @@
+//! The life of one call, from its fork until the last trace of it has gone.
+
+mod control;
+mod start;
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Instant;
+
+use coppice_protocol::{Exit, Resource, pack};
+use rustix::event::PollFlags;
+use rustix::process::{Pid, WaitStatus};
+
+use crate::cgroup::Cgroup;
+use crate::channel::{Channel, Key};
+use crate::child;
+use crate::client::{Client, Ending, Stream};
+use crate::pipes::{Input, Output};
+use crate::service::Service;
+use crate::terminal::Terminal;
+pub use start::after;
+
+const TIMED_OUT: i32 = 124;
+const KILLED: i32 = 128 + libc::SIGKILL;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// The first process is alive.
+    Running(Pid),
+    /// It has no process, but a connection to the service with this id.
+    Connected(u64),
+    /// It has ended with this code. If we killed it, its other processes may not be dead yet.
+    Reaped(i32),
+    /// Its output and ending are settled, but processes may live on.
+    Ended,
+}
+
+enum Role {
+    Foreground,
+    /// Its ending is kept until somebody has attached and heard it.
+    Background,
+    Service(Box<Service>),
+}
+
+/// One of a call's descriptors.
+#[derive(Clone, Copy)]
+pub enum Source {
+    Stdin,
+    Output(Stream),
+    Refusal,
+    Population,
+    Forks,
+}
+
+/// What has become of a connection: the service's ending if it died, and its last words.
+pub type Fate = (Ending, Vec<u8>);
+
+pub struct Call {
+    pub id: u64,
+    /// Whose requests reach it.
+    pub key: Option<Key>,
+    command: String,
+    role: Role,
+    stage: Stage,
+    client: Option<Client>,
+    /// Waits to hear that it has started in the background.
+    starter: Option<Client>,
+    /// Gone once the call has ended and has no process left.
+    cgroup: Option<Cgroup>,
+    stdin: Input,
+    outputs: [Output; 2],
+    terminal: Option<Terminal>,
+    /// Where the child says why it could not start.
+    refusal: Option<OwnedFd>,
+    deadline: Option<Instant>,
+    output_left: u64,
+    killed: bool,
+    /// As much of it as is known.
+    ending: Ending,
+}
+
+impl Call {
+    pub fn deadline(&self) -> Option<Instant> {
+        let visit = self.client.as_ref().and_then(|client| client.leaves_at);
+        self.deadline.into_iter().chain(visit).min()
+    }
+
+    /// Takes note if `pid` was the call's first process.
+    pub fn reaped(&mut self, pid: Pid, status: WaitStatus) {
+        if self.stage == Stage::Running(pid) {
+            let signalled = || 128 + status.terminating_signal().unwrap_or(0);
+            self.stage = Stage::Reaped(status.exit_status().unwrap_or_else(signalled));
+            self.deadline = None;
+            if matches!(self.role, Role::Service(_)) {
+                self.kill();
+            }
+        }
+    }
+
+    /// What to wait for. Output for the host stays in its pipe until the host has room.
+    pub fn interests(
+        &self,
+        room: bool,
+    ) -> impl Iterator<Item = (Source, BorrowedFd<'_>, PollFlags)> {
+        let [stdout, stderr] = Stream::BOTH.map(|stream| {
+            let wanted = self.client.as_ref().is_none_or(|client| client.takes(stream, room));
+            let pipe = self.outputs[stream as usize].pipe().filter(|_| wanted);
+            (Source::Output(stream), pipe, PollFlags::IN)
+        });
+        let emptying = matches!(self.stage, Stage::Reaped(_) | Stage::Ended);
+        let cgroup = self.cgroup.as_ref();
+        let refusal = self.starter.as_ref().and(self.refusal.as_ref());
+        let all = [
+            (Source::Stdin, self.stdin.waiting(), PollFlags::OUT),
+            stdout,
+            stderr,
+            (Source::Refusal, refusal.map(AsFd::as_fd), PollFlags::IN),
+            (Source::Forks, cgroup.and_then(Cgroup::fork_events), PollFlags::PRI),
+            (Source::Population, cgroup.filter(|_| emptying).map(Cgroup::events), PollFlags::PRI),
+        ];
+        all.into_iter().filter_map(|(source, fd, flags)| Some((source, fd?, flags)))
+    }
+
+    pub fn ready(&mut self, source: Source, channel: &mut Channel) {
+        match source {
+            Source::Stdin => self.stdin.write(),
+            Source::Output(stream) => drop(self.forward(stream, u64::MAX, channel)),
+            Source::Refusal => self.confirm_start(channel),
+            Source::Forks => self.check_forks(),
+            Source::Population if self.has_ended() => self.drop_cgroup_if_empty(),
+            Source::Population => {}
+        }
+    }
+
+    /// Moves through as many stages as it can.
+    pub fn advance(&mut self, channel: &mut Channel) {
+        let passed = |time: Option<Instant>| time.is_some_and(|time| time <= Instant::now());
+        if passed(self.deadline) {
+            self.ending.exit.timed_out = true;
+            self.kill();
+        }
+        if let Stage::Reaped(code) = self.stage
+            && !(self.killed && self.cgroup.as_ref().is_some_and(Cgroup::populated))
+        {
+            self.end(code, channel);
+        }
+        let ended = self.has_ended();
+        if let Some(client) = self.client.take_if(|_| ended) {
+            client.answer(&self.ending, channel);
+            self.key = None;
+            self.forget();
+        } else if let Some(visitor) = self.client.take_if(|client| passed(client.leaves_at)) {
+            let exit = Exit { code: TIMED_OUT, timed_out: true, ..Exit::default() };
+            visitor.answer(&Ending { exit, ..Ending::default() }, channel);
+            self.key = None;
+        } else if let Some(client) = &mut self.client {
+            client.grant(self.stdin.backlog(), channel);
+        }
+        if ended {
+            self.drop_cgroup_if_empty();
+        }
+    }
+
+    pub fn is_gone(&self) -> bool {
+        let silent = self.outputs.iter().all(|output| output.pipe().is_none());
+        self.has_ended() && self.cgroup.is_none() && silent && !self.is_background()
+    }
+
+    /// The service that it is, while that takes connections.
+    pub fn as_service(&self) -> Option<&Service> {
+        match &self.role {
+            Role::Service(service) if !self.killed => Some(service),
+            _ => None,
+        }
+    }
+
+    /// For a connection that is over, what became of it. Its service is among `calls`.
+    pub fn fate(&self, calls: &[Self]) -> Option<Fate> {
+        let Stage::Connected(id) = self.stage else { return None };
+        let service = calls.iter().find(|call| call.id == id)?;
+        if service.has_ended() {
+            let last_words = &service.outputs[Stream::Stderr as usize].tail.bytes;
+            return Some((service.ending.clone(), last_words.iter().copied().collect()));
+        }
+        let answered = self.outputs[0].pipe().is_none() && !service.as_service()?.is_exiting();
+        answered.then(Fate::default)
+    }
+
+    pub fn meet(&mut self, (ending, last_words): Fate, channel: &mut Channel) {
+        self.emit(Stream::Stderr, &last_words, channel);
+        (self.stage, self.deadline) = (Stage::Reaped(ending.exit.code), None);
+        self.ending = ending;
+        self.advance(channel);
+    }
+
+    /// Passes on one chunk of at most `limit` bytes, and returns its length.
+    fn forward(&mut self, stream: Stream, limit: u64, channel: &mut Channel) -> Option<u64> {
+        let chunk = self.outputs[stream as usize].read(limit)?;
+        let len = chunk.len() as u64;
+        if !self.has_ended() {
+            let allowed = len.min(self.output_left);
+            self.output_left -= allowed;
+            self.emit(stream, &chunk[..allowed as usize], channel);
+            if allowed < len {
+                self.client.iter_mut().for_each(|client| client.truncated = true);
+                self.exceed(Resource::Output);
+            }
+        }
+        Some(len)
+    }
+
+    fn emit(&mut self, stream: Stream, bytes: &[u8], channel: &mut Channel) {
+        match &mut self.client {
+            Some(client) => client.send(stream, bytes, channel),
+            None => self.outputs[stream as usize].tail.push(bytes),
+        }
+    }
+
+    fn check_forks(&mut self) {
+        if self.cgroup.as_mut().is_some_and(Cgroup::ran_out_of_processes) {
+            self.exceed(Resource::Processes);
+        }
+    }
+
+    fn exceed(&mut self, resource: Resource) {
+        if self.ending.exceeded.is_none() {
+            self.ending.exceeded = Some(resource);
+        }
+        if !self.killed {
+            self.kill();
+        }
+    }
+
+    /// For a child that has either become its program or said why not.
+    fn confirm_start(&mut self, channel: &mut Channel) {
+        if let Some(pipe) = self.refusal.take() {
+            self.ending.refusal = child::refusal(pipe);
+        }
+        match self.starter.take() {
+            Some(starter) if self.ending.refusal.is_some() => {
+                starter.answer(&self.ending, channel);
+                self.forget();
+            }
+            Some(starter) => starter.conclude(&pack(&self.id), channel),
+            None => {}
+        }
+    }
+
+    /// The call's output ends with what its pipes hold now.
+    fn end(&mut self, code: i32, channel: &mut Channel) {
+        self.confirm_start(channel);
+        self.check_forks();
+        for stream in Stream::BOTH {
+            let mut held = self.outputs[stream as usize].held();
+            while let Some(len) = self.forward(stream, held, channel) {
+                held -= len;
+            }
+        }
+        let Ending { exit, exceeded, .. } = &mut self.ending;
+        exit.code = if exit.timed_out { TIMED_OUT } else { code };
+        exit.out_of_memory |= self.cgroup.as_ref().is_some_and(Cgroup::ran_out_of_memory);
+        if exceeded.is_none() && code != 0 && !exit.out_of_memory && root_is_full() {
+            *exceeded = Some(Resource::Disk);
+        }
+        if self.cgroup.is_none() {
+            // A service learns from this that its caller has gone.
+            self.outputs[0].close();
+        }
+        (self.stage, self.stdin, self.terminal) = (Stage::Ended, Input::default(), None);
+    }
+
+    fn drop_cgroup_if_empty(&mut self) {
+        self.cgroup.take_if(|cgroup| !cgroup.populated());
+    }
+}
+
+/// The kernel answers this from memory.
+fn root_is_full() -> bool {
+    const SLACK: u64 = 1 << 20;
+    rustix::fs::statvfs("/").is_ok_and(|root| {
+        let writable = !root.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY);
+        let no_inode = root.f_files > 0 && root.f_ffree == 0;
+        writable && root.f_blocks > 0 && (root.f_bavail * root.f_frsize < SLACK || no_inode)
+    })
+}

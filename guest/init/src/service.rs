@@ -1,0 +1,110 @@
+//! Services: warm programs that take each call as a connection to the socket on their stdin.
+
+use std::fs::File;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Result, ensure};
+use coppice_protocol::{Exec, INIT, Program};
+use rustix::fs::{Mode, OFlags, fchmod, open, unlink};
+use rustix::io;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::process::Pid;
+
+/// Where a socket is for the moment between its creation and ours of a handle on it.
+const SCRATCH: &str = "/run/.coppice-service";
+/// An interpreter and its keeper.
+const INTERPRETER_PROCESSES: usize = 2;
+
+/// Which service a call is for.
+#[derive(PartialEq, Eq)]
+pub struct Name(Exec);
+
+impl Name {
+    /// `None` for an ordinary program.
+    pub fn of(exec: &Exec) -> Result<Option<Self>> {
+        let Program::Argv(argv) = &exec.program else { return Ok(None) };
+        let argv = match argv.as_slice() {
+            [init, command, rest @ ..] if init == INIT => match (command.as_str(), rest) {
+                ("service", argv) => argv.to_vec(),
+                ("warm" | "cell", [language]) => {
+                    vec![INIT.into(), "interpreter".into(), language.clone()]
+                }
+                _ => return Ok(None),
+            },
+            _ => return Ok(None),
+        };
+        ensure!(!argv.is_empty(), "a service needs a program");
+        Ok(Some(Self(Exec {
+            program: Program::Argv(argv),
+            stdin: false,
+            timeout_ms: None,
+            output_limit: 0,
+            now_ns: 0,
+            ..exec.clone()
+        })))
+    }
+
+    /// How to start it.
+    pub fn exec(&self) -> &Exec {
+        &self.0
+    }
+
+    pub fn is_interpreter(&self) -> bool {
+        matches!(&self.0.program, Program::Argv(argv)
+            if argv.starts_with(&[INIT.into(), "interpreter".into()]))
+    }
+}
+
+pub struct Service {
+    pub name: Name,
+    /// The socket's file, which has no name: nothing can delete it, and no other user reach it.
+    socket: OwnedFd,
+    stat: Option<File>,
+}
+
+impl Service {
+    /// Also returns the listening socket.
+    pub fn listen(name: Name) -> io::Result<(Self, OwnedFd)> {
+        let listener = stream_socket(SocketFlags::empty())?;
+        fchmod(&listener, Mode::RUSR | Mode::WUSR)?;
+        let _ = unlink(SCRATCH);
+        net::bind(&listener, &SocketAddrUnix::new(SCRATCH)?)?;
+        let socket = open(SCRATCH, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        unlink(SCRATCH)?;
+        net::listen(&listener, libc::SOMAXCONN)?;
+        Ok((Self { name, socket, stat: None }, listener))
+    }
+
+    pub fn connect(&self) -> io::Result<OwnedFd> {
+        let stream = stream_socket(SocketFlags::NONBLOCK)?;
+        let path = format!("/proc/self/fd/{}", self.socket.as_raw_fd());
+        net::connect(&stream, &SocketAddrUnix::new(path)?)?;
+        Ok(stream)
+    }
+
+    pub fn runs_as(&mut self, pid: Pid) {
+        self.stat = File::open(format!("/proc/{}/stat", pid.as_raw_nonzero())).ok();
+    }
+
+    /// A dying process closes its connections some time before it can be reaped. This tells that
+    /// from the end of an answer.
+    pub fn is_exiting(&self) -> bool {
+        const PF_EXITING: u64 = 4;
+        let mut bytes = [0; 256];
+        let len = self.stat.as_ref().and_then(|stat| stat.read_at(&mut bytes, 0).ok());
+        let after_name = bytes[..len.unwrap_or(0)].rsplit(|&byte| byte == b')').next();
+        let fields = str::from_utf8(after_name.unwrap_or_default()).unwrap_or_default();
+        let flags = fields.split_whitespace().nth(6).and_then(|flags| flags.parse::<u64>().ok());
+        flags.is_some_and(|flags| flags & PF_EXITING != 0)
+    }
+
+    /// Whether a cgroup of this many processes holds one that a user's code started.
+    pub fn has_users_processes(&self, count: impl FnOnce() -> usize) -> bool {
+        self.name.is_interpreter() && count() > INTERPRETER_PROCESSES
+    }
+}
+
+fn stream_socket(flags: SocketFlags) -> io::Result<OwnedFd> {
+    net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags | SocketFlags::CLOEXEC, None)
+}

@@ -1,0 +1,139 @@
+//! Every call that init knows of, and the requests that add one or look for one.
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+
+use anyhow::{Context, Result, ensure};
+use coppice_protocol::{Exec, Reply, Setting, Start, Task, pack};
+use rustix::io::Errno;
+
+use crate::call::{Call, after};
+use crate::cgroup::Cgroups;
+use crate::channel::{Channel, Key};
+use crate::client::Client;
+use crate::service::{Name, Service};
+
+/// Each may keep some output in init's memory, so there are only so many.
+const MAX_BACKGROUND: usize = 64;
+const MAX_SERVICES: usize = 32;
+
+pub struct Tasks {
+    /// Oldest first.
+    pub calls: Vec<Call>,
+    last_id: u64,
+    cgroups: Cgroups,
+    null: File,
+}
+
+impl Tasks {
+    pub fn set_up() -> Result<Self> {
+        Ok(Self {
+            calls: Vec::new(),
+            last_id: 0,
+            cgroups: Cgroups::set_up().context("cannot set up cgroups")?,
+            null: File::open("/dev/null").context("cannot open /dev/null")?,
+        })
+    }
+
+    pub fn start(&mut self, key: Key, start: Start, channel: &mut Channel) -> Result<()> {
+        let client = |output_limit| Client::new(key, output_limit, start.window);
+        let id = match start.task {
+            Task::Run(exec, setting) => {
+                return self.run(&exec, &setting, client(exec.output_limit));
+            }
+            Task::List => {
+                let all: Vec<_> = self.calls.iter().filter_map(Call::process).collect();
+                client(u64::MAX).conclude(&pack(&all), channel);
+                return Ok(());
+            }
+            Task::Attach { process, .. } | Task::Signal { process, .. } | Task::Remove(process) => {
+                process
+            }
+        };
+        let found = self.calls.iter_mut().find(|call| call.id == id && call.process().is_some());
+        match (found, start.task) {
+            (None, _) => {
+                channel.send(key, Reply::Unknown);
+                return Ok(());
+            }
+            (Some(call), Task::Attach { timeout_ms, output_limit, .. }) => {
+                let mut client = client(output_limit);
+                (client.visitor, client.leaves_at) = (true, after(timeout_ms));
+                return call.attach(client, channel);
+            }
+            (Some(call), Task::Signal { signal, .. }) => call.signal(signal),
+            (Some(call), _) => call.remove(),
+        }
+        client(0).conclude(&[], channel);
+        Ok(())
+    }
+
+    /// Moves every call on, and drops those of which nothing is left.
+    pub fn advance(&mut self, channel: &mut Channel) {
+        self.calls.iter_mut().for_each(|call| call.advance(channel));
+        for index in 0..self.calls.len() {
+            if let Some(fate) = self.calls[index].fate(&self.calls) {
+                self.calls[index].meet(fate, channel);
+            }
+        }
+        self.calls.retain(|call| !call.is_gone());
+    }
+
+    fn run(&mut self, exec: &Exec, setting: &Setting, client: Client) -> Result<()> {
+        let id = self.next_id();
+        let call = if let Some(name) = Name::of(exec)? {
+            ensure!(
+                *setting == Setting::default(),
+                "a call to a service has no terminal or limits, and cannot be in the background"
+            );
+            // An interpreter tells by the epoch that it has been restored.
+            let epoch = client.key().epoch.to_le_bytes();
+            let preface = if name.is_interpreter() { &epoch[..] } else { &[] };
+            let link = self.connect(name).context("cannot reach the service")?;
+            Call::connection(id, exec, client, link, preface)?
+        } else {
+            if setting.background {
+                self.make_room()?;
+            }
+            Call::program(id, exec, setting, client, &self.cgroups, self.null.as_fd())?
+        };
+        self.calls.push(call);
+        Ok(())
+    }
+
+    /// Returns the service's id too. It is started if need be.
+    fn connect(&mut self, name: Name) -> Result<(u64, OwnedFd)> {
+        for call in &mut self.calls {
+            match call.as_service().filter(|service| service.name == name).map(Service::connect) {
+                None => {}
+                // It is dying, or no longer listens.
+                Some(Err(Errno::CONNREFUSED)) => call.kill(),
+                Some(socket) => return Ok((call.id, socket?)),
+            }
+        }
+        let running = self.calls.iter().filter_map(Call::as_service).count();
+        ensure!(running < MAX_SERVICES, "{MAX_SERVICES} services are running already");
+        let (service, listener) = Service::listen(name)?;
+        // Connected first, so that even a service that dies at once does so under this call.
+        let (id, socket) = (self.next_id(), service.connect()?);
+        self.calls.push(Call::service(id, service, listener.as_fd(), &self.cgroups)?);
+        Ok((id, socket))
+    }
+
+    /// For one more background process, at the cost of the oldest that is over.
+    fn make_room(&mut self) -> Result<()> {
+        let background = self.calls.iter_mut().filter(|call| call.is_background());
+        let background: Vec<_> = background.collect();
+        if background.len() >= MAX_BACKGROUND {
+            let over = background.into_iter().find(|call| call.has_ended() && !call.is_busy());
+            over.context(format!("{MAX_BACKGROUND} background processes are running already"))?
+                .remove();
+        }
+        Ok(())
+    }
+
+    fn next_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+}
