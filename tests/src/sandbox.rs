@@ -1,6 +1,6 @@
 //! The routes of one sandbox.
 
-use coppice_client::{Client, Error, segment};
+use coppice_client::{Client, Error, Stream, segment};
 use serde_json::{Value, json};
 
 use crate::{Vmm, number, text};
@@ -15,6 +15,7 @@ pub struct Output {
     pub timed_out: bool,
     pub rolled_back: bool,
     pub out_of_memory: bool,
+    pub exceeded: Option<String>,
     pub truncated: bool,
     pub guest_failure: Option<String>,
     pub pages: u64,
@@ -39,6 +40,7 @@ impl From<Value> for Output {
             timed_out: flag("timed_out"),
             rolled_back: flag("rolled_back"),
             out_of_memory: flag("out_of_memory"),
+            exceeded: reply["exceeded"].as_str().map(Into::into),
             truncated: flag("truncated"),
             guest_failure: reply["guest_failure"].as_str().map(Into::into),
             pages: reply["pages"].as_u64().unwrap_or(0),
@@ -105,6 +107,17 @@ impl Sandbox<'_> {
         let mut client = self.vmm.connect();
         client.send("POST", &format!("{}/{action}", self.path()), Some(&body)).unwrap();
         client
+    }
+
+    /// Posts to an action in its streaming form.
+    #[track_caller]
+    pub fn stream(&self, action: &str, body: Value) -> Stream {
+        self.vmm.connect().stream(&format!("{}/{action}", self.path()), &body).unwrap()
+    }
+
+    /// The route of one of its files.
+    pub fn file(&self, path: &str) -> String {
+        format!("{}/files?path={}", self.path(), segment(path))
     }
 
     /// Its description.

@@ -38,13 +38,14 @@ pub use coppice_devices::{
     BalloonConfig, BalloonReport, Bucket, Counters, DeviceId, Flow, Limited, Metadata, MmdsConfig,
     MmdsCounters, RateLimit,
 };
+pub use coppice_protocol::{Process, Resource, Size};
 pub use coppice_snapshot::{SandboxId, SnapshotId};
 pub use error::{Error, ErrorKind};
 pub use kvm::CpuTemplate;
 pub use machine::{DriveConfig, InterfaceConfig, MachineConfig};
 pub use sandbox::{
-    AutoSuspend, Call, Checkpoint, Fork, Options, Outcome, Rollback, Sandbox, SandboxInfo, Status,
-    Tags,
+    AutoSuspend, Call, CallLimits, Cell, CellError, CellResult, Checkpoint, Chunk, Fork, Language,
+    Options, Outcome, Rollback, Sandbox, SandboxInfo, Status, Stream, Tags, Upload,
 };
 pub use snapshot::Moved;
 pub use store::{BaseImage, Import, LayerId, LayerInfo, Manifest};

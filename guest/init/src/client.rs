@@ -7,7 +7,7 @@ use coppice_protocol::{Exit, MAX_CHUNK, Reply, Resource};
 use crate::channel::{Channel, Key};
 
 /// How much input a call with flow control can have waiting in init.
-const INPUT_WINDOW: usize = 4 * MAX_CHUNK;
+const INPUT_WINDOW: i64 = 128 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stream {
@@ -34,8 +34,8 @@ pub struct Client {
     allowance: [u64; 2],
     /// How many it has room for now, if it keeps count.
     credit: Option<i64>,
-    /// The input that it may send without hearing from us.
-    granted: usize,
+    /// The input that it may send without hearing from us. Its first comes unasked.
+    granted: i64,
     pub truncated: bool,
     /// It attached to a process that was there before, which goes on when it leaves.
     pub visitor: bool,
@@ -89,15 +89,15 @@ impl Client {
     }
 
     pub fn note_input(&mut self, len: usize) {
-        self.granted = self.granted.saturating_sub(len);
+        self.granted = self.granted.saturating_sub_unsigned(len as u64);
     }
 
     /// Lets it send more, once that is worth a frame. `backlog` is what the call has yet to take.
     pub fn grant(&mut self, backlog: usize, channel: &mut Channel) {
-        let room = INPUT_WINDOW.saturating_sub(self.granted + backlog);
+        let room = (INPUT_WINDOW - self.granted).saturating_sub_unsigned(backlog as u64);
         if self.has_flow_control() && room >= INPUT_WINDOW / 2 {
             self.granted += room;
-            channel.send(self.key, Reply::Credit(room as u32));
+            channel.send(self.key, Reply::Credit(room.unsigned_abs() as u32));
         }
     }
 

@@ -18,16 +18,20 @@ mod clock;
 mod entropy;
 mod files;
 mod identity;
+mod interpreter;
 mod pipes;
 mod server;
 mod service;
 mod sys;
 mod tasks;
 mod terminal;
+mod transfer;
 
 use std::fmt::Display;
-use std::io::Write;
+use std::io::{self, Write};
+use std::path::Path;
 
+use coppice_protocol::NO_SUCH_FILE;
 use rustix::system::{RebootCommand, reboot};
 
 #[cfg_attr(not(test), unsafe(no_mangle))]
@@ -42,21 +46,33 @@ extern "C" fn main() -> std::ffi::c_int {
         return 1;
     }
     let args: Vec<_> = std::env::args_os().skip(1).collect();
-    let outcome = match args.as_slice() {
-        [command, action] if command == "files" && action == "list" => files::list(),
-        [command, action] if command == "files" && action == "hash" => files::hash(),
+    let args: Option<Vec<_>> = args.iter().map(|arg| arg.to_str()).collect();
+    let outcome = match args.unwrap_or_default().as_slice() {
+        ["files", "list"] => files::list(),
+        ["files", "hash"] => files::hash(),
+        ["files", "read", path] => transfer::read(Path::new(path)),
+        ["files", "write", path, mode, size] => transfer::write(Path::new(path), mode, size),
+        ["files", "pack", path] => transfer::pack(Path::new(path)),
+        ["files", "unpack", folder] => transfer::unpack(Path::new(folder)),
+        ["files", "copy", path, name] => transfer::copy(Path::new(path), name),
+        ["interpreter", language] => interpreter::serve(language),
         _ => {
-            complain("not PID 1, so the only commands are `files list` and `files hash`");
+            complain(
+                "not PID 1, so the only commands are `files …` and `interpreter LANGUAGE`; \
+                 `service`, `warm` and `cell` work only as a call's own argv",
+            );
             return 2;
         }
     };
-    if let Err(error) = &outcome {
-        complain(format_args!("{error:#}"));
+    let Err(error) = outcome else { return 0 };
+    complain(format_args!("{error:#}"));
+    match error.downcast_ref::<io::Error>().map(io::Error::kind) {
+        Some(io::ErrorKind::NotFound) => NO_SUCH_FILE,
+        _ => 1,
     }
-    outcome.is_err().into()
 }
 
 /// Writes to stderr, which for PID 1 is the console. Unlike `eprintln!` it survives a failure.
 fn complain(message: impl Display) {
-    let _ = std::io::stderr().write_all(format!("coppice-init: {message}\n").as_bytes());
+    let _ = io::stderr().write_all(format!("coppice-init: {message}\n").as_bytes());
 }

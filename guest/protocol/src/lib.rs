@@ -31,6 +31,8 @@ pub const VERSION: u32 = 2;
 /// Init's own program, in any image. A call of `[INIT, "service", ARGV…]` is a connection to the
 /// service `ARGV`, and one of `[INIT, "cell", LANGUAGE]` runs a [`Cell`].
 pub const INIT: &str = "/proc/1/exe";
+/// The exit code of a `files` command of init's whose path does not exist.
+pub const NO_SUCH_FILE: i32 = 3;
 /// The most bytes of input or output in one frame.
 pub const MAX_CHUNK: usize = 32 << 10;
 /// The longest encoded request: room for all the arguments that Linux accepts.

@@ -2,7 +2,10 @@
 
 use std::fmt::Debug;
 
-use coppice_protocol::{Begin, Exec, Exit, Frame, Program, Reply, Request};
+use coppice_protocol::{
+    Begin, Cell, CellEnd, Exec, Exit, Frame, Process, Program, Reply, Request, Resource, Setting,
+    Size, Start, Task, pack,
+};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -76,4 +79,71 @@ fn replies_keep_their_encoding() {
     assert_wire(Reply::Exit(Exit { truncated: true, ..exit }), b"\x03\0\0\0\x01");
     assert_wire(Reply::Failed("no".into()), b"\x04\x02no");
     assert_wire(Reply::Pong { busy: true }, b"\x05\x01");
+}
+
+#[test]
+fn what_version_2_added_keeps_its_encoding() {
+    let exec = Exec {
+        program: Program::Shell("id".into()),
+        env: Vec::new(),
+        cwd: None,
+        user: None,
+        stdin: false,
+        timeout_ms: None,
+        output_limit: 5,
+        now_ns: 6,
+    };
+    let size = Size { rows: 2, cols: 3 };
+    let setting = Setting {
+        background: true,
+        terminal: Some(size),
+        memory_bytes: Some(4),
+        millicpus: Some(5),
+        processes: Some(6),
+        output_bytes: Some(7),
+    };
+    for (task, encoded) in [
+        (
+            Task::Run(exec, setting),
+            &b"\0\x01\x02id\0\0\0\0\0\x05\x06\x01\x01\x02\x03\x01\x04\x01\x05\x01\x06\x01\x07"[..],
+        ),
+        (
+            Task::Attach { process: 2, timeout_ms: Some(3), output_limit: 4 },
+            b"\x01\x02\x01\x03\x04",
+        ),
+        (Task::List, b"\x02"),
+        (Task::Signal { process: 2, signal: 9 }, b"\x03\x02\x09"),
+        (Task::Remove(2), b"\x04\x02"),
+    ] {
+        assert_wire(
+            Request::Start(Start { task, window: Some(8) }),
+            &[b"\x06", encoded, b"\x01\x08"].concat(),
+        );
+    }
+    assert_wire(Request::Credit(2), b"\x07\x02");
+    assert_wire(Request::Resize(size), b"\x08\x02\x03");
+    assert_wire(Request::Signal(15), b"\x09\x0f");
+    assert_wire(Reply::Credit(2), b"\x06\x02");
+    for (resource, index) in
+        [Resource::Memory, Resource::Processes, Resource::Disk, Resource::Output]
+            .into_iter()
+            .zip(0..)
+    {
+        assert_wire(Reply::Exceeded(resource), &[7, index]);
+    }
+    assert_wire(Reply::Unknown, b"\x08");
+
+    assert_eq!(pack(&Process::new(2, "a".into())), b"\x02\x01a\x01\0\0");
+    assert_eq!(
+        pack(&Cell { code: "a".into(), timeout_ms: Some(2), grace_ms: 3 }),
+        b"\x01a\x01\x02\x03"
+    );
+    let end = CellEnd {
+        stdout: b"a",
+        stderr: b"b",
+        truncated: true,
+        timed_out: false,
+        report: Some("c"),
+    };
+    assert_eq!(pack(&end), b"\x01a\x01b\x01\0\x01\x01c");
 }

@@ -79,7 +79,7 @@ fn our_own_failures_exit_125_from_a_call_and_name_their_cause() {
     user.try_run("exec nobody -- echo").ends(125, "nobody");
     user.try_run("exec box --timeout soon -- echo").ends(125, "--timeout");
     user.try_run("run --image nothing -- echo").ends(125, "nothing");
-    Ran::from(user.feed("exec box -i -- echo", &vec![0; 21 << 20])).ends(125, "stdin");
+    Ran::from(user.feed("exec box --json -i -- echo", &vec![0; 21 << 20])).ends(125, "stdin");
     user.try_run("rollback box nowhere").ends(1, "nowhere");
     user.try_run("up --memory lots").ends(2, "--memory");
     assert_eq!(vmm.sandboxes().len(), 1);

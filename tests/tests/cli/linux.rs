@@ -34,11 +34,7 @@ fn run_starts_what_it_needs_passes_everything_unchanged_and_down_stops_it() {
     assert_eq!(user.json(r"run -- printf \377")["stdout_base64"], "/w==");
     user.try_run("run --timeout 1 -- sleep 1000").ends(124, "timed out");
     let flood = user.try_run("run -- head -c 9000000 /dev/zero");
-    assert!(
-        flood.stderr.contains("truncated") && flood.stdout.len() == 8 << 20,
-        "{}",
-        flood.stderr
-    );
+    assert_eq!(flood.ends(0, "").stdout.len(), 9_000_000);
     assert_eq!(user.json("ls"), json!({"sandboxes": []}));
 
     assert_eq!(user.json("down"), json!({"stopped": true}));

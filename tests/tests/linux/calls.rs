@@ -158,7 +158,7 @@ fn a_daemon_that_holds_stdout_outlives_its_call_and_can_still_write() {
 fn a_chatty_call_starves_no_other_and_dies_when_its_client_hangs_up() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
-    let chatty = sandbox.start("exec yes", json!({}));
+    let chatty = sandbox.start("exec yes", json!({"limits": {"output_bytes": u64::MAX}}));
     let waiting = sandbox.start("mkfifo /run/pipe; cat /run/pipe", json!({}));
     sandbox.run("until [[ -p /run/pipe ]]; do :; done; echo across >/run/pipe");
     assert_eq!(finish(waiting).success(), "across");

@@ -23,13 +23,12 @@ fn a_call_that_takes_all_the_cpu_still_times_out() {
 }
 
 #[test]
-fn a_call_that_forks_without_end_leaves_room_for_the_next() {
+fn a_call_that_forks_without_end_is_killed_with_the_cause() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
     sandbox.install("swarm", include_str!("guest/swarm.c"));
-    let report = sandbox.run("swarm");
-    assert!(report.ends_with("Resource temporarily unavailable"), "{report}");
-    sandbox.run("pkill -KILL -x swarm");
+    let output = sandbox.attempt("swarm; sleep 9999");
+    assert_eq!((output.exit_code, output.exceeded.as_deref()), (137, Some("processes")));
     wait_until("init to reap them all", || sandbox.attempt("pgrep -x swarm").exit_code == 1);
 }
 
@@ -37,7 +36,8 @@ fn a_call_that_forks_without_end_leaves_room_for_the_next() {
 fn cgroups_go_when_their_last_process_does() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
-    let count = || sandbox.run("find /sys/fs/cgroup/calls -mindepth 1 -type d | wc -l");
+    let count =
+        || sandbox.run("find /sys/fs/cgroup/calls -mindepth 1 -type d ! -name service-* | wc -l");
     sandbox.run("cd /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup); mkdir -p a/b c; sleep 9999 & echo $! >a/b/cgroup.procs");
     assert_eq!(count(), "5");
     sandbox.run("pkill -x sleep");

@@ -3,6 +3,7 @@
 use std::thread;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use coppice_client::Event;
 
 use crate::support::*;
 
@@ -149,4 +150,68 @@ fn a_checkpoint_never_captures_half_of_an_atomic_call() {
     drop(call);
     let snapshot = checkpoint.receive().unwrap();
     assert_eq!(ask(&vmm.create_with(json!({"snapshot": snapshot["id"]})), "state"), 0);
+}
+
+#[test]
+fn the_host_bounds_the_unread_stream_of_a_guest_that_ignores_flow_control() {
+    let vmm = Vmm::probe().start();
+    let sandbox = vmm.create();
+    let command = format!("print {}; flood 5", 20 * MIB);
+    let mut call = sandbox.stream("exec", json!({"command": command}));
+    wait_until("the guest to have sent it all", || sandbox.console().ends_with("abcde\n"));
+    let mut received = Vec::new();
+    let reply = loop {
+        match call.receive().unwrap() {
+            Event::Stdout(bytes) | Event::Stderr(bytes) => received.extend(bytes),
+            Event::End(reply) => break reply,
+        }
+    };
+    assert!(reply["truncated"] == true && received.len() as u64 <= 17 * MIB, "{reply}");
+    assert!(received.iter().copied().eq((b'a'..=b'z').cycle().take(received.len())));
+}
+
+#[test]
+fn an_init_of_the_first_version_is_never_sent_what_it_cannot_read() {
+    let vmm = Vmm::probe().start();
+    let sandbox = vmm.create();
+    let limited = json!({"command": "echo", "limits": {"processes": 5}});
+    assert_refused(sandbox.try_post("exec", limited), "bad_request", "too old");
+    assert_refused(
+        sandbox.try_post("processes", json!({"command": "echo"})),
+        "bad_request",
+        "too old",
+    );
+    assert_eq!(sandbox.run("echo fine"), "fine");
+}
+
+#[test]
+fn a_streaming_call_ends_with_the_cause_of_a_rollback_or_a_bad_frame() {
+    let vmm = Vmm::probe().start();
+    let sandbox = vmm.create();
+    let mut call = sandbox.stream("exec", json!({"command": format!("flood 5; {WAIT}")}));
+    wait_until("the call to start", || sandbox.console().ends_with("abcde\n"));
+    sandbox.rollback();
+    let error = std::iter::repeat_with(|| call.receive()).find(Result::is_err).unwrap();
+    assert_refused(error, "interrupted_by_rollback", "rollback");
+
+    let mut call = sandbox.stream("exec", json!({"command": WAIT}));
+    call.input().signal(200).unwrap();
+    assert_refused(call.receive(), "bad_request", "signal");
+    assert_eq!(sandbox.run("echo fine"), "fine");
+}
+
+#[test]
+fn limits_and_forms_that_make_no_sense_are_refused() {
+    let vmm = Vmm::probe().start();
+    let sandbox = vmm.create();
+    for (action, body, cause) in [
+        ("exec", json!({"command": "echo", "limits": {"cpus": 0}}), "cpus"),
+        ("exec", json!({"command": "echo", "limits": {"memory_mib": u64::MAX}}), "memory_mib"),
+        ("exec", json!({"command": "echo", "limits": {"files": 1}}), "files"),
+        ("exec", json!({"command": "echo", "interactive": true}), "streaming"),
+        ("processes", json!({"command": "echo", "atomic": true}), "atomic"),
+        ("code", json!({"code": "1", "language": "cobol"}), "cobol"),
+    ] {
+        assert_refused(sandbox.try_post(action, body), "bad_request", cause);
+    }
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use serde_json::{Value, json};
 
-use crate::values;
+use crate::{processes, values};
 
 /// Sandboxes for tool calls, with checkpoints, rollbacks and forks.
 ///
@@ -47,8 +47,44 @@ pub enum Command {
         /// Roll the sandbox back if the command fails
         #[arg(long)]
         atomic: bool,
+        /// Leave it running in the background, and print its id
+        #[arg(short, long, conflicts_with = "atomic")]
+        detach: bool,
         #[command(flatten)]
         call: Call,
+    },
+    /// List a sandbox's calls and background processes
+    Ps {
+        /// The sandbox to look in
+        sandbox: String,
+    },
+    /// Follow a background process, and exit with its status. Leaving does not end it
+    Attach {
+        /// The sandbox that it is in
+        sandbox: String,
+        /// Its id, from `exec --detach` or `ps`
+        process: u64,
+        #[command(flatten)]
+        streams: Streams,
+    },
+    /// Send a signal to a process and all that it started
+    Kill {
+        /// The sandbox that it is in
+        sandbox: String,
+        /// Its id, from `exec --detach` or `ps`
+        process: u64,
+        /// The signal's name or number
+        #[arg(short, long, default_value = "TERM", value_parser = processes::signal)]
+        signal: u8,
+    },
+    /// Copy a file or folder into or out of a sandbox, with its modes
+    Cp {
+        /// PATH or SANDBOX:PATH. With /. at its end, what the folder holds
+        #[arg(value_name = "SRC")]
+        source: PathBuf,
+        /// PATH or SANDBOX:PATH. If it is a folder, the copy goes inside
+        #[arg(value_name = "DST")]
+        destination: PathBuf,
     },
     /// Save a sandbox's memory and disk as a snapshot, and print its id
     Checkpoint {
@@ -225,9 +261,8 @@ pub struct Call {
     /// Kill the command and all that it started after this long
     #[arg(long, value_name = "SECONDS", value_parser = values::milliseconds)]
     timeout: Option<u64>,
-    /// Read stdin to its end, and pass it to the command
-    #[arg(short = 'i', long)]
-    pub stdin: bool,
+    #[command(flatten)]
+    pub streams: Streams,
     /// Set an environment variable (repeatable)
     #[arg(short, long, value_name = "KEY=VALUE", value_parser = values::pair)]
     env: Vec<(String, String)>,
@@ -237,9 +272,32 @@ pub struct Call {
     /// A name or a uid, with an optional :GROUP [default: root]
     #[arg(long)]
     user: Option<String>,
+    /// End it if its processes use more memory than this, such as 200M
+    #[arg(long, value_name = "SIZE", value_parser = values::mebibytes)]
+    max_memory: Option<u64>,
+    /// Slow it to this many CPUs' time, such as 0.5
+    #[arg(long, value_name = "N", value_parser = finite)]
+    max_cpus: Option<f64>,
+    /// End it if it tries to have more processes and threads than this
+    #[arg(long, value_name = "N")]
+    max_processes: Option<u32>,
+    /// End it if it writes more output than this, such as 10M
+    #[arg(long, value_name = "SIZE", value_parser = values::mebibytes)]
+    max_output: Option<u64>,
     /// The program and its arguments. No shell reads them
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     argv: Vec<String>,
+}
+
+/// How a command's streams are joined to ours.
+#[derive(Args, Clone, Copy)]
+pub struct Streams {
+    /// Pass stdin to the command
+    #[arg(short = 'i', long)]
+    pub stdin: bool,
+    /// The command has a terminal, which follows ours
+    #[arg(short, long)]
+    pub tty: bool,
 }
 
 impl Call {
@@ -250,8 +308,18 @@ impl Call {
             "cwd": self.cwd,
             "user": self.user,
             "timeout_ms": self.timeout,
+            "limits": {
+                "memory_mib": self.max_memory,
+                "cpus": self.max_cpus,
+                "processes": self.max_processes,
+                "output_bytes": self.max_output.map(|mib| mib.saturating_mul(1 << 20)),
+            },
         })
     }
+}
+
+fn finite(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or("expected a number")
 }
 
 fn object(pairs: &[(String, String)]) -> BTreeMap<&String, &String> {
@@ -267,7 +335,7 @@ mod tests {
         let words = "coppice exec box --atomic -e A=b=c -- ls --json -i -- x".split(' ');
         let cli = Cli::try_parse_from(words).unwrap();
         let Command::Exec { atomic, call, .. } = cli.command else { panic!("not exec") };
-        assert!(atomic && !cli.json && !call.stdin);
+        assert!(atomic && !cli.json && !call.streams.stdin);
         assert_eq!(call.body()["argv"], json!(["ls", "--json", "-i", "--", "x"]));
         assert_eq!(call.body()["env"], json!({"A": "b=c"}));
     }

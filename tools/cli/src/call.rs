@@ -8,10 +8,10 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use coppice_client::Client;
 use serde_json::{Value, json};
 
-use crate::args::{Call, Source};
-use crate::output::{Output, notice, relay, set_bytes};
+use crate::args::{Call, Source, Streams};
+use crate::output::{Output, notice, set_bytes};
 use crate::throwaway::Throwaways;
-use crate::{monitor, sandbox};
+use crate::{live, monitor, sandbox};
 
 /// What fits in the monitor's 32 MiB request, after base64 and beside the arguments.
 const MAX_INPUT_MIB: usize = 20;
@@ -24,10 +24,19 @@ pub struct Ended {
 }
 
 /// Makes a call whose input and output are any bytes.
-pub fn call(client: &mut Client, id: &str, mut body: Value, input: Option<&[u8]>) -> Result<Ended> {
+pub fn call(client: &mut Client, id: &str, body: Value, input: Option<&[u8]>) -> Result<Ended> {
+    collect(client, (id, "exec"), body, input)
+}
+
+fn collect(
+    client: &mut Client,
+    (id, action): (&str, &str),
+    mut body: Value,
+    input: Option<&[u8]>,
+) -> Result<Ended> {
     body["encoding"] = json!("base64");
     body["stdin"] = json!(input.map(|bytes| BASE64_STANDARD.encode(bytes)));
-    let reply = sandbox::act(client, id, "exec", &body)?;
+    let reply = sandbox::act(client, id, action, &body)?;
     let stream = |name| {
         let decoded = BASE64_STANDARD.decode(sandbox::field(&reply, name)?);
         decoded.with_context(|| format!("the monitor's {name} is not base64"))
@@ -36,51 +45,82 @@ pub fn call(client: &mut Client, id: &str, mut body: Value, input: Option<&[u8]>
 }
 
 pub fn exec(out: Output, id: &str, atomic: bool, command: &Call) -> Result<ExitCode> {
-    let mut client = monitor::connect()?;
-    let mut body = command.body();
+    let mut body = body(command, !out.json);
     body["atomic"] = json!(atomic);
-    report(out, call(&mut client, id, body, input(command)?.as_deref())?)
+    make(out, monitor::connect()?, (id, "exec"), body, command.streams, false)
+}
+
+pub fn detach(out: Output, id: &str, command: &Call) -> Result<()> {
+    let reply = sandbox::act(&mut monitor::connect()?, id, "processes", &body(command, true))?;
+    out.result(&reply, [&reply["id"]])
 }
 
 pub fn run(out: Output, source: &Source, command: &Call) -> Result<ExitCode> {
     let mut client = sandbox::monitor_for(source)?;
-    let input = input(command)?;
-    let mut body = json!({"labels": {"coppice": "run"}});
-    source.add_to(&mut body);
+    let mut fields = json!({"labels": {"coppice": "run"}});
+    source.add_to(&mut fields);
     let throwaways = Throwaways::new(&client)?;
-    let id = throwaways.create(&mut client, &body)?;
-    let ended = call(&mut client, &id, command.body(), input.as_deref())?;
-    drop(throwaways);
-    report(out, ended)
+    let id = throwaways.create(&mut client, &fields)?;
+    make(out, client, (&id, "exec"), body(command, !out.json), command.streams, true)
 }
 
-fn input(command: &Call) -> Result<Option<Vec<u8>>> {
-    if !command.stdin {
-        return Ok(None);
-    }
-    let (limit, mut bytes) = (MAX_INPUT_MIB << 20, Vec::new());
-    io::stdin().take(limit as u64 + 1).read_to_end(&mut bytes).context("cannot read stdin")?;
-    ensure!(bytes.len() <= limit, "stdin is over the {MAX_INPUT_MIB} MiB that one call takes");
-    Ok(Some(bytes))
-}
-
-fn report(out: Output, Ended { stdout, stderr, mut reply }: Ended) -> Result<ExitCode> {
+/// Posts to a sandbox's action that answers as a call does. It streams, unless the result is JSON.
+pub fn make(
+    out: Output,
+    mut client: Client,
+    (id, action): (&str, &str),
+    body: Value,
+    streams: Streams,
+    throwaway: bool,
+) -> Result<ExitCode> {
     if out.json {
+        let input = streams.stdin.then(read_input).transpose()?;
+        let Ended { stdout, stderr, mut reply } =
+            collect(&mut client, (id, action), body, input.as_deref())?;
         set_bytes(&mut reply, "stdout", &stdout);
         set_bytes(&mut reply, "stderr", &stderr);
         out.quiet_result(&reply)?;
-    } else {
-        relay(io::stdout(), &stdout)?;
-        relay(io::stderr(), &stderr)?;
+        return report(&reply);
     }
+    let call = client.stream(&format!("{}/{action}", sandbox::route(id)), &body)?;
+    report(&live::join(call, streams, throwaway)?)
+}
+
+fn body(command: &Call, live: bool) -> Value {
+    let mut body = command.body();
+    body["interactive"] = json!(live && command.streams.stdin);
+    if command.streams.tty {
+        let (rows, cols) = live::size().unzip();
+        body["tty"] = json!({"rows": rows, "cols": cols});
+        if body["env"]["TERM"].is_null() {
+            body["env"]["TERM"] = json!(std::env::var("TERM").ok());
+        }
+    }
+    body
+}
+
+fn read_input() -> Result<Vec<u8>> {
+    let (limit, mut bytes) = (MAX_INPUT_MIB << 20, Vec::new());
+    io::stdin().take(limit as u64 + 1).read_to_end(&mut bytes).context("cannot read stdin")?;
+    ensure!(bytes.len() <= limit, "stdin is over the {MAX_INPUT_MIB} MiB that --json takes");
+    Ok(bytes)
+}
+
+fn report(reply: &Value) -> Result<ExitCode> {
     for (flag, meaning) in [
-        ("truncated", "the output was truncated: the rest of it is lost"),
+        ("truncated", "the output was truncated: some of it is lost"),
         ("timed_out", "the command timed out, and was killed"),
-        ("out_of_memory", "the sandbox ran out of memory, and a process was killed"),
+        ("out_of_memory", "the command ran out of memory, and was killed"),
     ] {
         if reply[flag] == true {
             notice(meaning);
         }
+    }
+    match reply["exceeded"].as_str() {
+        Some("processes") => notice("the command started too many processes, and was killed"),
+        Some("output") => notice("the command wrote too much output, and was killed"),
+        Some("disk") => notice("the sandbox's disk is full"),
+        _ => {}
     }
     if let Some(cause) = reply["guest_failure"].as_str() {
         notice(format_args!("the guest failed: {cause}"));

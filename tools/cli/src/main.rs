@@ -3,11 +3,14 @@
 mod args;
 mod call;
 mod checkout;
+mod copy;
 mod diff;
 mod doctor;
+mod live;
 mod monitor;
 mod moving;
 mod output;
+mod processes;
 mod sandbox;
 mod throwaway;
 mod tree;
@@ -22,13 +25,13 @@ use clap::Parser;
 use args::{Cli, Command};
 use output::{Output, notice};
 
-/// How `exec` and `run` report a failure of ours, as `env` and `timeout` do. Every lower status
+/// How `exec`, `run` and `attach` report a failure of ours, as `env` and `timeout` do. Every lower status
 /// is left to the user's command.
 const CALL_FAILED: u8 = 125;
 
 fn main() -> ExitCode {
     let command = env::args_os().skip(1).find(|word| word != "--json");
-    let is_call = command.is_some_and(|word| word == "exec" || word == "run");
+    let is_call = command.is_some_and(|word| word == "exec" || word == "run" || word == "attach");
     let failure = |status| ExitCode::from(if is_call { CALL_FAILED } else { status });
     match Cli::try_parse() {
         Ok(cli) => run(cli).unwrap_or_else(|error| {
@@ -48,7 +51,18 @@ fn run(cli: Cli) -> Result<ExitCode> {
     match cli.command {
         Command::Doctor => return doctor::run(out),
         Command::Run { source, call } => return call::run(out, &source, &call),
-        Command::Exec { sandbox, atomic, call } => return call::exec(out, &sandbox, atomic, &call),
+        Command::Exec { sandbox, detach: true, call, .. } => call::detach(out, &sandbox, &call),
+        Command::Exec { sandbox, atomic, call, .. } => {
+            return call::exec(out, &sandbox, atomic, &call);
+        }
+        Command::Attach { sandbox, process, streams } => {
+            return processes::attach(out, &sandbox, process, streams);
+        }
+        Command::Ps { sandbox } => processes::list(out, &sandbox),
+        Command::Kill { sandbox, process, signal } => {
+            processes::kill(out, &sandbox, process, signal)
+        }
+        Command::Cp { source, destination } => copy::run(out, &source, &destination),
         Command::Verify { sandbox } => return sandbox::verify(out, &sandbox),
         Command::Rm { targets } => return sandbox::remove(out, &targets),
         Command::Up { source, identity } => sandbox::up(out, &source, &identity),

@@ -9,6 +9,7 @@ use std::time::Duration;
 use rustix::fs::{Mode, OFlags};
 use serde_json::Value;
 
+use crate::Stream;
 use crate::response::ResponseReader;
 
 /// The longest path that fits in a socket's address.
@@ -46,6 +47,18 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn api(status: u16, body: &[u8]) -> Self {
+        let fault: Value = serde_json::from_slice(body).unwrap_or_default();
+        Self::Api {
+            status,
+            code: fault["code"].as_str().unwrap_or_default().into(),
+            fault_message: match fault["fault_message"].as_str() {
+                Some(message) => message.into(),
+                None => format!("HTTP {status}: {}", String::from_utf8_lossy(body)),
+            },
+        }
+    }
+
     /// The monitor's code for the error, if it answered.
     pub fn code(&self) -> Option<&str> {
         match self {
@@ -158,6 +171,24 @@ impl Client {
         self.write(request.as_bytes())
     }
 
+    /// Sends a `POST` in its streaming form, which takes over the connection.
+    pub fn stream(mut self, path: &str, body: &Value) -> Result<Stream, Error> {
+        let body = body.to_string();
+        let request = format!(
+            "POST {path} HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade\r\n\
+             Upgrade: coppice-stream\r\nContent-Length: {}\r\n\r\n{body}",
+            body.len()
+        );
+        self.write(request.as_bytes())?;
+        let response = self.reader.read(&mut self.stream).map_err(|e| self.broken(e))?;
+        if response.status != 101 {
+            return Err(Error::api(response.status, &response.body));
+        }
+        let Self { socket, stream, reader } = self;
+        Stream::new(socket.clone(), stream, reader.into_rest())
+            .map_err(|cause| Error::Transport { socket, cause })
+    }
+
     fn write(&mut self, bytes: &[u8]) -> Result<(), Error> {
         match self.stream.write_all(bytes) {
             Ok(()) => Ok(()),
@@ -189,15 +220,7 @@ impl Client {
         if (200..300).contains(&status) {
             return Ok(response.body);
         }
-        let fault: Value = serde_json::from_slice(&response.body).unwrap_or_default();
-        Err(Error::Api {
-            status,
-            code: fault["code"].as_str().unwrap_or_default().into(),
-            fault_message: match fault["fault_message"].as_str() {
-                Some(message) => message.into(),
-                None => format!("HTTP {status}: {}", String::from_utf8_lossy(&response.body)),
-            },
-        })
+        Err(Error::api(status, &response.body))
     }
 
     fn broken(&self, cause: io::Error) -> Error {

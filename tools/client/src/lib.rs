@@ -7,7 +7,9 @@ mod client;
 pub mod folders;
 mod process;
 mod response;
+mod stream;
 
 pub use client::{Client, Error, connect, segment};
 pub use process::{SpawnError, VmmProcess};
 pub use response::{Response, ResponseReader};
+pub use stream::{Event, Input, Stream};

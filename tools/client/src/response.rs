@@ -27,29 +27,72 @@ impl ResponseReader {
             if let Some(head) = Head::parse(&self.pending)? {
                 break head;
             }
-            let mut chunk = [0; 4096];
-            match stream.read(&mut chunk) {
-                Ok(0) => return Err(closed()),
-                Ok(length) => self.pending.extend_from_slice(&chunk[..length]),
-                Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                Err(error) => return Err(error),
-            }
+            self.fill(stream)?;
         };
-        let end = self.pending.len().min(head.length + head.body_length);
-        let mut body = self.pending[head.length..end].to_vec();
-        self.pending.drain(..end);
-        let missing = head.body_length - body.len();
-        if missing > 0 && stream.take(missing as u64).read_to_end(&mut body)? < missing {
-            return Err(closed());
+        self.pending.drain(..head.length);
+        let mut body = Vec::new();
+        if let Some(length) = head.body_length {
+            self.take(stream, length, &mut body)?;
+        } else {
+            while self.take_chunk(stream, &mut body)? {}
         }
         Ok(Response { status: head.status, body })
+    }
+
+    /// What has arrived after the last response.
+    pub(crate) fn into_rest(self) -> Vec<u8> {
+        self.pending
+    }
+
+    fn fill(&mut self, stream: &mut impl Read) -> io::Result<()> {
+        let mut chunk = [0; 4096];
+        match stream.read(&mut chunk) {
+            Ok(0) => return Err(closed()),
+            Ok(length) => self.pending.extend_from_slice(&chunk[..length]),
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    fn take(
+        &mut self,
+        stream: &mut impl Read,
+        length: usize,
+        body: &mut Vec<u8>,
+    ) -> io::Result<()> {
+        let missing = length.saturating_sub(self.pending.len());
+        body.extend(self.pending.drain(..length - missing));
+        if missing > 0 && stream.take(missing as u64).read_to_end(body)? < missing {
+            return Err(closed());
+        }
+        Ok(())
+    }
+
+    /// Returns whether more follow.
+    fn take_chunk(&mut self, stream: &mut impl Read, body: &mut Vec<u8>) -> io::Result<bool> {
+        let (line, length) = loop {
+            match httparse::parse_chunk_size(&self.pending) {
+                Ok(httparse::Status::Complete(found)) => break found,
+                Ok(_) if self.pending.len() < MAX_HEAD => self.fill(stream)?,
+                _ => return Err(invalid("a chunk has no size")),
+            }
+        };
+        if length > (MAX_BODY - body.len()) as u64 {
+            return Err(invalid("it is too long to hold"));
+        }
+        self.pending.drain(..line);
+        self.take(stream, length as usize, body)?;
+        self.take(stream, "\r\n".len(), &mut Vec::new())?;
+        Ok(length > 0)
     }
 }
 
 struct Head {
     status: u16,
     length: usize,
-    body_length: usize,
+    /// `None` if it comes in chunks.
+    body_length: Option<usize>,
 }
 
 impl Head {
@@ -62,16 +105,20 @@ impl Head {
             Ok(httparse::Status::Partial) => return Err(invalid("its headers are too long")),
             Err(error) => return Err(invalid(&error.to_string())),
         };
-        let mut body_length = 0;
+        let mut body_length = Some(0);
         for header in response.headers.iter() {
             if header.name.eq_ignore_ascii_case("content-length") {
                 body_length = str::from_utf8(header.value)
                     .ok()
                     .and_then(|text| text.trim().parse().ok())
                     .filter(|&length| length <= MAX_BODY)
+                    .map(Some)
                     .ok_or_else(|| invalid("its Content-Length is not a usable size"))?;
             } else if header.name.eq_ignore_ascii_case("transfer-encoding") {
-                return Err(invalid("it has a Transfer-Encoding"));
+                if !header.value.eq_ignore_ascii_case(b"chunked") {
+                    return Err(invalid("it has an unknown Transfer-Encoding"));
+                }
+                body_length = None;
             }
         }
         let status = response.code.ok_or_else(|| invalid("it has no status"))?;
@@ -105,7 +152,15 @@ mod tests {
         }
     }
 
+    /// In chunks, if its length is odd.
     fn encode(body: &[u8]) -> Vec<u8> {
+        if body.len() % 2 == 1 {
+            let mut wire = b"HTTP/1.1 200 \r\nTransfer-Encoding: chunked\r\n\r\n".to_vec();
+            for chunk in body.chunks(40).chain([&[][..]]) {
+                wire.extend([format!("{:x}\r\n", chunk.len()).as_bytes(), chunk, b"\r\n"].concat());
+            }
+            return wire;
+        }
         let head = format!("HTTP/1.1 200 \r\ncontent-LENGTH: {}\r\n\r\n", body.len());
         [head.as_bytes(), body].concat()
     }

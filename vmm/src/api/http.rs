@@ -18,6 +18,32 @@ pub struct Request {
     pub keep_alive: bool,
 }
 
+/// What only the routes that stream need of a request.
+#[derive(Debug, Default)]
+pub struct Extras {
+    pub query: String,
+    /// It asks for the streaming form.
+    pub upgrade: bool,
+    pub expects_continue: bool,
+    /// Its body is an upload, and is left to be read as it arrives.
+    pub unread: Option<Length>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Length {
+    Bytes(u64),
+    Chunked,
+}
+
+impl From<Length> for Option<u64> {
+    fn from(length: Length) -> Self {
+        match length {
+            Length::Bytes(len) => Some(len),
+            Length::Chunked => None,
+        }
+    }
+}
+
 /// Why there is no next request.
 #[derive(Debug)]
 pub enum End {
@@ -33,7 +59,7 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn next(&mut self, stream: &mut (impl Read + Write)) -> Result<Request, End> {
+    pub fn next(&mut self, stream: &mut (impl Read + Write)) -> Result<(Request, Extras), End> {
         let head = loop {
             match parse_head(&self.buffer).map_err(End::Refused)? {
                 Some(head) if head.len <= MAX_HEAD => break head,
@@ -46,7 +72,7 @@ impl Reader {
             }
         };
         let end = head.len + head.body_len;
-        if head.expects_continue && self.buffer.len() < end {
+        if head.extras.expects_continue && self.buffer.len() < end {
             stream.write_all(CONTINUE).map_err(|_| End::Closed)?;
         }
         while self.buffer.len() < end {
@@ -55,7 +81,22 @@ impl Reader {
         let rest = self.buffer.split_off(end);
         let mut body = std::mem::replace(&mut self.buffer, rest);
         body.drain(..head.len);
-        Ok(Request { body, ..head.request })
+        Ok((Request { body, ..head.request }, head.extras))
+    }
+
+    /// Reads what follows the last request.
+    pub fn read_on(&mut self, stream: &mut impl Read, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.buffer.is_empty() {
+            return stream.read(buffer);
+        }
+        let len = self.buffer.as_slice().read(buffer)?;
+        self.buffer.drain(..len);
+        Ok(len)
+    }
+
+    /// What has arrived after the last request.
+    pub fn into_rest(self) -> Vec<u8> {
+        self.buffer
     }
 
     /// The buffer grows with what arrives, never with what is promised.
@@ -78,7 +119,7 @@ struct Head {
     request: Request,
     len: usize,
     body_len: usize,
-    expects_continue: bool,
+    extras: Extras,
 }
 
 fn parse_head(bytes: &[u8]) -> Result<Option<Head>, String> {
@@ -87,41 +128,51 @@ fn parse_head(bytes: &[u8]) -> Result<Option<Head>, String> {
     let status = parsed.parse(bytes).map_err(|error| format!("malformed HTTP: {error}"))?;
     let httparse::Status::Complete(len) = status else { return Ok(None) };
 
-    let (mut body_len, mut expects_continue, mut keep_alive) =
-        (None, false, parsed.version == Some(1));
+    let target = parsed.path.unwrap_or_default();
+    let mut request = Request {
+        method: parsed.method.unwrap_or_default().into(),
+        path: segments(target),
+        body: Vec::new(),
+        keep_alive: parsed.version == Some(1),
+    };
+    let is_upload = request.method == "PUT" && super::files::sandbox_of(&request).is_some();
+    let query = target.split_once('?').unwrap_or_default().1.into();
+    let (mut length, mut extras) = (None, Extras { query, ..Extras::default() });
+    let mut set_length = |new| match length.replace(new) {
+        Some(other) if other != new => Err("malformed HTTP: two Content-Length headers disagree"),
+        _ => Ok(()),
+    };
     for header in parsed.headers.iter() {
         let value = String::from_utf8_lossy(header.value).trim().to_ascii_lowercase();
         match header.name.to_ascii_lowercase().as_str() {
-            "content-length" => {
-                let length = content_length(&value)?;
-                if body_len.replace(length).is_some_and(|other| other != length) {
-                    return Err("malformed HTTP: two Content-Length headers disagree".into());
-                }
-            }
+            "content-length" => set_length(content_length(&value, is_upload)?)?,
+            "transfer-encoding" if is_upload && value == "chunked" => set_length(Length::Chunked)?,
             "transfer-encoding" if value != "identity" => {
                 return Err("Transfer-Encoding is not supported: send a Content-Length".into());
             }
-            "expect" => expects_continue = value == "100-continue",
-            "connection" if value.contains("close") => keep_alive = false,
+            "upgrade" => extras.upgrade = value == super::frames::PROTOCOL,
+            "expect" => extras.expects_continue = value == "100-continue",
+            "connection" if value.contains("close") => request.keep_alive = false,
             _ => {}
         }
     }
-    let method = parsed.method.unwrap_or_default().into();
-    let request = Request {
-        method,
-        path: segments(parsed.path.unwrap_or_default()),
-        body: Vec::new(),
-        keep_alive,
+    let length = length.unwrap_or(Length::Bytes(0));
+    let body_len = match length {
+        Length::Bytes(len) if !is_upload => len as usize,
+        _ => 0,
     };
-    Ok(Some(Head { request, len, body_len: body_len.unwrap_or(0), expects_continue }))
+    extras.unread = is_upload.then_some(length);
+    Ok(Some(Head { request, len, body_len, extras }))
 }
 
-fn content_length(value: &str) -> Result<usize, String> {
+fn content_length(value: &str, is_upload: bool) -> Result<Length, String> {
     if value.is_empty() || !value.bytes().all(|byte| byte.is_ascii_digit()) {
         return Err(format!("malformed HTTP: the Content-Length {value:?} is not a number"));
     }
-    let length = value.parse().ok().filter(|&length| length <= MAX_BODY);
-    length.ok_or_else(|| format!("a body of {value} bytes is over the limit of 32 MiB"))
+    let length = value.parse().ok().filter(|&length| is_upload || length <= MAX_BODY as u64);
+    length
+        .map(Length::Bytes)
+        .ok_or_else(|| format!("a body of {value} bytes is over the limit of 32 MiB"))
 }
 
 fn segments(target: &str) -> Vec<String> {
@@ -166,6 +217,16 @@ impl Response {
     pub fn fault(status: u16, code: &str, message: &str) -> Self {
         let body = serde_json::json!({"fault_message": message, "code": code});
         Self { status, ..Self::json(body.to_string().into()) }
+    }
+
+    /// The head of a reply of bytes that follow in chunks.
+    pub fn chunked_head(keep_alive: bool) -> Vec<u8> {
+        let connection = if keep_alive { "keep-alive" } else { "close" };
+        let head = format!(
+            "HTTP/1.1 200 OK\r\nServer: Coppice\r\nConnection: {connection}\r\n\
+             Content-Type: application/octet-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
+        );
+        head.into()
     }
 
     /// The bytes to send, in one piece so that the client wakes once.
@@ -228,7 +289,7 @@ mod tests {
             (Trickle { bytes, step }, Reader::default(), vec![]);
         loop {
             match reader.next(&mut stream) {
-                Ok(request) => requests.push(request),
+                Ok((request, _)) => requests.push(request),
                 Err(end) => return (requests, format!("{end:?}")),
             }
         }

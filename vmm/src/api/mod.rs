@@ -1,6 +1,10 @@
 //! The control socket: it parses requests, calls the library, and nothing more.
 
+mod body;
+mod calls;
+mod files;
 mod firecracker;
+mod frames;
 mod http;
 mod server;
 mod store;
@@ -61,11 +65,14 @@ impl Api {
             ["v1", rest @ ..] => (self.v1(request, rest, hung_up), true),
             path => (self.serve_firecracker(request, path), false),
         };
-        result.unwrap_or_else(|error| {
-            let (status, code) = classify(error.kind());
-            Response::fault(if ours { status } else { 400 }, code, &error.to_string())
-        })
+        result.unwrap_or_else(|error| fault(&error, ours))
     }
+}
+
+/// Only on our own routes does the status follow the error.
+fn fault(error: &Error, ours: bool) -> Response {
+    let (status, code) = classify(error.kind());
+    Response::fault(if ours { status } else { 400 }, code, &error.to_string())
 }
 
 fn classify(kind: ErrorKind) -> (u16, &'static str) {

@@ -14,8 +14,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::Mode;
 use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 
-use super::Api;
 use super::http::{CONTINUE, End, Reader, Response};
+use super::{Api, fault, files, frames};
 use crate::Exit;
 
 const MAX_CONNECTIONS: usize = 4096;
@@ -98,7 +98,7 @@ fn converse(api: &Api, mut stream: &UnixStream) -> std::io::Result<()> {
     stream.set_write_timeout(Some(STALL_LIMIT))?;
     let mut reader = Reader::default();
     loop {
-        let request = match reader.next(&mut stream) {
+        let (request, extras) = match reader.next(&mut stream) {
             Ok(request) => request,
             Err(End::Closed) => return Ok(()),
             Err(End::Refused(why)) => {
@@ -106,7 +106,20 @@ fn converse(api: &Api, mut stream: &UnixStream) -> std::io::Result<()> {
             }
         };
         let probed = Cell::new(false);
-        let response = api.handle(&request, &|| hung_up(stream, &probed));
+        let response = if extras.upgrade && extras.unread.is_none() {
+            match api.start_stream(&request) {
+                Ok(call) => return frames::converse(call, stream, reader.into_rest()),
+                // Frames may be on their way, and are no requests.
+                Err(error) => return stream.write_all(&fault(&error, true).encode(false)),
+            }
+        } else if let Some(id) = files::sandbox_of(&request) {
+            if api.files(id, (&request, &extras), &mut reader, stream)? {
+                continue;
+            }
+            return Ok(());
+        } else {
+            api.handle(&request, &|| hung_up(stream, &probed))
+        };
         let sent = stream.write_all(&response.encode(request.keep_alive));
         if response.last {
             let _ = api.exit.send(Exit::Requested);
@@ -122,16 +135,26 @@ fn converse(api: &Api, mut stream: &UnixStream) -> std::io::Result<()> {
 /// One that has only stopped sending may still be listening, or may have gone behind a proxy that
 /// passes on no more than that. An interim reply tells them apart: the proxy fails to deliver it,
 /// and closes.
-fn hung_up(stream: &UnixStream, probed: &Cell<bool>) -> bool {
-    let mut watched = [PollFd::new(stream, PollFlags::RDHUP)];
-    if poll(&mut watched, Some(&Timespec::default())).is_err() {
-        return false;
-    }
-    let events = watched[0].revents();
+pub fn hung_up(stream: &UnixStream, probed: &Cell<bool>) -> bool {
+    let events = endings(stream);
     if events == PollFlags::RDHUP && !probed.replace(true) {
         send_now(stream, CONTINUE);
     }
     events.intersects(PollFlags::HUP | PollFlags::ERR)
+}
+
+pub fn has_closed(stream: &UnixStream) -> bool {
+    endings(stream).intersects(PollFlags::HUP | PollFlags::ERR)
+}
+
+pub fn has_stopped_sending(stream: &UnixStream) -> bool {
+    !endings(stream).is_empty()
+}
+
+fn endings(stream: &UnixStream) -> PollFlags {
+    let mut watched = [PollFd::new(stream, PollFlags::RDHUP)];
+    let polled = poll(&mut watched, Some(&Timespec::default()));
+    polled.map_or(PollFlags::empty(), |_| watched[0].revents())
 }
 
 fn send_now(stream: &UnixStream, bytes: &[u8]) {

@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use coppice_vmm::{AutoSuspend, Call, Image, Options, Sandbox, Tags};
+use coppice_vmm::{AutoSuspend, Image, Options, Sandbox, Tags};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Api, Request, Response, Result, bad, body, json};
+use super::{Api, Request, Response, Result, bad, body, calls, json};
 
 type Strings = Option<BTreeMap<String, String>>;
 
@@ -40,28 +39,6 @@ struct Fork {
     ttl_ms: Option<u64>,
     suspended: Option<bool>,
     suspend_when_busy: Option<bool>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Exec {
-    argv: Option<Vec<String>>,
-    command: Option<String>,
-    stdin: Option<String>,
-    env: Option<BTreeMap<String, Option<String>>>,
-    cwd: Option<String>,
-    user: Option<String>,
-    timeout_ms: Option<u64>,
-    atomic: Option<bool>,
-    encoding: Option<Encoding>,
-}
-
-#[derive(Clone, Copy, Default, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Encoding {
-    #[default]
-    Utf8,
-    Base64,
 }
 
 #[derive(Deserialize)]
@@ -108,8 +85,8 @@ impl Api {
             ("DELETE", ["sandboxes", id]) => {
                 tenant.sandbox(id)?.delete().map(|()| Response::empty())
             }
-            ("POST", ["sandboxes", id, "exec"]) => {
-                exec(&tenant.sandbox(id)?, body(request)?, hung_up)
+            (_, ["sandboxes", id, "exec" | "code" | "processes", ..]) => {
+                calls::serve(&tenant.sandbox(id)?, request, &path[2..], hung_up)
             }
             ("POST", ["sandboxes", id, "checkpoint"]) => {
                 let Checkpoint { name, labels, ttl_ms } = body(request)?;
@@ -165,34 +142,6 @@ impl Api {
     }
 }
 
-fn exec(sandbox: &Sandbox, exec: Exec, hung_up: &dyn Fn() -> bool) -> Result {
-    let mut call = match (exec.argv, exec.command) {
-        (Some(argv), None) => Call::argv(argv),
-        (None, Some(command)) => Call::shell(command),
-        _ => return Err(bad("give one of argv and command")),
-    };
-    let encoding = exec.encoding.unwrap_or_default();
-    call.stdin = exec.stdin.map(|text| encoding.decode(text)).transpose()?;
-    call.env =
-        exec.env.into_iter().flatten().filter_map(|(name, value)| Some((name, value?))).collect();
-    (call.cwd, call.user) = (exec.cwd, exec.user);
-    call.timeout = exec.timeout_ms.map(Duration::from_millis);
-    call.atomic = exec.atomic.unwrap_or_default();
-
-    let outcome = sandbox.exec_unless(&call, hung_up)?;
-    json(&json!({
-        "exit_code": outcome.exit_code,
-        "stdout": encoding.encode(&outcome.stdout),
-        "stderr": encoding.encode(&outcome.stderr),
-        "truncated": outcome.truncated,
-        "timed_out": outcome.timed_out,
-        "out_of_memory": outcome.out_of_memory,
-        "guest_failure": outcome.guest_failure,
-        "rolled_back": outcome.rolled_back,
-        "pages": outcome.pages,
-    }))
-}
-
 fn fork(sandbox: &Sandbox, fork: Fork) -> Result {
     let listed = fork.vsock_paths.as_ref().map(Vec::len).or(fork.taps.as_ref().map(Vec::len));
     let count = fork.count.or(listed).unwrap_or(1);
@@ -234,22 +183,4 @@ fn options(tags: Tags, suspended: Option<bool>, suspend_when_busy: Option<bool>)
         options.auto_suspend = AutoSuspend::EvenWhenBusy;
     }
     options
-}
-
-impl Encoding {
-    fn decode(self, text: String) -> Result<Vec<u8>> {
-        match self {
-            Self::Utf8 => Ok(text.into()),
-            Self::Base64 => BASE64_STANDARD
-                .decode(text)
-                .map_err(|error| bad(format_args!("stdin is not base64: {error}"))),
-        }
-    }
-
-    fn encode(self, bytes: &[u8]) -> String {
-        match self {
-            Self::Utf8 => String::from_utf8_lossy(bytes).into(),
-            Self::Base64 => BASE64_STANDARD.encode(bytes),
-        }
-    }
 }

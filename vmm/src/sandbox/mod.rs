@@ -4,11 +4,16 @@
 //! tenant's. Nothing waits for a guest, or for a place to run, while it holds the state.
 
 mod call;
+mod code;
 mod devices;
 mod durable;
+mod exec;
+mod files;
 mod life;
 mod moves;
 mod options;
+mod processes;
+mod stream;
 mod turns;
 
 use std::collections::BTreeMap;
@@ -24,10 +29,13 @@ use crate::machine::Machine;
 use crate::store::{Contents, Receipt};
 use crate::tenant::{Operation, Seat, Shared};
 use crate::vm::{End, Plugs, Vm, Wiring, random};
-pub use call::{Call, Outcome};
+pub use call::{Call, CallLimits, Outcome};
+pub use code::{Cell, CellError, CellResult, Language};
+pub use files::Upload;
 pub use moves::{Checkpoint, Fork, Rollback};
 pub use options::{AutoSuspend, Options, Tags};
 pub(crate) use options::{check_name, millis_until};
+pub use stream::{Chunk, Stream};
 use turns::{Access, Turn, Turns};
 
 /// How often anything that waits looks whether its caller has given up.

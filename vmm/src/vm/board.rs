@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
 use coppice_devices::{Devices, Power};
-use coppice_protocol::Exec;
+use coppice_protocol::Request;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::channel::{Channel, End, Finished};
 use super::vcpus::Throttle;
-use super::{Event, Wiring};
+use super::{Event, Order, Wiring};
 use crate::drive::Drive;
 use crate::error::{ErrorKind, Result};
 
@@ -159,15 +159,16 @@ impl Board {
     }
 
     /// Starts a call. Returns its id, and where its end will arrive.
-    pub fn start_call(
-        &self,
-        exec: Exec,
-        stdin: &[u8],
-        atomic: bool,
-    ) -> Result<(u64, Receiver<Finished>)> {
+    pub fn start_call(self: &Arc<Self>, order: Order) -> Result<(u64, Receiver<Finished>)> {
         let circuit = &mut *self.lock();
         circuit.check_running()?;
-        circuit.channel.start(&mut circuit.devices, exec, stdin, atomic)
+        circuit.channel.start(&mut circuit.devices, order, self)
+    }
+
+    /// Sends init a request about a call. Returns false if the call is over.
+    pub(super) fn tell_call(&self, id: u64, request: Request) -> bool {
+        let circuit = &mut *self.lock();
+        circuit.channel.tell(&mut circuit.devices, id, request)
     }
 
     /// Ends a call on our side, and asks init to kill it.

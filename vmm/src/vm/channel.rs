@@ -1,17 +1,15 @@
 //! The host's end of the call channel. Nothing that arrives on it is trusted.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::{Arc, Weak};
 use std::time::SystemTime;
 
 use coppice_devices::Devices;
-use coppice_protocol::{
-    Begin, Exec, Exit, Frame, MAX_CHUNK, MAX_REPLY, MAX_REQUEST, Reply, Request,
-};
+use coppice_protocol::{Begin, Exit, Frame, MAX_REPLY, MAX_REQUEST, Reply, Request, Resource};
 
-use super::Wiring;
 use super::wiring::random;
+use super::{Board, Link, Order, Wiring};
 use crate::drive::Drive;
 use crate::error::{ErrorKind, Result};
 
@@ -21,9 +19,11 @@ const MAX_BACKLOG: usize = 64 << 20;
 /// How a call ended.
 #[derive(Clone, Debug)]
 pub enum End {
-    Exited(Exit),
+    Exited(Exit, Option<Resource>),
     /// Init would not start it.
     Refused(String),
+    /// It names a process that does not exist.
+    Unknown,
     GuestFailed(String),
     RolledBack,
     Cancelled,
@@ -47,6 +47,8 @@ struct Pending {
     output: Output,
     limit: usize,
     atomic: bool,
+    link: Option<Arc<Link>>,
+    exceeded: Option<Resource>,
     caller: SyncSender<Finished>,
 }
 
@@ -55,6 +57,10 @@ pub struct Channel {
     /// The present timeline, once init has been told of it.
     epoch: Option<u64>,
     calls: HashMap<u64, Pending>,
+    /// Init's, once it has said. Every snapshot that a VM can move to has the same init.
+    version: Option<u32>,
+    /// Calls that wait for the version, since an old init would not survive a new request.
+    deferred: Vec<(u64, Order, Weak<Board>)>,
     last_call: u64,
     heard: u64,
     busy: Option<bool>,
@@ -62,7 +68,16 @@ pub struct Channel {
 
 impl Channel {
     pub fn new(wiring: Arc<Wiring>) -> Self {
-        Self { wiring, epoch: None, calls: HashMap::new(), last_call: 0, heard: 0, busy: None }
+        Self {
+            wiring,
+            epoch: None,
+            calls: HashMap::new(),
+            version: None,
+            deferred: Vec::new(),
+            last_call: 0,
+            heard: 0,
+            busy: None,
+        }
     }
 
     /// After a restore: ends the old timeline's calls, and begins the new one if the guest is to
@@ -100,24 +115,66 @@ impl Channel {
     pub fn start(
         &mut self,
         devices: &mut Devices<Drive>,
-        exec: Exec,
-        stdin: &[u8],
-        atomic: bool,
+        order: Order,
+        board: &Arc<Board>,
     ) -> Result<(u64, Receiver<Finished>)> {
-        let (epoch, id) = (self.epoch(devices)?, self.last_call + 1);
-        let limit = exec.output_limit as usize;
-        let chunks = stdin.chunks(MAX_CHUNK).map(|chunk| Request::Stdin(chunk.into()));
-        let input = chunks.chain(exec.stdin.then_some(Request::CloseStdin));
-        let exec = Request::Exec(Exec { now_ns: now_ns(), ..exec });
-        send(devices, epoch, id, [exec].into_iter().chain(input))?;
-
+        let id = self.last_call + 1;
         let (caller, finished) = mpsc::sync_channel(1);
-        self.calls.insert(id, Pending { output: Output::default(), limit, atomic, caller });
+        let (limit, atomic, link) = (order.limit, order.atomic, order.link.clone());
+        if order.is_plain() || self.version.is_some() {
+            self.dispatch(devices, id, order, Arc::downgrade(board))?;
+        } else {
+            self.ping(devices)?;
+            self.deferred.push((id, order, Arc::downgrade(board)));
+        }
+        let output = Output::default();
+        self.calls.insert(id, Pending { output, limit, atomic, link, exceeded: None, caller });
         (self.last_call, self.busy) = (id, None);
         Ok((id, finished))
     }
 
+    fn start_deferred(&mut self, devices: &mut Devices<Drive>) {
+        if self.version.is_none() {
+            return;
+        }
+        for (id, order, board) in std::mem::take(&mut self.deferred) {
+            if let Err(error) = self.dispatch(devices, id, order, board) {
+                self.abandon(devices, id, End::Refused(error.to_string()));
+            }
+        }
+    }
+
+    fn dispatch(
+        &mut self,
+        devices: &mut Devices<Drive>,
+        id: u64,
+        order: Order,
+        board: Weak<Board>,
+    ) -> Result<()> {
+        let (epoch, link) = (self.epoch(devices)?, order.link.clone());
+        let version_2 = !order.is_plain() && self.version >= Some(2);
+        let requests = order.requests(version_2, now_ns()).ok_or_else(|| {
+            ErrorKind::BadRequest.because(
+                "this guest's init is too old for terminals, limits and background processes",
+            )
+        })?;
+        send(devices, epoch, id, requests)?;
+        link.inspect(|link| link.connect(board, id));
+        Ok(())
+    }
+
+    /// Returns false if the call is over. It is, if a request of its has had to be dropped.
+    pub fn tell(&mut self, devices: &mut Devices<Drive>, id: u64, request: Request) -> bool {
+        let Some(epoch) = self.epoch.filter(|_| self.calls.contains_key(&id)) else { return false };
+        if self.version < Some(2) && !matches!(request, Request::Stdin(_) | Request::CloseStdin) {
+            return true;
+        }
+        let sent = send(devices, epoch, id, [request]);
+        sent.map_err(|error| self.abandon(devices, id, End::GuestFailed(error.to_string()))).is_ok()
+    }
+
     pub fn abandon(&mut self, devices: &mut Devices<Drive>, id: u64, end: End) {
+        self.deferred.retain(|(deferred, ..)| *deferred != id);
         if let (Some(call), Some(epoch)) = (self.calls.remove(&id), self.epoch) {
             let _ = send(devices, epoch, id, [Request::Kill]);
             call.finish(end);
@@ -147,24 +204,40 @@ impl Channel {
             devices.channel_consume(taken)?;
             // After a boot, the first frame is init's hello.
             self.begin(devices);
+            self.start_deferred(devices);
         }
         Ok(())
     }
 
     fn deliver(&mut self, Frame { epoch, call: id, body }: Frame<Reply>) {
+        if let Reply::Hello { version } = body {
+            self.version = Some(version);
+        }
         if Some(epoch) != self.epoch {
             return;
         }
         let end = match (body, self.calls.get_mut(&id)) {
-            (Reply::Exit(exit), _) => End::Exited(exit),
+            (Reply::Exit(exit), Some(call)) => End::Exited(exit, call.exceeded),
             (Reply::Failed(why), _) => End::Refused(why),
+            (Reply::Unknown, _) => End::Unknown,
             (Reply::Stdout(bytes), Some(call)) => {
                 return call.append(&bytes, |output| &mut output.stdout);
             }
             (Reply::Stderr(bytes), Some(call)) => {
                 return call.append(&bytes, |output| &mut output.stderr);
             }
-            (Reply::Pong { busy }, None) if id == self.last_call => return self.busy = Some(busy),
+            (Reply::Exceeded(resource), Some(call)) => return call.exceeded = Some(resource),
+            (Reply::Credit(bytes), Some(Pending { link: Some(link), .. })) => {
+                return link.add_credit(bytes.into());
+            }
+            (Reply::Pong { busy }, call) => {
+                // A later version would have said hello first.
+                self.version.get_or_insert(1);
+                if call.is_none() && id == self.last_call {
+                    self.busy = Some(busy);
+                }
+                return;
+            }
             _ => return,
         };
         if let Some(call) = self.calls.remove(&id) {
@@ -173,6 +246,7 @@ impl Channel {
     }
 
     pub fn end_all(&mut self, end: &End) {
+        self.deferred.clear();
         self.calls.drain().for_each(|(_, call)| call.finish(end.clone()));
     }
 
@@ -189,12 +263,30 @@ impl Channel {
     }
 }
 
+impl Output {
+    pub fn len(&self) -> usize {
+        self.stdout.len() + self.stderr.len()
+    }
+}
+
 impl Pending {
     fn append(&mut self, bytes: &[u8], stream: fn(&mut Output) -> &mut Vec<u8>) {
-        let kept = stream(&mut self.output);
-        let room = self.limit - kept.len();
-        kept.extend_from_slice(&bytes[..bytes.len().min(room)]);
-        self.output.truncated |= bytes.len() > room;
+        let limit = self.limit;
+        let append = |output: &mut Output| {
+            let kept = stream(output);
+            let room = limit - kept.len();
+            kept.extend_from_slice(&bytes[..bytes.len().min(room)]);
+            output.truncated |= bytes.len() > room;
+        };
+        match &self.link {
+            // A reader makes room again, but must not get what follows a hole.
+            Some(link) => link.receive(|unread| {
+                if !unread.truncated {
+                    append(unread);
+                }
+            }),
+            None => append(&mut self.output),
+        }
     }
 
     fn finish(self, end: End) {

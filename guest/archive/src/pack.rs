@@ -1,0 +1,66 @@
+//! From a file or folder to a stream.
+
+use std::fs::{self, File, Metadata};
+use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use tar::{Builder, Header};
+
+/// Writes `source` and all below it, under its own name, or as `root` if it has none.
+/// Only `source` itself is followed if it is
+/// a link. Sockets, pipes and devices in a folder are left out.
+pub fn pack(source: &Path, out: impl Write) -> Result<()> {
+    let reading = |path: &Path| format!("cannot read {path:?}");
+    let top = fs::metadata(source).with_context(|| reading(source))?;
+    ensure!(top.is_file() || top.is_dir(), "{source:?} is neither a file nor a folder");
+    let name = PathBuf::from(source.file_name().unwrap_or("root".as_ref()));
+    let mut archive = Builder::new(BufWriter::with_capacity(64 << 10, out));
+    let mut folders = Vec::new();
+    let mut entry = (source.to_owned(), name, top);
+    loop {
+        let (path, name, metadata) = entry;
+        append(&mut archive, &path, &name, &metadata)
+            .with_context(|| format!("cannot copy {path:?}"))?;
+        if metadata.is_dir() {
+            folders.push((fs::read_dir(&path).with_context(|| reading(&path))?, name));
+        }
+        entry = loop {
+            let Some((listing, name)) = folders.last_mut() else {
+                return Ok(archive.into_inner()?.flush()?);
+            };
+            let Some(next) = listing.next().transpose().with_context(|| reading(name))? else {
+                folders.pop();
+                continue;
+            };
+            let metadata = next.metadata().with_context(|| reading(&next.path()))?;
+            break (next.path(), name.join(next.file_name()), metadata);
+        };
+    }
+}
+
+fn append(
+    archive: &mut Builder<impl Write>,
+    path: &Path,
+    name: &Path,
+    metadata: &Metadata,
+) -> io::Result<()> {
+    let mut header = Header::new_gnu();
+    header.set_metadata(metadata);
+    header.set_mode(metadata.mode() & 0o7777);
+    if metadata.is_dir() {
+        archive.append_data(&mut header, name, io::empty())
+    } else if metadata.is_symlink() {
+        archive.append_link(&mut header, name, fs::read_link(path)?)
+    } else if metadata.is_file() {
+        let mut contents = File::open(path)?.take(metadata.len());
+        archive.append_data(&mut header, name, &mut contents)?;
+        match contents.limit() {
+            0 => Ok(()),
+            _ => Err(io::Error::other("it shrank while it was read")),
+        }
+    } else {
+        Ok(())
+    }
+}

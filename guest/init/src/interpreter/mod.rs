@@ -1,0 +1,92 @@
+//! `interpreter LANGUAGE`: the service that keeps an interpreter, and has it run one cell at a time.
+//!
+//! The keeper is a process apart from the interpreter, so it can collect all output by descriptor,
+//! and still answers when a cell hangs or crashes.
+
+mod process;
+
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use coppice_protocol::{Cell, CellEnd, pack, unpack};
+use rustix::event::{PollFd, PollFlags};
+
+use crate::call::after;
+use crate::sys;
+use process::{Event, Interpreter};
+
+/// How many interruptions a cell gets before its interpreter is killed.
+const WARNINGS: u32 = 4;
+/// Where a cell's output is taken to be endless.
+const ENDLESS: u64 = 64 << 20;
+
+/// Ends as the interpreter does, which is how init and the host learn of the cause.
+pub fn serve(language: &str) -> Result<()> {
+    let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut interpreter = Interpreter::start(language)?;
+    // A caller may go at any time. Only now, so that the interpreter does not inherit this.
+    sys::block_only(&[libc::SIGPIPE])?;
+    let mut last_epoch = None;
+    loop {
+        match interpreter.wait(Some(PollFd::new(&listener, PollFlags::IN)), None)? {
+            Event::Died(code) => sys::exit(code),
+            Event::Watched => {}
+            Event::Output | Event::Report(_) | Event::Time => {
+                interpreter.take_output();
+                continue;
+            }
+        }
+        let (mut caller, _) = listener.accept().context("cannot accept a call")?;
+        let mut request = Vec::new();
+        let _ = caller.read_to_end(&mut request);
+        // A call with no cell only warms us, and one that was killed may have sent half of one.
+        let Some((epoch, cell)) = request.split_first_chunk::<8>() else { continue };
+        let Some(cell) = unpack::<Cell>(cell).filter(|_| !has_gone(&caller)) else { continue };
+        interpreter.submit(&cell.code, last_epoch.replace(*epoch) != Some(*epoch));
+
+        let (report, timed_out) = supervise(&mut interpreter, &cell, &caller)?;
+        let ([stdout, stderr], truncated) = interpreter.take_output();
+        let (stdout, stderr) = (&stdout, &stderr);
+        let end = CellEnd { stdout, stderr, truncated, timed_out, report: report.as_deref().ok() };
+        let _ = caller.write_all(&pack(&end));
+        if let Err(code) = report {
+            // With the connection still open, so that the death falls within the call.
+            sys::exit(code);
+        }
+    }
+}
+
+/// Returns the cell's report or else the interpreter's exit code, and whether time ran out.
+fn supervise(
+    interpreter: &mut Interpreter,
+    cell: &Cell,
+    caller: &UnixStream,
+) -> Result<(Result<String, i32>, bool)> {
+    let (mut alarm, mut warnings, mut timed_out) = (after(cell.timeout_ms), 0, false);
+    loop {
+        let watched = (warnings == 0).then(|| PollFd::new(caller, PollFlags::HUP));
+        match interpreter.wait(watched, alarm)? {
+            Event::Report(report) => return Ok((Ok(report), timed_out)),
+            Event::Died(code) => return Ok((Err(code), timed_out)),
+            Event::Output if warnings > 0 || interpreter.written() < ENDLESS => continue,
+            Event::Time => timed_out |= warnings == 0,
+            Event::Output | Event::Watched => {}
+        }
+        match warnings {
+            // Processes that earlier cells started are spared, unless this is not enough.
+            0 => interpreter.interrupt(),
+            1..WARNINGS => interpreter.interrupt_group(),
+            _ => interpreter.kill(),
+        }
+        warnings += 1;
+        alarm = Instant::now().checked_add(Duration::from_millis(cell.grace_ms) / WARNINGS);
+    }
+}
+
+fn has_gone(caller: &UnixStream) -> bool {
+    let mut watched = [PollFd::new(caller, PollFlags::HUP)];
+    rustix::event::poll(&mut watched, Some(&Default::default())).is_ok_and(|ready| ready > 0)
+}

@@ -1,0 +1,111 @@
+//! A streaming call joined to our own streams, and to our terminal.
+
+use std::io::{self, ErrorKind, IsTerminal, Read, Write};
+use std::thread;
+
+use anyhow::{Context, Result};
+use coppice_client::{Event, Input, Stream};
+use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
+use serde_json::Value;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGPIPE, SIGTERM, SIGWINCH};
+use signal_hook::iterator::Signals;
+use signal_hook::low_level::emulate_default_handler;
+
+use crate::args::Streams;
+use crate::output::{notice, relay};
+
+/// Returns the call's reply. If our stdout's reader leaves, the call gets `SIGPIPE`.
+/// With `tidies_up`, something else ends the process on a signal.
+pub fn join(mut call: Stream, streams: Streams, tidies_up: bool) -> Result<Value> {
+    let raw = (streams.tty && streams.stdin && io::stdin().is_terminal()).then(Raw::enter);
+    let raw = raw.transpose().context("cannot set up the terminal")?;
+    if streams.tty {
+        let modes = raw.as_ref().map(|raw| raw.0.clone());
+        watch_terminal(call.input(), modes, tidies_up).context("cannot handle signals")?;
+    }
+    if streams.stdin {
+        let input = call.input();
+        thread::Builder::new().spawn(move || feed(input))?;
+    }
+    let mut read_on = true;
+    loop {
+        match call.receive()? {
+            Event::Stdout(bytes) if read_on => match pass_on(&bytes) {
+                Err(error) if error.kind() == ErrorKind::BrokenPipe => {
+                    read_on = false;
+                    // It may have to queue behind input, which moves only while we take output.
+                    let input = call.input();
+                    thread::Builder::new().spawn(move || input.signal(SIGPIPE as u8))?;
+                }
+                written => written.context("cannot write the command's output")?,
+            },
+            Event::Stdout(_) => {}
+            Event::Stderr(bytes) => relay(io::stderr(), &bytes)?,
+            Event::End(reply) => return Ok(reply),
+        }
+    }
+}
+
+/// Our terminal's rows and columns.
+pub fn size() -> Option<(u16, u16)> {
+    let size = tcgetwinsize(io::stdout()).or_else(|_| tcgetwinsize(io::stdin())).ok()?;
+    (size.ws_row > 0).then_some((size.ws_row, size.ws_col))
+}
+
+fn pass_on(bytes: &[u8]) -> io::Result<()> {
+    io::stdout().write_all(bytes).and_then(|()| io::stdout().flush())
+}
+
+/// Fails only once the call is over.
+fn feed(mut input: Input) -> io::Result<()> {
+    let mut buffer = vec![0; 64 << 10];
+    loop {
+        match io::stdin().read(&mut buffer) {
+            Ok(0) => return input.close(),
+            Ok(len) => input.write_all(&buffer[..len])?,
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) => {
+                notice(format_args!("cannot read stdin: {error}"));
+                return input.abort();
+            }
+        }
+    }
+}
+
+/// Passes on changes of size, and puts the terminal's `modes` back if a signal ends us.
+fn watch_terminal(input: Input, modes: Option<Termios>, tidies_up: bool) -> io::Result<()> {
+    let fatal = modes.iter().flat_map(|_| [SIGHUP, SIGINT, SIGTERM]);
+    let mut signals = Signals::new(fatal.chain([SIGWINCH]))?;
+    thread::Builder::new().spawn(move || {
+        for signal in [SIGWINCH].into_iter().chain(signals.forever()) {
+            if signal == SIGWINCH {
+                let _ = size().map(|(rows, cols)| input.resize(rows, cols));
+                continue;
+            }
+            drop(modes.clone().map(Raw));
+            if !tidies_up {
+                let _ = emulate_default_handler(signal);
+            }
+        }
+    })?;
+    Ok(())
+}
+
+/// Our terminal hands over every key as it is, until this is dropped.
+struct Raw(Termios);
+
+impl Raw {
+    fn enter() -> io::Result<Self> {
+        let before = tcgetattr(io::stdin())?;
+        let mut raw = before.clone();
+        raw.make_raw();
+        tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
+        Ok(Self(before))
+    }
+}
+
+impl Drop for Raw {
+    fn drop(&mut self) {
+        let _ = tcsetattr(io::stdin(), OptionalActions::Now, &self.0);
+    }
+}

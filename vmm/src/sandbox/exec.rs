@@ -1,0 +1,169 @@
+//! Running a call in the guest, as a transaction if asked.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use coppice_protocol::Exit;
+use parking_lot::MutexGuard;
+
+use super::call::{TIMED_OUT, interrupted};
+use super::{
+    Access, Call, GiveUp, Life, Outcome, PATIENT, Sandbox, State, TICK, cancelled, deleted,
+};
+use crate::error::{ErrorKind, Result};
+use crate::tenant::Operation;
+use crate::vm::{Board, End, Finished, Order};
+
+/// How long a guest may take to start init, before the tenant's time scale.
+const BOOT_LIMIT: Duration = Duration::from_secs(30);
+/// How long a guest may ignore us during a call, before the tenant's time scale.
+const SILENCE_LIMIT: Duration = Duration::from_secs(5);
+/// How long after its time limit we end a call that init has not, before the tenant's time scale.
+const GRACE: Duration = Duration::from_secs(1);
+
+impl Sandbox {
+    /// Runs a call, waking the sandbox if need be.
+    pub fn exec(&self, call: &Call) -> Result<Outcome> {
+        self.exec_unless(call, PATIENT)
+    }
+
+    /// As [`Self::exec`], asking `give_up` every so often whether the caller still waits. If not,
+    /// the call is killed, and rolled back if it is atomic.
+    pub fn exec_unless(&self, call: &Call, give_up: &dyn Fn() -> bool) -> Result<Outcome> {
+        self.fulfil(call, call.to_order(None)?, give_up)
+    }
+
+    pub(super) fn fulfil(&self, call: &Call, order: Order, give_up: GiveUp<'_>) -> Result<Outcome> {
+        let give_up = || give_up() || self.tenant.is_closing();
+        let outcome = self.transact(call, order, &give_up, self.tenant.scaled(SILENCE_LIMIT));
+        outcome.or_else(|error| self.tenant.check_open().and(Err(error)))
+    }
+
+    /// As [`Self::exec_unless`], with a limit of its own on the guest's silence.
+    pub(crate) fn run(
+        &self,
+        call: &Call,
+        give_up: GiveUp<'_>,
+        silence: Duration,
+    ) -> Result<Outcome> {
+        self.transact(call, call.to_order(None)?, give_up, silence)
+    }
+
+    fn transact(
+        &self,
+        call: &Call,
+        order: Order,
+        give_up: GiveUp<'_>,
+        silence: Duration,
+    ) -> Result<Outcome> {
+        let timer = self.tenant.metrics.start(Operation::Exec);
+        let _turn =
+            self.turn(if call.atomic { Access::Exclusive } else { Access::Shared }, give_up)?;
+        self.tenant.make_room();
+        let mut state = self.wait_for_init(give_up)?;
+
+        // This snapshot never enters the tree, so it is gone as soon as nothing is measured from it.
+        let undo = call
+            .atomic
+            .then(|| state.machine.check_can_roll_back().and_then(|()| self.capture(&mut state)));
+        let undo = undo.transpose()?;
+        let (timeline, board) = (state.timeline, state.vm()?.board().clone());
+        let (id, finished) = board.start_call(order)?;
+        drop(state);
+
+        let timeout = call.timeout.filter(|_| !call.background);
+        let deadline = timeout.map(|limit| limit.saturating_add(self.tenant.scaled(GRACE)));
+        let watch = Watch { board: &board, id, silence, deadline };
+        let mut outcome = watch.wait(&finished, give_up).and_then(Outcome::new);
+        let Some((before, mut pages)) = undo else {
+            return outcome.inspect(|_| timer.finish(0));
+        };
+
+        if outcome.is_ok() && give_up() {
+            outcome = Err(cancelled());
+        }
+        let keep = outcome.as_ref().is_ok_and(|outcome| {
+            outcome.success() && call.succeeded.is_none_or(|succeeded| succeeded(outcome))
+        });
+        let mut state = self.core.state.lock();
+        if matches!(state.life, Life::Deleted) {
+            return Err(deleted());
+        } else if state.timeline != timeline {
+            return Err(interrupted());
+        } else if !keep {
+            // Even if it gets no VM it is rolled back, and its next call will say why.
+            pages += self.move_to(&mut state, &before).map_or(0, |moved| moved.pages);
+        }
+        timer.finish(pages);
+        outcome.map(|outcome| Outcome { rolled_back: !keep, pages, ..outcome })
+    }
+
+    /// Waits until a guest that has just booted has started our init.
+    pub(crate) fn await_boot(&self) -> Result<()> {
+        self.wait_for_init(PATIENT).map(drop)
+    }
+
+    /// The state of the sandbox, which is running and has an init to take calls.
+    fn wait_for_init(&self, give_up: GiveUp<'_>) -> Result<MutexGuard<'_, State>> {
+        let (started, limit) = (Instant::now(), self.tenant.scaled(BOOT_LIMIT));
+        loop {
+            let mut state = self.wake(give_up)?;
+            if state.vm()?.board().accepts_calls()? {
+                return Ok(state);
+            } else if state.machine.config.vsock_cid.is_none() {
+                return Err(ErrorKind::WrongState
+                    .because("calls need a vsock device, and this machine has none"));
+            } else if started.elapsed() > limit {
+                return Err(ErrorKind::GuestFailed.because(format_args!(
+                    "calls need Coppice's init, and none connected from the guest in {limit:?}"
+                )));
+            } else if give_up() {
+                return Err(cancelled());
+            }
+            drop(state);
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+}
+
+/// Watches over a call, since a guest cannot be trusted to end it.
+struct Watch<'a> {
+    board: &'a Arc<Board>,
+    id: u64,
+    silence: Duration,
+    deadline: Option<Duration>,
+}
+
+impl Watch<'_> {
+    /// Time is counted in ticks, so that none passes while the guest is paused or the host sleeps.
+    fn wait(&self, finished: &Receiver<Finished>, give_up: GiveUp<'_>) -> Result<Finished> {
+        const PING_AFTER: Duration = Duration::from_secs(1);
+        let (mut running, mut silent, mut heard) = (Duration::ZERO, Duration::ZERO, 0);
+        loop {
+            match finished.recv_timeout(TICK) {
+                Ok(finished) => return Ok(finished),
+                Err(RecvTimeoutError::Disconnected) => return Err(deleted()),
+                Err(RecvTimeoutError::Timeout) => {}
+            }
+            if let Some(now_heard) = self.board.frames_heard() {
+                running += TICK;
+                silent = if now_heard == heard { silent + TICK } else { Duration::ZERO };
+                heard = now_heard;
+                if silent == PING_AFTER {
+                    self.board.ping();
+                }
+            }
+            let end = if give_up() {
+                End::Cancelled
+            } else if silent > self.silence {
+                End::GuestFailed(format!("the guest stopped answering for {:?}", self.silence))
+            } else if self.deadline.is_some_and(|limit| running > limit) {
+                End::Exited(Exit { code: TIMED_OUT, timed_out: true, ..Exit::default() }, None)
+            } else {
+                continue;
+            };
+            self.board.abandon_call(self.id, end);
+        }
+    }
+}

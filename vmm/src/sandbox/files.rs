@@ -1,0 +1,91 @@
+//! Files in and out. Init's own program does the work, as a streaming call.
+
+use std::io::{ErrorKind::Interrupted, Read, Write};
+
+use coppice_protocol::{INIT, NO_SUCH_FILE};
+
+use super::{Call, Sandbox, Stream, cancelled};
+use crate::error::{ErrorKind, Result};
+
+const LONGEST_COMPLAINT: usize = 8 << 10;
+
+/// What goes into a sandbox.
+#[derive(Clone, Copy, Debug)]
+pub enum Upload {
+    /// One file's contents, which replace it once they are whole.
+    File {
+        /// By default that of the file that it replaces, or else 644.
+        mode: Option<u32>,
+        /// How many bytes there will be, if that is known.
+        len: Option<u64>,
+    },
+    /// A tar archive, to unpack in a folder.
+    Archive,
+}
+
+impl Sandbox {
+    /// Copies a file out, or with `archive` any file or folder as a tar stream. A path may be
+    /// relative to root's home. `give_up` is as for [`Self::exec_unless`].
+    pub fn download(
+        &self,
+        path: &str,
+        archive: bool,
+        out: &mut dyn Write,
+        give_up: &dyn Fn() -> bool,
+    ) -> Result<()> {
+        let action = if archive { "pack" } else { "read" };
+        conclude(&self.stream(Call::argv([INIT, "files", action, path]))?, out, give_up)
+    }
+
+    /// Copies `contents` in, and creates the folders on the way.
+    pub fn upload(
+        &self,
+        path: &str,
+        upload: Upload,
+        contents: &mut dyn Read,
+        give_up: &dyn Fn() -> bool,
+    ) -> Result<()> {
+        let mut call = match upload {
+            Upload::Archive => Call::argv([INIT, "files", "unpack", path]),
+            Upload::File { mode, len } => {
+                let mode = mode.map_or("-".into(), |mode| format!("{mode:o}"));
+                let len = len.map_or("-".into(), |len| len.to_string());
+                Call::argv([INIT, "files", "write", path, &mode, &len])
+            }
+        };
+        call.interactive = true;
+        let (stream, mut buffer) = (self.stream(call)?, vec![0; 64 << 10]);
+        loop {
+            match contents.read(&mut buffer) {
+                Ok(0) => break stream.close_input(give_up),
+                Ok(len) if stream.write(&buffer[..len], give_up) => {}
+                Ok(_) => break,
+                Err(error) if error.kind() == Interrupted => {}
+                Err(error) => {
+                    return Err(ErrorKind::BadRequest
+                        .because(format_args!("cannot read the contents of {path:?}: {error}")));
+                }
+            }
+        }
+        conclude(&stream, &mut std::io::sink(), give_up)
+    }
+}
+
+fn conclude(stream: &Stream, out: &mut dyn Write, give_up: &dyn Fn() -> bool) -> Result<()> {
+    let mut complaint = Vec::new();
+    while let Some(chunk) = stream.read(give_up) {
+        out.write_all(&chunk.stdout).map_err(|_| cancelled())?;
+        complaint.extend(chunk.stderr.iter().take(LONGEST_COMPLAINT - complaint.len()));
+    }
+    let outcome = stream.finish()?;
+    let complaint = String::from_utf8_lossy(&complaint);
+    let why = complaint.trim().trim_start_matches("coppice-init: ");
+    match (outcome.exit_code, outcome.guest_failure) {
+        (_, Some(failure)) => Err(ErrorKind::GuestFailed.because(failure)),
+        (0, _) if !outcome.truncated => Ok(()),
+        (NO_SUCH_FILE, _) => Err(ErrorKind::NotFound.because(why)),
+        (code, _) if why.is_empty() => Err(ErrorKind::GuestFailed
+            .because(format_args!("the copy ended early, with status {code}"))),
+        _ => Err(ErrorKind::BadRequest.because(why)),
+    }
+}

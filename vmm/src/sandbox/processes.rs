@@ -1,0 +1,53 @@
+//! Background processes. Init keeps them, so they are part of every snapshot.
+
+use coppice_protocol::{Process, Task, unpack};
+
+use super::call::Work;
+use super::{Call, Sandbox};
+use crate::error::{ErrorKind, Result};
+
+impl Sandbox {
+    /// Starts a call in the background, and returns its id as a process. See [`Call::attach`].
+    pub fn spawn(&self, call: &Call, give_up: &dyn Fn() -> bool) -> Result<u64> {
+        if call.atomic || !matches!(call.work, Work::Run(_)) {
+            return Err(ErrorKind::BadRequest
+                .because("only a program that is not atomic can be in the background"));
+        }
+        self.ask(&Call { background: true, ..call.clone() }, give_up)
+    }
+
+    /// Its background processes, its running calls, and those that have left processes behind.
+    pub fn processes(&self, give_up: &dyn Fn() -> bool) -> Result<Vec<Process>> {
+        self.ask(&Call::new(Work::Ask(Task::List)), give_up)
+    }
+
+    /// Sends a signal to a process and all that it has started.
+    pub fn signal(&self, process: u64, signal: u8, give_up: &dyn Fn() -> bool) -> Result<()> {
+        check_signal(signal)?;
+        self.ask(&Call::new(Work::Ask(Task::Signal { process, signal })), give_up)
+    }
+
+    /// Kills a process and all that it has started, and forgets it.
+    pub fn remove_process(&self, process: u64, give_up: &dyn Fn() -> bool) -> Result<()> {
+        self.ask(&Call::new(Work::Ask(Task::Remove(process))), give_up)
+    }
+
+    fn ask<T: serde::de::DeserializeOwned>(
+        &self,
+        call: &Call,
+        give_up: &dyn Fn() -> bool,
+    ) -> Result<T> {
+        let outcome = self.exec_unless(call, give_up)?;
+        unpack(&outcome.stdout).filter(|_| outcome.success()).ok_or_else(|| {
+            let why = outcome.guest_failure.as_deref().unwrap_or("init's answer makes no sense");
+            ErrorKind::GuestFailed.because(why)
+        })
+    }
+}
+
+pub(super) fn check_signal(signal: u8) -> Result<()> {
+    match signal {
+        1..=31 => Ok(()),
+        _ => Err(ErrorKind::BadRequest.because(format_args!("a signal is 1 to 31, not {signal}"))),
+    }
+}

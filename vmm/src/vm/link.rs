@@ -1,0 +1,114 @@
+//! Where a streaming call's input and output meet the channel. Its lock comes after the board's.
+
+use std::sync::{Arc, Weak};
+
+use coppice_protocol::{MAX_CHUNK, Request};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use super::Board;
+use super::channel::Output;
+use crate::sandbox::{GiveUp, TICK};
+
+#[derive(Default)]
+pub struct Link {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// The call's board and id, once init has been asked to start it.
+    route: Option<(Weak<Board>, u64)>,
+    unread: Output,
+    /// How much input init has room for.
+    credit: i64,
+    ended: bool,
+}
+
+impl Link {
+    pub(super) fn connect(&self, board: Weak<Board>, id: u64) {
+        self.update(|state| state.route = Some((board, id)));
+    }
+
+    pub(super) fn add_credit(&self, bytes: i64) {
+        self.update(|state| state.credit = state.credit.saturating_add(bytes));
+    }
+
+    pub(super) fn receive(&self, append: impl FnOnce(&mut Output)) {
+        self.update(|state| append(&mut state.unread));
+    }
+
+    /// Returns whether any output was dropped.
+    pub fn end(&self) -> bool {
+        self.update(|state| state.ended = true);
+        self.state.lock().unread.truncated
+    }
+
+    /// Takes the stdout and stderr that have come, and has init send more. `None` is their end.
+    pub fn read(&self, give_up: GiveUp<'_>) -> Option<(Vec<u8>, Vec<u8>)> {
+        let mut state = self.wait(give_up, |state| state.unread.len() > 0)?;
+        let (len, route) = (state.unread.len(), state.route.clone());
+        let Output { stdout, stderr, .. } = &mut state.unread;
+        let output = (std::mem::take(stdout), std::mem::take(stderr));
+        drop(state);
+        tell(route, Request::Credit(len as u32));
+        Some(output)
+    }
+
+    /// Sends input as init has room for it. Returns false if the call ended first.
+    pub fn write(&self, mut bytes: &[u8], give_up: GiveUp<'_>) -> bool {
+        while !bytes.is_empty() {
+            let has_room = |state: &State| state.takes_requests() && state.credit > 0;
+            let Some(mut state) = self.wait(give_up, has_room) else { return false };
+            let (chunk, rest) = bytes.split_at(bytes.len().min(MAX_CHUNK));
+            state.credit = state.credit.saturating_sub_unsigned(chunk.len() as u64);
+            let route = state.route.clone();
+            drop(state);
+            if !tell(route, Request::Stdin(chunk.into())) {
+                return false;
+            }
+            bytes = rest;
+        }
+        true
+    }
+
+    /// Sends a request once the call has started, unless it has ended.
+    pub fn send(&self, request: Request, give_up: GiveUp<'_>) {
+        let route = self.wait(give_up, State::takes_requests).and_then(|state| state.route.clone());
+        tell(route, request);
+    }
+
+    fn update(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.state.lock());
+        self.changed.notify_all();
+    }
+
+    fn wait(
+        &self,
+        give_up: GiveUp<'_>,
+        ready: impl Fn(&State) -> bool,
+    ) -> Option<MutexGuard<'_, State>> {
+        let mut state = self.state.lock();
+        while !ready(&state) {
+            if state.ended
+                || self.changed.wait_for(&mut state, TICK).timed_out()
+                    && MutexGuard::unlocked(&mut state, give_up)
+            {
+                return None;
+            }
+        }
+        Some(state)
+    }
+}
+
+impl State {
+    fn takes_requests(&self) -> bool {
+        self.route.is_some() && !self.ended
+    }
+}
+
+fn tell(route: Option<(Weak<Board>, u64)>, request: Request) -> bool {
+    let board: Option<(Arc<Board>, u64)> =
+        route.and_then(|(board, id)| Some((board.upgrade()?, id)));
+    board.is_some_and(|(board, id)| board.tell_call(id, request))
+}

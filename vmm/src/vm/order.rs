@@ -1,0 +1,54 @@
+//! What a call asks of init, in the words of whichever version it is.
+
+use std::sync::Arc;
+
+use coppice_protocol::{MAX_CHUNK, Request, Setting, Start, Task};
+
+use super::Link;
+
+/// How much of a streaming call's output may be on its way to the client.
+const WINDOW: u32 = 256 << 10;
+
+pub struct Order {
+    pub task: Task,
+    /// Its first input.
+    pub stdin: Vec<u8>,
+    /// No more follows.
+    pub close_stdin: bool,
+    /// The most output to hold of each stream.
+    pub limit: usize,
+    pub atomic: bool,
+    /// Where its output goes as it comes.
+    pub link: Option<Arc<Link>>,
+}
+
+impl Order {
+    /// Whether every init takes it in the same words.
+    pub(super) fn is_plain(&self) -> bool {
+        self.link.is_none()
+            && matches!(self.task, Task::Run(_, setting) if setting == Setting::default())
+    }
+
+    /// `None` if an init of version 1 is to be asked for more than it can do. It can stream, though
+    /// with no flow control.
+    pub(super) fn requests(self, version_2: bool, now_ns: u64) -> Option<Vec<Request>> {
+        let mut task = self.task;
+        if let Task::Run(exec, _) = &mut task {
+            exec.now_ns = now_ns;
+        }
+        let first = match task {
+            task if version_2 => {
+                Request::Start(Start { task, window: self.link.is_some().then_some(WINDOW) })
+            }
+            Task::Run(exec, setting) if setting == Setting::default() => Request::Exec(exec),
+            _ => return None,
+        };
+        if let Some(link) = &self.link {
+            let credit = if version_2 { 0 } else { i64::MAX };
+            link.add_credit(credit.saturating_sub_unsigned(self.stdin.len() as u64));
+        }
+        let input = self.stdin.chunks(MAX_CHUNK).map(|chunk| Request::Stdin(chunk.into()));
+        let end = self.close_stdin.then_some(Request::CloseStdin);
+        Some([first].into_iter().chain(input).chain(end).collect())
+    }
+}
