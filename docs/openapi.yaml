@@ -51,12 +51,105 @@ paths:
       operationId: exec
       summary: Run a call
       description: Wakes the sandbox. Closing the connection kills the call, and undoes it if it is atomic.
+      parameters: [{$ref: '#/components/parameters/Upgrade'}]
+      requestBody:
+        content: {application/json: {schema: {$ref: '#/components/schemas/ExecRequest'}}}
+      responses:
+        '101': {$ref: '#/components/responses/Stream'}
+        '200':
+          description: The call ended, well or not.
+          content: {application/json: {schema: {$ref: '#/components/schemas/Outcome'}}}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/sandboxes/{id}/processes:
+    parameters: [{$ref: '#/components/parameters/Id'}]
+    post:
+      operationId: startProcess
+      summary: Start a call in the background
+      description: It cannot be atomic. Its time limit and other limits still hold.
       requestBody:
         content: {application/json: {schema: {$ref: '#/components/schemas/ExecRequest'}}}
       responses:
         '200':
-          description: The call ended, well or not.
+          description: It has started.
+          content: {application/json: {schema: {type: object, required: [id], properties: {id: {type: integer}}}}}
+        default: {$ref: '#/components/responses/Error'}
+    get:
+      operationId: listProcesses
+      summary: List background processes, running calls, and calls that left processes behind
+      responses:
+        '200':
+          description: Oldest first.
+          content: {application/json: {schema: {$ref: '#/components/schemas/Processes'}}}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/sandboxes/{id}/processes/{process}:
+    parameters: [{$ref: '#/components/parameters/Id'}, {$ref: '#/components/parameters/Process'}]
+    delete:
+      operationId: removeProcess
+      summary: Kill a process and all that it started, and forget it
+      responses:
+        '204': {description: Done.}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/sandboxes/{id}/processes/{process}/signal:
+    parameters: [{$ref: '#/components/parameters/Id'}, {$ref: '#/components/parameters/Process'}]
+    post:
+      operationId: signalProcess
+      summary: Send a signal to a process and all that it started
+      requestBody:
+        content: {application/json: {schema: {$ref: '#/components/schemas/SignalRequest'}}}
+      responses:
+        '204': {description: Sent.}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/sandboxes/{id}/processes/{process}/attach:
+    parameters: [{$ref: '#/components/parameters/Id'}, {$ref: '#/components/parameters/Process'}]
+    post:
+      operationId: attach
+      summary: Take over a process's input and output until it ends
+      description: A timeout or a closed connection only lets go of it.
+      parameters: [{$ref: '#/components/parameters/Upgrade'}]
+      requestBody:
+        content: {application/json: {schema: {$ref: '#/components/schemas/AttachRequest'}}}
+      responses:
+        '101': {$ref: '#/components/responses/Stream'}
+        '200':
+          description: The process ended, or the wait timed out.
           content: {application/json: {schema: {$ref: '#/components/schemas/Outcome'}}}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/sandboxes/{id}/code:
+    parameters: [{$ref: '#/components/parameters/Id'}]
+    post:
+      operationId: runCode
+      summary: Run a cell in an interpreter that keeps its state
+      description: Closing the connection interrupts the cell, and undoes it if it is atomic.
+      requestBody:
+        content: {application/json: {schema: {$ref: '#/components/schemas/CodeRequest'}}}
+      responses:
+        '200':
+          description: The cell ended, well or not.
+          content: {application/json: {schema: {$ref: '#/components/schemas/CodeOutcome'}}}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/sandboxes/{id}/files:
+    parameters:
+      - {$ref: '#/components/parameters/Id'}
+      - {name: path, in: query, required: true, description: 'Absolute, or relative to root''s home.', schema: {type: string}}
+      - {name: format, in: query, schema: {enum: [raw, tar], default: raw}}
+    get:
+      operationId: readFile
+      summary: Read a regular file, or any file or folder as a tar archive
+      responses:
+        '200':
+          description: In chunks if it is over 1 MiB. A failure after that leaves out the last chunk.
+          content: {application/octet-stream: {}}
+        default: {$ref: '#/components/responses/Error'}
+    put:
+      operationId: writeFile
+      summary: Replace a file, or unpack a tar archive in a folder
+      parameters:
+        - {name: mode, in: query, description: 'In octal. By default the old file''s, or 644.', schema: {type: string, pattern: '^[0-7]+$'}}
+      requestBody:
+        description: Of any size, with a Content-Length or in chunks.
+        content: {application/octet-stream: {}}
+      responses:
+        '204': {description: Done.}
         default: {$ref: '#/components/responses/Error'}
   /v1/sandboxes/{id}/checkpoint:
     parameters: [{$ref: '#/components/parameters/Id'}]
@@ -248,7 +341,15 @@ paths:
 components:
   parameters:
     Id: {name: id, in: path, required: true, description: An id or a name., schema: {type: string}}
+    Process: {name: process, in: path, required: true, schema: {type: integer}}
+    Upgrade: {name: Upgrade, in: header, description: Asks for the streaming form., schema: {const: coppice-stream}}
   responses:
+    Stream:
+      description: >-
+        Both sides now send frames: one byte for the kind, a big-endian 32-bit length, and the payload.
+        The client sends 0 (stdin; empty for its end), 4 (rows and columns, each 16 bits big-endian)
+        and 5 (a signal's number, one byte). The monitor sends 1 (stdout), 2 (stderr), and last 3: an
+        Outcome with empty stdout and stderr, or an Error, as JSON. See api.md.
     Error:
       description: Status 400, 404, 409, 429, 500 or 502, by the code.
       content: {application/json: {schema: {$ref: '#/components/schemas/Error'}}}
@@ -282,6 +383,23 @@ components:
         argv: {type: [array, 'null'], minItems: 1, items: {type: string}}
         command: {type: [string, 'null'], description: 'For bash -c.'}
         stdin: {type: [string, 'null'], description: 'By default the input is empty.'}
+        interactive: {type: [boolean, 'null'], description: 'Its input stays open. Only when streaming, or in the background.'}
+        tty:
+          type: [object, 'null']
+          description: Gives it a terminal, whose output is stdout.
+          additionalProperties: false
+          properties:
+            rows: {type: [integer, 'null'], minimum: 0, maximum: 65535, default: 24}
+            cols: {type: [integer, 'null'], minimum: 0, maximum: 65535, default: 80}
+        limits:
+          type: [object, 'null']
+          description: On all its processes together. Passing any but cpus ends the call.
+          additionalProperties: false
+          properties:
+            memory_mib: {type: [integer, 'null'], minimum: 1, maximum: 1048576}
+            cpus: {type: [number, 'null'], minimum: 0.01, maximum: 32}
+            processes: {type: [integer, 'null'], minimum: 1}
+            output_bytes: {type: [integer, 'null'], minimum: 0, description: 'By default 256 MiB, unless it streams or is in the background.'}
         env: {type: [object, 'null'], additionalProperties: {type: [string, 'null']}}
         cwd: {type: [string, 'null'], description: 'By default the user''s home.'}
         user: {type: [string, 'null'], description: 'A name or uid, with or without :group. By default root.'}
@@ -291,6 +409,53 @@ components:
           enum: [utf8, base64, null]
           default: utf8
           description: Of stdin, stdout and stderr. With utf8, invalid output becomes U+FFFD.
+    AttachRequest:
+      type: object
+      additionalProperties: false
+      properties:
+        stdin: {type: [string, 'null'], description: 'More input, which does not end it.'}
+        timeout_ms: {type: [integer, 'null'], minimum: 0, description: 'When to let go, with timed_out.'}
+        encoding: {enum: [utf8, base64, null], default: utf8}
+    SignalRequest:
+      type: object
+      additionalProperties: false
+      properties:
+        signal: {type: [integer, 'null'], minimum: 1, maximum: 31, default: 15}
+    Processes:
+      type: object
+      required: [processes]
+      properties:
+        processes:
+          type: array
+          items:
+            type: object
+            required: [id, command, running, exit_code, attached]
+            properties:
+              id: {type: integer, description: 'The same after a rollback and in a fork. It is not a pid.'}
+              command: {type: string, description: 'Its first 256 characters.'}
+              running: {type: boolean, description: 'Any of its processes is alive.'}
+              exit_code: {type: [integer, 'null'], description: 'Of its first process.'}
+              attached: {type: boolean, description: 'A client is getting its output.'}
+    CodeRequest:
+      type: object
+      additionalProperties: false
+      required: [code]
+      properties:
+        language: {enum: [python, node, javascript, null], default: python, description: 'The last two are the same.'}
+        code: {type: string}
+        timeout_ms: {type: [integer, 'null'], minimum: 0, description: 'When to interrupt it.'}
+        atomic: {type: [boolean, 'null'], description: 'Roll the sandbox back on an error or a timeout.'}
+    CodeOutcome:
+      description: Its exit_code is 1 if it raised an error, and the interpreter's own if that died.
+      allOf: [{$ref: '#/components/schemas/Outcome'}]
+      required: [value, error, figures]
+      properties:
+        value: {type: [string, 'null'], description: 'Its last expression, as the language shows it.'}
+        error:
+          type: [object, 'null']
+          required: [name, message, traceback]
+          properties: {name: {type: string}, message: {type: string}, traceback: {type: string}}
+        figures: {type: array, items: {type: string, contentEncoding: base64, contentMediaType: image/png}}
     CheckpointRequest:
       type: object
       additionalProperties: false
@@ -394,14 +559,15 @@ components:
           additionalProperties: {type: string}
     Outcome:
       type: object
-      required: [exit_code, stdout, stderr, truncated, timed_out, out_of_memory, guest_failure, rolled_back, pages]
+      required: [exit_code, stdout, stderr, truncated, timed_out, out_of_memory, exceeded, guest_failure, rolled_back, pages]
       properties:
         exit_code: {type: integer, description: 'As a shell has it; 124 after a timeout, 255 if the guest failed.'}
         stdout: {type: string}
         stderr: {type: string}
-        truncated: {type: boolean, description: 'A stream had more than 8 MiB.'}
+        truncated: {type: boolean, description: 'Some output was dropped.'}
         timed_out: {type: boolean}
         out_of_memory: {type: boolean}
+        exceeded: {enum: [memory, processes, disk, output, null], description: 'What it ran out of.'}
         guest_failure: {type: [string, 'null'], description: 'Why the guest stopped, or that it stopped answering.'}
         rolled_back: {type: boolean}
         pages: {type: integer, description: 'Pages moved by an atomic call''s checkpoint and rollback.'}

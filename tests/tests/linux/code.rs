@@ -99,6 +99,7 @@ fn node_is_warm_keeps_its_state_and_returns_output_value_and_traceback() {
         "{error}"
     );
     assert_eq!(node.run("1 +")["error"]["name"], "SyntaxError");
+    assert_eq!(node.value("(await import('node:path')).sep + ' import(x)'"), "'/ import(x)'");
     node.assert_interrupted("for (;;);");
     node.assert_interrupted("await new Promise(() => {})");
     assert_eq!(node.with("a = 3; throw 1", json!({"atomic": true}))["rolled_back"], true);

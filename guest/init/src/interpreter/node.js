@@ -1,4 +1,5 @@
 // Runs cells for its keeper, in whatever Node the image has. python.py describes descriptor 3.
+// This is the body of a function of `require` and `load`, which is `import()`.
 'use strict';
 
 const crypto = require('crypto');
@@ -114,6 +115,24 @@ function local({ objectId, value, unserializableValue }) {
   return it;
 }
 
+// Code that the inspector runs has no `import()`, so ours stands in. The word is that keyword, and
+// not text or a method's name, wherever another reserved word in its place would not parse.
+Object.defineProperty(globalThis, '$mport', { value: load });
+
+function redirectImports(source) {
+  const parses = (code) => {
+    try {
+      return Boolean(new vm.Script(`async () => {${code}\n}`));
+    } catch {
+      return false;
+    }
+  };
+  return source.replace(/\bimport(?=\s*\()/g, (word, at) => {
+    const probe = `${source.slice(0, at)}enum${source.slice(at + word.length)}`;
+    return parses(probe) || !parses(source) ? word : '$mport';
+  });
+}
+
 const keeper = new net.Socket({ fd: 3, readable: true, writable: true });
 let count = 0;
 // Ends the running cell, if there is one.
@@ -143,7 +162,7 @@ function run(source) {
     }
   };
   settle = finish;
-  const expression = `${source}\n//# sourceURL=cell-${++count}`;
+  const expression = `${redirectImports(source)}\n//# sourceURL=cell-${++count}`;
   const request = { expression, replMode: true, awaitPromise: true, objectGroup: 'cell' };
   slot.start = () => session.post('Runtime.evaluate', request, report);
   try {

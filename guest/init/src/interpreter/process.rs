@@ -28,7 +28,7 @@ const NODE: &[&str] = &[
     "node",
     "--no-memory-reducer",
     "-e",
-    "new Function('require', process.env.COPPICE_DRIVER)(require); \
+    "new Function('require', 'load', process.env.COPPICE_DRIVER)(require, (a, b) => import(a, b)); \
      delete process.env.COPPICE_DRIVER; process.execArgv = []",
 ];
 const TOO_LONG: &str = r#"{"figures": [], "error": {"name": "OutputError", "traceback": "",

@@ -67,7 +67,8 @@ class AfterImport:
 
             def exec_module(module: ModuleType) -> None:
                 load(module)
-                if module.__name__ == name and self.hooks.pop(name, None):
+                if module.__name__ == name and name in self.hooks:
+                    del self.hooks[name]
                     hook(module)
 
             spec.loader.exec_module = exec_module
@@ -82,8 +83,12 @@ class Interpreter:
         self.generators: List[Generator] = []
         self.namespace = sys.modules["__main__"].__dict__
         hooks = {
-            "random": lambda module: self.generators.append(Generator(module, "setstate")),
-            "numpy.random": lambda module: self.generators.append(Generator(module, "set_state")),
+            "random": lambda module: self.generators.append(
+                Generator(module, "setstate")
+            ),
+            "numpy.random": lambda module: self.generators.append(
+                Generator(module, "set_state")
+            ),
             "matplotlib.pyplot": self.replace_show,
         }
         sys.meta_path.insert(0, AfterImport(hooks))
@@ -112,7 +117,11 @@ class Interpreter:
         name = f"<cell {self.count}>"
         linecache.cache[name] = (len(source), None, source.splitlines(True), name)
         tree: Any = compile(source, name, "exec", ast.PyCF_ONLY_AST)
-        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        last = (
+            tree.body.pop()
+            if tree.body and isinstance(tree.body[-1], ast.Expr)
+            else None
+        )
         exec(compile(tree, name, "exec"), self.namespace)
         if last is None:
             return None
@@ -165,7 +174,7 @@ def describe(exception: BaseException) -> Dict[str, str]:
 
 def main() -> None:
     os.set_inheritable(3, False)
-    requests, reports = open(3, "rb"), open(3, "wb", closefd=False)  # noqa: SIM115
+    requests, reports = open(3, "rb"), open(3, "wb", closefd=False)
     interpreter, pid, encode = Interpreter(), os.getpid(), json.JSONEncoder().encode
     for name in ("random", "numpy", "numpy.random"):
         with contextlib.suppress(Exception):
