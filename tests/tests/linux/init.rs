@@ -111,3 +111,32 @@ print(os.getpid(), os.getuid())";
     ];
     assert_eq!(sandbox.exec(json!({"argv": argv, "user": "user"})).success(), "0 0\n1 0");
 }
+
+#[test]
+fn a_tool_that_writes_to_the_call_channel_harms_only_its_own_sandbox() {
+    let vmm = monitor();
+    let (victim, other) = (sandbox(&vmm), sandbox(&vmm));
+    let write = |frames: &str| {
+        let script = format!(
+            "import ctypes, os
+fd = next(int(n) for n in os.listdir('/proc/1/fd') if 'socket' in os.readlink('/proc/1/fd/' + n))
+pidfd_getfd = 438
+os.write(ctypes.CDLL(None).syscall(pidfd_getfd, os.pidfd_open(1), fd, 0), {frames})
+print('wrote')"
+        );
+        victim.exec(json!({"argv": ["python3", "-Sc", script], "atomic": true}))
+    };
+    // An exit with status 7 for each of these calls, but from another timeline.
+    let forged = "b''.join(bytes([7, 0, 0, 0, 1, call, 3, 14, 0, 0, 0]) for call in range(99))";
+    assert_eq!(write(forged).success(), "wrote");
+    for (frames, cause) in
+        [(r"b'\xff' * 4", "over the limit"), (r"b'\3\0\0\0\1\1\x63'", "malformed")]
+    {
+        let output = write(frames);
+        assert!(
+            output.rolled_back && output.guest_failure.as_ref().unwrap().contains(cause),
+            "{output:?}"
+        );
+    }
+    assert_eq!([victim.run("echo fine"), other.run("echo fine")], ["fine"; 2]);
+}
