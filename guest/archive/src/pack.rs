@@ -52,7 +52,12 @@ fn append(
     if metadata.is_dir() {
         archive.append_data(&mut header, name, io::empty())
     } else if metadata.is_symlink() {
-        archive.append_link(&mut header, name, fs::read_link(path)?)
+        let target = fs::read_link(path)?;
+        // The builder would tidy a target that fits in the header, and so change it.
+        match header.set_link_name_literal(target.as_os_str().as_encoded_bytes()) {
+            Ok(()) => archive.append_data(&mut header, name, io::empty()),
+            Err(_) => archive.append_link(&mut header, name, target),
+        }
     } else if metadata.is_file() {
         let mut contents = File::open(path)?.take(metadata.len());
         archive.append_data(&mut header, name, &mut contents)?;

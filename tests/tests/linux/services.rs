@@ -21,8 +21,11 @@ fn a_service_stays_warm_and_starts_again_after_a_death_that_its_call_reports() {
 
     let died = ask("abort");
     assert_eq!((died.exit_code, &*died.stdout, &*died.stderr), (134, "4 abort", "last words"));
+    ask("start");
+    sandbox
+        .run("echo 8M >/sys/fs/cgroup$(cut -d: -f3 /proc/$(pgrep -x counter)/cgroup)/memory.max");
     let died = ask("hog");
-    assert_eq!((died.exit_code, &*died.stdout, died.out_of_memory), (137, "1 hog", true));
+    assert_eq!((died.exit_code, &*died.stdout, died.out_of_memory), (137, "2 hog", true));
     assert_eq!(ask("again").success(), "1 again");
     let missing = sandbox.exec(json!({"argv": ["/proc/1/exe", "service", "no-such"]}));
     assert!(missing.exit_code == 127 && missing.stderr.contains("no-such"), "{missing:?}");
@@ -53,7 +56,9 @@ fn the_initramfss_own_folder_stays_reachable_and_read_only() {
     ];
     fs::write(&initrd, parts.concat()).unwrap();
     (image["initrd"], image["warm"], image["memory_mib"]) = (json!(initrd), json!([]), json!(96));
-    let vmm = builder.image("default", image).path_flag("--golden", golden).start();
+    let images = builder.folder().join("images");
+    let builder = builder.image("default", image).path_flag("--images", images);
+    let vmm = builder.path_flag("--golden", golden).start();
     let seen = vmm.create().run("/run/coppice/tool; touch /run/coppice/tool 2>&1; true");
     assert!(seen.starts_with("shipped\n") && seen.contains("Read-only"), "{seen}");
 }
