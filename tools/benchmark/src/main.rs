@@ -9,6 +9,7 @@ mod copy;
 mod lab;
 mod memory;
 mod monitor;
+mod plot;
 mod probe;
 mod reload;
 mod report;
@@ -45,6 +46,9 @@ struct Options {
     /// count; and QEMU boots and moves data
     #[arg(long, value_name = "PATH")]
     firecracker: Option<PathBuf>,
+    /// Run no row, but print an SVG of rollback time against pages dirtied
+    #[arg(long, conflicts_with_all = ["json", "only"])]
+    plot: bool,
     /// A copy of QEMU with its libraries and firmware beside it, as the lab is given
     #[arg(long, hide = true)]
     qemu: Option<PathBuf>,
@@ -59,6 +63,10 @@ fn main() -> ExitCode {
 
 fn run(options: Options) -> Result<ExitCode> {
     let bench = Bench::new(options.firecracker, options.qemu)?;
+    if options.plot {
+        write!(io::stdout(), "{}", plot::draw(&bench)?)?;
+        return Ok(ExitCode::SUCCESS);
+    }
     let wanted = |name: &str| options.only.is_empty() || options.only.iter().any(|row| row == name);
     let mut report = Report::default();
     let mut for_lab = Vec::new();
