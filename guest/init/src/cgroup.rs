@@ -19,7 +19,8 @@ const CPU_PERIOD: u64 = 100_000;
 /// The parent of every call's cgroup. Init stays outside it, in the root.
 pub struct Cgroups {
     dir: Rc<OwnedFd>,
-    pids_per_call: u64,
+    usual_pids: u64,
+    most_pids: u64,
 }
 
 impl Cgroups {
@@ -38,7 +39,8 @@ impl Cgroups {
         // A fork bomb stops short of the limit on all calls, so that another can start and end it.
         let threads = kernel_setting("threads-max")?.min(kernel_setting("pid_max")?);
         write(&dir, "pids.max", &(threads * 3 / 4).to_string())?;
-        Ok(Self { dir: Rc::new(dir), pids_per_call: threads / 2 })
+        // It must also stop short of filling memory, or it would thrash for minutes before it died.
+        Ok(Self { dir: Rc::new(dir), usual_pids: free >> 20, most_pids: threads / 2 })
     }
 
     pub fn for_call(&self, id: u64, setting: &Setting) -> io::Result<Cgroup> {
@@ -62,7 +64,7 @@ impl Cgroups {
     }
 
     fn create(&self, name: String, processes: Option<u32>) -> io::Result<Cgroup> {
-        let processes = processes.map_or(u64::MAX, Into::into).min(self.pids_per_call);
+        let processes = processes.map_or(self.usual_pids, Into::into).min(self.most_pids);
         mkdirat(&self.dir, &name, Mode::from_raw_mode(0o755))?;
         let opened = open_dir(&self.dir, &name).and_then(|dir| {
             write(&dir, "pids.max", &processes.to_string())?;

@@ -69,12 +69,11 @@ fn a_full_disk_is_named_and_an_atomic_call_gives_the_space_back() {
 }
 
 #[test]
-#[ignore = "fills the guest's memory with processes, and writes 256 MiB"]
+#[ignore = "writes 256 MiB"]
 fn a_fork_bomb_and_endless_output_end_with_no_limit_given() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
+    assert_exceeds(&sandbox, "b() { b | b & }; b; sleep 9999", Value::Null, "processes");
     assert_exceeds(&sandbox, "yes", Value::Null, "output");
-    let output = sandbox.attempt("b() { b | b & }; b; sleep 9999");
-    assert!(matches!(output.exceeded.as_deref(), Some("memory" | "processes")), "{output:?}");
     assert_eq!(sandbox.run("echo fine"), "fine");
 }
