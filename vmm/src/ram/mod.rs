@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use coppice_devices::{Ram, WriteLog};
-use coppice_snapshot::{Base, Memory, PAGE_SIZE, Page, PageNumber, Placement, Pool, Slab, union};
+use coppice_snapshot::{Base, Memory, PAGE_SIZE, PageNumber, Placement, Pool, Slab, union};
 use kvm_ioctls::{VcpuFd, VmFd};
 use rustix::mm::MapFlags;
 
@@ -137,16 +137,8 @@ impl GuestRam {
         laps.end(Phase::Map);
         // Written without being read: a page that was never mapped is copied without the kernel
         // having to tell every VM in the process.
-        let pages = self.slots.pages_mut(&placement.copy).zip(&placement.copy);
-        let mut jobs =
-            pages.map(|(page, &n)| Ok((page, memory.page(n)?))).collect::<Result<Vec<_>>>()?;
-        let copy = |jobs: &mut [(&mut Page, &Page)]| {
-            jobs.iter_mut().for_each(|(page, wanted)| **page = **wanted)
-        };
-        // A write to a lazy base can wait for its source, and that must not hold up other sandboxes.
-        match self.paging {
-            None => self.common.second_hand.share(&mut jobs, BATCH, copy, || ()),
-            Some(_) => copy(&mut jobs),
+        for (page, &n) in self.slots.pages_mut(&placement.copy).zip(&placement.copy) {
+            *page = *memory.page(n)?;
         }
         self.private.add(&placement.copy);
         laps.end(Phase::Copy);

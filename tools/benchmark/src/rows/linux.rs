@@ -63,7 +63,11 @@ fn prepare(bench: &Bench) -> Result<(Images<'_>, Reload<'_>)> {
     let (reload, ()) = Reload::new(bench, &machine, PROMPT, |console| {
         console.ask("export PATH=/usr/bin:/usr/sbin HOME=/root; stty -echo")?;
         let mut steps = vec![quote(&["python3", "-c", MOUNT_TMP])];
-        steps.extend(image.warm.iter().map(|argv| quote(argv) + " >/dev/null"));
+        // It has no use for the interpreters that our init keeps warm, but Python's files are cached.
+        let programs =
+            image.warm.iter().filter(|argv| argv.first().is_some_and(|name| name != "/proc/1/exe"));
+        steps.extend(programs.map(|argv| quote(argv) + " >/dev/null"));
+        steps.push(quote(&["python3", "-c", "import numpy"]));
         steps.push(format!("c() {{ {}; echo $?; }}", quote(&CALL)));
         for step in steps {
             expect(&step, &console.ask(&format!("{step}; echo $?"))?, "0")?;
