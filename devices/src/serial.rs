@@ -12,6 +12,10 @@ use vm_superio::{SerialState, Trigger};
 use crate::layout::SERIAL_IRQ;
 use crate::{Fault, Interrupt};
 
+const INTERRUPT_ID: u8 = 2;
+const NO_INTERRUPT: u8 = 1;
+const INPUT_INTERRUPT: u8 = 1 << 2;
+const ENABLE_INPUT_INTERRUPT: u8 = 1;
 const MODEM_CONTROL_LOOPBACK: u8 = 1 << 4;
 
 type Output = Box<dyn Write + Send>;
@@ -58,7 +62,18 @@ impl Serial {
     }
 
     pub fn read(&mut self, register: u8) -> u8 {
-        self.0.read(register)
+        let value = self.0.read(register);
+        // The library announces input once, and a real UART for as long as there is any. Linux
+        // takes 256 bytes at a time, and would leave the rest waiting.
+        if register == INTERRUPT_ID && value & NO_INTERRUPT != 0 && self.has_input_to_announce() {
+            return value & !NO_INTERRUPT | INPUT_INTERRUPT;
+        }
+        value
+    }
+
+    fn has_input_to_announce(&self) -> bool {
+        let uart = self.0.state();
+        !uart.in_buffer.is_empty() && uart.interrupt_enable & ENABLE_INPUT_INTERRUPT != 0
     }
 
     pub fn write(&mut self, register: u8, value: u8) {
@@ -118,5 +133,22 @@ impl Serial {
         mem::swap(uart.writer_mut(), self.0.writer_mut());
         self.0 = uart;
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn input_is_announced_until_the_last_byte_is_read() {
+        let mut serial = Serial::new(Box::new(io::sink()), std::sync::Arc::new(|_| ()));
+        serial.write(1, ENABLE_INPUT_INTERRUPT);
+        serial.input(b"ab");
+        for byte in b"ab" {
+            assert_eq!(serial.read(INTERRUPT_ID) & 0xf, INPUT_INTERRUPT);
+            assert_eq!(serial.read(0), *byte);
+        }
+        assert_eq!(serial.read(INTERRUPT_ID) & 0xf, NO_INTERRUPT);
     }
 }
