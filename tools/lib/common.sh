@@ -14,6 +14,7 @@ readonly checkout cache home
 readonly base_packages=(cpio gcc jq libc6-dev libclang-dev)
 readonly kernel_packages=(linux-source-6.12 bc bison flex gcc libc6-dev libelf-dev make xz-utils)
 readonly rootfs_packages=(e2fsprogs mmdebstrap)
+readonly wasm_packages=(clang-14 libclang-rt-14-dev-wasm32 wasi-libc)
 readonly lab_packages=(
     busybox-static cpio erofs-utils kmod mmdebstrap mount openssh-client qemu-system-common
     qemu-system-x86 xz-utils

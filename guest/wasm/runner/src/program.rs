@@ -1,0 +1,168 @@
+//! Modules and components: compiled and linked once, and kept until their file changes.
+
+use std::collections::HashMap;
+use std::fs;
+use std::hash::{DefaultHasher, Hasher};
+use std::os::unix::fs::MetadataExt;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use wasmtime::component::Component;
+use wasmtime::error::Context;
+use wasmtime::{Engine, InstancePre, Module, Precompiled, Result, bail, ensure, format_err};
+use wasmtime_wasi::p2::bindings::CommandPre;
+
+use crate::engine::{self, Flavour};
+use crate::host::{self, AgentToolEnvironmentPre, Host};
+use crate::state;
+
+const MAX_KEPT: usize = 32;
+const MAX_FILE: u64 = 512 << 20;
+
+pub struct Program {
+    pub engine: &'static Engine,
+    pub code: Code,
+    /// Whether it imports any way to name a file.
+    pub has_paths: bool,
+    /// Of a stateful tool's file, since its state fits no other.
+    pub digest: u64,
+}
+
+pub enum Code {
+    /// A module that exports `_start`.
+    Command(InstancePre<Host>),
+    /// A module that exports `run`.
+    Reactor(InstancePre<Host>),
+    /// A component that exports `wasi:cli/run`.
+    CommandComponent(CommandPre<Host>),
+    /// A component that exports `run-execution`.
+    AgentTool(AgentToolEnvironmentPre<Host>),
+}
+
+#[derive(Default)]
+pub struct Programs(Mutex<HashMap<(String, Flavour), Entry>>);
+
+struct Entry {
+    stamp: Stamp,
+    used: Instant,
+    program: Arc<OnceLock<Result<Arc<Program>, String>>>,
+}
+
+type Stamp = ([u64; 3], [i64; 2]);
+
+impl Programs {
+    /// Compiling goes on if the caller gives up, so a later call finds it done.
+    pub async fn get(&self, path: &str, flavour: Flavour) -> Result<Arc<Program>> {
+        let cannot = |why: &dyn std::fmt::Display| format_err!("cannot load {path:?}: {why}");
+        let file = fs::metadata(path).map_err(|error| cannot(&error))?;
+        let stamp = ([file.dev(), file.ino(), file.len()], [file.ctime(), file.ctime_nsec()]);
+        let cell = {
+            let mut kept = self.0.lock();
+            let new = || Entry { stamp, used: Instant::now(), program: Arc::default() };
+            let entry = kept.entry((path.into(), flavour)).or_insert_with(new);
+            if entry.stamp != stamp || matches!(entry.program.get(), Some(Err(_))) {
+                *entry = new();
+            }
+            entry.used = Instant::now();
+            let cell = entry.program.clone();
+            if kept.len() > MAX_KEPT {
+                let oldest = kept.values().map(|entry| entry.used).min();
+                kept.retain(|_, entry| Some(entry.used) != oldest);
+            }
+            cell
+        };
+        let program = match cell.get() {
+            Some(program) => program.clone(),
+            None => {
+                let path = path.to_owned();
+                let load = move || load(&path, flavour).map_err(|error| format!("{error:#}"));
+                tokio::task::spawn_blocking(move || cell.get_or_init(load).clone()).await?
+            }
+        };
+        program.map_err(|why| cannot(&why))
+    }
+
+    /// Loads the tools beside this binary, so that a golden snapshot has them ready.
+    pub async fn load_shipped(&self) {
+        let folder = std::env::current_exe().and_then(|us| fs::read_dir(us.with_file_name("")));
+        for file in folder.into_iter().flatten().flatten() {
+            if let Some(path) = file.path().to_str().filter(|path| is_precompiled(path)) {
+                // Its first caller hears what is wrong with it.
+                let _ = self.get(path, Flavour { fuel: false, stateful: false }).await;
+            }
+        }
+    }
+}
+
+/// By its name, which the policy gives. Native code is trusted, so no contents can claim to be it.
+pub fn is_precompiled(path: &str) -> bool {
+    path.ends_with(".cwasm")
+}
+
+pub fn read(path: &str) -> Result<Vec<u8>> {
+    let file = fs::metadata(path)?;
+    ensure!(file.is_file(), "it is not a regular file");
+    ensure!(file.len() <= MAX_FILE, "it is larger than {} MiB", MAX_FILE >> 20);
+    Ok(fs::read(path)?)
+}
+
+pub fn compile(engine: &Engine, wasm: &[u8]) -> Result<Vec<u8>> {
+    if wasmparser::Parser::is_component(wasm) {
+        return engine.precompile_component(wasm);
+    }
+    ensure!(wasmparser::Parser::is_core_wasm(wasm), "it is no binary Wasm module or component");
+    Module::validate(engine, wasm)?;
+    engine.precompile_module(&state::expose(wasm)?)
+}
+
+fn load(path: &str, flavour: Flavour) -> Result<Arc<Program>> {
+    let engine = engine::get(flavour)?;
+    let bytes = read(path)?;
+    let mut hasher = DefaultHasher::new();
+    if flavour.stateful {
+        hasher.write(&bytes);
+    }
+    let native = if is_precompiled(path) { bytes } else { compile(engine, &bytes)? };
+    let mismatch = || {
+        let with = if flavour.fuel { "with" } else { "without" };
+        format!("it must come from this runner's `precompile`, {with} --fuel")
+    };
+    let (code, has_paths) = match Engine::detect_precompiled(&native).with_context(mismatch)? {
+        Precompiled::Module => {
+            // SAFETY: we compiled it just now, or the policy vouches that `precompile` did.
+            let module = unsafe { Module::deserialize(engine, native) }.with_context(mismatch)?;
+            let has_paths = module.imports().any(|import| import.name().starts_with("path_"));
+            (link_module(&module, flavour)?, has_paths)
+        }
+        Precompiled::Component => {
+            // SAFETY: as above.
+            let component = unsafe { Component::deserialize(engine, native) };
+            (link_component(&component.with_context(mismatch)?, flavour)?, true)
+        }
+    };
+    Ok(Arc::new(Program { engine, code, has_paths, digest: hasher.finish() }))
+}
+
+fn link_module(module: &Module, flavour: Flavour) -> Result<Code> {
+    module.initialize_copy_on_write_image()?;
+    let linked = host::module_linker(module.engine())?.instantiate_pre(module)?;
+    let exports = |name| module.get_export(name).is_some();
+    match (exports("_start"), exports("run")) {
+        (false, true) => Ok(Code::Reactor(linked)),
+        _ if flavour.stateful => bail!("a stateful module must export `run`, and no `_start`"),
+        (true, _) => Ok(Code::Command(linked)),
+        (false, false) => bail!("it exports neither `_start` nor `run`"),
+    }
+}
+
+fn link_component(component: &Component, flavour: Flavour) -> Result<Code> {
+    component.initialize_copy_on_write_image()?;
+    let linked = host::component_linker(component.engine())?.instantiate_pre(component)?;
+    if component.get_export_index(None, "run-execution").is_some() {
+        return AgentToolEnvironmentPre::new(linked).map(Code::AgentTool);
+    }
+    ensure!(!flavour.stateful, "a stateful component must export `run-execution`");
+    let command = CommandPre::new(linked).map(Code::CommandComponent);
+    command.context("it exports neither `run-execution` nor `wasi:cli/run`")
+}

@@ -1,0 +1,120 @@
+//! Accepting calls. Each runs on the thread that accepted it, so none is handed over.
+
+use std::io::{self, BufReader, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::thread;
+use std::time::Duration;
+
+use coppice_wasm_wire::{End, Reply, Request, decode, encode};
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::runtime::{Builder, Runtime};
+use wasmtime::{Result, ensure};
+
+use crate::call::Tools;
+use crate::engine::{MAX_CALLS, TICK, Ticker};
+
+/// How many threads stay waiting for calls.
+const MAX_IDLE: u32 = 4;
+/// How long a client may stall in the middle of a message.
+const STALL_LIMIT: Duration = Duration::from_secs(120);
+
+struct Server {
+    listener: UnixListener,
+    /// Drives timers and sockets, and lends threads for what blocks.
+    runtime: Runtime,
+    ticker: Ticker,
+    tools: Tools,
+    threads: Mutex<Threads>,
+}
+
+#[derive(Default)]
+struct Threads {
+    all: u32,
+    idle: u32,
+}
+
+pub fn serve() -> Result<()> {
+    let socket = io::stdin().as_fd().try_clone_to_owned()?;
+    let listens = rustix::net::sockopt::socket_acceptconn(&socket);
+    ensure!(listens == Ok(true), "stdin must be a listening Unix socket");
+    let listener = UnixListener::from(socket);
+    listener.set_nonblocking(false)?;
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+
+    let mut runtime = Builder::new_multi_thread();
+    runtime.worker_threads(1).thread_keep_alive(TICK * 10).enable_all();
+    let server = &*Box::leak(Box::new(Server {
+        listener,
+        runtime: runtime.build()?,
+        ticker: Ticker::start()?,
+        tools: Tools::default(),
+        threads: Mutex::default(),
+    }));
+    server.runtime.block_on(server.tools.programs.load_shipped());
+    server.hire(&mut server.threads.lock())?;
+    loop {
+        thread::park();
+    }
+}
+
+impl Server {
+    fn hire(&'static self, threads: &mut Threads) -> io::Result<()> {
+        thread::Builder::new().name("call".into()).spawn(|| self.work())?;
+        threads.all += 1;
+        threads.idle += 1;
+        Ok(())
+    }
+
+    fn work(&'static self) {
+        loop {
+            let Ok((stream, _)) = self.listener.accept() else {
+                // Most likely out of descriptors. The client waits in the backlog meanwhile.
+                thread::sleep(TICK);
+                continue;
+            };
+            let mut threads = self.threads.lock();
+            threads.idle -= 1;
+            if threads.idle == 0 && threads.all < MAX_CALLS {
+                // Without another thread, the next call waits for this one.
+                let _ = self.hire(&mut threads);
+            }
+            drop(threads);
+
+            // A client that has gone cannot be told so.
+            let _ = self.answer(stream);
+
+            let mut threads = self.threads.lock();
+            if threads.idle >= MAX_IDLE {
+                threads.all -= 1;
+                return;
+            }
+            threads.idle += 1;
+        }
+    }
+
+    fn answer(&self, mut stream: UnixStream) -> io::Result<()> {
+        stream.set_read_timeout(Some(STALL_LIMIT))?;
+        stream.set_write_timeout(Some(STALL_LIMIT))?;
+        let reply = match decode::<Request>(BufReader::new(&stream)) {
+            Ok(request) => {
+                let call = self.tools.call(request, || hung_up(&stream));
+                self.ticker.during(|| self.runtime.block_on(call))
+            }
+            Err(error) => {
+                let end = End::Unusable(format!("cannot read the request: {error}"));
+                Reply { end, stdout: Vec::new(), stderr: Vec::new(), committed: None }
+            }
+        };
+        stream.write_all(&encode(&reply)?)
+    }
+}
+
+/// A client that has only finished sending is still there.
+fn hung_up(stream: &UnixStream) -> bool {
+    let mut watched = [PollFd::new(stream, PollFlags::empty())];
+    poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+}
