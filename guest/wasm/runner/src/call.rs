@@ -11,7 +11,7 @@ use wasmtime_wasi::I32Exit;
 use crate::engine::{Flavour, TICK};
 use crate::host::{AgentToolEnvironment, Halt, Host, Output};
 use crate::program::{Code, Programs};
-use crate::state::{Kept, START, States};
+use crate::state::{Kept, START, Spent, States};
 
 /// All that outlives a call.
 #[derive(Default)]
@@ -26,11 +26,16 @@ type Done = (i32, Option<u64>);
 impl Tools {
     /// Wasm yields at every tick and host functions wait asynchronously, so dropping the work stops
     /// it wherever it is.
-    pub async fn call(&self, request: Request, hung_up: impl Fn() -> bool) -> Reply {
+    pub async fn call(
+        &self,
+        request: Request,
+        spent: &mut Spent,
+        hung_up: impl Fn() -> bool,
+    ) -> Reply {
         let (start, limit) = (Instant::now(), Duration::from_millis(request.limits.timeout_ms));
         let output = Output::new(request.limits.output_bytes);
         let (end, committed) = {
-            let mut work = pin!(self.run(request, &output));
+            let mut work = pin!(self.run(request, &output, spent));
             loop {
                 match tokio::time::timeout(TICK, &mut work).await {
                     Ok(Ok((code, committed))) => break (End::Exit(code), committed),
@@ -44,7 +49,7 @@ impl Tools {
         Reply { end, stdout, stderr, committed }
     }
 
-    async fn run(&self, mut request: Request, output: &Output) -> Result<Done> {
+    async fn run(&self, mut request: Request, output: &Output, spent: &mut Spent) -> Result<Done> {
         let flavour = Flavour { fuel: request.limits.fuel.is_some(), stateful: request.stateful };
         let program = self.programs.get(&request.module, flavour).await.map_err(unusable)?;
         let input = std::mem::take(&mut request.input);
@@ -52,13 +57,12 @@ impl Tools {
         let code = match &program.code {
             Code::Reactor(module) if flavour.stateful => {
                 let mut state = self.states.lock(&request.tool, program.digest).await;
-                let mut store = store(input)?;
-                let instance = module.instantiate_async(&mut store).await?;
-                if !state.restore(&mut store, instance)? {
-                    initialize(&mut store, instance).await?;
+                let (store, instance) = spent.instantiate(store(input)?, module).await?;
+                if !state.restore(store, instance)? {
+                    initialize(store, instance).await?;
                 }
-                let code = run(&mut store, instance).await?;
-                let committed = (code == 0).then(|| state.commit(&mut store, instance));
+                let code = run(store, instance).await?;
+                let committed = (code == 0).then(|| state.commit(store, instance));
                 return Ok((code, committed.transpose()?));
             }
             Code::Reactor(module) => {

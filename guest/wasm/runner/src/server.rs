@@ -4,7 +4,6 @@ use std::io::{self, BufReader, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::thread;
-use std::time::Duration;
 
 use coppice_wasm_wire::{End, Reply, Request, decode, encode};
 use parking_lot::Mutex;
@@ -15,11 +14,10 @@ use wasmtime::{Result, ensure};
 
 use crate::call::Tools;
 use crate::engine::{MAX_CALLS, TICK, Ticker};
+use crate::state::Spent;
 
 /// How many threads stay waiting for calls.
 const MAX_IDLE: u32 = 4;
-/// How long a client may stall in the middle of a message.
-const STALL_LIMIT: Duration = Duration::from_secs(120);
 
 struct Server {
     listener: UnixListener,
@@ -97,11 +95,10 @@ impl Server {
     }
 
     fn answer(&self, mut stream: UnixStream) -> io::Result<()> {
-        stream.set_read_timeout(Some(STALL_LIMIT))?;
-        stream.set_write_timeout(Some(STALL_LIMIT))?;
+        let mut spent = Spent::default();
         let reply = match decode::<Request>(BufReader::new(&stream)) {
             Ok(request) => {
-                let call = self.tools.call(request, || hung_up(&stream));
+                let call = self.tools.call(request, &mut spent, || hung_up(&stream));
                 self.ticker.during(|| self.runtime.block_on(call))
             }
             Err(error) => {
@@ -109,7 +106,11 @@ impl Server {
                 Reply { end, stdout: Vec::new(), stderr: Vec::new(), committed: None }
             }
         };
-        stream.write_all(&encode(&reply)?)
+        let sent = stream.write_all(&encode(&reply)?);
+        // The client need not wait for the clearing up.
+        drop(stream);
+        drop(spent);
+        sent
     }
 }
 

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use coppice_wasm_wire::Request;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use wasmtime::error::Context;
-use wasmtime::{Extern, Func, Instance, Ref, Result, Store, Val, bail};
+use wasmtime::{Extern, Func, Instance, InstancePre, Ref, Result, Store, Val, bail};
 
 use crate::host::{AgentToolEnvironment, Host};
 use expose::PREFIX;
@@ -129,6 +129,30 @@ impl State {
         let parts = exports.into_iter().map(save).collect::<Result<_>>();
         self.parts = Some(parts.context("the tool's state could not be kept, and is lost")?);
         Ok(pages)
+    }
+}
+
+/// Holds a stateful call's instance until the reply has gone, since freeing its pages takes time.
+#[derive(Default)]
+pub struct Spent(Option<(Store<Host>, Instance)>);
+
+impl Spent {
+    pub async fn instantiate(
+        &mut self,
+        mut store: Store<Host>,
+        module: &InstancePre<Host>,
+    ) -> Result<(&mut Store<Host>, Instance)> {
+        let instance = module.instantiate_async(&mut store).await?;
+        Ok((&mut self.0.insert((store, instance)).0, instance))
+    }
+}
+
+impl Drop for Spent {
+    fn drop(&mut self) {
+        let Some((store, instance)) = &mut self.0 else { return };
+        for memory in exposed(store, *instance).0.into_iter().filter_map(Extern::into_memory) {
+            shadow::release(memory.data_mut(&mut *store));
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::mm::{MapFlags, ProtFlags, mmap};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap};
 use wasmtime::{Memory, Result, Store};
 
 use crate::host::Host;
@@ -53,6 +53,15 @@ impl Shadow {
             file.write_all_at(&bytes[run.clone()], run.start as u64)?;
         }
         Ok((Self { file, size: bytes.len() }, pages))
+    }
+}
+
+/// Frees the pages of a memory that is done with. Unmapping would too, but would keep other calls
+/// from mapping theirs until it had finished.
+pub fn release(bytes: &mut [u8]) {
+    for piece in bytes.chunks_mut(16 << 20) {
+        // SAFETY: these whole pages are borrowed exclusively, and this only changes their contents.
+        let _ = unsafe { madvise(piece.as_mut_ptr().cast(), piece.len(), Advice::LinuxDontNeed) };
     }
 }
 
