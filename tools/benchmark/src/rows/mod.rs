@@ -6,6 +6,7 @@ mod io;
 mod lazy;
 pub mod linux;
 mod rollback;
+mod wasm;
 
 use anyhow::{Context, Result};
 
@@ -75,6 +76,14 @@ pub static ROWS: &[Spec] = &[
         "a call to a suspended sandbox that is 1 MiB from its golden image"),
     row("lazy_load", 0.1, lazy::load,
         "a new monitor, and in it a sandbox of a stored snapshot of 512 MiB"),
+    row("wasm_call", 0.05, wasm::call,
+        "a warm JSON query in the Wasm runner, with its reset, against spawning a native build"),
+    row("wasm_rollback", 1.25, wasm::rollback,
+        "reverting 10 MiB of a stateful tool's 512 MiB heap, scattered anew each round"),
+    row("wasm_fuel", 2.0, wasm::fuel,
+        "a JSON query over 20,000 records that counts fuel, against an epoch deadline alone"),
+    row("linux_wasm", 0.5, wasm::linux,
+        "a JSON query through the socket and the guest, against a native build run there").on_linux(),
     row("linux_atomic", 0.3, linux::atomic,
         "a failing atomic Python call right after another; the baseline makes the call too").on_linux(),
     row("linux_fork", 0.5, linux::fork,
