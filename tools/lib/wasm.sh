@@ -1,5 +1,5 @@
-# shellcheck shell=bash
-# What the builds of Wasm tools share. Source it after common.sh.
+# shellcheck shell=bash disable=SC2154 # common.sh sets the folders.
+# What the builds of Wasm tools share. Needs common.sh.
 
 PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
 readonly runner=$checkout/guest/wasm/runner

@@ -142,8 +142,11 @@ fn a_tool_granted_one_server_reaches_that_and_nothing_else() {
     ] {
         assert_eq!(runner.call(&tool, &format!("get({arguments})")).end, End::Denied(Http, origin));
     }
-    for input in ["socket.socket()", "socket.socket(type=socket.SOCK_DGRAM)", "socket.getaddrinfo('localhost', 1)"]
-    {
+    for input in [
+        "socket.socket()",
+        "socket.socket(type=socket.SOCK_DGRAM)",
+        "socket.getaddrinfo(b'localhost', 1)",
+    ] {
         let end = runner.call(&tool, input).end;
         assert!(matches!(end, End::Denied(Socket, _)), "{input}: {end:?}");
     }
