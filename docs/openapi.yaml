@@ -127,6 +127,24 @@ paths:
           description: The cell ended, well or not.
           content: {application/json: {schema: {$ref: '#/components/schemas/CodeOutcome'}}}
         default: {$ref: '#/components/responses/Error'}
+  /v1/sandboxes/{id}/tools/{name}:
+    parameters:
+      - {$ref: '#/components/parameters/Id'}
+      - {name: name, in: path, required: true, description: Its name in the policy., schema: {type: string}}
+      - {name: fork, in: query, description: Run it in a throwaway fork., schema: {type: boolean, default: false}}
+      - {name: encoding, in: query, description: Of stdout and stderr., schema: {enum: [utf8, base64], default: utf8}}
+    post:
+      operationId: callTool
+      summary: Call a tool, on the tier and with the grants that the policy gives it
+      description: Closing the connection stops the tool, and undoes it if it is atomic.
+      requestBody:
+        description: The tool's input as it is, up to 16 MiB.
+        content: {'*/*': {}}
+      responses:
+        '200':
+          description: The tool ended, well or not.
+          content: {application/json: {schema: {$ref: '#/components/schemas/ToolOutcome'}}}
+        default: {$ref: '#/components/responses/Error'}
   /v1/sandboxes/{id}/files:
     parameters:
       - {$ref: '#/components/parameters/Id'}
@@ -436,6 +454,20 @@ components:
               running: {type: boolean, description: 'Any of its processes is alive.'}
               exit_code: {type: [integer, 'null'], description: 'Of its first process.'}
               attached: {type: boolean, description: 'A client is getting its output.'}
+    ToolOutcome:
+      type: object
+      required: [tier, exit_code, stdout, stderr, halted, message, timed_out, rolled_back]
+      properties:
+        tier: {enum: [wasm, process]}
+        exit_code: {type: integer}
+        stdout: {type: string}
+        stderr: {type: string}
+        halted:
+          description: What ended it early.
+          enum: [null, denied, trap, timeout, fuel, memory, output, processes, disk, guest_failure]
+        message: {type: [string, 'null'], description: The same in words.}
+        timed_out: {type: boolean}
+        rolled_back: {type: boolean, description: 'Its own state is as before, or the whole sandbox if it is atomic.'}
     CodeRequest:
       type: object
       additionalProperties: false
