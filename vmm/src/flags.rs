@@ -73,6 +73,18 @@ pub struct Flags {
     /// The folder in which snapshots and sandboxes outlive this process
     #[arg(long, value_name = "DIR")]
     store: Option<PathBuf>,
+    /// The TOML file that says which tools there are [default: policy.toml in COPPICE_HOME, if any]
+    #[arg(long, value_name = "PATH")]
+    pub policy: Option<PathBuf>,
+    /// Where tools' denials go [default: audit.jsonl in the store, or else in COPPICE_HOME]
+    #[arg(long, value_name = "PATH")]
+    pub audit_log: Option<PathBuf>,
+    /// A socket to create for the bincode bridge
+    #[arg(long, value_name = "PATH")]
+    pub bridge_sock: Option<PathBuf>,
+    /// The id or name of the sandbox that runs the bridge's commands
+    #[arg(long, value_name = "SANDBOX", default_value = crate::api::DEFAULT, requires = "bridge_sock")]
+    pub bridge_sandbox: String,
     /// Read stored memory whole, rather than as guests touch it
     #[arg(long)]
     no_uffd: bool,

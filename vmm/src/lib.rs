@@ -30,6 +30,7 @@ mod snapshot;
 mod store;
 mod tenant;
 mod threads;
+mod tools;
 mod vm;
 
 pub use boot::BootSource;
@@ -51,4 +52,5 @@ pub use snapshot::Moved;
 pub use store::{BaseImage, Import, LayerId, LayerInfo, Manifest};
 pub use tenant::{Config, Image, Limits, SnapshotInfo, Tenant};
 pub use threads::Role;
+pub use tools::{Dispatcher, Halt, Tier, ToolCall, ToolOutcome};
 pub use vm::{Event, Observer, UntrackedBlock, Verification};

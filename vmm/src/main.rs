@@ -14,7 +14,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 
 use anyhow::Context;
 use clap::Parser;
-use coppice_vmm::{Role, Tenant};
+use coppice_vmm::{Dispatcher, Role, Tenant};
 
 use api::Api;
 use flags::Flags;
@@ -73,26 +73,32 @@ fn run(flags: &Flags) -> anyhow::Result<ExitCode> {
     flags.confinement.apply()?;
     let (exit, exits) = mpsc::channel();
     forward_signals(exit.clone())?;
-    let tenant = Tenant::new(flags.config())?;
-    let api = Api::new(tenant.clone(), flags, exit)?;
+    let config = flags.config();
+    let tools = Dispatcher::new(&config, flags.policy.as_deref(), flags.audit_log.as_deref())?;
+    let tenant = Tenant::new(config)?;
+    let api = Api::new(tenant.clone(), tools, flags, exit)?;
     if let Some(path) = &flags.metadata {
         api.read_metadata(path).with_context(|| format!("cannot use the metadata {path:?}"))?;
     }
 
+    let bridge = flags.bridge_sock.as_deref().map(api::Socket::create).transpose()?;
     let socket = (!flags.no_api).then(|| api::Socket::create(&flags.api_sock)).transpose()?;
     // Clients wait in the socket's backlog meanwhile, so that none sees half a machine.
     if let Some(path) = &flags.config_file {
         api.boot_from_file(path).with_context(|| format!("cannot boot from {path:?}"))?;
     }
     if let Some(socket) = &socket {
-        socket.serve(api.clone())?;
+        socket.serve(api.clone(), api::HTTP)?;
+    }
+    if let Some(bridge) = &bridge {
+        bridge.serve(api.clone(), api::BRIDGE)?;
     }
 
     let status = wait_for_exit(&tenant, &exits);
     api.flush_metrics();
     // The socket goes last, so that its absence says that the store is complete.
     let kept = tenant.shut_down().context("not everything could be kept");
-    drop(socket);
+    drop((bridge, socket));
     kept.map(|()| status)
 }
 

@@ -9,4 +9,5 @@ mod linux;
 mod sharing;
 mod start;
 mod support;
+mod tools_in_linux;
 mod walls;

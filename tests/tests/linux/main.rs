@@ -22,3 +22,4 @@ mod stock;
 mod storage;
 mod streams;
 mod support;
+mod tools;

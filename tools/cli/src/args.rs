@@ -77,6 +77,16 @@ pub enum Command {
         #[arg(short, long, default_value = "TERM", value_parser = processes::signal)]
         signal: u8,
     },
+    /// Call a tool of the policy with stdin as its input, and exit with its status
+    Tool {
+        /// The sandbox to call it in
+        sandbox: String,
+        /// Its name in the policy, such as json or regex
+        name: String,
+        /// Call it in a throwaway fork, so that nothing it does is kept
+        #[arg(long)]
+        fork: bool,
+    },
     /// Copy a file or folder into or out of a sandbox, with its modes
     Cp {
         /// PATH or SANDBOX:PATH. With /. at its end, what the folder holds

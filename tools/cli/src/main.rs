@@ -13,6 +13,7 @@ mod output;
 mod processes;
 mod sandbox;
 mod throwaway;
+mod tool;
 mod tree;
 mod values;
 
@@ -31,7 +32,8 @@ const CALL_FAILED: u8 = 125;
 
 fn main() -> ExitCode {
     let command = env::args_os().skip(1).find(|word| word != "--json");
-    let is_call = command.is_some_and(|word| word == "exec" || word == "run" || word == "attach");
+    let is_call = command
+        .is_some_and(|word| ["exec", "run", "attach", "tool"].iter().any(|call| word == *call));
     let failure = |status| ExitCode::from(if is_call { CALL_FAILED } else { status });
     match Cli::try_parse() {
         Ok(cli) => run(cli).unwrap_or_else(|error| {
@@ -63,6 +65,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
             processes::kill(out, &sandbox, process, signal)
         }
         Command::Cp { source, destination } => copy::run(out, &source, &destination),
+        Command::Tool { sandbox, name, fork } => return tool::run(out, &sandbox, &name, fork),
         Command::Verify { sandbox } => return sandbox::verify(out, &sandbox),
         Command::Rm { targets } => return sandbox::remove(out, &targets),
         Command::Up { source, identity } => sandbox::up(out, &source, &identity),

@@ -117,8 +117,17 @@ impl Client {
 
     /// Sends a `PUT` whose body is any bytes.
     pub fn put_bytes(&mut self, path: &str, body: &[u8]) -> Result<Value, Error> {
+        self.request_bytes("PUT", path, body)
+    }
+
+    /// A `POST` of raw bytes.
+    pub fn post_bytes(&mut self, path: &str, body: &[u8]) -> Result<Value, Error> {
+        self.request_bytes("POST", path, body)
+    }
+
+    fn request_bytes(&mut self, method: &str, path: &str, body: &[u8]) -> Result<Value, Error> {
         let head = format!(
-            "PUT {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/octet-stream\r\n\
+            "{method} {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/octet-stream\r\n\
              Content-Length: {}\r\n\r\n",
             body.len()
         );

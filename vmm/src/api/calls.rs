@@ -167,7 +167,7 @@ impl Encoding {
         }
     }
 
-    fn encode(self, bytes: &[u8]) -> String {
+    pub fn encode(self, bytes: &[u8]) -> String {
         match self {
             Self::Utf8 => String::from_utf8_lossy(bytes).into(),
             Self::Base64 => BASE64_STANDARD.encode(bytes),

@@ -1,6 +1,7 @@
 //! The control socket: it parses requests, calls the library, and nothing more.
 
 mod body;
+mod bridge;
 mod calls;
 mod files;
 mod firecracker;
@@ -8,20 +9,22 @@ mod frames;
 mod http;
 mod server;
 mod store;
+mod tools;
 mod v1;
 
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
-use coppice_vmm::{Error, ErrorKind, Tenant};
+use coppice_vmm::{Dispatcher, Error, ErrorKind, Tenant};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::Exit;
 use crate::flags::Flags;
+pub use bridge::BRIDGE;
 pub use firecracker::FIRECRACKER_VERSION;
 use http::{Request, Response};
-pub use server::Socket;
+pub use server::{HTTP, Socket};
 
 /// The sandbox that Firecracker's routes address.
 pub const DEFAULT: &str = "default";
@@ -30,6 +33,8 @@ type Result<T = Response> = std::result::Result<T, Error>;
 
 pub struct Api {
     tenant: Tenant,
+    tools: Dispatcher,
+    bridge_sandbox: String,
     instance_id: String,
     /// What `default` will be, until it is started.
     draft: parking_lot::Mutex<firecracker::Draft>,
@@ -41,9 +46,16 @@ pub struct Api {
 }
 
 impl Api {
-    pub fn new(tenant: Tenant, flags: &Flags, exit: Sender<Exit>) -> Result<Arc<Self>> {
+    pub fn new(
+        tenant: Tenant,
+        tools: Dispatcher,
+        flags: &Flags,
+        exit: Sender<Exit>,
+    ) -> Result<Arc<Self>> {
         let api = Arc::new_cyclic(|api| Self {
             tenant,
+            tools,
+            bridge_sandbox: flags.bridge_sandbox.clone(),
             instance_id: flags.id.clone(),
             draft: Default::default(),
             max_payload: flags.http_api_max_payload_size,

@@ -15,7 +15,7 @@ use rustix::fs::Mode;
 use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 
 use super::http::{CONTINUE, End, Reader, Response};
-use super::{Api, fault, files, frames};
+use super::{Api, fault, files, frames, tools};
 use crate::Exit;
 
 const MAX_CONNECTIONS: usize = 4096;
@@ -23,7 +23,18 @@ const MAX_CONNECTIONS: usize = 4096;
 const STALL_LIMIT: Duration = Duration::from_secs(60);
 const MAX_PATH: usize = 107;
 
-/// The control socket, which only its owner can open. Dropping it removes it.
+/// What is spoken on a socket.
+#[derive(Clone, Copy)]
+pub struct Protocol {
+    pub(super) converse: fn(&Api, &UnixStream) -> std::io::Result<()>,
+    /// How to tell a client why it is turned away.
+    pub(super) refusal: fn(&str) -> Vec<u8>,
+}
+
+pub const HTTP: Protocol =
+    Protocol { converse, refusal: |why| Response::fault(429, "over_budget", why).encode(false) };
+
+/// A socket of ours, which only its owner can open. Dropping it removes it.
 pub struct Socket {
     path: PathBuf,
     listener: Arc<UnixListener>,
@@ -37,12 +48,12 @@ impl Socket {
     }
 
     /// Serves it in the background.
-    pub fn serve(&self, api: Arc<Api>) -> anyhow::Result<()> {
+    pub fn serve(&self, api: Arc<Api>, protocol: Protocol) -> anyhow::Result<()> {
         let listener = self.listener.clone();
         let accept = move || {
             loop {
                 match listener.accept() {
-                    Ok((stream, _)) => admit(&api, stream),
+                    Ok((stream, _)) => admit(&api, protocol, stream),
                     // Most likely out of descriptors. The client waits in the backlog meanwhile.
                     Err(_) => thread::sleep(Duration::from_millis(10)),
                 }
@@ -78,24 +89,27 @@ fn listen(path: &Path) -> anyhow::Result<UnixListener> {
     Ok(socket.into())
 }
 
-fn admit(api: &Arc<Api>, stream: UnixStream) {
+fn admit(api: &Arc<Api>, protocol: Protocol, stream: UnixStream) {
     let (api, stream) = (api.clone(), Arc::new(stream));
     // Every connection's thread holds the `Api`, and so do the main thread and this one.
     let refusal = if Arc::strong_count(&api) > MAX_CONNECTIONS + 2 {
         format!("there are already {MAX_CONNECTIONS} connections")
     } else {
         let stream = stream.clone();
-        match Role::Control.spawn("client", move || converse(&api, &stream)) {
+        let converse = move || {
+            stream.set_read_timeout(Some(STALL_LIMIT))?;
+            stream.set_write_timeout(Some(STALL_LIMIT))?;
+            (protocol.converse)(&api, &stream)
+        };
+        match Role::Control.spawn("client", converse) {
             Ok(_) => return,
             Err(error) => format!("cannot start a thread for this connection: {error}"),
         }
     };
-    send_now(&stream, &Response::fault(429, "over_budget", &refusal).encode(false));
+    send_now(&stream, &(protocol.refusal)(&refusal));
 }
 
 fn converse(api: &Api, mut stream: &UnixStream) -> std::io::Result<()> {
-    stream.set_read_timeout(Some(STALL_LIMIT))?;
-    stream.set_write_timeout(Some(STALL_LIMIT))?;
     let mut reader = Reader::default();
     loop {
         let (request, extras) = match reader.next(&mut stream) {
@@ -117,6 +131,9 @@ fn converse(api: &Api, mut stream: &UnixStream) -> std::io::Result<()> {
                 continue;
             }
             return Ok(());
+        } else if let Some(tool) = tools::target_of(&request) {
+            let done = api.tool(tool, (&request.body, &extras.query), &|| hung_up(stream, &probed));
+            done.unwrap_or_else(|error| fault(&error, true))
         } else {
             api.handle(&request, &|| hung_up(stream, &probed))
         };

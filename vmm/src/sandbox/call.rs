@@ -89,7 +89,6 @@ impl Call {
 
     /// One connection to the service `argv`, which init starts unless it is running. The call's
     /// input is written to it, and what comes back is the call's stdout.
-    #[allow(dead_code)]
     pub(crate) fn service(argv: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let words = [INIT, "service"].map(String::from);
         Self::argv(words.into_iter().chain(argv.into_iter().map(Into::into)))

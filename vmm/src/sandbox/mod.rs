@@ -14,6 +14,7 @@ mod moves;
 mod options;
 mod processes;
 mod stream;
+mod throwaway;
 mod turns;
 
 use std::collections::BTreeMap;

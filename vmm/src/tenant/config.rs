@@ -46,11 +46,17 @@ pub struct Limits {
     pub idle_suspend: Option<Duration>,
 }
 
+impl Config {
+    pub(crate) fn home() -> PathBuf {
+        folder("COPPICE_HOME", "XDG_DATA_HOME", ".local/share")
+    }
+}
+
 impl Default for Config {
     fn default() -> Self {
         let scale = env::var("COPPICE_TIME_SCALE").ok().and_then(|scale| scale.trim().parse().ok());
         Self {
-            images: folder("COPPICE_HOME", "XDG_DATA_HOME", ".local/share").join("images"),
+            images: Self::home().join("images"),
             golden: folder("COPPICE_CACHE", "XDG_CACHE_HOME", ".cache").join("golden"),
             store: None,
             lazy_loading: true,
