@@ -185,3 +185,16 @@ fn with_a_named_socket_nothing_is_ever_started() {
     user.try_run("run -- echo").ends(125, "COPPICE_SOCKET");
     assert_eq!(fs::read_dir(&user.home).unwrap().count(), 0);
 }
+
+#[test]
+fn an_atomic_call_that_waits_for_its_input_holds_up_no_other() {
+    let vmm = Vmm::probe().start();
+    let user = User::of(&vmm);
+    user.run("up --name box");
+    let mut consumer = user.command("exec box --atomic -i -- echo second").spawn().unwrap();
+    // More than a pipe holds, so it has started to read.
+    consumer.stdin.as_ref().unwrap().write_all(&[0; 100_000]).unwrap();
+    assert_eq!(user.run("exec box -- echo first"), "first");
+    assert!(consumer.try_wait().unwrap().is_none());
+    assert_eq!(Ran::from(consumer.wait_with_output().unwrap()).ends(0, "").stdout.trim(), "second");
+}

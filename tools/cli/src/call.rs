@@ -1,6 +1,6 @@
 //! `exec` and `run`.
 
-use std::io::{self, Read};
+use std::io::{self, IsTerminal, Read};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
@@ -47,7 +47,14 @@ fn collect(
 pub fn exec(out: Output, id: &str, atomic: bool, command: &Call) -> Result<ExitCode> {
     let mut body = body(command, !out.json);
     body["atomic"] = json!(atomic);
-    make(out, monitor::connect()?, (id, "exec"), body, command.streams, false)
+    let mut streams = command.streams;
+    // An atomic call has its sandbox to itself, so it must not wait for input from another call there.
+    if atomic && streams.stdin && !streams.tty && !out.json && !io::stdin().is_terminal() {
+        (body["interactive"], streams.stdin) = (json!(false), false);
+        body["encoding"] = json!("base64");
+        body["stdin"] = json!(BASE64_STANDARD.encode(read_input()?));
+    }
+    make(out, monitor::connect()?, (id, "exec"), body, streams, false)
 }
 
 pub fn detach(out: Output, id: &str, command: &Call) -> Result<()> {
@@ -102,7 +109,10 @@ fn body(command: &Call, live: bool) -> Value {
 fn read_input() -> Result<Vec<u8>> {
     let (limit, mut bytes) = (MAX_INPUT_MIB << 20, Vec::new());
     io::stdin().take(limit as u64 + 1).read_to_end(&mut bytes).context("cannot read stdin")?;
-    ensure!(bytes.len() <= limit, "stdin is over the {MAX_INPUT_MIB} MiB that --json takes");
+    ensure!(
+        bytes.len() <= limit,
+        "stdin is over the {MAX_INPUT_MIB} MiB that --json and --atomic take"
+    );
     Ok(bytes)
 }
 

@@ -64,7 +64,7 @@ pub struct CallLimits {
     pub memory_mib: Option<u64>,
     /// CPU time for each second, such as 0.5.
     pub cpus: Option<f64>,
-    /// Processes and threads. By default and at most, half of what the guest's kernel allows.
+    /// Processes and threads. By default, one for each MiB of the guest's free memory.
     pub processes: Option<u32>,
     /// Of both streams together. By default 256 MiB, unless it streams or is in the background.
     pub output_bytes: Option<u64>,

@@ -57,7 +57,26 @@ pub struct CellResult {
     /// What it raised, or `InterpreterDied`.
     pub error: Option<CellError>,
     /// Its matplotlib figures, as PNG in base64.
+    #[serde(deserialize_with = "figures")]
     pub figures: Vec<String>,
+}
+
+/// Refuses the first that is too short for a PNG: millions of those would fit in one report.
+fn figures<'de, D: serde::Deserializer<'de>>(
+    from: D,
+) -> std::result::Result<Vec<String>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(try_from = "String")]
+    struct Png(String);
+
+    impl TryFrom<String> for Png {
+        type Error = &'static str;
+
+        fn try_from(text: String) -> std::result::Result<Self, Self::Error> {
+            (text.len() >= 64).then_some(Self(text)).ok_or("a figure is no PNG")
+        }
+    }
+    Ok(Vec::<Png>::deserialize(from)?.into_iter().map(|png| png.0).collect())
 }
 
 /// Why a cell failed.
@@ -152,4 +171,16 @@ fn interpret(outcome: Outcome, language: &str) -> Result<(Outcome, CellResult)> 
     let result = result.unwrap_or_else(|| died(outcome.exit_code));
     let (stdout, stderr, truncated) = (end.stdout.into(), end.stderr.into(), end.truncated);
     Ok((Outcome { exit_code, stdout, stderr, truncated, timed_out, ..outcome }, result))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_of_empty_figures_is_refused() {
+        let read = |text: &str| figures(&mut serde_json::Deserializer::from_str(text));
+        assert!(read(r#"["", ""]"#).unwrap_err().to_string().contains("no PNG"));
+        assert_eq!(read(&format!("[\"{:A<88}\"]", "iVBOR")).unwrap().len(), 1);
+    }
 }

@@ -18,7 +18,8 @@ impl Sandbox {
 
     /// Its background processes, its running calls, and those that have left processes behind.
     pub fn processes(&self, give_up: &dyn Fn() -> bool) -> Result<Vec<Process>> {
-        self.ask(&Call::new(Work::Ask(Task::List)), give_up)
+        // A list takes many times its length once it is decoded.
+        self.ask(&Call { output_limit: 512 << 10, ..Call::new(Work::Ask(Task::List)) }, give_up)
     }
 
     /// Sends a signal to a process and all that it has started.
