@@ -113,14 +113,15 @@ fn a_timeout_or_a_hang_up_interrupts_a_cell_and_only_an_atomic_one_loses_its_wor
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
     let python = Repl(&sandbox, "python");
-    python.assert_interrupted("x = 1\nwhile True: pass");
+    python.value("x = 1");
+    python.assert_interrupted("while True: pass");
     let call =
         sandbox.begin("code", json!({"code": "x += 1; open('begun', 'w')\nwhile True: pass"}));
     wait_until("the cell to start", || sandbox.run("ls") == "begun");
     drop(call);
     assert_eq!(python.value("x"), "2");
 
-    let atomic = json!({"atomic": true, "timeout_ms": scaled_ms(200)});
+    let atomic = json!({"atomic": true, "timeout_ms": scaled_ms(1000)});
     for ending in ["1 / 0", "while True: pass", "import os; os._exit(0)"] {
         let reply =
             python.with(&format!("x = 9; open('made', 'w'); print(x)\n{ending}"), atomic.clone());

@@ -46,11 +46,21 @@ fn eight_forks_share_a_past_and_nothing_after_it() {
 }
 
 #[test]
+fn six_branches_with_servers_all_answer_in_turn_under_a_cap_of_four() {
+    branches_answer_in_turn(6);
+}
+
+#[test]
+#[ignore = "takes minutes in the lab"]
 fn fifty_branches_with_servers_all_answer_in_turn_under_a_cap_of_four() {
+    branches_answer_in_turn(50);
+}
+
+fn branches_answer_in_turn(count: usize) {
     let vmm = Vmm::linux().flag("--max-running", 4).start();
     let parent = sandbox(&vmm);
     parent.start_server();
-    let branches = parent.fork(50);
+    let branches = parent.fork(count);
     for (index, branch) in branches.iter().enumerate() {
         branch.ask(&format!("(mine := {index})"));
     }

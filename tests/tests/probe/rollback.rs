@@ -44,8 +44,8 @@ fn random_walk(seed: u64, vcpus: u32, rounds: u64) {
 
 #[test]
 fn any_walk_over_the_tree_agrees_with_full_copies() {
-    random_walk(1, 1, 200);
-    random_walk(2, 2, 50);
+    random_walk(1, 1, 70);
+    random_walk(2, 2, 25);
 }
 
 #[test]

@@ -89,6 +89,13 @@ fn crash_repeatedly(rounds: u64, store: &Path, aftermath: impl Fn()) {
 }
 
 #[test]
+fn sigkills_lose_nothing_that_was_acknowledged() {
+    let folder = tempfile::tempdir().unwrap();
+    crash_repeatedly(60, &folder.path().join("store"), || ());
+}
+
+#[test]
+#[ignore = "a soak"]
 fn two_hundred_sigkills_lose_nothing_that_was_acknowledged() {
     let folder = tempfile::tempdir().unwrap();
     crash_repeatedly(200, &folder.path().join("store"), || ());
