@@ -1,5 +1,7 @@
 //! Real guests, in jails.
 
+use std::fs::{self, File};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 
 use crate::support::*;
@@ -14,6 +16,12 @@ fn two_tenants_running_linux_share_their_golden_image() {
     let golden = if is_roots { &cache } else { builder.folder() }.join("golden");
     let host = builder.path_flag("--golden", &golden).start();
     host.create();
+    // The kernel maps cached pages around each fault. From a cold cache the second tenant would map
+    // more of the one file than the first, and those pages would count as its own.
+    let maps = fs::read_to_string(format!("/proc/{}/maps", host.pid())).unwrap();
+    let memory = maps.lines().find(|line| line.ends_with(".memory")).unwrap();
+    io::copy(&mut File::open(&memory[memory.find('/').unwrap()..]).unwrap(), &mut io::sink())
+        .unwrap();
     let _files = host.stop();
 
     let images = folders::home().unwrap().join("images");
