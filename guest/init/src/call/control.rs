@@ -139,7 +139,8 @@ impl Call {
         process.exit_code = self.has_ended().then_some(self.ending.exit.code);
         process.attached = self.client.is_some();
         let listed = match self.role {
-            Role::Foreground => process.running,
+            // One that was refused may not have been reaped yet.
+            Role::Foreground => process.running && self.ending.refusal.is_none(),
             Role::Background => true,
             Role::Service(_) => false,
         };
