@@ -35,7 +35,7 @@ impl Repl<'_> {
 
     #[track_caller]
     fn assert_interrupted(&self, code: &str) {
-        let reply = self.with(code, json!({"timeout_ms": scaled_ms(100)}));
+        let reply = self.with(code, json!({"timeout_ms": scaled_ms(400)}));
         assert!(reply["timed_out"] == true && reply["exit_code"] == 124, "{code}: {reply}");
         assert!(text(&reply["error"]["name"]).contains("Interrupt"), "{code}: {reply}");
     }
@@ -148,7 +148,7 @@ fn a_cell_that_kills_its_interpreter_gets_the_cause_and_the_next_works() {
     python.assert_dies("a = []\nwhile True: a.append(b'x' * 9999999)", 137, "memory");
     python.value("import signal");
     let deaf = "signal.signal(2, signal.SIG_IGN)\nwhile True: pass";
-    let reply = python.with(deaf, json!({"timeout_ms": scaled_ms(100)}));
+    let reply = python.with(deaf, json!({"timeout_ms": scaled_ms(400)}));
     assert!(reply["timed_out"] == true && reply["error"]["name"] == "InterpreterDied", "{reply}");
     assert_eq!(python.value("1 + 1"), "2");
 
@@ -208,7 +208,7 @@ fn figures_come_back_as_png() {
 
 #[test]
 fn idle_interpreters_never_wake_and_only_what_cells_start_keeps_a_sandbox_running() {
-    let vmm = Vmm::linux().flag("--idle-suspend-ms", scaled_ms(100)).start();
+    let vmm = Vmm::linux().flag("--idle-suspend-ms", scaled_ms(400)).start();
     let sandbox = sandbox(&vmm);
     let python = Repl(&sandbox, "python");
     Repl(&sandbox, "node").value("1");

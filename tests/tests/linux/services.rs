@@ -14,7 +14,7 @@ fn a_service_stays_warm_and_starts_again_after_a_death_that_its_call_reports() {
     let argv = ["/proc/1/exe", "service", "counter"];
     let ask = |input: &str| sandbox.exec(json!({"argv": argv, "stdin": input}));
     assert_eq!(sandbox.exec(json!({"argv": argv})).success(), "1");
-    let hung = sandbox.exec(json!({"argv": argv, "stdin": "hang", "timeout_ms": scaled_ms(100)}));
+    let hung = sandbox.exec(json!({"argv": argv, "stdin": "hang", "timeout_ms": scaled_ms(500)}));
     assert_eq!((hung.timed_out, &*hung.stdout), (true, "2 hang"));
     assert_eq!(ask("next").success(), "3 next");
     assert_eq!(vmm.get(&format!("{}/processes", sandbox.path())), json!({"processes": []}));

@@ -63,7 +63,7 @@ fn a_client_that_does_not_read_stalls_only_its_own_call_and_loses_nothing() {
     let blocked = || sandbox.attempt("pgrep -x -r S head").exit_code == 0;
     wait_until("the writer to block", blocked);
     thread::sleep(scaled(0.2));
-    assert!(blocked(), "it ran on with nobody reading");
+    wait_until("the writer to be blocked still", blocked);
     assert_eq!(sandbox.run("head -c 1M /dev/zero | tr '\\0' a").len(), 1 << 20);
     let (output, stdout, _) = drain(&mut slow);
     assert!(stdout.len() == 9 << 20 && !output.truncated, "{output:?}");

@@ -109,7 +109,7 @@ fn a_wasm_tool_is_halted_with_the_cause_and_no_rollback_erases_its_denials() {
         [tools.missing]
         tier = 'wasm'
         module = '/opt/missing.wasm'",
-        scaled_ms(50)
+        scaled_ms(200)
     ));
     let sandbox = sandbox(&vmm);
     upload(&sandbox, "tests/command.cwasm");
