@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::index::Index;
 use crate::lazy::{External, Lazy, Level, Source};
@@ -23,6 +24,15 @@ struct Golden {
     base: Arc<Base>,
     mapping: Mapping,
     lazy: Option<Lazy>,
+    /// A bit for each window that [`Memory::is_far`] has been asked about.
+    visited: Box<[AtomicU64]>,
+}
+
+impl Golden {
+    fn new(base: Base, mapping: Mapping, lazy: Option<Lazy>) -> Self {
+        let visited = (0..base.pages().div_ceil(WINDOW * 64)).map(|_| AtomicU64::new(0)).collect();
+        Self { base: Arc::new(base), mapping, lazy, visited }
+    }
 }
 
 /// How stored memory is read.
@@ -41,7 +51,7 @@ impl Memory {
         }
         let mapping = Mapping::read_only(base.file(), base.pages() as usize)
             .map_err(Error::file("map", base.path()))?;
-        Ok(Self::over(Golden { base: Arc::new(base), mapping, lazy: None }, pool))
+        Ok(Self::over(Golden::new(base, mapping, None), pool))
     }
 
     /// `bytes` of RAM, a multiple of 64 KiB, on a base of its own: `delta` over `older` or zeros.
@@ -89,7 +99,7 @@ impl Memory {
         };
         let mapping = Mapping::writable(&file, pages).map_err(Error::Allocate)?;
         let lazy = Some(Lazy::new(source, &mapping, working_set)?);
-        Ok(Self::over(Golden { base: Arc::new(Base::in_memory(file)?), mapping, lazy }, pool))
+        Ok(Self::over(Golden::new(Base::in_memory(file)?, mapping, lazy), pool))
     }
 
     fn over(golden: Golden, pool: Arc<Pool>) -> Self {
@@ -122,6 +132,17 @@ impl Memory {
         }
         // SAFETY: the mapping lives as long as `self`, and a base's page never changes.
         Ok(unsafe { &*self.golden.mapping.page(page.0) })
+    }
+
+    /// Whether the page is better read from the base's file than through [`Self::page`]. A fault
+    /// there maps 64 KiB, which pays only once a second page of those is wanted.
+    pub fn is_far(&self, page: PageNumber) -> bool {
+        let window = page.0 / WINDOW;
+        let (word, bit) = (&self.golden.visited[window as usize / 64], 1 << (window % 64));
+        word.load(Relaxed) & bit == 0
+            && self.golden.lazy.is_none()
+            && self.is_base(page)
+            && word.fetch_or(bit, Relaxed) & bit == 0
     }
 
     /// Whether the page is the base's own.

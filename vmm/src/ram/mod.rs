@@ -220,8 +220,10 @@ impl GuestRam {
         laps.end(Phase::DirtyLog);
         let stale = union(since.diff(target), &dirty);
         let pages = self.slots.pages_mut(&stale).zip(&stale);
-        let jobs =
-            pages.map(|(page, &n)| Ok(Job { page, wanted: target.page(n)?, changed: false }));
+        let jobs = pages.map(|(page, &n)| {
+            let in_file = target.is_far(n).then(|| (target.base().file(), n.offset()));
+            Ok(Job { page, wanted: target.page(n)?, in_file, changed: false })
+        });
         let mut jobs = jobs.collect::<Result<Vec<_>>>()?;
         laps.end(Phase::Index);
         self.common.second_hand.share(&mut jobs, BATCH, revert::pages, || {

@@ -1,6 +1,9 @@
 //! The innermost loop of a rollback: making pages equal others.
 
-use coppice_snapshot::{Page, prefetch};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use coppice_snapshot::{PAGE_SIZE, Page, prefetch};
 
 const LINE: usize = 64;
 
@@ -8,6 +11,8 @@ const LINE: usize = 64;
 pub struct Job<'a> {
     pub page: &'a mut Page,
     pub wanted: &'a Page,
+    /// Where a file has the same, if that is quicker to read.
+    pub in_file: Option<(&'a File, u64)>,
     /// Set if it was not right already.
     pub changed: bool,
 }
@@ -32,10 +37,14 @@ pub fn pages(jobs: &mut [Job<'_>]) {
 #[inline(always)]
 fn run(mut jobs: &mut [Job<'_>]) {
     jobs.iter().flat_map(|job| [&*job.page, job.wanted]).for_each(|page| prefetch(page.as_ptr()));
+    let mut buffer = [0; PAGE_SIZE];
     while let [job, rest @ ..] = jobs {
+        let read =
+            job.in_file.is_some_and(|(file, at)| file.read_exact_at(&mut buffer, at).is_ok());
+        let wanted = if read { &buffer } else { job.wanted };
         let next = rest.first().unwrap_or(job);
         let next = [next.page.as_ptr(), next.wanted.as_ptr()];
-        let lines = job.page.as_chunks_mut::<LINE>().0.iter_mut().zip(job.wanted.as_chunks().0);
+        let lines = job.page.as_chunks_mut::<LINE>().0.iter_mut().zip(wanted.as_chunks().0);
         for (n, (line, wanted)) in lines.enumerate() {
             next.into_iter().for_each(|page| prefetch(page.wrapping_add(n * LINE)));
             if line != wanted {
@@ -56,7 +65,8 @@ mod tests {
         for byte in 0..wanted.len() {
             let mut ours = [*wanted; 3];
             ours[1][byte] = 0;
-            let mut jobs = ours.each_mut().map(|page| Job { page, wanted, changed: false });
+            let mut jobs =
+                ours.each_mut().map(|page| Job { page, wanted, in_file: None, changed: false });
             pages(&mut jobs);
             assert_eq!(jobs.map(|job| job.changed), [false, true, false]);
             assert!(ours[1] == *wanted);
