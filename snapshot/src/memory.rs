@@ -5,6 +5,8 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use rustix::mm::{Advice, madvise};
+
 use crate::index::Index;
 use crate::lazy::{External, Lazy, Level, Source};
 use crate::mapping::Mapping;
@@ -143,6 +145,19 @@ impl Memory {
             && self.golden.lazy.is_none()
             && self.is_base(page)
             && word.fetch_or(bit, Relaxed) & bit == 0
+    }
+
+    /// Unmaps what has been read of the base, so that it is only page cache again.
+    pub(crate) fn release_base(&self) {
+        if self.golden.lazy.is_none() {
+            self.golden.visited.iter().for_each(|word| word.store(0, Relaxed));
+            let Golden { mapping, .. } = &*self.golden;
+            // SAFETY: the mapping is ours and is only read, so its pages come back as they were.
+            // If this fails they merely stay mapped.
+            let _ = unsafe {
+                madvise(mapping.page(0).cast(), mapping.len() * PAGE_SIZE, Advice::LinuxDontNeed)
+            };
+        }
     }
 
     /// Whether the page is the base's own.

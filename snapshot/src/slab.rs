@@ -122,6 +122,8 @@ impl Slabs {
 
         let file = memfd("coppice-slab", memory.base().bytes())?;
         memory.write_ranges(&runs, &mut Sparse::new(&file, "a memfd".as_ref()))?;
+        // That may have read all of the base, which the VMs that map the slab will not need.
+        memory.release_base();
         self.total.fetch_add(bytes(&runs), Ordering::Relaxed);
         let slab = Arc::new(Slab {
             file,
