@@ -20,6 +20,19 @@ where
     assert_eq!(Frame::decode(&wire, 255), Ok(Some((frame, wire.len()))));
 }
 
+fn shell() -> Exec {
+    Exec {
+        program: Program::Shell("id".into()),
+        env: Vec::new(),
+        cwd: None,
+        user: None,
+        stdin: false,
+        timeout_ms: None,
+        output_limit: 5,
+        now_ns: 6,
+    }
+}
+
 #[test]
 fn the_port_never_changes() {
     assert_eq!(coppice_protocol::PORT, 3_231_259_872);
@@ -51,17 +64,7 @@ fn requests_keep_their_encoding() {
         Request::Exec(argv),
         b"\x01\x00\x02\x02ls\x02-l\x01\x01K\x01v\x01\x02/w\x01\x03ada\x01\x01\xe8\x07\x05\x06",
     );
-    let shell = Exec {
-        program: Program::Shell("id".into()),
-        env: Vec::new(),
-        cwd: None,
-        user: None,
-        stdin: false,
-        timeout_ms: None,
-        output_limit: 5,
-        now_ns: 6,
-    };
-    assert_wire(Request::Exec(shell), b"\x01\x01\x02id\0\0\0\0\0\x05\x06");
+    assert_wire(Request::Exec(shell()), b"\x01\x01\x02id\0\0\0\0\0\x05\x06");
     assert_wire(Request::Stdin(vec![0, 255]), b"\x02\x02\x00\xff");
     assert_wire(Request::CloseStdin, b"\x03");
     assert_wire(Request::Kill, b"\x04");
@@ -83,16 +86,7 @@ fn replies_keep_their_encoding() {
 
 #[test]
 fn what_version_2_added_keeps_its_encoding() {
-    let exec = Exec {
-        program: Program::Shell("id".into()),
-        env: Vec::new(),
-        cwd: None,
-        user: None,
-        stdin: false,
-        timeout_ms: None,
-        output_limit: 5,
-        now_ns: 6,
-    };
+    let exec = shell();
     let size = Size { rows: 2, cols: 3 };
     let setting = Setting {
         background: true,

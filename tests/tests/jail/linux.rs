@@ -3,19 +3,26 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 
 use crate::support::*;
 
-/// What a guest writes is its own, so the share falls as it works. Only pages that it has touched
-/// are resident, which makes the figure lower than the share of its RAM.
-#[test]
-fn two_tenants_running_linux_share_their_golden_image() {
+/// A monitor that has made Linux's golden snapshot, and the folder that holds it.
+pub fn host_with_linux() -> (Vmm, PathBuf) {
     // The cache's spares a boot, but root must leave no files in another user's.
     let (builder, cache) = (Vmm::linux(), folders::cache().unwrap());
     let is_roots = cache.metadata().is_ok_and(|cache| cache.uid() == 0);
     let golden = if is_roots { &cache } else { builder.folder() }.join("golden");
     let host = builder.path_flag("--golden", &golden).start();
     host.create();
+    (host, golden)
+}
+
+/// What a guest writes is its own, so the share falls as it works. Only pages that it has touched
+/// are resident, which makes the figure lower than the share of its RAM.
+#[test]
+fn two_tenants_running_linux_share_their_golden_image() {
+    let (host, golden) = host_with_linux();
     // The kernel maps cached pages around each fault. From a cold cache the second tenant would map
     // more of the one file than the first, and those pages would count as its own.
     let maps = fs::read_to_string(format!("/proc/{}/maps", host.pid())).unwrap();

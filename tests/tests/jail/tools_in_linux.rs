@@ -1,17 +1,11 @@
 //! The dispatcher, for a monitor that has no home and sees only its jail.
 
-use std::os::unix::fs::MetadataExt;
-
+use crate::linux::host_with_linux;
 use crate::support::*;
 
 #[test]
 fn a_jailed_monitor_has_the_shipped_tools_and_keeps_its_audit_log_in_its_store() {
-    // The cache's spares a boot, but root must leave no files in another user's.
-    let (builder, cache) = (Vmm::linux(), folders::cache().unwrap());
-    let is_roots = cache.metadata().is_ok_and(|cache| cache.uid() == 0);
-    let golden = if is_roots { &cache } else { builder.folder() }.join("golden");
-    let host = builder.path_flag("--golden", &golden).start();
-    host.create();
+    let (host, golden) = host_with_linux();
     let _files = host.stop();
 
     let images = folders::home().unwrap().join("images");
