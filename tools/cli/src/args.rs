@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use serde_json::{Value, json};
 
-use crate::{processes, values};
+use crate::{image, processes, values};
 
 /// Sandboxes for tool calls, with checkpoints, rollbacks and forks.
 ///
@@ -26,6 +26,11 @@ pub struct Cli {
 pub enum Command {
     /// Say what this host lacks, and how to get it
     Doctor,
+    /// Pull, import, build, list and remove the images that sandboxes start from
+    Image {
+        #[command(subcommand)]
+        command: image::Command,
+    },
     /// Run a command in a throwaway sandbox, and exit with its status
     Run {
         #[command(flatten)]

@@ -6,6 +6,7 @@ mod checkout;
 mod copy;
 mod diff;
 mod doctor;
+mod image;
 mod live;
 mod monitor;
 mod moving;
@@ -77,6 +78,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
             sandbox::fork(out, &sandbox, count, suspended, &identity)
         }
         Command::Suspend { sandbox } => sandbox::suspend(out, &sandbox),
+        Command::Image { command } => image::run(out, command),
         Command::Ls => sandbox::list(out),
         Command::Tree => tree::run(out),
         Command::Diff { from, to } => diff::run(out, &from, &to),
