@@ -14,6 +14,7 @@ use crate::{Base, Error, PAGE_SIZE, Page, PageNumber, Pool, ZERO_PAGE};
 #[derive(Clone)]
 pub struct Disk {
     base: Arc<Base>,
+    bytes: u64,
     pub(crate) index: Index,
 }
 
@@ -27,7 +28,19 @@ struct Piece {
 impl Disk {
     /// A disk as `base` has it. Writes will be kept in `pool`.
     pub fn new(base: Base, pool: Arc<Pool>) -> Self {
-        Self { index: Index::new(pool, base.pages()), base: Arc::new(base) }
+        Self::grown(base, 0, pool)
+    }
+
+    /// As [`Self::new`], with zeros after the base up to `bytes`, or to just under 16 TiB.
+    pub fn grown(base: Base, bytes: u64, pool: Arc<Pool>) -> Self {
+        let bytes = bytes.min(PageNumber(u32::MAX - 1).offset()).max(base.bytes());
+        let index = Index::new(pool, bytes.div_ceil(PAGE_SIZE as u64) as u32);
+        Self { base: Arc::new(base), bytes, index }
+    }
+
+    /// Its size.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
     }
 
     /// The file under it.
@@ -51,13 +64,20 @@ impl Disk {
 
     /// Writes `data` at `offset`.
     pub fn write(&mut self, offset: u64, data: &[u8]) -> Result<(), Error> {
-        self.pieces(offset, data.len())?
+        let mut pieces = self.pieces(offset, data.len())?;
+        if let (0, (blocks, [])) = (offset % PAGE_SIZE as u64, data.as_chunks()) {
+            return self.index.set_run(PageNumber((offset / PAGE_SIZE as u64) as u32), blocks);
+        }
+        pieces
             .try_for_each(|piece| self.patch(piece.block, piece.in_block, &data[piece.in_request]))
     }
 
     /// Makes `len` bytes at `offset` read as zeros. Whole blocks of them take no room.
     pub fn zero(&mut self, offset: u64, len: usize) -> Result<(), Error> {
         self.pieces(offset, len)?.try_for_each(|piece| {
+            if piece.block.offset() >= self.base.bytes() && self.index.get(piece.block).is_none() {
+                return Ok(());
+            }
             self.patch(piece.block, piece.in_block.clone(), &ZERO_PAGE[piece.in_block])
         })
     }
@@ -65,7 +85,7 @@ impl Disk {
     /// The contents of a block, with zeros past the end of the disk.
     pub fn block(&self, block: PageNumber) -> Result<Page, Error> {
         let mut contents = ZERO_PAGE;
-        let len = self.base.bytes().saturating_sub(block.offset()).min(PAGE_SIZE as u64);
+        let len = self.bytes.saturating_sub(block.offset()).min(PAGE_SIZE as u64);
         self.read(block.offset(), &mut contents[..len as usize])?;
         Ok(contents)
     }
@@ -107,6 +127,9 @@ impl Disk {
     }
 
     fn read_base(&self, offset: u64, buf: &mut [u8]) -> Result<(), Error> {
+        let len = self.base.bytes().saturating_sub(offset).min(buf.len() as u64);
+        let (buf, beyond) = buf.split_at_mut(len as usize);
+        beyond.fill(0);
         self.base.file().read_exact_at(buf, offset).map_err(Error::file("read", self.base.path()))
     }
 
@@ -115,7 +138,7 @@ impl Disk {
         offset: u64,
         len: usize,
     ) -> Result<impl Iterator<Item = Piece> + use<>, Error> {
-        if offset.checked_add(len as u64).is_none_or(|end| end > self.base.bytes()) {
+        if offset.checked_add(len as u64).is_none_or(|end| end > self.bytes) {
             let why = format!("{len} bytes at {offset} are past its end");
             return Err(Error::invalid(self.base.path(), why));
         }

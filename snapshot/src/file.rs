@@ -183,7 +183,7 @@ impl Overlays {
             return Err(Error::invalid(&self.path, "its overlays do not match its drives"));
         }
         for (disk, Overlay { zero, stored }) in disks.iter_mut().zip(self.overlays) {
-            if zero.iter().chain(&stored).any(|block| block.0 >= disk.base().pages()) {
+            if zero.iter().chain(&stored).any(|block| block.offset() >= disk.bytes()) {
                 return Err(Error::invalid(&self.path, "it has a block past the end of its drive"));
             }
             zero.into_iter().try_for_each(|block| disk.index.set(block, &ZERO_PAGE))?;

@@ -71,3 +71,8 @@ id!(
     SandboxId,
     "sb-"
 );
+id!(
+    /// The id of a lease on sandboxes.
+    LeaseId,
+    "ls-"
+);

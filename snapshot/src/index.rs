@@ -98,8 +98,15 @@ impl Index {
 
     /// Replaces the page with a copy of `contents`.
     pub(crate) fn set(&mut self, page: PageNumber, contents: &Page) -> Result<(), Error> {
-        let entry = self.pool.store(contents)?;
-        self.put(page, entry);
+        self.set_run(page, std::slice::from_ref(contents))
+    }
+
+    /// The same for neighbouring pages, all or none.
+    pub(crate) fn set_run(&mut self, first: PageNumber, contents: &[Page]) -> Result<(), Error> {
+        let pool = self.pool.clone();
+        for (page, kept) in (first.0..).zip(pool.keep(&contents.iter().collect::<Vec<_>>())?) {
+            self.insert(PageNumber(page), kept);
+        }
         Ok(())
     }
 

@@ -25,9 +25,9 @@ use serde::{Deserialize, Serialize};
 
 pub use base::Base;
 pub use disk::Disk;
-pub use id::{BadId, SandboxId, SnapshotId};
+pub use id::{BadId, LeaseId, SandboxId, SnapshotId};
 pub use lazy::{External, Pager, Paging, check_userfaultfd};
-pub use mapping::{memfd, prefetch};
+pub use mapping::{LINE, memfd, prefetch};
 pub use memory::{Load, Memory};
 pub use pool::{Kept, Pool};
 pub use slab::{Placement, Slab, Slabs};

@@ -9,6 +9,9 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::{Error, PAGE_SIZE, Page};
 
+/// The size of a cache line.
+pub const LINE: usize = 64;
+
 /// A sparse file of `bytes` zeros in memory, whose size can never change.
 pub fn memfd(name: &str, bytes: u64) -> Result<File, Error> {
     let create = || -> io::Result<File> {

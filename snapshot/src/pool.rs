@@ -1,17 +1,16 @@
-//! Stored pages: counted slots in one sparse memfd.
+//! Stored pages: counted slots in a sparse memfd, and beyond that in a file.
 
 use std::fs::File;
 use std::mem::ManuallyDrop;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate};
 
-use crate::mapping::{Mapping, memfd, prefetch};
+use crate::mapping::{LINE, Mapping, memfd, prefetch};
 use crate::{Base, Error, PAGE_SIZE, Page, ZERO_PAGE};
 
-const LINE: usize = 64;
 /// How many freed pages a busy pool keeps: reusing one costs a third of getting it from the kernel.
 const WARM_PAGES: usize = 16 << 10;
 
@@ -34,11 +33,18 @@ impl Entry {
 /// Where pages that differ from their base live. A page never changes once it is stored.
 pub struct Pool {
     name: &'static str,
-    file: File,
-    mapping: Mapping,
+    memory: Shelf,
+    /// Its slots follow those in memory, and are used only while those are all taken.
+    spill: Option<Shelf>,
     slots: Mutex<Slots>,
     /// The bases in memory that its pages lie over.
     bases: Mutex<Vec<Weak<Base>>>,
+}
+
+/// A file of slots.
+struct Shelf {
+    file: File,
+    mapping: Mapping,
 }
 
 /// A page in a pool that is in no index yet.
@@ -65,28 +71,53 @@ impl Drop for Kept<'_> {
 struct Slots {
     /// How many index leaves hold each slot that has ever been used.
     holders: Vec<u32>,
-    /// Free slots that still have memory behind them.
+    /// Of the slots in memory, and of those that spill.
+    stocks: [Stock; 2],
+    /// Whether a slot was taken since the last trim.
+    busy: bool,
+}
+
+#[derive(Default)]
+struct Stock {
+    /// Free slots that still have memory or disk behind them.
     warm: Vec<u32>,
     /// Free slots that are holes.
     cold: Vec<u32>,
     used: usize,
-    /// Whether a slot was taken since the last trim.
-    busy: bool,
 }
 
 impl Pool {
     /// An empty pool that can grow to `bytes`. Errors call it the "`name` budget".
     pub fn new(name: &'static str, bytes: u64) -> Result<Arc<Self>, Error> {
-        let most = u64::from(u32::MAX - Entry::FIRST_SLOT);
-        let pages = (bytes / PAGE_SIZE as u64).clamp(1, most);
-        let file = memfd(&format!("coppice-{name}-pool"), pages * PAGE_SIZE as u64)?;
-        let mapping = Mapping::writable(&file, pages as usize).map_err(Error::Allocate)?;
-        Ok(Arc::new(Self { name, file, mapping, slots: Mutex::default(), bases: Mutex::default() }))
+        Self::spilling(name, bytes, None)
     }
 
-    /// The size of the pages that something still needs.
+    /// As [`Self::new`], with an empty file that takes up to so many bytes more.
+    pub fn spilling(
+        name: &'static str,
+        bytes: u64,
+        spill: Option<(File, u64)>,
+    ) -> Result<Arc<Self>, Error> {
+        let most = u64::from(u32::MAX - Entry::FIRST_SLOT) / 2;
+        let pages = |bytes: u64| (bytes / PAGE_SIZE as u64).clamp(1, most) as usize;
+        let file = memfd(&format!("coppice-{name}-pool"), (pages(bytes) * PAGE_SIZE) as u64)?;
+        let mapping = Mapping::writable(&file, pages(bytes)).map_err(Error::Allocate)?;
+        let spill = spill.map(|(file, bytes)| {
+            Mapping::read_only(&file, pages(bytes)).map(|mapping| Shelf { file, mapping })
+        });
+        let spill = spill.transpose().map_err(Error::Allocate)?;
+        let (memory, (slots, bases)) = (Shelf { file, mapping }, Default::default());
+        Ok(Arc::new(Self { name, memory, spill, slots, bases }))
+    }
+
+    /// The size of the pages in memory that something still needs.
     pub fn bytes(&self) -> u64 {
-        (self.slots.lock().used * PAGE_SIZE) as u64
+        (self.slots.lock().stocks[0].used * PAGE_SIZE) as u64
+    }
+
+    /// The same for those that have spilled.
+    pub fn spilled_bytes(&self) -> u64 {
+        (self.slots.lock().stocks[1].used * PAGE_SIZE) as u64
     }
 
     /// What the bases under its pages take up, where they are in memory. It asks the kernel.
@@ -107,16 +138,20 @@ impl Pool {
         let mut freed = {
             let mut slots = self.slots.lock();
             let keep = if std::mem::take(&mut slots.busy) { WARM_PAGES } else { 0 };
-            let excess = slots.warm.len().saturating_sub(keep);
-            slots.warm.drain(..excess).collect::<Vec<_>>()
+            let excess = slots
+                .stocks
+                .iter_mut()
+                .flat_map(|stock| stock.warm.drain(..stock.warm.len().saturating_sub(keep)));
+            excess.collect::<Vec<_>>()
         };
         freed.sort_unstable();
-        for run in freed.chunk_by(|a, b| a + 1 == *b) {
-            let [offset, len] = [run[0] as usize, run.len()].map(|n| (n * PAGE_SIZE) as u64);
-            // If this fails the slots merely keep their memory until they are used again.
+        for run in freed.chunk_by(|&a, &b| a + 1 == b && self.spills(a) == self.spills(b)) {
+            let (shelf, first) = self.locate(run[0]);
+            let [offset, len] = [first as usize, run.len()].map(|n| (n * PAGE_SIZE) as u64);
+            // If this fails the slots merely keep their room until they are used again.
             let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            let _ = fallocate(&self.file, punch, offset, len);
-            self.slots.lock().cold.extend(run.iter().rev());
+            let _ = fallocate(&shelf.file, punch, offset, len);
+            self.stock(&mut self.slots.lock(), run[0]).cold.extend(run.iter().rev());
         }
     }
 
@@ -125,7 +160,7 @@ impl Pool {
     pub fn keep(&self, pages: &[&Page]) -> Result<Vec<Kept<'_>>, Error> {
         let mut kept: Vec<_> =
             pages.iter().map(|_| Kept { pool: self, entry: Entry::ZERO }).collect();
-        let mut copies = Vec::with_capacity(pages.len());
+        let (mut copies, mut spills) = (Vec::with_capacity(pages.len()), Vec::new());
         let wanted: Vec<_> =
             pages.iter().zip(&mut kept).filter(|(page, _)| ***page != ZERO_PAGE).collect();
         {
@@ -133,7 +168,10 @@ impl Pool {
             for (&page, kept) in wanted {
                 let slot = self.allocate(&mut slots)?;
                 kept.entry = Entry(slot + Entry::FIRST_SLOT);
-                copies.push((page, self.mapping.page(slot)));
+                match self.spills(slot) {
+                    false => copies.push((page, self.memory.mapping.page(slot))),
+                    true => spills.push((page, slot)),
+                }
             }
         }
         copies.iter().for_each(|(_, slot)| prefetch(slot.cast()));
@@ -147,36 +185,51 @@ impl Pool {
                 *line = *from;
             }
         }
-        Ok(kept)
+        self.write_out(spills).map(|()| kept)
     }
 
-    /// Keeps a copy of `page`. The caller holds the entry once.
-    pub(crate) fn store(&self, page: &Page) -> Result<Entry, Error> {
-        if *page == ZERO_PAGE {
-            return Ok(Entry::ZERO);
-        }
-        let slot = self.allocate(&mut self.slots.lock())?;
-        // SAFETY: as in `keep`.
-        unsafe { self.mapping.page(slot).copy_from_nonoverlapping(page, 1) };
-        Ok(Entry(slot + Entry::FIRST_SLOT))
+    /// Not through the mapping, where a full disk would be a signal instead of an error.
+    fn write_out(&self, mut spills: Vec<(&Page, u32)>) -> Result<(), Error> {
+        spills.sort_unstable_by_key(|&(_, slot)| slot);
+        spills.chunk_by(|a, b| a.1 + 1 == b.1).try_for_each(|run| {
+            let (shelf, first) = self.locate(run[0].1);
+            let pages: Vec<Page> = run.iter().map(|(page, _)| **page).collect();
+            let offset = u64::from(first) * PAGE_SIZE as u64;
+            shelf.file.write_all_at(pages.as_flattened(), offset).map_err(Error::Allocate)
+        })
     }
 
     fn allocate(&self, slots: &mut Slots) -> Result<u32, Error> {
-        let slot = match slots.warm.pop().or_else(|| slots.cold.pop()) {
+        let all = self.memory.mapping.len() + self.spill.as_ref().map_or(0, |it| it.mapping.len());
+        let free = slots.stocks.iter_mut().find_map(|it| it.warm.pop().or_else(|| it.cold.pop()));
+        let slot = match free {
             Some(slot) => slot,
-            None if slots.holders.len() < self.mapping.len() => {
+            None if slots.holders.len() < all => {
                 slots.holders.push(0);
                 slots.holders.len() as u32 - 1
             }
-            None => {
-                let bytes = (self.mapping.len() * PAGE_SIZE) as u64;
-                return Err(Error::Full { pool: self.name, bytes });
-            }
+            None => return Err(Error::Full { pool: self.name, bytes: (all * PAGE_SIZE) as u64 }),
         };
         slots.holders[slot as usize] = 1;
-        slots.used += 1;
         slots.busy = true;
+        self.stock(slots, slot).used += 1;
         Ok(slot)
+    }
+
+    fn spills(&self, slot: u32) -> bool {
+        slot as usize >= self.memory.mapping.len()
+    }
+
+    fn stock<'a>(&self, slots: &'a mut Slots, slot: u32) -> &'a mut Stock {
+        &mut slots.stocks[usize::from(self.spills(slot))]
+    }
+
+    /// A slot's file, and its place there.
+    fn locate(&self, slot: u32) -> (&Shelf, u32) {
+        match &self.spill {
+            Some(spill) if self.spills(slot) => (spill, slot - self.memory.mapping.len() as u32),
+            _ => (&self.memory, slot),
+        }
     }
 
     /// The page that `entry` stands for, unless that is the base's.
@@ -184,9 +237,9 @@ impl Pool {
     /// # Safety
     /// The entry must be of this pool, and stay held for as long as the reference lives.
     pub(crate) unsafe fn page(&self, entry: Entry) -> Option<&Page> {
-        match entry.slot() {
-            // SAFETY: a held slot is inside the mapping, and is neither written nor punched.
-            Some(slot) => Some(unsafe { &*self.mapping.page(slot) }),
+        match entry.slot().map(|slot| self.locate(slot)) {
+            // SAFETY: a held slot is inside its mapping and file, and neither written nor punched.
+            Some((shelf, place)) => Some(unsafe { &*shelf.mapping.page(place) }),
             None => (entry == Entry::ZERO).then_some(&ZERO_PAGE),
         }
     }
@@ -205,8 +258,9 @@ impl Pool {
         for slot in entries.iter().filter_map(|entry| entry.slot()) {
             slots.holders[slot as usize] -= 1;
             if slots.holders[slot as usize] == 0 {
-                slots.used -= 1;
-                slots.warm.push(slot);
+                let stock = self.stock(&mut slots, slot);
+                stock.used -= 1;
+                stock.warm.push(slot);
             }
         }
     }
@@ -216,16 +270,23 @@ impl Pool {
 mod tests {
     use super::*;
 
+    fn store(pool: &Pool, byte: u8) -> Result<Entry, Error> {
+        Ok(pool.keep(&[&[byte; PAGE_SIZE]])?.remove(0).into_entry(pool))
+    }
+
+    fn resident(shelf: &Shelf) -> u64 {
+        shelf.file.metadata().unwrap().blocks() * 512 / PAGE_SIZE as u64
+    }
+
     #[test]
     fn freed_pages_go_back_to_the_kernel_once_the_pool_is_quiet() {
         let pool = Pool::new("test", 1 << 20).unwrap();
-        let resident = || pool.file.metadata().unwrap().blocks() * 512 / PAGE_SIZE as u64;
-        let entries: Vec<_> = (1..=100).map(|n| pool.store(&[n; PAGE_SIZE]).unwrap()).collect();
+        let entries: Vec<_> = (1..=100).map(|n| store(&pool, n).unwrap()).collect();
         pool.release(&entries[10..]);
         pool.trim();
-        assert_eq!(resident(), 100);
+        assert_eq!(resident(&pool.memory), 100);
         pool.trim();
-        assert_eq!(resident(), 10);
+        assert_eq!(resident(&pool.memory), 10);
         // SAFETY: the first ten entries are still held.
         assert_eq!(unsafe { pool.page(entries[9]) }, Some(&[10; PAGE_SIZE]));
     }
@@ -233,10 +294,39 @@ mod tests {
     #[test]
     fn a_full_pool_refuses_pages_but_still_takes_zeros() {
         let pool = Pool::new("test", PAGE_SIZE as u64).unwrap();
-        let only = pool.store(&[1; PAGE_SIZE]).unwrap();
-        assert!(matches!(pool.store(&[2; PAGE_SIZE]), Err(Error::Full { pool: "test", .. })));
-        assert_eq!(pool.store(&ZERO_PAGE).unwrap(), Entry::ZERO);
+        let only = store(&pool, 1).unwrap();
+        assert!(matches!(store(&pool, 2), Err(Error::Full { pool: "test", .. })));
+        assert_eq!(store(&pool, 0).unwrap(), Entry::ZERO);
         pool.release(&[only]);
-        assert!(pool.store(&[2; PAGE_SIZE]).is_ok());
+        assert!(store(&pool, 2).is_ok());
+    }
+
+    #[test]
+    fn pages_spill_only_while_memory_is_full_and_read_back_from_reused_slots() {
+        const PAGE: u64 = PAGE_SIZE as u64;
+        let spill = Some((tempfile::tempfile().unwrap(), 6 * PAGE));
+        let pool = Pool::spilling("test", 4 * PAGE, spill).unwrap();
+        for first in [1, 101] {
+            let pages: Vec<Page> = (first..first + 10).map(|n| [n; PAGE_SIZE]).collect();
+            let kept = pool.keep(&pages.iter().collect::<Vec<_>>()).unwrap();
+            assert_eq!((pool.bytes(), pool.spilled_bytes()), (4 * PAGE, 6 * PAGE));
+            assert!(matches!(store(&pool, 1), Err(Error::Full { .. })));
+            // SAFETY: `kept` holds them.
+            let read = kept.iter().map(|kept| unsafe { pool.page(kept.entry) }.unwrap());
+            assert!(read.eq(&pages));
+        }
+        store(&pool, 1).unwrap();
+        assert_eq!((pool.bytes(), pool.spilled_bytes()), (PAGE, 0));
+        (0..2).for_each(|_| pool.trim());
+        assert_eq!([&pool.memory, pool.spill.as_ref().unwrap()].map(resident), [1, 0]);
+    }
+
+    #[test]
+    fn a_spill_that_fails_is_an_error_and_holds_nothing() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let unwritable = Some((File::open(file.path()).unwrap(), 1 << 20));
+        let pool = Pool::spilling("test", PAGE_SIZE as u64, unwritable).unwrap();
+        assert!(matches!(pool.keep(&[&[1; PAGE_SIZE]; 3]), Err(Error::Allocate(_))));
+        assert_eq!((pool.bytes(), pool.spilled_bytes()), (0, 0));
     }
 }

@@ -83,10 +83,12 @@ proptest! {
     #[test]
     fn clones_of_a_disk_agree_with_full_copies_and_hold_exactly_the_blocks_they_need(
         size in select(SIZES),
+        in_base in prop::option::of(any::<Index>()),
         steps in prop::collection::vec((any::<Index>(), step()), 1..50),
     ) {
-        let (pool, bytes) = (pool(), pattern(size, 0));
-        let root = Disk::new(base(&bytes), pool.clone());
+        let (pool, mut bytes) = (pool(), pattern(in_base.map_or(size, |it| it.index(size + 1)), 0));
+        let root = Disk::grown(base(&bytes), size as u64, pool.clone());
+        bytes.resize(size, 0);
         let mut live = vec![(root, Model { bytes, stored: BTreeMap::new() })];
 
         for (now, (which, step)) in steps.into_iter().enumerate() {
