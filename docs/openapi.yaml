@@ -148,7 +148,8 @@ paths:
   /v1/sandboxes/{id}/files:
     parameters:
       - {$ref: '#/components/parameters/Id'}
-      - {name: path, in: query, required: true, description: 'Absolute, or relative to root''s home.', schema: {type: string}}
+      - {name: path, in: query, required: true, description: 'Absolute, or relative to where a call starts.', schema: {type: string}}
+      - {name: user, in: query, description: 'Who reads or writes it, as for a call.', schema: {type: string}}
       - {name: format, in: query, schema: {enum: [raw, tar], default: raw}}
     get:
       operationId: readFile
@@ -166,6 +167,26 @@ paths:
       requestBody:
         description: Of any size, with a Content-Length or in chunks.
         content: {application/octet-stream: {}}
+      responses:
+        '204': {description: Done.}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/sandboxes/{id}/ports/{port}:
+    parameters:
+      - {$ref: '#/components/parameters/Id'}
+      - {name: port, in: path, required: true, schema: {type: integer, minimum: 1, maximum: 65535}}
+    post:
+      operationId: connect
+      summary: Make a TCP connection to the guest's localhost
+      description: It has only the streaming form, whose stdin and stdout are the connection's bytes.
+      parameters: [{$ref: '#/components/parameters/Upgrade'}]
+      responses:
+        '101': {$ref: '#/components/responses/Stream'}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/sandboxes/{id}/lease:
+    parameters: [{$ref: '#/components/parameters/Id'}]
+    delete:
+      operationId: detach
+      summary: Free a sandbox from its lease, if it has one
       responses:
         '204': {description: Done.}
         default: {$ref: '#/components/responses/Error'}
@@ -247,6 +268,24 @@ paths:
             schema: {type: object, additionalProperties: false, required: [path], properties: {path: {type: string}}}
       responses:
         '204': {description: Done.}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/leases:
+    post:
+      operationId: lease
+      summary: Get this connection's lease, whose sandboxes are deleted when it closes
+      responses:
+        '200':
+          description: The lease.
+          content: {application/json: {schema: {type: object, required: [id], properties: {id: {type: string}}}}}
+        default: {$ref: '#/components/responses/Error'}
+  /v1/images:
+    get:
+      operationId: listImages
+      summary: List the images
+      responses:
+        '200':
+          description: By name.
+          content: {application/json: {schema: {$ref: '#/components/schemas/Images'}}}
         default: {$ref: '#/components/responses/Error'}
   /v1/snapshots:
     get:
@@ -374,6 +413,23 @@ components:
   schemas:
     Name: {type: [string, 'null'], pattern: '^(?!s[bn]-)[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$'}
     Labels: {type: [object, 'null'], maxProperties: 64, additionalProperties: {type: string}}
+    Lease: {type: [string, 'null'], description: 'Delete it when this lease ends.', examples: [ls-0123456789abcdef]}
+    Images:
+      type: object
+      required: [images]
+      properties:
+        images:
+          type: array
+          items:
+            type: object
+            required: [name, vcpus, memory_mib, disk_mib, source, error]
+            properties:
+              name: {type: string}
+              vcpus: {type: [integer, 'null']}
+              memory_mib: {type: [integer, 'null']}
+              disk_mib: {type: [integer, 'null']}
+              source: {type: [string, 'null'], description: 'Where it came from.'}
+              error: {type: [string, 'null'], description: 'Why it cannot be used.'}
     Taps:
       type: [object, 'null']
       description: The TAP for each network interface, by its id. One that has none has its link down.
@@ -383,9 +439,12 @@ components:
       additionalProperties: false
       properties:
         image: {type: [string, 'null'], default: default}
-        snapshot: {type: [string, 'null'], description: 'An id or a name. Excludes image, vcpus and memory_mib.'}
+        snapshot: {type: [string, 'null'], description: 'An id or a name. Excludes image, vcpus, memory_mib and disk_mib.'}
         vcpus: {type: [integer, 'null'], minimum: 1, maximum: 32}
         memory_mib: {type: [integer, 'null'], minimum: 2, maximum: 1048576}
+        disk_mib: {type: [integer, 'null'], maximum: 16777215, description: 'At least the size of the image''s root disk.'}
+        env: {type: [object, 'null'], additionalProperties: {type: [string, 'null']}, description: 'For every call and cell. Forks inherit it.'}
+        lease: {$ref: '#/components/schemas/Lease'}
         vsock_path: {type: [string, 'null'], description: 'A Unix socket for vsock connections, as Firecracker has them.'}
         taps: {$ref: '#/components/schemas/Taps'}
         name: {$ref: '#/components/schemas/Name'}
@@ -419,8 +478,8 @@ components:
             processes: {type: [integer, 'null'], minimum: 1}
             output_bytes: {type: [integer, 'null'], minimum: 0, description: 'By default 256 MiB, unless it streams or is in the background.'}
         env: {type: [object, 'null'], additionalProperties: {type: [string, 'null']}}
-        cwd: {type: [string, 'null'], description: 'By default the user''s home.'}
-        user: {type: [string, 'null'], description: 'A name or uid, with or without :group. By default root.'}
+        cwd: {type: [string, 'null'], description: 'By default the image''s, or the user''s home.'}
+        user: {type: [string, 'null'], description: 'A name or uid, with or without :group. By default the image''s, or root.'}
         timeout_ms: {type: [integer, 'null'], minimum: 0, description: 'By default there is no limit.'}
         atomic: {type: [boolean, 'null'], description: 'Roll the sandbox back unless the call succeeds.'}
         encoding:
@@ -506,6 +565,7 @@ components:
       additionalProperties: false
       properties:
         count: {type: [integer, 'null'], minimum: 1, description: 'By default the number of vsock_paths or taps, or 1.'}
+        lease: {$ref: '#/components/schemas/Lease'}
         vsock_paths: {type: [array, 'null'], items: {type: [string, 'null']}, description: 'One for each child.'}
         taps: {type: [array, 'null'], items: {$ref: '#/components/schemas/Taps'}, description: 'One for each child.'}
         name: {$ref: '#/components/schemas/Name'}
@@ -515,7 +575,7 @@ components:
         suspend_when_busy: {type: [boolean, 'null'], description: 'Suspend when idle even if calls left processes running.'}
     Sandbox:
       type: object
-      required: [id, name, state, stop_reason, snapshot, image, vcpus, memory_mib, labels, expires_in_ms]
+      required: [id, name, state, stop_reason, snapshot, image, vcpus, memory_mib, disk_mib, leased, labels, expires_in_ms]
       properties:
         id: {type: string, examples: [sb-0123456789abcdef]}
         name: {$ref: '#/components/schemas/Name'}
@@ -525,6 +585,8 @@ components:
         image: {type: [string, 'null']}
         vcpus: {type: integer}
         memory_mib: {type: integer}
+        disk_mib: {type: [integer, 'null'], description: 'Null if the disk is just as its file is.'}
+        leased: {type: boolean}
         labels: {$ref: '#/components/schemas/Labels'}
         expires_in_ms: {type: [integer, 'null']}
     Sandboxes:

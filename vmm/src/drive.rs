@@ -32,8 +32,13 @@ impl Drive {
             let (file, bytes) = Self::open_file(config)?;
             return Ok(Self::Through { file: Arc::new(file), bytes });
         }
-        let disk = Disk::new(Base::open(&config.path)?, pool.clone());
-        Ok(Self::Overlay { sealed: disk.clone(), disk })
+        Ok(Self::over(Base::open(&config.path)?, config, pool))
+    }
+
+    pub fn over(base: Base, config: &DriveConfig, pool: &Arc<Pool>) -> Self {
+        let bytes = config.grown_mib.unwrap_or(0).saturating_mul(1 << 20);
+        let disk = Disk::grown(base, bytes, pool.clone());
+        Self::Overlay { sealed: disk.clone(), disk }
     }
 
     pub fn open_file(config: &DriveConfig) -> Result<(File, u64)> {
@@ -86,7 +91,7 @@ impl Drive {
         let file =
             File::options().write(true).create_new(true).mode(0o600).open(path).map_err(failed)?;
         let copy = || {
-            let (bytes, mut buffer) = (disk.base().bytes(), vec![0; ZEROS.len()]);
+            let (bytes, mut buffer) = (disk.bytes(), vec![0; ZEROS.len()]);
             for offset in (0..bytes).step_by(ZEROS.len()) {
                 let chunk = &mut buffer[..ZEROS.len().min((bytes - offset) as usize)];
                 disk.read(offset, chunk)?;
@@ -127,7 +132,7 @@ impl coppice_devices::Disk for Drive {
     fn size(&self) -> u64 {
         match self {
             Self::Through { bytes, .. } => *bytes,
-            Self::Overlay { disk, .. } => disk.base().bytes(),
+            Self::Overlay { disk, .. } => disk.bytes(),
         }
     }
 

@@ -40,17 +40,17 @@ pub use coppice_devices::{
     MmdsCounters, RateLimit,
 };
 pub use coppice_protocol::{Process, Resource, Size};
-pub use coppice_snapshot::{SandboxId, SnapshotId};
+pub use coppice_snapshot::{LeaseId, SandboxId, SnapshotId};
 pub use error::{Error, ErrorKind};
 pub use kvm::CpuTemplate;
 pub use machine::{DriveConfig, InterfaceConfig, MachineConfig};
 pub use sandbox::{
-    AutoSuspend, Call, CallLimits, Cell, CellError, CellResult, Checkpoint, Chunk, Fork, Language,
-    Options, Outcome, Rollback, Sandbox, SandboxInfo, Status, Stream, Tags, Upload,
+    AutoSuspend, Call, CallLimits, Cell, CellError, CellResult, Checkpoint, Chunk, Fork, GuestPath,
+    Language, Options, Outcome, Rollback, Sandbox, SandboxInfo, Status, Stream, Tags, Upload,
 };
 pub use snapshot::Moved;
 pub use store::{BaseImage, Import, LayerId, LayerInfo, Manifest};
-pub use tenant::{Config, Image, Limits, SnapshotInfo, Tenant};
+pub use tenant::{Config, Image, ImageInfo, Lease, Limits, SnapshotInfo, Tenant};
 pub use threads::Role;
 pub use tools::{Dispatcher, Halt, Tier, ToolCall, ToolOutcome};
 pub use vm::{Event, Observer, UntrackedBlock, Verification};

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::kvm::{CpuModel, CpuTemplate};
+use crate::sandbox::Defaults;
 
 const MAX_VCPUS: u32 = 32;
 const MEMORY_MIB: std::ops::RangeInclusive<u64> = 2..=1 << 20;
@@ -49,6 +50,9 @@ pub struct MachineConfig {
     /// Masks over the host's CPU. Its snapshots need only the features that these leave.
     #[serde(default)]
     pub cpu_template: Option<CpuTemplate>,
+    /// From its image. They are here so that every snapshot has them, wherever it goes.
+    #[serde(default)]
+    pub(crate) defaults: Defaults,
 }
 
 impl Default for MachineConfig {
@@ -65,6 +69,7 @@ impl Default for MachineConfig {
             mmds: None,
             smt: false,
             cpu_template: None,
+            defaults: Defaults::default(),
         }
     }
 }
@@ -91,6 +96,9 @@ pub struct DriveConfig {
     /// guest's RAM, so the machine can have no snapshot of any kind.
     #[serde(default)]
     pub vhost_user: bool,
+    /// The size that the guest sees, with zeros after the file. Only an image's root disk has one.
+    #[serde(default)]
+    pub(crate) grown_mib: Option<u64>,
 }
 
 /// A virtio network device. Its TAP belongs to the sandbox: see [`Options::taps`](crate::Options::taps).
@@ -205,6 +213,11 @@ impl MachineConfig {
     fn interface(&mut self, id: &str) -> Result<&mut InterfaceConfig> {
         let interface = self.interfaces.iter_mut().find(|interface| interface.id == id);
         interface.ok_or_else(|| missing(DeviceId::Interface(id.into())))
+    }
+
+    /// The size of its root disk, if its image or its creator chose one.
+    pub(crate) fn disk_mib(&self) -> Option<u64> {
+        self.drives.first()?.grown_mib
     }
 
     /// The drives that we serve ourselves.

@@ -1,8 +1,9 @@
 //! Turns a bare initramfs into the system that calls expect.
 
 use std::ffi::CStr;
-use std::fs::{self, Permissions};
-use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
+use std::fs::{self, File, Permissions};
+use std::io::{Seek, SeekFrom};
+use std::os::fd::{AsFd, AsRawFd, IntoRawFd, OwnedFd};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
@@ -113,7 +114,9 @@ fn switch_root() -> Result<()> {
     const STAGE: &str = "/disk";
     fs::create_dir_all(STAGE)?;
     // No `discard`: it makes every deletion wait on the device. A call can run `fstrim`.
-    let mount_disk = |flags| mount(DISK, STAGE, "ext4", MountFlags::NOATIME | flags, c"");
+    // And no thread to clear inode tables later, which would dirty the disk of an idle guest.
+    let mount_disk =
+        |flags| mount(DISK, STAGE, "ext4", MountFlags::NOATIME | flags, c"noinit_itable");
     match mount_disk(MountFlags::empty()) {
         Err(Errno::ACCESS | Errno::ROFS) => mount_disk(MountFlags::RDONLY)?,
         mounted => mounted?,
@@ -123,6 +126,16 @@ fn switch_root() -> Result<()> {
     mount_move(".", "/")?;
     chroot(".")?;
     Ok(chdir("/")?)
+}
+
+/// `grow`: makes the root file system fill its disk.
+pub fn grow_root() -> Result<()> {
+    let bytes = File::open(DISK).and_then(|mut disk| disk.seek(SeekFrom::End(0)));
+    let bytes = bytes.with_context(|| format!("cannot measure {DISK}"))?;
+    let root = File::open("/").context("cannot open /")?;
+    let blocks = bytes / rustix::fs::fstatvfs(&root).context("cannot examine /")?.f_bsize;
+    sys::resize_ext4(root.as_fd(), blocks).context("cannot resize the root file system")?;
+    Ok(rustix::fs::syncfs(root)?)
 }
 
 fn link_descriptors() -> std::io::Result<()> {

@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, ensure};
-use coppice_protocol::{Exec, Program};
+use coppice_protocol::{Exec, INIT, Program};
 use rustix::fs::{FileType, Gid, Uid, fchown, fstat};
 use rustix::process::{chdir, ioctl_tiocsctty, setsid};
 use rustix::stdio::{self, dup2_stderr, dup2_stdin, dup2_stdout};
@@ -121,7 +121,9 @@ fn launch(program: &Program, env: &BTreeMap<String, String>) -> Result<i32> {
         Program::Argv(argv) => {
             let name = argv.first().context("argv is empty")?;
             let argv = c_strings(argv.iter().cloned()).context("an argument holds a NUL byte")?;
-            (name.as_str(), search(name, path, &argv, &env))
+            // Only root may follow PID 1's link, and ours leads to the same program.
+            let file = if name == INIT { "/proc/self/exe" } else { name };
+            (name.as_str(), search(file, path, &argv, &env))
         }
         Program::Shell(command) => {
             let shell = |name| -> Result<_> {

@@ -20,6 +20,7 @@ mod files;
 mod identity;
 mod interpreter;
 mod pipes;
+mod port;
 mod server;
 mod service;
 mod sys;
@@ -55,10 +56,13 @@ extern "C" fn main() -> std::ffi::c_int {
         ["files", "pack", path] => transfer::pack(Path::new(path)),
         ["files", "unpack", folder] => transfer::unpack(Path::new(folder)),
         ["files", "copy", path, name] => transfer::copy(Path::new(path), name),
+        ["connect", port] => return port::connect(port),
+        ["grow"] => boot::grow_root(),
         ["interpreter", language] => interpreter::serve(language),
         _ => {
             complain(
-                "not PID 1, so the only commands are `files …` and `interpreter LANGUAGE`; \
+                "not PID 1, so the only commands are `files …`, `connect PORT`, `grow` and \
+                 `interpreter LANGUAGE`; \
                  `service`, `warm` and `cell` work only as a call's own argv",
             );
             return 2;

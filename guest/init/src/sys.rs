@@ -114,6 +114,13 @@ pub fn loopback_up() -> Result<()> {
     check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) }).map(drop)
 }
 
+/// Grows the ext4 file system that holds `file` to so many blocks.
+pub fn resize_ext4(file: BorrowedFd, blocks: u64) -> Result<()> {
+    const EXT4_IOC_RESIZE_FS: u32 = 0x4008_6610;
+    // SAFETY: this ioctl reads one `u64`.
+    check(unsafe { libc::ioctl(file.as_raw_fd(), EXT4_IOC_RESIZE_FS as _, &blocks) }).map(drop)
+}
+
 /// Opens a vsock stream to the host.
 pub fn connect_to_host(port: u32) -> Result<OwnedFd> {
     const CONNECT_TIMEOUT: c_int = 6;

@@ -1,13 +1,15 @@
 //! The `files` commands that move contents in and out, through stdin and stdout.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self};
+use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use coppice_archive::{Destination, replace};
+use rustix::fs::{Access, access};
+use rustix::process::geteuid;
 
 /// `files read PATH`
 pub fn read(path: &Path) -> Result<()> {
@@ -20,13 +22,17 @@ pub fn read(path: &Path) -> Result<()> {
 }
 
 /// `files write PATH MODE SIZE`, where the last two may be `-`. A file that is replaced keeps its
-/// owner, and by default its mode.
+/// owner if root writes it, and by default its mode.
 pub fn write(path: &Path, mode: &str, size: &str) -> Result<()> {
     let mode = (mode != "-").then(|| u32::from_str_radix(mode, 8)).transpose()?;
     let size = (size != "-").then(|| size.parse::<u64>()).transpose()?;
     let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
     let old = fs::metadata(&path).ok();
     ensure!(old.as_ref().is_none_or(fs::Metadata::is_file), "{path:?} is not a regular file");
+    if old.is_some() {
+        // Replacing it asks only the folder.
+        access(&path, Access::WRITE_OK).with_context(|| format!("cannot write {path:?}"))?;
+    }
     let (folder, name) = path.parent().zip(path.file_name()).context("the path names no file")?;
     let fill = |file: &mut File| {
         let len = io::copy(&mut unbuffered(io::stdin())?, file)?;
@@ -34,7 +40,7 @@ pub fn write(path: &Path, mode: &str, size: &str) -> Result<()> {
         if size.is_some_and(|size| size != len) {
             return Err(io::Error::other("its contents ended early"));
         }
-        if let Some(old) = &old {
+        if let Some(old) = old.as_ref().filter(|_| geteuid().is_root()) {
             fchown(&*file, Some(old.uid()), Some(old.gid()))?;
         }
         let mode = mode.or(old.as_ref().map(MetadataExt::mode)).unwrap_or(0o644);
@@ -68,6 +74,6 @@ fn receive(destination: Destination) -> Result<()> {
     Ok(io::copy(&mut input, &mut io::sink()).map(drop)?)
 }
 
-fn unbuffered(stream: impl AsFd) -> io::Result<File> {
+pub fn unbuffered(stream: impl AsFd) -> io::Result<File> {
     stream.as_fd().try_clone_to_owned().map(File::from)
 }

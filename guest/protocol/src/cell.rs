@@ -1,5 +1,6 @@
 //! The [packed](crate::pack) input and output of a call to an interpreter.
 
+use alloc::collections::BTreeMap;
 use alloc::string::String;
 use alloc::vec::Vec;
 
@@ -19,6 +20,8 @@ pub struct Cell {
     pub timeout_ms: Option<u64>,
     /// How long it may ignore an interruption before its interpreter is killed.
     pub grace_ms: u64,
+    /// The sandbox's own environment, which the interpreter takes on whenever it has changed.
+    pub env: BTreeMap<String, String>,
 }
 
 /// What a cell did.

@@ -33,6 +33,8 @@ pub const VERSION: u32 = 2;
 pub const INIT: &str = "/proc/1/exe";
 /// The exit code of a `files` command of init's whose path does not exist.
 pub const NO_SUCH_FILE: i32 = 3;
+/// The exit code of `[INIT, "connect", PORT]`, a TCP connection to `localhost`, if that is refused.
+pub const NOBODY_LISTENS: i32 = 3;
 /// The most bytes of input or output in one frame.
 pub const MAX_CHUNK: usize = 32 << 10;
 /// The longest encoded request: room for all the arguments that Linux accepts.

@@ -128,9 +128,10 @@ fn what_version_2_added_keeps_its_encoding() {
     assert_wire(Reply::Unknown, b"\x08");
 
     assert_eq!(pack(&Process::new(2, "a".into())), b"\x02\x01a\x01\0\0");
+    let env = [("b".into(), "c".into())].into();
     assert_eq!(
-        pack(&Cell { code: "a".into(), timeout_ms: Some(2), grace_ms: 3 }),
-        b"\x01a\x01\x02\x03"
+        pack(&Cell { code: "a".into(), timeout_ms: Some(2), grace_ms: 3, env }),
+        b"\x01a\x01\x02\x03\x01\x01b\x01c"
     );
     let end = CellEnd {
         stdout: b"a",

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 
-use coppice_vmm::Upload;
+use coppice_vmm::{GuestPath, Upload};
 
 use super::body::Body;
 use super::http::{Extras, Reader};
@@ -18,8 +18,17 @@ const COURTESY: u64 = 32 << 20;
 
 struct Query {
     path: String,
+    user: Option<String>,
     archive: bool,
     mode: Option<u32>,
+}
+
+impl Query {
+    fn place(&self) -> GuestPath<'_> {
+        let mut place = GuestPath::from(&*self.path);
+        place.user = self.user.as_deref();
+        place
+    }
 }
 
 /// The sandbox, if the request is for one of these routes.
@@ -42,10 +51,11 @@ impl Api {
         let (probed, mut keep_alive) = (Cell::new(false), request.keep_alive);
         let response = if request.method == "PUT" {
             let mut body = Body::new(reader, socket, extras);
-            let done = target.and_then(|(sandbox, Query { path, archive, mode })| {
-                let file = Upload::File { mode, len: extras.unread.and_then(Into::into) };
-                let upload = if archive { Upload::Archive } else { file };
-                sandbox.upload(&path, upload, &mut body, &|| hung_up(socket, &probed))
+            let done = target.and_then(|(sandbox, query)| {
+                let file =
+                    Upload::File { mode: query.mode, len: extras.unread.and_then(Into::into) };
+                let upload = if query.archive { Upload::Archive } else { file };
+                sandbox.upload(query.place(), upload, &mut body, &|| hung_up(socket, &probed))
             });
             if body.is_on_its_way() {
                 let _ = io::copy(&mut body.by_ref().take(COURTESY), &mut io::sink());
@@ -59,7 +69,7 @@ impl Api {
             let gone = || if begun.get() { has_closed(socket) } else { hung_up(socket, &probed) };
             let done = target.and_then(|(sandbox, query)| match query.mode {
                 Some(_) => Err(bad("a mode goes only with PUT")),
-                None => sandbox.download(&query.path, query.archive, &mut reply, &gone),
+                None => sandbox.download(query.place(), query.archive, &mut reply, &gone),
             });
             match done {
                 Ok(()) if begun.get() => {
@@ -76,7 +86,7 @@ impl Api {
 }
 
 fn query(text: &str) -> Result<Query> {
-    let mut query = Query { path: String::new(), archive: false, mode: None };
+    let mut query = Query { path: String::new(), user: None, archive: false, mode: None };
     for pair in text.split('&').filter(|pair| !pair.is_empty()) {
         let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
         let value = value.replace('+', " ");
@@ -84,6 +94,7 @@ fn query(text: &str) -> Result<Query> {
         let value = value.map_err(|_| bad(format_args!("the query's {name:?} is not UTF-8")))?;
         match (name, &*value) {
             ("path", _) => query.path = value.into(),
+            ("user", _) => query.user = Some(value.into()),
             ("format", "raw" | "tar") => query.archive = value == "tar",
             ("format", _) => return Err(bad(format_args!("format is raw or tar, not {value:?}"))),
             ("mode", _) => {

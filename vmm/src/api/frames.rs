@@ -3,6 +3,7 @@
 
 use std::io::{self, BufReader, Read, Write};
 use std::net::Shutdown;
+use std::num::NonZeroU16;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
@@ -10,7 +11,8 @@ use coppice_vmm::{Role, Size, Stream};
 
 use super::calls::{self, Encoding};
 use super::server::has_stopped_sending;
-use super::{Api, Request, Result, bad, classify};
+use super::v1::Nothing;
+use super::{Api, Request, Result, bad, body, classify};
 
 /// What a request's `Upgrade` header asks for.
 pub const PROTOCOL: &str = "coppice-stream";
@@ -33,7 +35,12 @@ impl Api {
             {
                 self.tenant.sandbox(id)?.stream(calls::call(request, rest)?.0)
             }
-            _ => Err(bad("only exec and attach have a streaming form")),
+            ("POST", ["v1", "sandboxes", id, "ports", port]) => {
+                let wrong = || bad(format_args!("a port is 1 to 65535, not {port:?}"));
+                let port: NonZeroU16 = port.parse().map_err(|_| wrong())?;
+                body::<Nothing>(request).and(self.tenant.sandbox(id))?.connect(port.get())
+            }
+            _ => Err(bad("only exec, attach and ports have a streaming form")),
         }
     }
 }

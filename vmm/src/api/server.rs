@@ -110,7 +110,7 @@ fn admit(api: &Arc<Api>, protocol: Protocol, stream: UnixStream) {
 }
 
 fn converse(api: &Api, mut stream: &UnixStream) -> std::io::Result<()> {
-    let mut reader = Reader::default();
+    let (mut reader, mut lease) = (Reader::default(), None);
     loop {
         let (request, extras) = match reader.next(&mut stream) {
             Ok(request) => request,
@@ -134,6 +134,8 @@ fn converse(api: &Api, mut stream: &UnixStream) -> std::io::Result<()> {
         } else if let Some(tool) = tools::target_of(&request) {
             let done = api.tool(tool, (&request.body, &extras.query), &|| hung_up(stream, &probed));
             done.unwrap_or_else(|error| fault(&error, true))
+        } else if request.method == "POST" && request.path == ["v1", "leases"] {
+            api.lease(&request, &mut lease).unwrap_or_else(|error| fault(&error, true))
         } else {
             api.handle(&request, &|| hung_up(stream, &probed))
         };

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use coppice_vmm::{AutoSuspend, Image, Options, Sandbox, Tags};
+use coppice_vmm::{AutoSuspend, Image, Lease, LeaseId, Options, Sandbox, Tags};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -19,6 +20,9 @@ struct Create {
     snapshot: Option<String>,
     vcpus: Option<u32>,
     memory_mib: Option<u64>,
+    disk_mib: Option<u64>,
+    env: Option<BTreeMap<String, Option<String>>>,
+    lease: Option<LeaseId>,
     vsock_path: Option<PathBuf>,
     taps: Strings,
     name: Option<String>,
@@ -32,6 +36,7 @@ struct Create {
 #[serde(deny_unknown_fields)]
 struct Fork {
     count: Option<usize>,
+    lease: Option<LeaseId>,
     vsock_paths: Option<Vec<Option<PathBuf>>>,
     taps: Option<Vec<Strings>>,
     name: Option<String>,
@@ -110,6 +115,13 @@ impl Api {
             ("GET", ["sandboxes", id, "console"]) => {
                 Ok(Response::text(tenant.sandbox(id)?.console()))
             }
+            ("DELETE", ["sandboxes", id, "lease"]) => {
+                tenant.sandbox(id)?.detach().map(|()| Response::empty())
+            }
+            ("POST", ["sandboxes", _, "ports", _]) => {
+                Err(bad("a connection to a port needs the header `Upgrade: coppice-stream`"))
+            }
+            ("GET", ["images"]) => json(&BTreeMap::from([("images", tenant.images())])),
             ("GET", ["snapshots"]) => json(&BTreeMap::from([("snapshots", tenant.snapshots())])),
             ("GET", ["snapshots", id]) => json(&tenant.snapshot(id)?),
             ("DELETE", ["snapshots", id]) => tenant.delete_snapshot(id).map(|()| Response::empty()),
@@ -121,21 +133,29 @@ impl Api {
         }
     }
 
+    /// A connection has at most one lease, which it holds until it closes.
+    pub(super) fn lease(&self, request: &Request, held: &mut Option<Lease>) -> Result {
+        body::<Nothing>(request)?;
+        json(&json!({"id": held.get_or_insert_with(|| self.tenant.lease()).id()}))
+    }
+
     fn create(&self, create: Create) -> Result<Sandbox> {
-        let Create { image, snapshot, vcpus, memory_mib, .. } = create;
+        let Create { image, snapshot, vcpus, memory_mib, disk_mib, .. } = create;
         let tags = tags(create.name, create.labels, create.ttl_ms);
         let mut options = options(tags, create.suspended, create.suspend_when_busy);
+        let env = create.env.into_iter().flatten().filter_map(|(name, value)| Some((name, value?)));
+        (options.env, options.lease) = (Some(Arc::new(env.collect())), create.lease);
         options.vsock_path = create.vsock_path;
         options.taps = create.taps.unwrap_or_default();
         match snapshot {
             Some(_) if image.is_some() => Err(bad("give an image or a snapshot, not both")),
-            Some(_) if vcpus.is_some() || memory_mib.is_some() => Err(bad(
-                "a snapshot keeps its machine, so vcpus and memory_mib go only with an image",
+            Some(_) if vcpus.is_some() || memory_mib.or(disk_mib).is_some() => Err(bad(
+                "a snapshot keeps its machine, so vcpus, memory_mib and disk_mib go only with an image",
             )),
             Some(snapshot) => self.tenant.create_from(&snapshot, options),
             None => {
                 let mut image = Image::named(image.unwrap_or_else(|| "default".into()));
-                (image.vcpus, image.memory_mib) = (vcpus, memory_mib);
+                (image.vcpus, image.memory_mib, image.disk_mib) = (vcpus, memory_mib, disk_mib);
                 self.tenant.create(&image, options)
             }
         }
@@ -161,6 +181,7 @@ fn fork(sandbox: &Sandbox, fork: Fork) -> Result {
         options(tags(fork.name, fork.labels, fork.ttl_ms), fork.suspended, fork.suspend_when_busy);
     let mut paths = fork.vsock_paths.into_iter().flatten();
     let fork = sandbox.fork_with(std::iter::repeat_n(shared, count).map(|mut options| {
+        options.lease = fork.lease;
         options.vsock_path = paths.next().flatten();
         options.taps = taps.next().flatten().unwrap_or_default();
         options

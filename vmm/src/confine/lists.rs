@@ -81,8 +81,6 @@ fn emulation() -> Vec<Allow> {
         ]),
         when(socket, 0, &[libc::AF_UNIX]),
         when(fcntl, 1, &[libc::F_ADD_SEALS, libc::F_GETFD]),
-        // An overlay that spills gets a file with no name.
-        with(openat, 2, libc::O_TMPFILE),
         ioctls(KVM, &[0x61]), // IRQ_LINE
         ioctls(TUN, &[0xd0]), // SETOFFLOAD
     ]
@@ -165,10 +163,6 @@ fn ioctls(kind: u8, numbers: &[u8]) -> Allow {
 fn when(call: Sysno, argument: u8, values: &[i32]) -> Allow {
     let one_of = values.iter().map(|value| value.cast_unsigned()).collect();
     Allow::When { call, argument, mask: u32::MAX, one_of }
-}
-
-fn with(call: Sysno, argument: u8, flags: i32) -> Allow {
-    Allow::When { call, argument, mask: flags.cast_unsigned(), one_of: vec![flags.cast_unsigned()] }
 }
 
 fn without(call: Sysno, argument: u8, flags: i32) -> Allow {

@@ -3,9 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use coppice_snapshot::{PAGE_SIZE, Page, prefetch};
-
-const LINE: usize = 64;
+use coppice_snapshot::{LINE, PAGE_SIZE, Page, prefetch};
 
 /// One page to put right.
 pub struct Job<'a> {

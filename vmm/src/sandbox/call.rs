@@ -25,6 +25,10 @@ pub struct Call {
     pub(super) work: Work,
     pub(super) background: bool,
     pub(super) output_limit: usize,
+    /// Whether atomic calls and suspends wait for its end.
+    pub(super) keeps_turn: bool,
+    /// Whether it gets the sandbox's own environment, which may hold secrets.
+    pub(super) trusted: bool,
     /// Its input. By default that is closed.
     pub stdin: Option<Vec<u8>>,
     /// Its input stays open after that, for a [`Stream`](super::Stream) to write more.
@@ -33,11 +37,11 @@ pub struct Call {
     pub terminal: Option<Size>,
     /// What it may use.
     pub limits: CallLimits,
-    /// Set over the default environment.
+    /// Set over the image's environment, and the sandbox's.
     pub env: BTreeMap<String, String>,
-    /// Its working directory; by default the user's home.
+    /// Its working directory; by default the image's, or the user's home.
     pub cwd: Option<String>,
-    /// `name`, `uid`, or either with `:group`; by default root.
+    /// `name`, `uid`, or either with `:group`; by default the image's user, or root.
     pub user: Option<String>,
     /// When to kill all its processes.
     pub timeout: Option<Duration>,
@@ -99,11 +103,18 @@ impl Call {
         Self { atomic: true, ..self }
     }
 
+    /// The same call as root in `/`, whatever the image says, and without the sandbox's environment.
+    pub(crate) fn apart(self) -> Self {
+        Self { user: Some("0".into()), cwd: Some("/".into()), trusted: false, ..self }
+    }
+
     pub(super) fn new(work: Work) -> Self {
         Self {
             work,
             background: false,
             output_limit: OUTPUT_LIMIT,
+            keeps_turn: true,
+            trusted: true,
             stdin: None,
             interactive: false,
             terminal: None,

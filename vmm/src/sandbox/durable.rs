@@ -29,12 +29,14 @@ impl Sandbox {
         let settings = Settings {
             name: core.tags.name.clone(),
             labels: core.tags.labels.clone(),
-            expires_ms: Settings::wall_ms(core.expiry),
+            // No lease outlasts this process.
+            expires_ms: if core.is_leased() { Some(0) } else { Settings::wall_ms(core.expiry) },
             auto_suspend: core.auto_suspend,
             machine_id: core.wiring.machine_id,
             vsock_path: core.wiring.plugs.vsock_path.clone(),
             taps: core.wiring.plugs.taps.clone(),
             limits: core.wiring.limits.lock().clone().into_iter().collect(),
+            env: (*core.env).clone(),
         };
         let registry = self.tenant.registry.lock();
         let record = SandboxRecord {
@@ -82,9 +84,11 @@ impl Core {
             vsock_path,
             taps,
             limits,
+            env,
         } = record.settings;
         let tags = Tags { name, labels, ttl: Settings::time_left(expires_ms) };
-        let options = Options { tags, auto_suspend, vsock_path, taps, ..Options::default() };
+        let env = Some(Arc::new(env));
+        let options = Options { tags, env, auto_suspend, vsock_path, taps, ..Options::default() };
         let core = Self::with_identity(
             tenant,
             record.id,

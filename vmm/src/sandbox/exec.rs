@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use coppice_protocol::Exit;
+use coppice_protocol::{Exit, Task};
 use parking_lot::MutexGuard;
 
 use super::call::{TIMED_OUT, interrupted};
@@ -53,15 +53,18 @@ impl Sandbox {
     fn transact(
         &self,
         call: &Call,
-        order: Order,
+        mut order: Order,
         give_up: GiveUp<'_>,
         silence: Duration,
     ) -> Result<Outcome> {
         let timer = self.tenant.metrics.start(Operation::Exec);
-        let _turn =
+        let turn =
             self.turn(if call.atomic { Access::Exclusive } else { Access::Shared }, give_up)?;
         self.tenant.make_room();
         let mut state = self.wait_for_init(give_up)?;
+        if let Task::Run(exec, _) = &mut order.task {
+            state.machine.config.defaults.complete(exec, call.trusted.then_some(&self.core.env));
+        }
 
         // This snapshot never enters the tree, so it is gone as soon as nothing is measured from it.
         let undo = call
@@ -71,6 +74,7 @@ impl Sandbox {
         let (timeline, board) = (state.timeline, state.vm()?.board().clone());
         let (id, finished) = board.start_call(order)?;
         drop(state);
+        let _turn = call.keeps_turn.then_some(turn);
 
         let timeout = call.timeout.filter(|_| !call.background);
         let deadline = timeout.map(|limit| limit.saturating_add(self.tenant.scaled(GRACE)));

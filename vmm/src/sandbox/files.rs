@@ -23,34 +23,57 @@ pub enum Upload {
     Archive,
 }
 
+/// A place in a guest's files.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct GuestPath<'a> {
+    /// It may be relative to where a call starts.
+    pub path: &'a str,
+    /// Who reads or writes it, as [`Call::user`].
+    pub user: Option<&'a str>,
+}
+
+impl<'a> From<&'a str> for GuestPath<'a> {
+    fn from(path: &'a str) -> Self {
+        Self { path, user: None }
+    }
+}
+
+impl GuestPath<'_> {
+    fn call(self, action: &str, more: &[&str]) -> Call {
+        let argv = [INIT, "files", action, self.path].into_iter().chain(more.iter().copied());
+        Call { user: self.user.map(Into::into), trusted: false, ..Call::argv(argv) }
+    }
+}
+
 impl Sandbox {
-    /// Copies a file out, or with `archive` any file or folder as a tar stream. A path may be
-    /// relative to root's home. `give_up` is as for [`Self::exec_unless`].
+    /// Copies a file out, or with `archive` any file or folder as a tar stream. `give_up` is
+    /// as for [`Self::exec_unless`].
     pub fn download(
         &self,
-        path: &str,
+        path: GuestPath<'_>,
         archive: bool,
         out: &mut dyn Write,
         give_up: &dyn Fn() -> bool,
     ) -> Result<()> {
         let action = if archive { "pack" } else { "read" };
-        conclude(&self.stream(Call::argv([INIT, "files", action, path]))?, out, give_up)
+        conclude(&self.stream(path.call(action, &[]))?, out, give_up)
     }
 
     /// Copies `contents` in, and creates the folders on the way.
     pub fn upload(
         &self,
-        path: &str,
+        path: GuestPath<'_>,
         upload: Upload,
         contents: &mut dyn Read,
         give_up: &dyn Fn() -> bool,
     ) -> Result<()> {
         let mut call = match upload {
-            Upload::Archive => Call::argv([INIT, "files", "unpack", path]),
+            Upload::Archive => path.call("unpack", &[]),
             Upload::File { mode, len } => {
                 let mode = mode.map_or("-".into(), |mode| format!("{mode:o}"));
                 let len = len.map_or("-".into(), |len| len.to_string());
-                Call::argv([INIT, "files", "write", path, &mode, &len])
+                path.call("write", &[&mode, &len])
             }
         };
         call.interactive = true;
@@ -62,8 +85,10 @@ impl Sandbox {
                 Ok(_) => break,
                 Err(error) if error.kind() == Interrupted => {}
                 Err(error) => {
-                    return Err(ErrorKind::BadRequest
-                        .because(format_args!("cannot read the contents of {path:?}: {error}")));
+                    return Err(ErrorKind::BadRequest.because(format_args!(
+                        "cannot read the contents of {:?}: {error}",
+                        path.path
+                    )));
                 }
             }
         }

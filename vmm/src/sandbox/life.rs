@@ -255,7 +255,8 @@ impl Sandbox {
     /// What stopping it would free: its VM's own memory, and its unsaved disk writes.
     pub(crate) fn weigh(&self) -> u64 {
         let mut state = self.core.state.lock();
-        state.vm().map_or(0, |vm| vm.private_bytes() + vm.dirty_disk_bytes())
+        let unspilled = self.tenant.pools.disk.bytes();
+        state.vm().map_or(0, |vm| vm.private_bytes() + vm.dirty_disk_bytes().min(unspilled))
     }
 
     /// Takes its VM away without a checkpoint. It can still be rolled back.

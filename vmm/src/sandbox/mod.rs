@@ -5,6 +5,7 @@
 
 mod call;
 mod code;
+mod defaults;
 mod devices;
 mod durable;
 mod exec;
@@ -12,6 +13,7 @@ mod files;
 mod life;
 mod moves;
 mod options;
+mod ports;
 mod processes;
 mod stream;
 mod throwaway;
@@ -19,9 +21,10 @@ mod turns;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use coppice_snapshot::{Memory, SandboxId, SnapshotId};
+use coppice_snapshot::{LeaseId, Memory, SandboxId, SnapshotId};
 use parking_lot::Mutex;
 use serde::Serialize;
 
@@ -32,7 +35,8 @@ use crate::tenant::{Operation, Seat, Shared};
 use crate::vm::{End, Plugs, Vm, Wiring, random};
 pub use call::{Call, CallLimits, Outcome};
 pub use code::{Cell, CellError, CellResult, Language};
-pub use files::Upload;
+pub(crate) use defaults::{Defaults, check_env};
+pub use files::{GuestPath, Upload};
 pub use moves::{Checkpoint, Fork, Rollback};
 pub use options::{AutoSuspend, Options, Tags};
 pub(crate) use options::{check_name, millis_until};
@@ -57,6 +61,11 @@ pub(crate) struct Core {
     pub id: SandboxId,
     pub tags: Tags,
     pub expiry: Option<Instant>,
+    /// The lease that it was made under, and whether it has been freed from that.
+    pub lease: Option<LeaseId>,
+    pub detached: AtomicBool,
+    /// Shared with its forks.
+    env: Arc<BTreeMap<String, String>>,
     auto_suspend: AutoSuspend,
     wiring: Arc<Wiring>,
     turns: Turns,
@@ -124,6 +133,10 @@ pub struct SandboxInfo {
     pub vcpus: u32,
     /// How much memory it has.
     pub memory_mib: u64,
+    /// How large its root disk is, if its image or its creator said.
+    pub disk_mib: Option<u64>,
+    /// Whether it ends with a lease.
+    pub leased: bool,
     /// Its labels.
     pub labels: BTreeMap<String, String>,
     /// How long it has left.
@@ -149,8 +162,10 @@ impl Core {
         machine: Arc<Machine>,
         snapshot: Option<Arc<Contents>>,
     ) -> Result<Arc<Self>> {
-        let Options { tags, auto_suspend, vsock_path, taps, observer, suspended: _ } = options;
-        tags.check()?;
+        let Options { tags, auto_suspend, lease, env, vsock_path, taps, observer, suspended: _ } =
+            options;
+        let env = env.unwrap_or_default();
+        tags.check().and_then(|()| check_env(&env))?;
         if vsock_path.is_some() && machine.config.vsock_cid.is_none() {
             return Err(
                 ErrorKind::BadRequest.because("a vsock path needs a machine with a vsock device")
@@ -164,6 +179,9 @@ impl Core {
             id,
             expiry: tags.expiry(),
             tags,
+            lease,
+            detached: AtomicBool::new(false),
+            env,
             auto_suspend,
             wiring: Arc::new(Wiring::new(
                 id.to_string(),
@@ -183,6 +201,16 @@ impl Core {
                 receipt: None,
             }),
         }))
+    }
+
+    pub fn is_leased(&self) -> bool {
+        self.lease.is_some() && !self.detached.load(Ordering::Relaxed)
+    }
+
+    /// Gives a fork what it takes from its parent, unless it has its own.
+    fn bequeath(&self, mut child: Options) -> Options {
+        child.env.get_or_insert_with(|| self.env.clone());
+        child
     }
 }
 
@@ -205,6 +233,8 @@ impl Sandbox {
             image: state.machine.image.clone(),
             vcpus: state.machine.config.vcpus,
             memory_mib: state.machine.config.memory_mib,
+            disk_mib: state.machine.config.disk_mib(),
+            leased: self.core.is_leased(),
             labels: self.core.tags.labels.clone(),
             expires_in_ms: millis_until(self.core.expiry),
         })

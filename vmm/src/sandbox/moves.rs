@@ -143,6 +143,7 @@ impl Sandbox {
         state.machine.check_can_roll_back()?;
         self.tenant.registry.lock().check_sandboxes_fit(children.len())?;
         let (snapshot, stored) = self.capture(&mut state)?;
+        let children = children.map(|child| self.core.bequeath(child));
         let (id, children) = self.tenant.add_fork(self.id(), &snapshot, children)?;
         let (timeline, home) = (state.timeline, state.home.clone());
         drop((state, turn));

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use coppice_snapshot::{SandboxId, SnapshotId};
+use coppice_snapshot::{LeaseId, SandboxId, SnapshotId};
 
 use crate::error::{ErrorKind, Result};
 use crate::vm::{Observer, Plugs};
@@ -25,12 +26,16 @@ pub struct Tags {
     pub ttl: Option<Duration>,
 }
 
-/// How a new sandbox behaves. A fork inherits none of this.
+/// How a new sandbox behaves. A fork inherits only what says so.
 #[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct Options {
     /// Its name, labels and lifetime.
     pub tags: Tags,
+    /// It is deleted when this [lease](crate::Lease) ends.
+    pub lease: Option<LeaseId>,
+    /// Set for every call and cell, over the image's. By default a fork has its parent's.
+    pub env: Option<Arc<BTreeMap<String, String>>>,
     /// It gets no VM until its first call.
     pub suspended: bool,
     /// When it may be suspended without being asked.

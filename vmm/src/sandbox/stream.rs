@@ -35,13 +35,22 @@ pub struct Chunk {
 impl Sandbox {
     /// Starts a call, whose output has no limit but [`Call::limits`].
     pub fn stream(&self, call: Call) -> Result<Stream> {
+        self.stream_and(call, Ok)
+    }
+
+    /// The same, for a call whose outcome means something else.
+    pub(super) fn stream_and(
+        &self,
+        call: Call,
+        judge: impl FnOnce(Outcome) -> Result<Outcome> + Send + 'static,
+    ) -> Result<Stream> {
         let (link, cancelled) = (Arc::<Link>::default(), Arc::<AtomicBool>::default());
         let order = call.to_order(Some(link.clone()))?;
         let (sandbox, theirs, flag) = (self.clone(), link.clone(), cancelled.clone());
         let runner = Role::Control.spawn("call", move || {
             let outcome = sandbox.fulfil(&call, order, &|| flag.load(Ordering::Relaxed));
             let dropped = theirs.end();
-            outcome.map(|outcome| Outcome { truncated: outcome.truncated || dropped, ..outcome })
+            outcome.and_then(|it| judge(Outcome { truncated: it.truncated || dropped, ..it }))
         });
         let runner = Some(runner.map_err(host("start a thread for the call"))?).into();
         Ok(Stream { link, cancelled, runner })

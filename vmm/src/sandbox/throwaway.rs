@@ -11,7 +11,7 @@ const AFTERLIFE: Duration = Duration::from_secs(600);
 impl Sandbox {
     /// Unlike [`Self::fork`], this does not change where a rollback goes.
     pub(crate) fn in_throwaway(&self, call: &Call, give_up: GiveUp<'_>) -> Result<Outcome> {
-        let mut options = Options::default();
+        let mut options = self.core.bequeath(Options::default());
         options.tags.labels.insert("coppice".into(), "tool".into());
         options.tags.ttl = call.timeout.map(|limit| limit + self.tenant.scaled(AFTERLIFE));
 

@@ -20,13 +20,14 @@ mod thaw;
 mod transfer;
 
 use std::collections::{BTreeSet, HashMap};
+use std::fs::{self, File};
 use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use coppice_snapshot::store::Folder;
 use parking_lot::Mutex;
 
-use crate::error::{ErrorKind, Result};
+use crate::error::{ErrorKind, Result, host};
 use crate::snapshot::{Moved, Snapshot};
 use crate::tenant::Shared;
 pub use contents::{Contents, LayerId};
@@ -79,6 +80,19 @@ impl Store {
         let folder = Folder::open(folder, &[LAYERS, SNAPSHOTS, SANDBOXES, HINTS, BASES])?;
         let (writing, layers, doomed, unsaved, bases) = Default::default();
         Ok(Self { folder, lazy, writing, layers, doomed, unsaved, bases })
+    }
+
+    /// A file with no name for written blocks that do not fit in memory, and the room that it may
+    /// take: half of what is free, so that the same can still be stored.
+    pub fn spill_file(&self) -> Result<(File, u64)> {
+        let path = self.folder.scratch("spill");
+        let create = || -> std::io::Result<_> {
+            let file = File::options().read(true).write(true).create_new(true).open(&path)?;
+            fs::remove_file(&path)?;
+            let space = rustix::fs::fstatvfs(&file)?;
+            Ok((file, space.f_bavail.saturating_mul(space.f_frsize) / 2))
+        };
+        create().map_err(host(&format!("create {path:?}")))
     }
 
     /// The size of its layers.

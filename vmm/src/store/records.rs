@@ -99,6 +99,8 @@ pub struct Settings {
     pub taps: BTreeMap<String, String>,
     /// The rate limits that were set while it ran.
     pub limits: Vec<(Limited, RateLimit)>,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
 }
 
 impl Settings {

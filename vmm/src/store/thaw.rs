@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use coppice_snapshot::store::{Container, Tag};
-use coppice_snapshot::{Base, Disk, Load, Memory, memfd};
+use coppice_snapshot::{Base, Load, Memory, memfd};
 
 use super::layer::LayerFile;
 use super::{Contents, HINTS, LayerId, Store};
@@ -74,7 +74,7 @@ impl Store {
             None => self.equip(tenant, &file)?,
         };
         for (index, disk) in drives.iter_mut().filter_map(Drive::overlay_mut).enumerate() {
-            disk.apply(&file.drive(index, disk.base().bytes())?)?;
+            disk.apply(&file.drive(index, disk.bytes())?)?;
         }
         let drives = drives.iter_mut().map(Drive::seal).collect();
 
@@ -109,8 +109,7 @@ impl Store {
             let base = self.base_of(tenant, drive, wanted)?;
             self.keep_open(&base, wanted)?;
             drive.path = base.path().into();
-            let disk = Disk::new(base, tenant.pools.disk.clone());
-            drives.push(Drive::Overlay { sealed: disk.clone(), disk });
+            drives.push(Drive::over(base, drive, &tenant.pools.disk));
         }
         Ok((Machine::described(config, root.cpu, machine.image.clone())?, drives))
     }

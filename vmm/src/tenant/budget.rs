@@ -7,10 +7,28 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use coppice_snapshot::{Memory, PAGE_SIZE, Placement};
+use coppice_snapshot::{Memory, PAGE_SIZE, Placement, Pool};
 
-use super::Shared;
+use super::{Limits, Shared};
 use crate::error::{ErrorKind, Result};
+use crate::snapshot::Pools;
+use crate::store::Store;
+
+impl Pools {
+    /// Written blocks get an eighth of the memory budget, and go to the store's disk after that.
+    /// With too little room there, they get up to half.
+    pub(super) fn new(limits: &Limits, store: Option<&Store>) -> Result<Self> {
+        let (memory, disk) = (limits.max_memory_bytes, limits.max_disk_bytes);
+        let (file, room) = store.map(Store::spill_file).transpose()?.unzip();
+        let room = room.unwrap_or(0);
+        let in_memory = (memory / 2).saturating_sub(room).max(memory / 8).min(disk);
+        let spill = file.zip(Some(room.min(disk - in_memory)).filter(|&bytes| bytes > 0));
+        Ok(Self {
+            memory: Pool::new("memory", memory)?,
+            disk: Pool::spilling("disk", in_memory, spill)?,
+        })
+    }
+}
 
 impl Shared {
     /// Memory that belongs to snapshots and disks, rather than to a VM.

@@ -39,8 +39,8 @@ pub struct Limits {
     pub max_snapshots: usize,
     /// All memory beyond golden snapshots. By default 80% of the host's, or of our cgroup's limit.
     pub max_memory_bytes: u64,
-    /// The part of it that holds blocks written to copy-on-write drives. Beyond it a guest's writes
-    /// fail. It is at most half of the memory budget, and that by default.
+    /// Blocks written to copy-on-write drives. Beyond it a guest's writes fail. It is at most, and
+    /// by default, what fits in their part of the memory budget and half of the store's free disk.
     pub max_disk_bytes: u64,
     /// How long a sandbox goes without a call before it is suspended.
     pub idle_suspend: Option<Duration>,

@@ -7,12 +7,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use coppice_protocol::INIT;
 use coppice_snapshot::file::Paths;
 use coppice_snapshot::{Lifetime, Place, SnapshotId};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
-use super::image::Recipe;
+use super::image::{Recipe, Warm};
 use super::{Entry, Image, Shared};
 use crate::error::{ErrorKind, Result, host};
 use crate::machine::Machine;
@@ -167,23 +168,33 @@ impl Shared {
 
     fn warm(&self, sandbox: &Sandbox, recipe: &Recipe) -> Result<()> {
         sandbox.await_boot()?;
-        let limit = self.scaled(WARM_LIMIT);
-        for argv in &recipe.warm {
-            let mut call = Call::argv(argv);
-            call.timeout = Some(limit);
-            let outcome = sandbox.run(&call, PATIENT, limit)?;
-            if !outcome.success() {
-                let stderr = String::from_utf8_lossy(
-                    &outcome.stderr[outcome.stderr.len().saturating_sub(1000)..],
-                );
-                let why = outcome
-                    .guest_failure
-                    .unwrap_or_else(|| format!("exit code {}, {stderr:?}", outcome.exit_code));
-                return Err(ErrorKind::GuestFailed
-                    .because(format_args!("the warm-up call {argv:?} failed: {why}")));
+        if recipe.grows {
+            let grow = Call::argv([INIT, "grow"]).apart();
+            self.run_warm(sandbox, grow).map_err(|error| error.context("cannot grow its disk"))?;
+        }
+        for Warm { argv, optional, background } in &recipe.warm {
+            let done = match background {
+                true => sandbox.spawn(&Call::argv(argv), PATIENT).map(drop),
+                false => self.run_warm(sandbox, Call::argv(argv)),
+            };
+            if !optional {
+                done.map_err(|why| why.context(format_args!("the warm-up call {argv:?} failed")))?;
             }
         }
         Ok(())
+    }
+
+    fn run_warm(&self, sandbox: &Sandbox, mut call: Call) -> Result<()> {
+        let limit = self.scaled(WARM_LIMIT);
+        call.timeout = Some(limit);
+        let outcome = sandbox.run(&call, PATIENT, limit)?;
+        if outcome.success() {
+            return Ok(());
+        }
+        let stderr =
+            String::from_utf8_lossy(&outcome.stderr[outcome.stderr.len().saturating_sub(1000)..]);
+        let exit = || format!("exit code {}, {stderr:?}", outcome.exit_code);
+        Err(ErrorKind::GuestFailed.because(outcome.guest_failure.clone().unwrap_or_else(exit)))
     }
 
     /// VMs that map them are unharmed.

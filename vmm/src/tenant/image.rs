@@ -1,20 +1,21 @@
 //! An image: the file that says what to boot and how to warm it up.
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use coppice_snapshot::Base;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::Image;
+use super::{Image, Shared, Tenant};
 use crate::boot::BootSource;
 use crate::error::{Error, ErrorKind, Result};
 use crate::kvm::CpuModel;
 use crate::machine::{DriveConfig, MachineConfig};
-use crate::sandbox::check_name;
+use crate::sandbox::{Defaults, check_env, check_name};
 
 const MAX_FILE: u64 = 1 << 20;
 /// A panic reboots at once, which is how the monitor learns of it. The rest keeps an idle guest from
@@ -25,16 +26,64 @@ const BOOT_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 pci=off tsc=nowat
 const MEMORY_MIB: u64 = 512;
 const GUEST_CID: u32 = 3;
 
+/// The largest disk, in which a 32-bit number still names every block.
+const MAX_DISK_MIB: u64 = (16 << 20) - 1;
+/// The image whose kernel and initramfs serve those that name none.
+const DEFAULT: &str = "default";
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct File {
-    kernel: PathBuf,
+    kernel: Option<PathBuf>,
     initrd: Option<PathBuf>,
     rootfs: Option<PathBuf>,
     boot_args: Option<String>,
     vcpus: Option<u32>,
     memory_mib: Option<u64>,
-    warm: Option<Vec<Vec<String>>>,
+    disk_mib: Option<u64>,
+    env: Option<BTreeMap<String, Option<String>>>,
+    cwd: Option<String>,
+    user: Option<String>,
+    warm: Option<Vec<WarmEntry>>,
+    source: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, deny_unknown_fields)]
+#[serde(
+    expecting = "a warm-up call is a list of words, or an object of argv, optional and background"
+)]
+enum WarmEntry {
+    Plain(Vec<String>),
+    Full { argv: Vec<String>, optional: Option<bool>, background: Option<bool> },
+}
+
+/// A call that comes before the golden snapshot.
+#[derive(Debug, Default)]
+pub struct Warm {
+    pub argv: Vec<String>,
+    /// It may fail.
+    pub optional: bool,
+    /// It stays, and is not waited for.
+    pub background: bool,
+}
+
+/// A description of an image.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct ImageInfo {
+    /// Its name.
+    pub name: String,
+    /// How many vCPUs it has by default.
+    pub vcpus: Option<u32>,
+    /// How much memory it has by default.
+    pub memory_mib: Option<u64>,
+    /// How large its root disk is by default.
+    pub disk_mib: Option<u64>,
+    /// Where it came from.
+    pub source: Option<String>,
+    /// Why it cannot be used.
+    pub error: Option<String>,
 }
 
 /// An image in one machine shape.
@@ -42,7 +91,10 @@ pub struct Recipe {
     pub name: String,
     pub source: BootSource,
     pub machine: MachineConfig,
-    pub warm: Vec<Vec<String>>,
+    pub warm: Vec<Warm>,
+    /// Its root file system has to be grown to fill the disk.
+    pub grows: bool,
+    origin: Option<String>,
     /// Names the image and shape. Only the newest golden snapshot of each is kept.
     pub family: String,
     /// Changes with anything that would make the golden snapshot differ.
@@ -51,10 +103,9 @@ pub struct Recipe {
     pub public: bool,
 }
 
-impl Recipe {
-    pub fn read(folder: &Path, image: &Image, cpu: &CpuModel) -> Result<Self> {
-        let name = image.name.clone();
-        check_name(&name)?;
+impl File {
+    fn read(folder: &Path, name: &str) -> Result<Self> {
+        check_name(name)?;
         let path = folder.join(format!("{name}.json"));
         if !path.exists() {
             return Err(ErrorKind::NotFound
@@ -68,7 +119,36 @@ impl Recipe {
             return Err(invalid(&"it is over 1 MiB"));
         }
         opened.take(MAX_FILE).read_to_end(&mut text).map_err(|error| invalid(&error))?;
-        let file: File = crate::json::parse(&text).map_err(|error| invalid(&error))?;
+        let mut file: Self = crate::json::parse(&text).map_err(|error| invalid(&error))?;
+        if file.kernel.is_none() && name != DEFAULT {
+            let default = Self::read(folder, DEFAULT).map_err(|error| {
+                invalid(&format_args!("it names no `kernel`, so it needs the default's: {error}"))
+            })?;
+            (file.kernel, file.initrd) = (default.kernel, file.initrd.or(default.initrd));
+        }
+        Ok(file)
+    }
+}
+
+impl From<WarmEntry> for Warm {
+    fn from(entry: WarmEntry) -> Self {
+        match entry {
+            WarmEntry::Plain(argv) => Self { argv, ..Self::default() },
+            WarmEntry::Full { argv, optional, background } => Self {
+                argv,
+                optional: optional == Some(true),
+                background: background == Some(true),
+            },
+        }
+    }
+}
+
+impl Recipe {
+    pub fn read(folder: &Path, image: &Image, cpu: &CpuModel) -> Result<Self> {
+        let (name, file) = (image.name.clone(), File::read(folder, &image.name)?);
+        let invalid = |why: &dyn std::fmt::Display| {
+            ErrorKind::BadRequest.because(format_args!("cannot use the image {name:?}: {why}"))
+        };
 
         // A file's real path is the same however the folder was named, and in a jail as outside.
         let resolve = |path: PathBuf| {
@@ -76,49 +156,103 @@ impl Recipe {
             path.canonicalize().unwrap_or(path)
         };
         let source = BootSource {
-            kernel: resolve(file.kernel),
+            kernel: resolve(file.kernel.ok_or_else(|| invalid(&"it names no `kernel`"))?),
             initrd: file.initrd.map(resolve),
             command_line: file.boot_args.unwrap_or_else(|| BOOT_ARGS.into()),
         };
-        let root = file.rootfs.map(resolve).map(|path| DriveConfig {
-            id: "rootfs".into(),
-            path,
-            copy_on_write: true,
-            ..DriveConfig::default()
-        });
+        let disk_mib = image.disk_mib.or(file.disk_mib);
+        let (root, grows) = match file.rootfs.map(resolve) {
+            Some(path) => root_drive(path, disk_mib).map(|(root, grows)| (Some(root), grows))?,
+            None if disk_mib.is_some() => return Err(invalid(&"it has no root disk to resize")),
+            None => (None, false),
+        };
+        let env = file.env.into_iter().flatten().filter_map(|(name, value)| Some((name, value?)));
+        let defaults = Defaults { env: env.collect(), cwd: file.cwd, user: file.user };
+        check_env(&defaults.env).map_err(|error| invalid(&error))?;
         let machine = MachineConfig {
             vcpus: image.vcpus.or(file.vcpus).unwrap_or(1),
             memory_mib: image.memory_mib.or(file.memory_mib).unwrap_or(MEMORY_MIB),
             drives: root.into_iter().collect(),
             vsock_cid: Some(GUEST_CID),
             rng: true,
+            defaults,
             ..MachineConfig::default()
         };
         machine.check()?;
 
-        let warm = file.warm.unwrap_or_default();
+        let warm: Vec<Warm> = file.warm.into_iter().flatten().map(Into::into).collect();
         let on = digest(&[&cpu.fingerprint()]);
-        let family = format!("{name}-{}x{}-{}", machine.vcpus, machine.memory_mib, &on[..8]);
+        let disk = disk_mib.filter(|_| grows).map(|mib| format!("x{mib}")).unwrap_or_default();
+        let family = format!("{name}-{}x{}{disk}-{}", machine.vcpus, machine.memory_mib, &on[..8]);
         let files = [&source.kernel].into_iter().chain(&source.initrd);
         let files = files.chain(machine.drives.iter().map(|drive| &drive.path));
         let is_public = |path: &PathBuf| path.metadata().is_ok_and(|file| file.mode() & 0o004 != 0);
         let public = files.clone().all(is_public);
         let files = files.map(|path| identify(path)).collect::<Result<Vec<_>>>()?.concat();
-        let settings = format!("{} {:?} {warm:?}", env!("CARGO_PKG_VERSION"), source.command_line);
+        let settings = (env!("CARGO_PKG_VERSION"), &source.command_line, &warm, &machine.defaults);
+        let settings = format!("{settings:?}");
         let version = digest(&[&files, settings.as_bytes()]);
-        Ok(Self { name, source, machine, warm, family, version, public })
+        Ok(Self {
+            name,
+            source,
+            machine,
+            warm,
+            grows,
+            origin: file.source,
+            family,
+            version,
+            public,
+        })
     }
 }
 
-impl super::Shared {
+/// Also says whether it is larger than its file.
+fn root_drive(path: PathBuf, disk_mib: Option<u64>) -> Result<(DriveConfig, bool)> {
+    let mut drive =
+        DriveConfig { id: "rootfs".into(), path, copy_on_write: true, ..DriveConfig::default() };
+    let least = crate::drive::Drive::open_file(&drive)?.1.div_ceil(1 << 20);
+    let mib = disk_mib.unwrap_or(least);
+    if !(least..=MAX_DISK_MIB).contains(&mib) {
+        return Err(ErrorKind::BadRequest.because(format_args!(
+            "a disk can only grow: this image's can have {least} to {MAX_DISK_MIB} MiB, not {mib}"
+        )));
+    }
+    drive.grown_mib = disk_mib;
+    Ok((drive, mib > least))
+}
+
+impl Tenant {
+    /// Describes every image, by name.
+    pub fn images(&self) -> Vec<ImageInfo> {
+        let describe = |(name, recipe): (String, Result<Recipe>)| match recipe {
+            Ok(Recipe { machine, origin, .. }) => ImageInfo {
+                name,
+                vcpus: Some(machine.vcpus),
+                memory_mib: Some(machine.memory_mib),
+                disk_mib: machine.disk_mib(),
+                source: origin,
+                error: None,
+            },
+            Err(error) => ImageInfo { name, error: Some(error.to_string()), ..Default::default() },
+        };
+        let mut all: Vec<_> = self.0.recipes().map(describe).collect();
+        all.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        all
+    }
+}
+
+impl Shared {
     /// The root disks of all images.
     pub fn root_disks(&self) -> impl Iterator<Item = PathBuf> {
+        self.recipes().filter_map(|(_, recipe)| Some(recipe.ok()?.machine.drives.pop()?.path))
+    }
+
+    fn recipes(&self) -> impl Iterator<Item = (String, Result<Recipe>)> {
         let entries = std::fs::read_dir(&self.images).into_iter().flatten().flatten();
         entries.filter_map(|entry| {
             let image = Image::named(entry.file_name().to_str()?.strip_suffix(".json")?);
-            Some(
-                Recipe::read(&self.images, &image, &self.host.cpu).ok()?.machine.drives.pop()?.path,
-            )
+            let recipe = Recipe::read(&self.images, &image, &self.host.cpu);
+            Some((image.name, recipe))
         })
     }
 }

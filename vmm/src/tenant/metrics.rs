@@ -136,10 +136,12 @@ impl Tenant {
             writeln!(out, "{metric}{{cause=\"{cause}\"}} {}", pages.load(Relaxed))?;
         }
 
+        let (disk, spilled) = (&tenant.pools.disk, tenant.pools.disk.spilled_bytes());
         let stored = tenant.store.as_ref().map_or(0, |store| store.bytes());
         let snapshots = tenant.registry.lock().tree.count();
         for (name, help, value) in [
-            ("disk_bytes", "Blocks written over copy-on-write drives.", tenant.pools.disk.bytes()),
+            ("disk_bytes", "Blocks written over copy-on-write drives.", disk.bytes() + spilled),
+            ("spilled_bytes", "Those of them that are in a file of the store.", spilled),
             ("store_bytes", "The size of the store's layers.", stored),
             ("snapshots", "Snapshots in the tree.", snapshots as u64),
             ("spare_vms", "VMs built ahead of need.", tenant.garage.spares() as u64),

@@ -7,6 +7,7 @@ mod garage;
 mod golden;
 mod image;
 mod janitor;
+mod lease;
 mod metrics;
 mod registry;
 
@@ -18,7 +19,7 @@ use std::time::Duration;
 
 use coppice_devices::Metadata;
 use coppice_snapshot::file::Paths;
-use coppice_snapshot::{External, Memory, Node, PAGE_SIZE, Pool, SandboxId, Slabs, SnapshotId};
+use coppice_snapshot::{External, Memory, Node, PAGE_SIZE, SandboxId, Slabs, SnapshotId};
 use parking_lot::Mutex;
 use serde::Serialize;
 
@@ -35,6 +36,8 @@ pub use config::{Config, Limits};
 use fleet::Fleet;
 pub(crate) use fleet::Seat;
 use garage::Garage;
+pub use image::ImageInfo;
+pub use lease::Lease;
 use metrics::Metrics;
 pub(crate) use metrics::Operation;
 pub(crate) use registry::{Entry, Registry, missing};
@@ -74,12 +77,14 @@ pub struct Image {
     pub vcpus: Option<u32>,
     /// Instead of the image's own size of memory.
     pub memory_mib: Option<u64>,
+    /// Instead of the image's own size of disk. It cannot be less than its file's.
+    pub disk_mib: Option<u64>,
 }
 
 impl Image {
     /// The image of this name, as it is.
     pub fn named(name: impl Into<String>) -> Self {
-        Self { name: name.into(), vcpus: None, memory_mib: None }
+        Self { name: name.into(), vcpus: None, memory_mib: None, disk_mib: None }
     }
 }
 
@@ -128,10 +133,7 @@ impl Tenant {
         };
         let store = store.map(|folder| Store::open(&folder, lazy())).transpose()?;
         let host = Arc::new(Host::open()?);
-        let pools = Pools {
-            memory: Pool::new("memory", limits.max_memory_bytes)?,
-            disk: Pool::new("disk", limits.max_disk_bytes.min(limits.max_memory_bytes / 2))?,
-        };
+        let pools = Pools::new(&limits, store.as_ref())?;
         let shared = Arc::new(Shared {
             registry: Mutex::new(Registry::new(limits)),
             fleet: Fleet::new(limits.max_running),
@@ -316,12 +318,14 @@ impl Tenant {
     }
 
     /// Ends every call, takes every VM away, and refuses all further work. With a store, it then
-    /// writes every sandbox and snapshot, except sandboxes that have a write-through drive.
+    /// writes every sandbox and snapshot, except sandboxes that have a write-through drive or a lease.
     pub fn shut_down(&self) -> Result<()> {
         let (tenant, keep) = (&self.0, self.0.store.is_some());
         let registry = tenant.registry.lock();
         tenant.closing.store(true, Ordering::SeqCst);
+        let leased: Vec<_> = registry.leases.keys().copied().collect();
         drop(registry);
+        leased.into_iter().for_each(|lease| tenant.end_lease(lease));
         let suspended = self
             .sandboxes()
             .iter()

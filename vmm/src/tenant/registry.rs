@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use coppice_snapshot::{Cursor, Hold, Lifetime, Place, SandboxId, SnapshotId, Tree};
+use coppice_snapshot::{Cursor, Hold, LeaseId, Lifetime, Place, SandboxId, SnapshotId, Tree};
 
 use super::Limits;
 use crate::error::{Error, ErrorKind, Result};
@@ -40,6 +41,8 @@ pub struct Registry {
     pub tree: Tree<Entry>,
     /// By id and name, what the store has but cannot give back, and why.
     pub damaged: HashMap<String, String>,
+    /// The sandboxes under each lease that has not ended.
+    pub leases: HashMap<LeaseId, BTreeSet<SandboxId>>,
     /// With the order in which they were added.
     sandboxes: HashMap<SandboxId, (u64, Arc<Core>)>,
     names: HashMap<String, SandboxId>,
@@ -51,8 +54,8 @@ pub struct Registry {
 
 impl Registry {
     pub fn new(limits: Limits) -> Self {
-        let (tree, damaged, sandboxes, names, expiries) = Default::default();
-        Self { tree, damaged, sandboxes, names, added: 0, expiries, limits }
+        let (tree, damaged, leases, sandboxes, names, expiries) = Default::default();
+        Self { tree, damaged, leases, sandboxes, names, added: 0, expiries, limits }
     }
 
     pub fn sandbox(&self, id_or_name: &str) -> Result<Arc<Core>> {
@@ -105,14 +108,24 @@ impl Registry {
     ) -> Result<()> {
         self.check_sandboxes_fit(cores.len())?;
         let mut new = BTreeSet::new();
-        let mut names = cores.filter_map(|core| core.tags.name.as_deref());
-        let clash = names.find(|&name| self.names.contains_key(name) || !new.insert(name));
-        clash.map_or(Ok(()), |name| Err(taken("sandbox", name)))
+        for core in cores {
+            if let Some(lease) = core.lease.filter(|lease| !self.leases.contains_key(lease)) {
+                return Err(ended(lease));
+            }
+            let name = core.tags.name.as_deref();
+            if let Some(name) = name.filter(|&it| self.names.contains_key(it) || !new.insert(it)) {
+                return Err(taken("sandbox", name));
+            }
+        }
+        Ok(())
     }
 
     /// Adds a sandbox that has passed [`Self::check_new_sandboxes`].
     pub fn add_sandbox(&mut self, core: &Arc<Core>, at: Option<SnapshotId>) {
         self.put_sandbox(core, self.added + 1, Cursor::default());
+        if let Some(leased) = core.lease.and_then(|lease| self.leases.get_mut(&lease)) {
+            leased.insert(core.id);
+        }
         if let Some(id) = at {
             self.tree.stand(core.id, id, Hold::ForLife);
         }
@@ -159,12 +172,21 @@ impl Registry {
     /// Returns the snapshots that this frees, to be dropped outside the lock.
     pub fn remove_sandbox(&mut self, core: &Core) -> Vec<Entry> {
         self.sandboxes.remove(&core.id);
+        let _ = self.release(core);
         if let Some(name) =
             core.tags.name.as_ref().filter(|&name| self.names.get(name) == Some(&core.id))
         {
             self.names.remove(name);
         }
         self.tree.leave(core.id)
+    }
+
+    /// Takes a sandbox out of its lease, unless it is too late for that.
+    pub fn release(&mut self, core: &Core) -> Result<()> {
+        let Some(lease) = core.lease.filter(|_| core.is_leased()) else { return Ok(()) };
+        self.leases.get_mut(&lease).ok_or_else(|| ended(lease))?.remove(&core.id);
+        core.detached.store(true, Ordering::Relaxed);
+        Ok(())
     }
 
     /// Takes one thing whose time is up.
@@ -197,6 +219,10 @@ fn check_count(things: &str, present: usize, more: usize, limit: usize) -> Resul
 
 pub fn missing(thing: &str, id_or_name: &str) -> Error {
     ErrorKind::NotFound.because(format_args!("there is no {thing} {id_or_name:?}"))
+}
+
+fn ended(lease: LeaseId) -> Error {
+    ErrorKind::NotFound.because(format_args!("there is no lease {lease}: it may have ended"))
 }
 
 fn taken(thing: &str, name: &str) -> Error {

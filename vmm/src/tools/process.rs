@@ -19,7 +19,8 @@ impl Process {
         argv.extend(tool.write.iter().flat_map(|folder| ["--write", folder]));
         argv.extend(self.network.then_some("--network"));
         argv.push("--");
-        let mut call = Call::argv(argv.into_iter().chain(self.argv.iter().map(String::as_str)));
+        argv.extend(self.argv.iter().map(String::as_str));
+        let mut call = Call::argv(argv).apart();
         (call.stdin, call.timeout) = (Some(input), Some(timeout));
         call.env.insert("HOME".into(), "/tmp".into());
         call.env.extend(tool.env.clone());

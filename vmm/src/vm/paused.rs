@@ -178,7 +178,7 @@ impl<'a> Paused<'a> {
         let (mut blocks, mut untracked_blocks) = (0, Vec::new());
         let saved = anchor.drives.iter().zip(&self.machine.config.drives);
         for (drive, (saved, config)) in self.circuit.devices.disks().zip(saved) {
-            blocks += drive.overlay().map_or(0, |disk| disk.base().bytes().div_ceil(4096));
+            blocks += drive.overlay().map_or(0, |disk| disk.bytes().div_ceil(4096));
             let untracked =
                 drive.untracked(saved)?.into_iter().take(MAX_LISTED - untracked_blocks.len());
             untracked_blocks.extend(

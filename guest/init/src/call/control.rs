@@ -91,7 +91,9 @@ impl Call {
     /// Lets the call run on with nobody listening.
     pub fn abandon(&mut self) {
         let own = self.client.take().is_some_and(|client| !client.visitor);
-        if own && self.terminal.is_none() {
+        if own && matches!(self.role, Role::Port) {
+            self.kill();
+        } else if own && self.terminal.is_none() {
             self.stdin.end();
         }
         (self.key, self.starter) = (None, None);
@@ -142,7 +144,7 @@ impl Call {
             // One that was refused may not have been reaped yet.
             Role::Foreground => process.running && self.ending.refusal.is_none(),
             Role::Background => true,
-            Role::Service(_) => false,
+            Role::Service(_) | Role::Port => false,
         };
         listed.then_some(process)
     }

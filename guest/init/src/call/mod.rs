@@ -39,6 +39,8 @@ enum Role {
     /// Its ending is kept until somebody has attached and heard it.
     Background,
     Service(Box<Service>),
+    /// It carries a connection to a port, and goes with its client.
+    Port,
 }
 
 /// One of a call's descriptors.

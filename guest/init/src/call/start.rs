@@ -13,8 +13,8 @@ use crate::child::{self, Ends};
 use crate::client::Client;
 use crate::pipes::{Input, Medium, Output};
 use crate::service::Service;
-use crate::sys;
 use crate::terminal::Terminal;
+use crate::{port, sys};
 
 /// Where the output of a call is taken to be endless, if nobody is reading along.
 const ENDLESS: u64 = 256 << 20;
@@ -85,11 +85,18 @@ impl Call {
         let endless = (collected && !setting.background).then_some(ENDLESS);
         let key = client.as_ref().map(Client::key);
         let (client, starter) = if setting.background { (None, client) } else { (client, None) };
+        let role = if setting.background {
+            Role::Background
+        } else if port::is_connection(&exec.program) {
+            Role::Port
+        } else {
+            Role::Foreground
+        };
         Self {
             id,
             key,
             command: describe(&exec.program),
-            role: if setting.background { Role::Background } else { Role::Foreground },
+            role,
             stage: Stage::Reaped(0),
             client,
             starter,

@@ -45,7 +45,7 @@ pub fn serve(language: &str) -> Result<()> {
         // A call with no cell only warms us, and one that was killed may have sent half of one.
         let Some((epoch, cell)) = request.split_first_chunk::<8>() else { continue };
         let Some(cell) = unpack::<Cell>(cell).filter(|_| !has_gone(&caller)) else { continue };
-        interpreter.submit(&cell.code, last_epoch.replace(*epoch) != Some(*epoch));
+        interpreter.submit(&cell, last_epoch.replace(*epoch) != Some(*epoch));
 
         let (report, timed_out) = supervise(&mut interpreter, &cell, &caller)?;
         let ([stdout, stderr], truncated) = interpreter.take_output();

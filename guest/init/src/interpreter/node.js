@@ -176,9 +176,14 @@ let unread = Buffer.alloc(0);
 keeper.on('data', (chunk) => {
   unread = Buffer.concat([unread, chunk]);
   const start = unread.indexOf('\n') + 1;
-  const [restored, length] = unread.toString('latin1', 0, start).split(' ').map(Number);
-  if (start === 0 || unread.length < start + length) return;
-  const source = unread.toString('utf8', start);
+  const [restored, changes, length] = unread.toString('latin1', 0, start).split(' ').map(Number);
+  if (start === 0 || unread.length < start + changes + length) return;
+  for (const change of unread.toString('utf8', start, start + changes).split('\0').slice(0, -1)) {
+    const [name, ...value] = change.split('=');
+    if (value.length > 0) process.env[name] = value.join('=');
+    else delete process.env[name];
+  }
+  const source = unread.toString('utf8', start + changes);
   unread = Buffer.alloc(0);
   if (restored) pooled = 0;
   run(source);

@@ -1,5 +1,6 @@
 //! An interpreter's process, as its keeper sees it.
 
+use std::collections::BTreeMap;
 use std::io::{Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -8,7 +9,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
-use coppice_protocol::{MAX_CELL_OUTPUT, MAX_CELL_REPORT, MAX_CHUNK};
+use coppice_protocol::{Cell, MAX_CELL_OUTPUT, MAX_CELL_REPORT, MAX_CHUNK};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, ioctl_fionread};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, kill_process_group, pidfd_open};
@@ -49,6 +50,8 @@ pub struct Interpreter {
     death: OwnedFd,
     /// `None` once the interpreter has closed it.
     control: Option<UnixStream>,
+    /// The sandbox's environment, as of the last cell.
+    env: BTreeMap<String, String>,
     report: Vec<u8>,
     outputs: [Output; 2],
     kept: [Vec<u8>; 2],
@@ -81,6 +84,7 @@ impl Interpreter {
             death: pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?,
             child,
             control: Some(control),
+            env: BTreeMap::new(),
             report: Vec::new(),
             outputs: [stdout, stderr],
             kept: Default::default(),
@@ -100,12 +104,24 @@ impl Interpreter {
     }
 
     /// If it has died, the next [`Self::wait`] says so.
-    pub fn submit(&mut self, code: &str, restored: bool) {
+    pub fn submit(&mut self, cell: &Cell, restored: bool) {
         self.take_output();
+        let changes = self.change_env(&cell.env);
         if let Some(control) = &mut self.control {
-            let head = format!("{} {}\n", u8::from(restored), code.len());
-            let _ = control.write_all(&[head.as_bytes(), code.as_bytes()].concat());
+            let head = format!("{} {} {}\n", u8::from(restored), changes.len(), cell.code.len());
+            let _ = control.write_all([&*head, &changes, &cell.code].concat().as_bytes());
         }
+    }
+
+    /// Each `NAME=VALUE` to set and `NAME` to remove, with a NUL after it.
+    fn change_env(&mut self, env: &BTreeMap<String, String>) -> String {
+        let old = std::mem::replace(&mut self.env, env.clone());
+        let names = old.keys().chain(env.keys()).filter(|&name| old.get(name) != env.get(name));
+        let change = |name: &String| match env.get(name).cloned().or(std::env::var(name).ok()) {
+            Some(value) => format!("{name}={value}\0"),
+            None => format!("{name}\0"),
+        };
+        names.map(change).collect()
     }
 
     pub fn wait(&mut self, watched: Option<PollFd>, alarm: Option<Instant>) -> Result<Event> {

@@ -1,7 +1,7 @@
 """Runs cells for its keeper, in whatever Python 3 the image has.
 
-Descriptor 3 brings a line `RESTORED LENGTH` and then a cell's source, and takes one line of JSON
-for each. An empty line first says that the interpreter is ready.
+Descriptor 3 brings a line `RESTORED LENGTH LENGTH`, changes to the environment and a cell's source,
+and takes one line of JSON for each. An empty line first says that the interpreter is ready.
 """
 
 import ast
@@ -185,7 +185,13 @@ def main() -> None:
     while os.getpid() == pid:
         reports.write(report.encode() + b"\n")
         reports.flush()
-        restored, length = map(int, requests.readline().split())
+        restored, changes, length = map(int, requests.readline().split())
+        for change in requests.read(changes).split(b"\0")[:-1]:
+            variable, is_set, value = change.partition(b"=")
+            if is_set:
+                os.environb[variable] = value
+            else:
+                os.environb.pop(variable, None)
         if restored:
             for generator in interpreter.generators:
                 generator.refresh()
