@@ -95,6 +95,13 @@ impl Disk {
         self.index.diff(&other.index)
     }
 
+    /// Where it may hold more than zeros, in bytes. The ranges may overlap.
+    pub fn extents(&self) -> impl Iterator<Item = Range<u64>> {
+        let written = self.index.pages().into_iter().map(|block| block.0..block.0 + 1);
+        let at = |block| PageNumber(block).offset().min(self.bytes);
+        self.base.extents().into_iter().chain(written).map(move |run| at(run.start)..at(run.end))
+    }
+
     /// Writes delta `number`: what differs from `since`, or from the base. Returns how many blocks.
     pub fn write_delta(
         &self,

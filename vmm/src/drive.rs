@@ -1,5 +1,6 @@
 //! What lies behind a block device.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
@@ -92,7 +93,9 @@ impl Drive {
             File::options().write(true).create_new(true).mode(0o600).open(path).map_err(failed)?;
         let copy = || {
             let (bytes, mut buffer) = (disk.bytes(), vec![0; ZEROS.len()]);
-            for offset in (0..bytes).step_by(ZEROS.len()) {
+            let step = ZEROS.len() as u64;
+            let used = disk.extents().flat_map(|run| run.start / step..run.end.div_ceil(step));
+            for offset in BTreeSet::from_iter(used).into_iter().map(|chunk| chunk * step) {
                 let chunk = &mut buffer[..ZEROS.len().min((bytes - offset) as usize)];
                 disk.read(offset, chunk)?;
                 if *chunk != ZEROS[..chunk.len()] {

@@ -1,9 +1,8 @@
 //! Turns a bare initramfs into the system that calls expect.
 
 use std::ffi::CStr;
-use std::fs::{self, File, Permissions};
-use std::io::{Seek, SeekFrom};
-use std::os::fd::{AsFd, AsRawFd, IntoRawFd, OwnedFd};
+use std::fs::{self, Permissions};
+use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
@@ -18,7 +17,7 @@ use rustix::process::{Resource, Rlimit, chdir, chroot, setrlimit, umask};
 
 use crate::{complain, sys};
 
-const DISK: &str = "/dev/vda";
+pub const DISK: &str = "/dev/vda";
 /// What the initramfs brings for every image, and where calls find it.
 const SHIPPED: &str = "/coppice";
 const SHIPPED_AT: &str = "/run/coppice";
@@ -126,16 +125,6 @@ fn switch_root() -> Result<()> {
     mount_move(".", "/")?;
     chroot(".")?;
     Ok(chdir("/")?)
-}
-
-/// `grow`: makes the root file system fill its disk.
-pub fn grow_root() -> Result<()> {
-    let bytes = File::open(DISK).and_then(|mut disk| disk.seek(SeekFrom::End(0)));
-    let bytes = bytes.with_context(|| format!("cannot measure {DISK}"))?;
-    let root = File::open("/").context("cannot open /")?;
-    let blocks = bytes / rustix::fs::fstatvfs(&root).context("cannot examine /")?.f_bsize;
-    sys::resize_ext4(root.as_fd(), blocks).context("cannot resize the root file system")?;
-    Ok(rustix::fs::syncfs(root)?)
 }
 
 fn link_descriptors() -> std::io::Result<()> {

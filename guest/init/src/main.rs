@@ -15,6 +15,7 @@ mod channel;
 mod child;
 mod client;
 mod clock;
+mod disk;
 mod entropy;
 mod files;
 mod identity;
@@ -57,11 +58,13 @@ extern "C" fn main() -> std::ffi::c_int {
         ["files", "unpack", folder] => transfer::unpack(Path::new(folder)),
         ["files", "copy", path, name] => transfer::copy(Path::new(path), name),
         ["connect", port] => return port::connect(port),
-        ["grow"] => boot::grow_root(),
+        ["disk", "grow"] => disk::grow(),
+        ["disk", "discard"] => disk::discard(),
+        ["disk", "seal"] => disk::seal(),
         ["interpreter", language] => interpreter::serve(language),
         _ => {
             complain(
-                "not PID 1, so the only commands are `files …`, `connect PORT`, `grow` and \
+                "not PID 1, so the only commands are `files …`, `connect PORT`, `disk …` and \
                  `interpreter LANGUAGE`; \
                  `service`, `warm` and `cell` work only as a call's own argv",
             );

@@ -42,6 +42,12 @@ pub fn execve(path: &CStr, argv: &[CString], env: &[CString]) -> Error {
     Error::last_os_error()
 }
 
+/// Kills every process but init and this one.
+pub fn kill_all() {
+    // SAFETY: `kill` has no preconditions. It fails only if there is nobody to kill.
+    unsafe { libc::kill(-1, libc::SIGKILL) };
+}
+
 /// Ends a forked child without running any of init's destructors.
 pub fn exit(code: c_int) -> ! {
     // SAFETY: `_exit` has no preconditions.

@@ -1,6 +1,6 @@
 //! The `files` commands that move contents in and out, through stdin and stdout.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File, Metadata, Permissions};
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
@@ -9,30 +9,26 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use coppice_archive::{Destination, replace};
 use rustix::fs::{Access, access};
-use rustix::process::geteuid;
+use rustix::io::Errno;
+use rustix::process::{getegid, geteuid};
 
 /// `files read PATH`
 pub fn read(path: &Path) -> Result<()> {
     let reading = || format!("cannot read {path:?}");
     let metadata = fs::metadata(path).with_context(reading)?;
-    ensure!(!metadata.is_dir(), "{path:?} is a folder, which can only be read as an archive");
-    ensure!(metadata.is_file(), "{path:?} is not a regular file");
+    check_regular(path, &metadata)?;
     let mut file = File::open(path).with_context(reading)?;
     io::copy(&mut file, &mut unbuffered(io::stdout())?).map(drop).with_context(reading)
 }
 
 /// `files write PATH MODE SIZE`, where the last two may be `-`. A file that is replaced keeps its
-/// owner if root writes it, and by default its mode.
+/// owner, and by default its mode.
 pub fn write(path: &Path, mode: &str, size: &str) -> Result<()> {
     let mode = (mode != "-").then(|| u32::from_str_radix(mode, 8)).transpose()?;
     let size = (size != "-").then(|| size.parse::<u64>()).transpose()?;
     let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
     let old = fs::metadata(&path).ok();
-    ensure!(old.as_ref().is_none_or(fs::Metadata::is_file), "{path:?} is not a regular file");
-    if old.is_some() {
-        // Replacing it asks only the folder.
-        access(&path, Access::WRITE_OK).with_context(|| format!("cannot write {path:?}"))?;
-    }
+    old.iter().try_for_each(|old| check_regular(&path, old))?;
     let (folder, name) = path.parent().zip(path.file_name()).context("the path names no file")?;
     let fill = |file: &mut File| {
         let len = io::copy(&mut unbuffered(io::stdin())?, file)?;
@@ -40,15 +36,40 @@ pub fn write(path: &Path, mode: &str, size: &str) -> Result<()> {
         if size.is_some_and(|size| size != len) {
             return Err(io::Error::other("its contents ended early"));
         }
-        if let Some(old) = old.as_ref().filter(|_| geteuid().is_root()) {
-            fchown(&*file, Some(old.uid()), Some(old.gid()))?;
-        }
-        let mode = mode.or(old.as_ref().map(MetadataExt::mode)).unwrap_or(0o644);
-        file.set_permissions(Permissions::from_mode(mode & 0o7777))
+        Ok(())
     };
-    let folder = fs::create_dir_all(folder).and_then(|()| File::open(folder));
-    let written = folder.and_then(|folder| replace(folder.as_fd(), name, fill));
-    written.with_context(|| format!("cannot write {path:?}"))
+    let set_mode = |file: &File, mode| file.set_permissions(Permissions::from_mode(mode & 0o7777));
+    let put = || match &old {
+        Some(old) if !can_replace(&path, folder, old) => {
+            let mut file = File::create(&path)?;
+            fill(&mut file).and_then(|()| mode.map_or(Ok(()), |mode| set_mode(&file, mode)))
+        }
+        _ => {
+            fs::create_dir_all(folder)?;
+            replace(File::open(folder)?.as_fd(), name, |file| {
+                fill(file)?;
+                old.iter().try_for_each(|old| fchown(&*file, Some(old.uid()), Some(old.gid())))?;
+                set_mode(file, mode.or(old.as_ref().map(MetadataExt::mode)).unwrap_or(0o644))
+            })
+        }
+    };
+    put().with_context(|| format!("cannot write {path:?}"))
+}
+
+/// Whether a new file can take its place and its owner, and this user could have written it.
+fn can_replace(path: &Path, folder: &Path, old: &Metadata) -> bool {
+    let ours = (old.uid(), old.gid()) == (geteuid().as_raw(), getegid().as_raw());
+    let writable = [path, folder].into_iter().all(|path| access(path, Access::WRITE_OK).is_ok());
+    geteuid().is_root() || ours && writable
+}
+
+fn check_regular(path: &Path, metadata: &Metadata) -> Result<()> {
+    if metadata.is_dir() {
+        let why = format!("{path:?} is a folder, which moves only as an archive");
+        return Err(io::Error::from(Errno::ISDIR)).context(why);
+    }
+    ensure!(metadata.is_file(), "{path:?} is not a regular file");
+    Ok(())
 }
 
 /// `files pack PATH`

@@ -169,7 +169,7 @@ impl Shared {
     fn warm(&self, sandbox: &Sandbox, recipe: &Recipe) -> Result<()> {
         sandbox.await_boot()?;
         if recipe.grows {
-            let grow = Call::argv([INIT, "grow"]).apart();
+            let grow = Call::argv([INIT, "disk", "grow"]).apart();
             self.run_warm(sandbox, grow).map_err(|error| error.context("cannot grow its disk"))?;
         }
         for Warm { argv, optional, background } in &recipe.warm {
