@@ -17,6 +17,7 @@ mod client;
 mod clock;
 mod disk;
 mod entropy;
+mod exchange;
 mod files;
 mod identity;
 mod interpreter;

@@ -72,6 +72,11 @@ impl Input {
         }
     }
 
+    /// For a socket: whether the end of input leaves it able to send more.
+    pub fn keep_open(&mut self, keep: bool) {
+        self.medium = if keep { Medium::Pipe } else { Medium::Socket };
+    }
+
     pub fn backlog(&self) -> usize {
         self.unwritten.len()
     }
@@ -125,8 +130,9 @@ impl Output {
         self.pipe.as_ref().map(AsFd::as_fd)
     }
 
-    pub fn close(&mut self) {
-        self.pipe = None;
+    /// Reads no more, and hands over the descriptor.
+    pub fn close(&mut self) -> Option<OwnedFd> {
+        self.pipe.take()
     }
 
     /// How much must be read to get all that has been written so far, at most.
@@ -145,7 +151,7 @@ impl Output {
         match io::read(pipe, rustix::buffer::spare_capacity(&mut bytes)) {
             Ok(1..) => return Some(bytes),
             Err(Errno::AGAIN | Errno::INTR) => {}
-            Ok(0) | Err(_) => self.close(),
+            Ok(0) | Err(_) => self.pipe = None,
         }
         None
     }

@@ -13,6 +13,8 @@ use rustix::process::Pid;
 
 /// Where a socket is for the moment between its creation and ours of a handle on it.
 const SCRATCH: &str = "/run/.coppice-service";
+/// The Wasm runner, which comes in the same initramfs as init.
+const RUNNER: [&str; 2] = ["/run/coppice/coppice-wasm", "serve"];
 /// An interpreter and its keeper.
 const INTERPRETER_PROCESSES: usize = 2;
 
@@ -50,6 +52,11 @@ impl Name {
         &self.0
     }
 
+    /// Whether a connection to it can carry one [`Exchange`](crate::exchange::Exchange) after another.
+    pub fn keeps_connections(&self) -> bool {
+        matches!(&self.0.program, Program::Argv(argv) if *argv == RUNNER)
+    }
+
     pub fn is_interpreter(&self) -> bool {
         matches!(&self.0.program, Program::Argv(argv)
             if argv.starts_with(&[INIT.into(), "interpreter".into()]))
@@ -61,6 +68,8 @@ pub struct Service {
     /// The socket's file, which has no name: nothing can delete it, and no other user reach it.
     socket: OwnedFd,
     stat: Option<File>,
+    /// A connection that the last call left free.
+    pub spare: Option<OwnedFd>,
 }
 
 impl Service {
@@ -73,10 +82,15 @@ impl Service {
         let socket = open(SCRATCH, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
         unlink(SCRATCH)?;
         net::listen(&listener, libc::SOMAXCONN)?;
-        Ok((Self { name, socket, stat: None }, listener))
+        Ok((Self { name, socket, stat: None, spare: None }, listener))
     }
 
-    pub fn connect(&self) -> io::Result<OwnedFd> {
+    pub fn connect(&mut self) -> io::Result<OwnedFd> {
+        if self.is_exiting() {
+            return Err(io::Errno::CONNREFUSED);
+        } else if let Some(spare) = self.spare.take() {
+            return Ok(spare);
+        }
         let stream = stream_socket(SocketFlags::NONBLOCK)?;
         let path = format!("/proc/self/fd/{}", self.socket.as_raw_fd());
         net::connect(&stream, &SocketAddrUnix::new(path)?)?;
@@ -87,16 +101,19 @@ impl Service {
         self.stat = File::open(format!("/proc/{}/stat", pid.as_raw_nonzero())).ok();
     }
 
-    /// A dying process closes its connections some time before it can be reaped. This tells that
-    /// from the end of an answer.
+    /// A process that is killed closes its connections some time later, and can be reaped later
+    /// still. This tells that from a service that works, and from the end of an answer.
     pub fn is_exiting(&self) -> bool {
-        const PF_EXITING: u64 = 4;
-        let mut bytes = [0; 256];
+        const PF_EXITING_OR_SIGNALED: u64 = 0x404;
+        const SIGKILL_PENDING: u64 = 1 << (libc::SIGKILL - 1);
+        let mut bytes = [0; 512];
         let len = self.stat.as_ref().and_then(|stat| stat.read_at(&mut bytes, 0).ok());
         let after_name = bytes[..len.unwrap_or(0)].rsplit(|&byte| byte == b')').next();
         let fields = str::from_utf8(after_name.unwrap_or_default()).unwrap_or_default();
-        let flags = fields.split_whitespace().nth(6).and_then(|flags| flags.parse::<u64>().ok());
-        flags.is_some_and(|flags| flags & PF_EXITING != 0)
+        // By its number in proc_pid_stat(5), where the name is the second.
+        let field = |n: usize| fields.split_whitespace().nth(n - 3)?.parse::<u64>().ok();
+        let has = |n, bits| field(n).is_some_and(|value| value & bits != 0);
+        has(9, PF_EXITING_OR_SIGNALED) || has(31, SIGKILL_PENDING)
     }
 
     /// Whether a cgroup of this many processes holds one that a user's code started.

@@ -11,6 +11,7 @@ use crate::call::{Call, after};
 use crate::cgroup::Cgroups;
 use crate::channel::{Channel, Key};
 use crate::client::Client;
+use crate::exchange::Exchange;
 use crate::service::{Name, Service};
 
 /// Each may keep some output in init's memory, so there are only so many.
@@ -72,6 +73,12 @@ impl Tasks {
     pub fn advance(&mut self, channel: &mut Channel) {
         self.calls.iter_mut().for_each(|call| call.advance(channel));
         for index in 0..self.calls.len() {
+            if let Some((id, socket)) = self.calls[index].free_connection() {
+                let service = self.calls.iter_mut().find(|call| call.id == id);
+                if let Some(service) = service.and_then(Call::as_service_mut) {
+                    service.spare = Some(socket);
+                }
+            }
             if let Some(fate) = self.calls[index].fate(&self.calls) {
                 self.calls[index].meet(fate, channel);
             }
@@ -89,8 +96,9 @@ impl Tasks {
             // An interpreter tells by the epoch that it has been restored.
             let epoch = client.key().epoch.to_le_bytes();
             let preface = if name.is_interpreter() { &epoch[..] } else { &[] };
+            let exchange = name.keeps_connections().then(Exchange::default);
             let link = self.connect(name).context("cannot reach the service")?;
-            Call::connection(id, exec, client, link, preface)?
+            Call::connection(id, exec, client, link, preface, exchange)?
         } else {
             if setting.background {
                 self.make_room()?;
@@ -104,7 +112,8 @@ impl Tasks {
     /// Returns the service's id too. It is started if need be.
     fn connect(&mut self, name: Name) -> Result<(u64, OwnedFd)> {
         for call in &mut self.calls {
-            match call.as_service().filter(|service| service.name == name).map(Service::connect) {
+            match call.as_service_mut().filter(|service| service.name == name).map(Service::connect)
+            {
                 None => {}
                 // It is dying, or no longer listens.
                 Some(Err(Errno::CONNREFUSED)) => call.kill(),
@@ -113,7 +122,7 @@ impl Tasks {
         }
         let running = self.calls.iter().filter_map(Call::as_service).count();
         ensure!(running < MAX_SERVICES, "{MAX_SERVICES} services are running already");
-        let (service, listener) = Service::listen(name)?;
+        let (mut service, listener) = Service::listen(name)?;
         // Connected first, so that even a service that dies at once does so under this call.
         let (id, socket) = (self.next_id(), service.connect()?);
         self.calls.push(Call::service(id, service, listener.as_fd(), &self.cgroups)?);

@@ -88,6 +88,17 @@ fn the_cli_calls_the_shipped_tools_and_an_edited_policy_holds_at_once() {
 }
 
 #[test]
+fn the_call_right_after_the_runner_is_killed_gets_a_new_one() {
+    let vmm = monitor("");
+    let sandbox = sandbox(&vmm);
+    for round in 0..3 {
+        let input = json!({"query": ".a", "json": {"a": round}}).to_string();
+        (0..2).for_each(|_| assert_eq!(run(&sandbox, "json", &input), round.to_string()));
+        sandbox.run("pkill -KILL -x coppice-wasm");
+    }
+}
+
+#[test]
 fn a_wasm_tool_is_halted_with_the_cause_and_no_rollback_erases_its_denials() {
     let vmm = monitor(&format!(
         "[tools.trial]

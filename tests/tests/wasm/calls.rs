@@ -43,6 +43,26 @@ fn nothing_of_a_stateless_call_reaches_the_next() {
 }
 
 #[test]
+fn one_connection_serves_call_after_call_and_passes_nothing_on() {
+    let (runner, plain) = (Runner::start(), tool("tests/reactor.cwasm"));
+    let mut granted = plain.clone();
+    granted.grants.env.insert("COLOUR".into(), "red".into());
+    let calls = [
+        (&granted, "env COLOUR"),
+        (&plain, "note leak trap"),
+        (&plain, "env COLOUR"),
+        (&plain, "show"),
+    ];
+    let request = |(tool, input): (&Request, &str)| {
+        encode(&Request { input: input.into(), ..tool.clone() }).unwrap()
+    };
+    let replies = runner.send(&calls.map(request).concat());
+    for (tool, input) in calls {
+        assert_eq!(decode::<Reply>(&replies).unwrap(), runner.call(tool, input), "{input}");
+    }
+}
+
+#[test]
 fn each_limit_ends_a_call_with_its_cause_and_the_next_call_works() {
     let runner = Runner::start();
     for tool in TRIALS.map(tool) {
@@ -145,7 +165,7 @@ fn a_changed_file_is_loaded_anew_and_a_bad_one_is_refused_with_the_cause() {
 fn a_damaged_request_is_answered_and_harms_no_other() {
     let (runner, tool) = (Runner::start(), tool("tests/command.cwasm"));
     let (whole, mut rng) = (encode(&tool).unwrap(), Rng(1));
-    for length in 0..whole.len() {
+    for length in 1..whole.len() {
         let reply: Reply = decode(runner.send(&whole[..length])).unwrap();
         assert!(matches!(reply.end, End::Unusable(_)), "{reply:?}");
         let mut damaged = whole.clone();

@@ -8,12 +8,17 @@ use super::{Call, KILLED, Role, Stage};
 use crate::cgroup::Cgroup;
 use crate::channel::Channel;
 use crate::client::{Client, Stream};
+use crate::exchange::Exchange;
 use crate::pipes::{Input, MAX_INPUT};
 
 impl Call {
     pub fn feed(&mut self, bytes: &[u8], channel: &mut Channel) {
         if let Some(client) = &mut self.client {
             client.note_input(bytes.len());
+        }
+        if let Some(Exchange { request, .. }) = &mut self.exchange {
+            request.note(bytes);
+            self.stdin.keep_open(request.is_whole());
         }
         if !self.stdin.push(bytes) {
             let mib = MAX_INPUT >> 20;

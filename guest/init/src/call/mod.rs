@@ -14,6 +14,7 @@ use crate::cgroup::Cgroup;
 use crate::channel::{Channel, Key};
 use crate::child;
 use crate::client::{Client, Ending, Stream};
+use crate::exchange::Exchange;
 use crate::pipes::{Input, Output};
 use crate::service::Service;
 use crate::terminal::Terminal;
@@ -71,6 +72,8 @@ pub struct Call {
     stdin: Input,
     outputs: [Output; 2],
     terminal: Option<Terminal>,
+    /// For a connection that may serve again.
+    exchange: Option<Exchange>,
     /// Where the child says why it could not start.
     refusal: Option<OwnedFd>,
     deadline: Option<Instant>,
@@ -175,9 +178,27 @@ impl Call {
         }
     }
 
+    pub fn as_service_mut(&mut self) -> Option<&mut Service> {
+        match &mut self.role {
+            Role::Service(service) if !self.killed => Some(service),
+            _ => None,
+        }
+    }
+
+    /// For a connection that has had its whole reply and can serve again: its service, and itself.
+    pub fn free_connection(&mut self) -> Option<(u64, OwnedFd)> {
+        let Stage::Connected(service) = self.stage else { return None };
+        let Exchange { request, reply } = self.exchange.as_ref()?;
+        let free = request.is_whole() && reply.is_whole() && self.stdin.backlog() == 0;
+        Some(service).zip(free.then(|| self.outputs[0].close())?)
+    }
+
     /// For a connection that is over, what became of it. Its service is among `calls`.
     pub fn fate(&self, calls: &[Self]) -> Option<Fate> {
         let Stage::Connected(id) = self.stage else { return None };
+        if self.exchange.as_ref().is_some_and(|exchange| exchange.reply.is_whole()) {
+            return Some(Fate::default());
+        }
         let service = calls.iter().find(|call| call.id == id)?;
         if service.has_ended() {
             let last_words = &service.outputs[Stream::Stderr as usize].tail.bytes;
@@ -198,6 +219,7 @@ impl Call {
     fn forward(&mut self, stream: Stream, limit: u64, channel: &mut Channel) -> Option<u64> {
         let chunk = self.outputs[stream as usize].read(limit)?;
         let len = chunk.len() as u64;
+        self.exchange.iter_mut().for_each(|exchange| exchange.reply.note(&chunk));
         if !self.has_ended() {
             let allowed = len.min(self.output_left);
             self.output_left -= allowed;

@@ -11,6 +11,7 @@ use super::{Call, Role, Stage};
 use crate::cgroup::{Cgroup, Cgroups};
 use crate::child::{self, Ends};
 use crate::client::Client;
+use crate::exchange::Exchange;
 use crate::pipes::{Input, Medium, Output};
 use crate::service::Service;
 use crate::terminal::Terminal;
@@ -68,9 +69,10 @@ impl Call {
         client: Client,
         (service, socket): (u64, OwnedFd),
         preface: &[u8],
+        exchange: Option<Exchange>,
     ) -> Result<Self> {
         let mut call = Self::new(id, exec, &Setting::default(), Some(client));
-        call.stage = Stage::Connected(service);
+        (call.stage, call.exchange) = (Stage::Connected(service), exchange);
         call.stdin = Input::over(socket.try_clone()?, Medium::Socket);
         call.outputs[0] = Output::over(socket, Medium::Socket);
         let _ = call.stdin.push(preface);
@@ -104,6 +106,7 @@ impl Call {
             stdin: Input::default(),
             outputs: Default::default(),
             terminal: None,
+            exchange: None,
             refusal: None,
             deadline: after(exec.timeout_ms),
             output_left: setting.output_bytes.or(endless).unwrap_or(u64::MAX),

@@ -17,6 +17,7 @@ use crate::engine::{self, Flavour};
 use crate::host::{self, AgentToolEnvironmentPre, Host};
 use crate::state;
 
+const PLAIN: Flavour = Flavour { fuel: false, stateful: false };
 const MAX_KEPT: usize = 32;
 const MAX_FILE: u64 = 512 << 20;
 
@@ -41,7 +42,11 @@ pub enum Code {
 }
 
 #[derive(Default)]
-pub struct Programs(Mutex<HashMap<(String, Flavour), Entry>>);
+pub struct Programs {
+    /// The tools beside this binary. They are as fixed as it is, so no call looks at their files.
+    shipped: OnceLock<Vec<(String, Arc<Program>)>>,
+    kept: Mutex<HashMap<(String, Flavour), Entry>>,
+}
 
 struct Entry {
     stamp: Stamp,
@@ -54,11 +59,15 @@ type Stamp = ([u64; 3], [i64; 2]);
 impl Programs {
     /// Compiling goes on if the caller gives up, so a later call finds it done.
     pub async fn get(&self, path: &str, flavour: Flavour) -> Result<Arc<Program>> {
+        let mut shipped = self.shipped.get().filter(|_| flavour == PLAIN).into_iter().flatten();
+        if let Some((_, program)) = shipped.find(|(name, _)| name == path) {
+            return Ok(program.clone());
+        }
         let cannot = |why: &dyn std::fmt::Display| format_err!("cannot load {path:?}: {why}");
         let file = fs::metadata(path).map_err(|error| cannot(&error))?;
         let stamp = ([file.dev(), file.ino(), file.len()], [file.ctime(), file.ctime_nsec()]);
         let cell = {
-            let mut kept = self.0.lock();
+            let mut kept = self.kept.lock();
             let new = || Entry { stamp, used: Instant::now(), program: Arc::default() };
             let entry = kept.entry((path.into(), flavour)).or_insert_with(new);
             if entry.stamp != stamp || matches!(entry.program.get(), Some(Err(_))) {
@@ -86,12 +95,14 @@ impl Programs {
     /// Loads the tools beside this binary, so that a golden snapshot has them ready.
     pub async fn load_shipped(&self) {
         let folder = std::env::current_exe().and_then(|us| fs::read_dir(us.with_file_name("")));
+        let mut shipped = Vec::new();
         for file in folder.into_iter().flatten().flatten() {
             if let Some(path) = file.path().to_str().filter(|path| is_precompiled(path)) {
                 // Its first caller hears what is wrong with it.
-                let _ = self.get(path, Flavour { fuel: false, stateful: false }).await;
+                shipped.extend(self.get(path, PLAIN).await.map(|program| (path.into(), program)));
             }
         }
+        let _ = self.shipped.set(shipped);
     }
 }
 

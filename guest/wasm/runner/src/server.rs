@@ -1,6 +1,6 @@
-//! Accepting calls. Each runs on the thread that accepted it, so none is handed over.
+//! Accepting connections. Calls run on the thread that accepted theirs, so none is handed over.
 
-use std::io::{self, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::thread;
@@ -83,7 +83,8 @@ impl Server {
             drop(threads);
 
             // A client that has gone cannot be told so.
-            let _ = self.answer(stream);
+            let _ = self.converse(&stream);
+            drop(stream);
 
             let mut threads = self.threads.lock();
             if threads.idle >= MAX_IDLE {
@@ -94,24 +95,35 @@ impl Server {
         }
     }
 
-    fn answer(&self, mut stream: UnixStream) -> io::Result<()> {
+    fn converse(&self, stream: &UnixStream) -> io::Result<()> {
+        let mut requests = BufReader::new(stream);
+        while !requests.fill_buf()?.is_empty() {
+            match decode::<Request>(&mut requests) {
+                Ok(request) => self.answer(request, stream)?,
+                Err(error) => {
+                    let end = End::Unusable(format!("cannot read the request: {error}"));
+                    let (stdout, stderr) = Default::default();
+                    send(stream, &Reply { end, stdout, stderr, committed: None })?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn answer(&self, request: Request, stream: &UnixStream) -> io::Result<()> {
         let mut spent = Spent::default();
-        let reply = match decode::<Request>(BufReader::new(&stream)) {
-            Ok(request) => {
-                let call = self.tools.call(request, &mut spent, || hung_up(&stream));
-                self.ticker.during(|| self.runtime.block_on(call))
-            }
-            Err(error) => {
-                let end = End::Unusable(format!("cannot read the request: {error}"));
-                Reply { end, stdout: Vec::new(), stderr: Vec::new(), committed: None }
-            }
-        };
-        let sent = stream.write_all(&encode(&reply)?);
-        // The client need not wait for the clearing up.
-        drop(stream);
-        drop(spent);
+        let call = self.tools.call(request, &mut spent, || hung_up(stream));
+        let sent = send(stream, &self.ticker.during(|| self.runtime.block_on(call)));
+        if spent.holds_an_instance() {
+            // The client's next call need not wait for the clearing up.
+            self.runtime.spawn_blocking(move || drop(spent));
+        }
         sent
     }
+}
+
+fn send(mut stream: &UnixStream, reply: &Reply) -> io::Result<()> {
+    stream.write_all(&encode(reply)?)
 }
 
 /// A client that has only finished sending is still there.

@@ -1,7 +1,7 @@
 //! What the monitor and the Wasm runner say to each other.
 //!
-//! A connection carries one [`Request`] and then one [`Reply`], each a little-endian `u32` length
-//! and that many bytes of postcard. The runner stops the call if the connection closes first.
+//! A connection carries [`Request`]s and their [`Reply`]s in turn, each a little-endian `u32` length
+//! and that many bytes of postcard. The runner stops a call if the connection closes under it.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};

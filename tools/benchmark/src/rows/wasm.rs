@@ -2,6 +2,7 @@
 //!
 //! The tool is the shipped `json`. As a process it is the same source, built natively and statically.
 
+use std::cell::RefCell;
 use std::fs;
 use std::io::{BufReader, Write};
 use std::os::fd::OwnedFd;
@@ -29,23 +30,32 @@ const DIRTY_PAGES: u64 = 10 << 8;
 
 struct Runner {
     process: Child,
-    folder: TempDir,
+    /// Kept from call to call, as init keeps it in a guest.
+    connection: RefCell<BufReader<UnixStream>>,
+    _folder: TempDir,
 }
 
 impl Runner {
     fn start(bench: &Bench) -> Result<Self> {
         let folder = bench.folder()?;
         let socket = OwnedFd::from(UnixListener::bind(folder.path().join("socket"))?);
+        let connection = BufReader::new(UnixStream::connect(folder.path().join("socket"))?).into();
         let process =
             Command::new(bench.program("coppice-wasm")).arg("serve").stdin(socket).spawn();
-        Ok(Self { process: process.context("cannot start coppice-wasm")?, folder })
+        Ok(Self {
+            process: process.context("cannot start coppice-wasm")?,
+            connection,
+            _folder: folder,
+        })
     }
 
-    /// On a connection of its own, as in a guest. Returns its stdout.
+    /// Returns its stdout.
     fn call(&self, request: &Request, input: &str, code: i32) -> Result<String> {
-        let mut stream = UnixStream::connect(self.folder.path().join("socket"))?;
-        stream.write_all(&encode(&Request { input: input.into(), ..request.clone() })?)?;
-        let Reply { end, stdout, .. } = decode(BufReader::new(stream))?;
+        let mut stream = self.connection.borrow_mut();
+        stream
+            .get_mut()
+            .write_all(&encode(&Request { input: input.into(), ..request.clone() })?)?;
+        let Reply { end, stdout, .. } = decode(&mut *stream)?;
         ensure!(end == End::Exit(code), "the tool ended with {end:?}");
         Ok(String::from_utf8(stdout)?)
     }
@@ -58,8 +68,10 @@ impl Drop for Runner {
     }
 }
 
+/// Its real path, by which the runner knows the tools that came with it.
 fn built(bench: &Bench, name: &str) -> String {
-    bench.program("../wasm").join(name).display().to_string()
+    let path = bench.program("../wasm").join(name);
+    path.canonicalize().unwrap_or(path).display().to_string()
 }
 
 fn request(module: String) -> Request {

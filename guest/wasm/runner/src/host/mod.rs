@@ -17,7 +17,7 @@ use wasmtime_wasi::p1::WasiP1Ctx;
 use wasmtime_wasi::p2::pipe::MemoryInputPipe;
 use wasmtime_wasi::{WasiCtxBuilder, WasiCtxView, WasiView};
 
-use crate::program::Program;
+use crate::program::{Code, Program};
 pub use files::{AgentToolEnvironment, AgentToolEnvironmentPre};
 pub use output::Output;
 
@@ -52,7 +52,10 @@ impl Host {
         wasi.stdin(MemoryInputPipe::new(stdin)).stdout(outlet.stdout()).stderr(outlet.stderr());
         // A generator in our own memory would repeat itself in every fork of a snapshot.
         wasi.secure_random(UnwrapErr(SysRng)).insecure_random(UnwrapErr(SysRng));
-        wasi.insecure_random_seed(rand::RngExt::random(&mut UnwrapErr(SysRng)));
+        // Only a component can ask for this.
+        if matches!(program.code, Code::CommandComponent(_) | Code::AgentTool(_)) {
+            wasi.insecure_random_seed(rand::RngExt::random(&mut UnwrapErr(SysRng)));
+        }
         wasi.max_random_size(MAX_COPY as u64);
         let clock = clocks::Clock::new(grants.precise_clocks);
         wasi.wall_clock(clock).monotonic_clock(clock);

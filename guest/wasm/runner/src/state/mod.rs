@@ -137,6 +137,10 @@ impl State {
 pub struct Spent(Option<(Store<Host>, Instance)>);
 
 impl Spent {
+    pub fn holds_an_instance(&self) -> bool {
+        self.0.is_some()
+    }
+
     pub async fn instantiate(
         &mut self,
         mut store: Store<Host>,
