@@ -49,7 +49,7 @@ pub use sandbox::{
     Language, Options, Outcome, Rollback, Sandbox, SandboxInfo, Status, Stream, Tags, Upload,
 };
 pub use snapshot::Moved;
-pub use store::{BaseImage, Import, LayerId, LayerInfo, Manifest};
+pub use store::{BaseImage, BaseUse, Import, LayerId, LayerInfo, Manifest};
 pub use tenant::{Config, Image, ImageInfo, Lease, Limits, SnapshotInfo, Tenant};
 pub use threads::Role;
 pub use tools::{Dispatcher, Halt, Tier, ToolCall, ToolOutcome};

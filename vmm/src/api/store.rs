@@ -37,6 +37,7 @@ impl Api {
             ("PUT", ["layers", id, at]) => tenant
                 .stage_layer(id.parse()?, offset(at)?, &request.body)
                 .map(|()| Response::empty()),
+            ("GET", ["bases"]) => json(&BTreeMap::from([("bases", tenant.bases()?)])),
             ("GET", ["bases", digest]) => match tenant.has_base_image(digest)? {
                 true => Ok(Response::empty()),
                 false => Err(ErrorKind::NotFound

@@ -18,6 +18,7 @@ mod released;
 mod scribe;
 mod thaw;
 mod transfer;
+mod usage;
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
@@ -34,6 +35,7 @@ pub use contents::{Contents, LayerId};
 use records::{Key, Records};
 pub use records::{Receipt, SandboxRecord, Settings};
 pub use transfer::{BaseImage, Import, LayerInfo, Manifest};
+pub use usage::BaseUse;
 
 const LAYERS: &str = "layers";
 const SNAPSHOTS: &str = "snapshots";

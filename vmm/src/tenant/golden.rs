@@ -1,6 +1,7 @@
 //! Golden snapshots: an image, booted and warmed once, kept in files that every tenant can map.
 
 use std::collections::HashMap;
+use std::fmt::Debug;
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -13,11 +14,13 @@ use coppice_snapshot::{Lifetime, Place, SnapshotId};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
-use super::image::{Recipe, Warm};
+use super::image::{Action, Recipe, Warm};
 use super::{Entry, Image, Shared};
 use crate::error::{ErrorKind, Result, host};
 use crate::machine::Machine;
-use crate::sandbox::{AutoSuspend, Call, Core, Options, PATIENT, Sandbox, Tags};
+use crate::sandbox::{
+    AutoSuspend, Call, Cell, CellError, CellResult, Core, Options, PATIENT, Sandbox, Tags,
+};
 use crate::snapshot::Snapshot;
 use crate::store::{Contents, LayerId};
 
@@ -172,16 +175,31 @@ impl Shared {
             let grow = Call::argv([INIT, "disk", "grow"]).apart();
             self.run_warm(sandbox, grow).map_err(|error| error.context("cannot grow its disk"))?;
         }
-        for Warm { argv, optional, background } in &recipe.warm {
-            let done = match background {
-                true => sandbox.spawn(&Call::argv(argv), PATIENT).map(drop),
-                false => self.run_warm(sandbox, Call::argv(argv)),
+        for Warm { action, optional } in &recipe.warm {
+            let (done, what): (_, &dyn Debug) = match action {
+                Action::Run(argv) => (self.run_warm(sandbox, Call::argv(argv)), argv),
+                Action::Start(argv) => (sandbox.spawn(&Call::argv(argv), PATIENT).map(drop), argv),
+                Action::Cell(language, code) => {
+                    (self.run_warm_cell(sandbox, Cell::new(*language, code)), code)
+                }
             };
             if !optional {
-                done.map_err(|why| why.context(format_args!("the warm-up call {argv:?} failed")))?;
+                done.map_err(|why| why.context(format_args!("the warm-up call {what:?} failed")))?;
             }
         }
         Ok(())
+    }
+
+    fn run_warm_cell(&self, sandbox: &Sandbox, mut cell: Cell) -> Result<()> {
+        cell.timeout = Some(self.scaled(WARM_LIMIT));
+        let why = match sandbox.run_cell(&cell, PATIENT)? {
+            (outcome, _) if outcome.success() => return Ok(()),
+            (_, CellResult { error: Some(CellError { name, message, .. }), .. }) => {
+                format!("{name:.100}: {message:.1000}")
+            }
+            (outcome, _) => format!("exit code {}", outcome.exit_code),
+        };
+        Err(ErrorKind::GuestFailed.because(why))
     }
 
     fn run_warm(&self, sandbox: &Sandbox, mut call: Call) -> Result<()> {

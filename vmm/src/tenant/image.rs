@@ -15,7 +15,7 @@ use crate::boot::BootSource;
 use crate::error::{Error, ErrorKind, Result};
 use crate::kvm::CpuModel;
 use crate::machine::{DriveConfig, MachineConfig};
-use crate::sandbox::{Defaults, check_env, check_name};
+use crate::sandbox::{Defaults, Language, check_env, check_name};
 
 const MAX_FILE: u64 = 1 << 20;
 /// A panic reboots at once, which is how the monitor learns of it. The rest keeps an idle guest from
@@ -51,21 +51,29 @@ struct File {
 #[derive(Deserialize)]
 #[serde(untagged, deny_unknown_fields)]
 #[serde(
-    expecting = "a warm-up call is a list of words, or an object of argv, optional and background"
+    expecting = "a warm-up call is a list of words, or an object of argv, optional and background, \
+        or of code, language and optional"
 )]
 enum WarmEntry {
     Plain(Vec<String>),
     Full { argv: Vec<String>, optional: Option<bool>, background: Option<bool> },
+    Cell { code: String, language: Option<Language>, optional: Option<bool> },
 }
 
 /// A call that comes before the golden snapshot.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Warm {
-    pub argv: Vec<String>,
+    pub action: Action,
     /// It may fail.
     pub optional: bool,
+}
+
+#[derive(Debug)]
+pub enum Action {
+    Run(Vec<String>),
     /// It stays, and is not waited for.
-    pub background: bool,
+    Start(Vec<String>),
+    Cell(Language, String),
 }
 
 /// A description of an image.
@@ -132,14 +140,17 @@ impl File {
 
 impl From<WarmEntry> for Warm {
     fn from(entry: WarmEntry) -> Self {
-        match entry {
-            WarmEntry::Plain(argv) => Self { argv, ..Self::default() },
-            WarmEntry::Full { argv, optional, background } => Self {
-                argv,
-                optional: optional == Some(true),
-                background: background == Some(true),
-            },
-        }
+        let (action, optional) = match entry {
+            WarmEntry::Plain(argv) => (Action::Run(argv), None),
+            WarmEntry::Full { argv, optional, background: Some(true) } => {
+                (Action::Start(argv), optional)
+            }
+            WarmEntry::Full { argv, optional, .. } => (Action::Run(argv), optional),
+            WarmEntry::Cell { code, language, optional } => {
+                (Action::Cell(language.unwrap_or_default(), code), optional)
+            }
+        };
+        Self { action, optional: optional == Some(true) }
     }
 }
 
@@ -242,9 +253,12 @@ impl Tenant {
 }
 
 impl Shared {
-    /// The root disks of all images.
+    /// The root disks of all images, and those that replaced or removed ones have left in `disks`.
     pub fn root_disks(&self) -> impl Iterator<Item = PathBuf> {
-        self.recipes().filter_map(|(_, recipe)| Some(recipe.ok()?.machine.drives.pop()?.path))
+        let list = |folder| std::fs::read_dir(folder).into_iter().flatten().flatten();
+        let list = move |folder: PathBuf| list(folder).map(|entry| entry.path());
+        let named = self.recipes().filter_map(|(_, recipe)| recipe.ok()?.machine.drives.pop());
+        named.map(|drive| drive.path).chain(list(self.images.join("disks")).flat_map(list))
     }
 
     fn recipes(&self) -> impl Iterator<Item = (String, Result<Recipe>)> {
