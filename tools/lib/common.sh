@@ -43,8 +43,11 @@ as_root() {
     fi
 }
 
-# Asks for sudo's password now, before a step's progress line can hide the prompt.
-obtain_root() { as_root true; }
+# obtain_root [ADVICE]: asks for sudo's password now, before a step's progress line can hide the prompt.
+obtain_root() {
+    ((EUID == 0)) || { command -v sudo >/dev/null && sudo -- true; } ||
+        die "${1:-building a Debian image needs root: run this as a user who has sudo}"
+}
 
 # step LABEL LOG CMD...: runs CMD with its output in LOG, showing progress, and LOG's tail if it fails.
 step() {
@@ -98,7 +101,7 @@ need_packages() {
         [[ $'\n'$installed$'\n' == *$'\n'"installed $package"$'\n'* ]] || missing+=("$package")
     done
     ((${#missing[@]})) || return 0
-    obtain_root
+    obtain_root "packages are missing. As root, run: apt-get install --no-install-recommends ${missing[*]}"
     step "installing ${missing[*]}" "$cache/logs/apt.log" install_packages "${missing[@]}"
 }
 
@@ -108,6 +111,19 @@ install_packages() {
     as_root "${apt[@]}" update || true
     as_root "${apt[@]}" install -y --no-install-recommends "$@" ||
         die "apt could not install: $*. Debian 12 has them all, with its security updates enabled."
+}
+
+# python_with NAME PACKAGE...: prints a cached Python that has these packages from PyPI.
+python_with() {
+    local venv
+    venv=$cache/$1/$(digest <<<"${*:2}")
+    if [[ ! -e $venv/ready ]]; then
+        need_packages python3-venv
+        python3 -m venv --clear "$venv"
+        "$venv/bin/python" -m pip install --quiet "${@:2}" >&2
+        touch -- "$venv/ready"
+    fi
+    printf '%s\n' "$venv/bin/python"
 }
 
 # cached NAME KEY RECIPE: prints the folder cache/NAME/KEY, making it first if it is missing.

@@ -133,14 +133,42 @@ fn run_removes_its_sandbox_however_it_ends() {
     assert_eq!(user.run("run -- echo hello"), "hello");
     user.try_run("run -- exit 7").ends(7, "");
     user.try_run("run -- crash").ends(255, "the guest failed");
-    for signal in [Signal::INT, Signal::TERM] {
-        assert!(vmm.sandboxes().is_empty());
+    assert!(vmm.sandboxes().is_empty());
+    for signal in [Signal::INT, Signal::TERM, Signal::KILL] {
         let mut run = user.command("run -- sleep 0xffffffffffff").spawn().unwrap();
         wait_until("its sandbox", || !vmm.sandboxes().is_empty());
         kill_process(Pid::from_child(&run), signal).unwrap();
         assert_eq!(run.wait().unwrap().signal(), Some(signal.as_raw()));
+        wait_until("the end of its lease", || vmm.sandboxes().is_empty());
     }
-    assert!(vmm.sandboxes().is_empty());
+}
+
+#[test]
+fn a_slow_first_use_of_an_image_says_what_it_is_waiting_for() {
+    let image = json!({"memory_mib": 32, "warm": [["sleep", "8000000000"]]});
+    let vmm = Vmm::probe().image("slow", image).start();
+    let first = User::of(&vmm).try_run("run --image slow -- echo ready");
+    assert_eq!(first.ends(0, "the image slow").ends(0, "golden snapshot").stdout, "ready\n");
+}
+
+#[test]
+fn completions_name_the_commands_and_their_flags() {
+    let user = User::new("home");
+    for shell in ["bash", "zsh", "fish"] {
+        let script = user.run(&format!("completions {shell}"));
+        assert!(script.contains("rollback") && script.contains("atomic"), "{shell}");
+    }
+    user.try_run("completions csh").ends(2, "bash");
+}
+
+#[test]
+fn mcp_refuses_flags_that_cannot_work_before_it_serves() {
+    let vmm = Vmm::probe().start();
+    let user = User::of(&vmm);
+    user.try_run("mcp --sandbox nobody").ends(1, "nobody");
+    user.try_run("mcp --sandbox box --cpus 2").ends(2, "--cpus");
+    user.try_run("mcp --sandbox box --network open").ends(2, "--network");
+    assert_eq!(user.run("mcp"), "");
 }
 
 #[test]

@@ -2,9 +2,13 @@
 //!
 //! Each test has its own monitor, and perhaps its own lab, so they take turns.
 
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::process::Child;
 use std::sync::Mutex;
+use std::thread;
 
-use coppice_tests::{Ran, User, json};
+use coppice_tests::{Ran, User, json, text};
 
 static TURN: Mutex<()> = Mutex::new(());
 
@@ -65,4 +69,69 @@ fn diff_lists_exactly_the_files_that_differ() {
     assert_eq!(user.json("diff new new"), json!({"changes": []}));
     user.try_run("diff old nowhere").ends(1, "nowhere");
     assert_eq!(user.json("ls")["sandboxes"].as_array().unwrap().len(), 1);
+}
+
+/// Echoes until its client has finished.
+const SERVER: &str = "
+import os, socket
+server = socket.create_server(('127.0.0.1', 8000))
+if os.fork():
+    os._exit(0)
+while True:
+    with server.accept()[0] as client:
+        while data := client.recv(65536):
+            client.sendall(data)
+        client.sendall(os.environ['LAST'].encode())
+";
+
+/// A command that would otherwise run on after a failed test.
+struct Running(Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+#[test]
+fn forward_carries_whole_connections_and_resets_those_that_break() {
+    let _turn = TURN.lock();
+    let user = User::with_linux();
+    user.try_run("up --disk 1G").ends(1, "can only grow");
+    user.run("up --name box --env LAST=b=ye");
+    Ran::from(user.command("exec box -- python3 -c").arg(SERVER).output().unwrap()).ends(0, "");
+    user.run("checkpoint box");
+    let mut forward = Running(user.command("--json forward box 0:8000 :9").spawn().unwrap());
+    let mut line = String::new();
+    BufReader::new(forward.0.stdout.take().unwrap()).read_line(&mut line).unwrap();
+    let report: serde_json::Value = serde_json::from_str(&line).unwrap();
+    let [echo, nobody] = [0, 1].map(|index| text(&report["forwards"][index]["address"]));
+    assert!(echo.starts_with("127.0.0.1:"), "{echo}");
+    let taken = format!("forward box {}:8000", echo.rsplit(':').next().unwrap());
+    user.try_run(&taken).ends(1, "in use");
+
+    let was_reset = |mut connection: TcpStream| {
+        connection.read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::ConnectionReset)
+    };
+    assert!(was_reset(TcpStream::connect(&nobody).unwrap()));
+    let mut cut = TcpStream::connect(&echo).unwrap();
+    cut.write_all(b"x").and_then(|()| cut.read_exact(&mut [0])).unwrap();
+    user.run("rollback box");
+    assert!(was_reset(cut));
+
+    let sent: Vec<u8> = (0..=255).cycle().take(1_000_000).collect();
+    let (whole, mut heard) = (TcpStream::connect(&echo).unwrap(), Vec::new());
+    thread::scope(|scope| {
+        scope.spawn(|| (&whole).write_all(&sent).and_then(|()| whole.shutdown(Shutdown::Write)));
+        (&whole).read_to_end(&mut heard).unwrap();
+    });
+    assert!(heard == [&sent[..], b"b=ye"].concat());
+
+    user.run("rm box");
+    let _last = TcpStream::connect(&echo).unwrap();
+    let mut notices = String::new();
+    forward.0.stderr.take().unwrap().read_to_string(&mut notices).unwrap();
+    assert_eq!(forward.0.wait().unwrap().code(), Some(1));
+    assert!(notices.contains("listens on port 9") && notices.contains("no sandbox"), "{notices}");
 }

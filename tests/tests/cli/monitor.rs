@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::net::UnixListener;
 
-use coppice_tests::{Ran, User, json, text};
+use coppice_tests::{Client, Ran, User, json, text};
 
 #[test]
 fn commands_that_start_at_once_share_one_monitor_until_down() {
@@ -18,6 +18,19 @@ fn commands_that_start_at_once_share_one_monitor_until_down() {
     assert_eq!(user.json("down"), json!({"stopped": true}));
     assert!(!user.home.join("api.sock").exists());
     assert_eq!(user.run("run -- echo again"), "again");
+}
+
+#[test]
+fn serve_leaves_a_monitor_running_and_says_where() {
+    let user = User::with_probe("home");
+    let socket = user.home.join("api.sock");
+    assert_eq!(user.json("serve"), json!({"socket": socket, "emulated": false}));
+    Client::connect(&socket).unwrap().post("/v1/sandboxes", &json!({"name": "box"})).unwrap();
+    assert_eq!(user.run("serve"), socket.to_str().unwrap());
+    assert_eq!(user.run("exec box -- echo same"), "same");
+
+    let other = User::new("other").with("COPPICE_SOCKET", &socket);
+    assert_eq!(other.json("serve")["socket"], json!(socket));
 }
 
 #[test]

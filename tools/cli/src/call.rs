@@ -8,7 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use coppice_client::Client;
 use serde_json::{Value, json};
 
-use crate::args::{Call, Source, Streams};
+use crate::args::{Call, Network, Source, Streams};
 use crate::output::{Output, notice, set_bytes};
 use crate::throwaway::Throwaways;
 use crate::{live, monitor, sandbox};
@@ -54,7 +54,7 @@ pub fn exec(out: Output, id: &str, atomic: bool, command: &Call) -> Result<ExitC
         body["encoding"] = json!("base64");
         body["stdin"] = json!(BASE64_STANDARD.encode(read_input()?));
     }
-    make(out, monitor::connect()?, (id, "exec"), body, streams, false)
+    make(out, monitor::connect()?, (id, "exec"), body, streams)
 }
 
 pub fn detach(out: Output, id: &str, command: &Call) -> Result<()> {
@@ -62,13 +62,14 @@ pub fn detach(out: Output, id: &str, command: &Call) -> Result<()> {
     out.result(&reply, [&reply["id"]])
 }
 
-pub fn run(out: Output, source: &Source, command: &Call) -> Result<ExitCode> {
-    let mut client = sandbox::monitor_for(source)?;
+pub fn run(out: Output, source: &Source, network: &Network, command: &Call) -> Result<ExitCode> {
     let mut fields = json!({"labels": {"coppice": "run"}});
     source.add_to(&mut fields);
-    let throwaways = Throwaways::new(&client)?;
-    let id = throwaways.create(&mut client, &fields)?;
-    make(out, client, (&id, "exec"), body(command, !out.json), command.streams, true)
+    network.add_to(&mut fields)?;
+    let client = sandbox::monitor_for(source)?;
+    let mut throwaways = Throwaways::new(&client)?;
+    let id = throwaways.create(fields)?;
+    make(out, client, (&id, "exec"), body(command, !out.json), command.streams)
 }
 
 /// Posts to a sandbox's action that answers as a call does. It streams, unless the result is JSON.
@@ -78,7 +79,6 @@ pub fn make(
     (id, action): (&str, &str),
     body: Value,
     streams: Streams,
-    throwaway: bool,
 ) -> Result<ExitCode> {
     if out.json {
         let input = streams.stdin.then(read_input).transpose()?;
@@ -90,7 +90,7 @@ pub fn make(
         return report(&reply);
     }
     let call = client.stream(&format!("{}/{action}", sandbox::route(id)), &body)?;
-    report(&live::join(call, streams, throwaway)?)
+    report(&live::join(call, streams)?)
 }
 
 fn body(command: &Call, live: bool) -> Value {

@@ -12,9 +12,6 @@ use crate::output::{Output, escape, set_bytes, with_progress};
 use crate::throwaway::Throwaways;
 use crate::{call, monitor};
 
-/// Bounds the life of the throwaway sandboxes, should this process be killed outright.
-const TTL_MS: u64 = 30 * 60 * 1000;
-
 /// What init says of one path.
 #[derive(Debug, PartialEq)]
 struct Entry<'a> {
@@ -45,11 +42,9 @@ impl Change {
 
 pub fn run(out: Output, from: &str, to: &str) -> Result<()> {
     let mut client = monitor::connect()?;
-    let throwaways = Throwaways::new(&client)?;
-    let mut open = |snapshot| {
-        let body = json!({"snapshot": snapshot, "ttl_ms": TTL_MS, "labels": {"coppice": "diff"}});
-        throwaways.create(&mut client, &body)
-    };
+    let mut throwaways = Throwaways::new(&client)?;
+    let mut open =
+        |snapshot| throwaways.create(json!({"snapshot": snapshot, "labels": {"coppice": "diff"}}));
     let sides = [(from, open(from)?), (to, open(to)?)];
     let mut ask_both = |verb, input: Option<&[u8]>| {
         let [old, new] = sides.each_ref().map(|(snapshot, id)| {
@@ -88,7 +83,9 @@ pub fn run(out: Output, from: &str, to: &str) -> Result<()> {
 }
 
 fn ask_init(client: &mut Client, id: &str, verb: &str, input: Option<&[u8]>) -> Result<Vec<u8>> {
-    let ended = call::call(client, id, json!({"argv": ["/proc/1/exe", "files", verb]}), input)?;
+    // The image's own user may not see every file, and its folder may be gone.
+    let body = json!({"argv": ["/proc/1/exe", "files", verb], "user": "0", "cwd": "/"});
+    let ended = call::call(client, id, body, input)?;
     ensure!(ended.reply["truncated"] != true, "there are too many for one call's output");
     let status = &ended.reply["exit_code"];
     let stderr = escape(ended.stderr[..ended.stderr.len().min(1000)].trim_ascii());

@@ -2,17 +2,16 @@
 
 mod security;
 
-use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use coppice_client::folders;
 use rustix::fs::Access;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::checkout::Checkout;
+use crate::installation::{self, Installation};
 use crate::monitor;
 use crate::output::{Output, escape, table};
 
@@ -31,16 +30,16 @@ impl From<Result<String>> for Finding {
 }
 
 pub fn run(out: Output) -> Result<ExitCode> {
-    let (home, checkout) = (folders::home()?, Checkout::find()?);
+    let (home, installation) = (folders::home()?, Installation::find()?);
     let mut findings = Vec::new();
     // A monitor that the user named has its own host, folders and images.
     if monitor::named_socket().is_none() {
-        findings.extend(virtualisation(&checkout)?);
+        findings.extend(virtualisation(&installation)?);
         findings.extend([
             ("home", writable(&home, "COPPICE_HOME").into()),
             ("cache", writable(&folders::cache()?, "COPPICE_CACHE").into()),
-            ("build", built(&checkout.monitor).into()),
-            ("image", image(&home.join("images/default.json")).into()),
+            ("build", made(&installation, &home, built(&installation.monitor))),
+            ("image", made(&installation, &home, installation::check_image(&home))),
         ]);
         findings.extend(security::findings());
     }
@@ -61,8 +60,8 @@ pub fn run(out: Output) -> Result<ExitCode> {
     Ok(if healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn virtualisation(checkout: &Checkout) -> Result<Vec<(&'static str, Finding)>> {
-    if !checkout.lab_needed()? {
+fn virtualisation(installation: &Installation) -> Result<Vec<(&'static str, Finding)>> {
+    if !installation.lab_needed()? || installation.check_kvm_access().is_err() {
         return Ok(vec![("kvm", hardware_kvm().into())]);
     }
     let kvm = hardware_kvm().map_or_else(|lack| Finding::Note(format!("{lack:#}")), Finding::Ok);
@@ -74,23 +73,21 @@ fn virtualisation(checkout: &Checkout) -> Result<Vec<(&'static str, Finding)>> {
             "sandboxes run in the lab, an emulated host, far slower than on hardware".into(),
         )
     } else {
-        Finding::Missing(
-            "the lab stands in for hardware KVM, and needs QEMU: run tools/setup".into(),
-        )
+        let remedy = installation.remedy();
+        Finding::Missing(format!("the lab stands in for hardware KVM, and needs QEMU: {remedy}"))
     };
     Ok(vec![("kvm", kvm), ("lab", lab)])
 }
 
 fn hardware_kvm() -> Result<String> {
-    let cpu = fs::read_to_string("/proc/cpuinfo").context("cannot read /proc/cpuinfo")?;
     ensure!(
-        cpu.split_whitespace().any(|flag| flag == "vmx" || flag == "svm"),
+        installation::cpu_virtualises(),
         "the CPU shows neither VT-x nor AMD-V: turn it on in the firmware, or, in a virtual \
          machine, turn on nested virtualisation"
     );
-    File::options().read(true).write(true).open("/dev/kvm").map_err(|error| {
+    installation::open_kvm().map_err(|error| {
         let remedy = match error.kind() {
-            ErrorKind::PermissionDenied => "run `sudo usermod -aG kvm $USER`, and log in again",
+            ErrorKind::PermissionDenied => installation::JOIN_KVM,
             _ => "load kvm_intel or kvm_amd with modprobe, or give the container --device /dev/kvm",
         };
         anyhow::anyhow!("cannot open /dev/kvm ({error}): {remedy}")
@@ -108,22 +105,20 @@ fn writable(folder: &Path, variable: &str) -> Result<String> {
     Ok(folder.display().to_string())
 }
 
-fn built(program: &Path) -> Result<String> {
-    ensure!(program.is_file(), "{} is not built: run tools/setup", program.display());
-    Ok(program.display().to_string())
+/// Something that the set-up makes. It is no fault that an installation has not been used yet.
+fn made(installation: &Installation, home: &Path, check: Result<String>) -> Finding {
+    match check {
+        Ok(detail) => Finding::Ok(detail),
+        Err(_) if installation.is_installed() && !home.join(installation::IMAGE).exists() => {
+            Finding::Note("not set up yet: the first `coppice up` does that".into())
+        }
+        Err(lack) => Finding::Missing(format!("{lack:#}: {}", installation.remedy())),
+    }
 }
 
-fn image(path: &Path) -> Result<String> {
-    let check = || {
-        let text = fs::read_to_string(path)?;
-        let image: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
-        ensure!(image["kernel"].is_string(), "it names no kernel");
-        for file in ["kernel", "initrd", "rootfs"].iter().filter_map(|part| image[part].as_str()) {
-            ensure!(path.with_file_name("").join(file).exists(), "{file} is gone");
-        }
-        Ok(path.display().to_string())
-    };
-    check().map_err(|cause| anyhow::anyhow!("{}: {cause:#}: run tools/setup", path.display()))
+fn built(program: &Path) -> Result<String> {
+    ensure!(program.is_file(), "{} is not built", program.display());
+    Ok(program.display().to_string())
 }
 
 fn running(home: &Path) -> Result<String> {

@@ -15,13 +15,12 @@ use crate::args::Streams;
 use crate::output::{notice, relay};
 
 /// Returns the call's reply. If our stdout's reader leaves, the call gets `SIGPIPE`.
-/// With `tidies_up`, something else ends the process on a signal.
-pub fn join(mut call: Stream, streams: Streams, tidies_up: bool) -> Result<Value> {
+pub fn join(mut call: Stream, streams: Streams) -> Result<Value> {
     let raw = (streams.tty && streams.stdin && io::stdin().is_terminal()).then(Raw::enter);
     let raw = raw.transpose().context("cannot set up the terminal")?;
     if streams.tty {
         let modes = raw.as_ref().map(|raw| raw.0.clone());
-        watch_terminal(call.input(), modes, tidies_up).context("cannot handle signals")?;
+        watch_terminal(call.input(), modes).context("cannot handle signals")?;
     }
     if streams.stdin {
         let input = call.input();
@@ -73,7 +72,7 @@ fn feed(mut input: Input) -> io::Result<()> {
 }
 
 /// Passes on changes of size, and puts the terminal's `modes` back if a signal ends us.
-fn watch_terminal(input: Input, modes: Option<Termios>, tidies_up: bool) -> io::Result<()> {
+fn watch_terminal(input: Input, modes: Option<Termios>) -> io::Result<()> {
     let fatal = modes.iter().flat_map(|_| [SIGHUP, SIGINT, SIGTERM]);
     let mut signals = Signals::new(fatal.chain([SIGWINCH]))?;
     thread::Builder::new().spawn(move || {
@@ -83,9 +82,7 @@ fn watch_terminal(input: Input, modes: Option<Termios>, tidies_up: bool) -> io::
                 continue;
             }
             drop(modes.clone().map(Raw));
-            if !tidies_up {
-                let _ = emulate_default_handler(signal);
-            }
+            let _ = emulate_default_handler(signal);
         }
     })?;
     Ok(())

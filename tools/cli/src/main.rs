@@ -1,15 +1,19 @@
 //! The `coppice` command: a client of the control socket that starts a monitor when it needs one.
 
 mod args;
+mod audit;
 mod call;
-mod checkout;
 mod copy;
 mod diff;
 mod doctor;
+mod forward;
 mod image;
+mod installation;
 mod live;
+mod mcp;
 mod monitor;
 mod moving;
+mod network;
 mod output;
 mod processes;
 mod sandbox;
@@ -18,14 +22,15 @@ mod tool;
 mod tree;
 mod values;
 
-use std::env;
 use std::process::ExitCode;
+use std::{env, io};
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+use clap_complete::Shell;
 
 use args::{Cli, Command};
-use output::{Output, notice};
+use output::{Output, notice, relay};
 
 /// How `exec`, `run` and `attach` report a failure of ours, as `env` and `timeout` do. Every lower status
 /// is left to the user's command.
@@ -53,7 +58,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
     let out = Output { json: cli.json };
     match cli.command {
         Command::Doctor => return doctor::run(out),
-        Command::Run { source, call } => return call::run(out, &source, &call),
+        Command::Run { source, network, call } => return call::run(out, &source, &network, &call),
         Command::Exec { sandbox, detach: true, call, .. } => call::detach(out, &sandbox, &call),
         Command::Exec { sandbox, atomic, call, .. } => {
             return call::exec(out, &sandbox, atomic, &call);
@@ -69,7 +74,12 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Command::Tool { sandbox, name, fork } => return tool::run(out, &sandbox, &name, fork),
         Command::Verify { sandbox } => return sandbox::verify(out, &sandbox),
         Command::Rm { targets } => return sandbox::remove(out, &targets),
-        Command::Up { source, identity } => sandbox::up(out, &source, &identity),
+        Command::Up { source, settings, identity } => {
+            sandbox::up(out, &source, &settings, &identity)
+        }
+        Command::Network { sandbox, rules, add } => network::run(out, &sandbox, &rules, add),
+        Command::Forward { sandbox, ports } => forward::run(out, &sandbox, &ports),
+        Command::Audit { sandbox, limit } => audit::run(out, sandbox, limit),
         Command::Checkpoint { sandbox, persist, identity } => {
             sandbox::checkpoint(out, &sandbox, persist, &identity)
         }
@@ -86,9 +96,19 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Command::Import { file, arrival } => moving::import(out, &file, &arrival),
         Command::Push { departure, remote } => moving::push(out, &departure, &remote),
         Command::Pull { remote, arrival } => moving::pull(out, &remote, &arrival),
+        Command::Mcp { sandbox, source, settings } => mcp::run(sandbox, source, &settings),
+        Command::Serve => monitor::serve(out),
         Command::Down => monitor::down(out),
+        Command::Completions { shell } => completions(shell),
     }?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn completions(shell: Shell) -> Result<()> {
+    // The generator panics if it cannot write.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "coppice", &mut script);
+    relay(io::stdout(), &script)
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use coppice_client::{Client, Error, folders};
 use serde_json::json;
 
-use crate::checkout::{self, Checkout};
+use crate::installation::{self, Installation};
 use crate::output::{Output, notice, with_progress};
 
 const SOCKET: &str = "api.sock";
@@ -57,19 +57,29 @@ pub fn connect_or_start(image: Option<&str>) -> Result<Client> {
     if named_socket().is_some() {
         return connect();
     }
-    let (home, checkout) = (folders::home()?, Checkout::find()?);
+    let (home, installation) = (folders::home()?, Installation::find()?);
     let _lock = lock(&home)?;
-    if image == Some("default") && !home.join("images/default.json").exists() {
-        notice("the default image is not built yet: running tools/setup, which takes minutes");
-        checkout::run(&mut checkout.tool("setup")?)?;
+    let running = greet(&home.join(SOCKET))?;
+    let lacks_image = image.is_some_and(|image| installation::lacks_default_for(&home, image));
+    // A monitor that runs keeps the init that it came with.
+    if lacks_image || running.is_none() && installation.is_newer_than(&home) {
+        installation.set_up(&home)?;
     }
-    let Some(client) = greet(&home.join(SOCKET))? else {
-        return start(&home, &checkout);
+    let Some(client) = running else {
+        return start(&home, &installation);
     };
     if in_lab(&home) {
         notice("the monitor runs in the lab: this is emulated, and far slower than on hardware");
     }
     Ok(client)
+}
+
+/// Leaves a monitor running that can use the default image, for other clients.
+pub fn serve(out: Output) -> Result<()> {
+    let socket = path::absolute(connect_or_start(Some("default"))?.socket())?;
+    let socket = socket.to_str().with_context(|| format!("{socket:?} is not UTF-8"))?;
+    let emulated = named_socket().is_none() && in_lab(&folders::home()?);
+    out.result(&json!({"socket": socket, "emulated": emulated}), [socket])
 }
 
 /// Stops the monitor once it has written everything, and the lab if that is where it ran.
@@ -82,7 +92,7 @@ pub fn down(out: Output) -> Result<()> {
     // A monitor that could not write may hold the only copy, so its lab stays.
     client.map(shut_down).transpose().context("the monitor did not stop cleanly")?;
     if let Some(home) = home.as_ref().filter(|home| in_lab(home)) {
-        checkout::run(Checkout::find()?.tool("lab")?.arg("down"))?;
+        installation::run(Installation::find()?.tool("lab")?.arg("down"))?;
         remove_stale(&home.join(SOCKET))?;
     } else if let Some(home) = home.filter(|_| running) {
         await_exit(&home);
@@ -154,16 +164,17 @@ fn lock(home: &Path) -> Result<File> {
     acquire().with_context(|| format!("cannot lock {}", path.display()))
 }
 
-fn start(home: &Path, checkout: &Checkout) -> Result<Client> {
+fn start(home: &Path, installation: &Installation) -> Result<Client> {
     let (socket, log_path) = (home.join(SOCKET), home.join("vmm.log"));
-    let program = checkout.monitor.display();
-    ensure!(checkout.monitor.is_file(), "{program} is missing: run tools/setup");
+    let program = installation.monitor.display();
+    ensure!(installation.monitor.is_file(), "{program} is missing: {}", installation.remedy());
     remove_stale(&socket)?;
-    let mut command = if checkout.lab_needed()? {
-        lab_command(checkout, &socket)?
+    let mut command = if installation.lab_needed()? {
+        installation.check_kvm_access()?;
+        lab_command(installation, &socket)?
     } else {
         // A relative name fits in a socket's address, however long the home's path is.
-        let mut command = Command::new(&checkout.monitor);
+        let mut command = Command::new(&installation.monitor);
         command.args(["--api-sock", SOCKET]);
         command
     };
@@ -194,12 +205,12 @@ fn start(home: &Path, checkout: &Checkout) -> Result<Client> {
 }
 
 /// Readies the lab, which says that it is emulated, and returns what runs the monitor there.
-fn lab_command(checkout: &Checkout, socket: &Path) -> Result<Command> {
-    checkout::run(checkout.tool("lab")?.arg("up"))?;
-    checkout::run(checkout.tool("lab")?.arg("forward").arg(socket).arg(LAB_SOCKET))?;
-    let mut command = checkout.tool("lab")?;
+fn lab_command(installation: &Installation, socket: &Path) -> Result<Command> {
+    installation::run(installation.tool("lab")?.arg("up"))?;
+    installation::run(installation.tool("lab")?.arg("forward").arg(socket).arg(LAB_SOCKET))?;
+    let mut command = installation.tool("lab")?;
     command.args(["run", "--", "sh", "-c", r#"rm -f -- "$1" && exec "$0" --api-sock "$@""#]);
-    command.arg(&checkout.monitor).arg(LAB_SOCKET);
+    command.arg(&installation.monitor).arg(LAB_SOCKET);
     if folders::from_env("COPPICE_TIME_SCALE").is_none() {
         command.env("COPPICE_TIME_SCALE", LAB_TIME_SCALE);
     }

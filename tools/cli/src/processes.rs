@@ -36,7 +36,7 @@ pub fn list(out: Output, id: &str) -> Result<()> {
 pub fn attach(out: Output, id: &str, process: u64, streams: Streams) -> Result<ExitCode> {
     ensure!(!(out.json && streams.stdin), "--json takes no input while it is attached");
     let action = format!("processes/{process}/attach");
-    call::make(out, monitor::connect()?, (id, &action), json!({}), streams, false)
+    call::make(out, monitor::connect()?, (id, &action), json!({}), streams)
 }
 
 pub fn kill(out: Output, id: &str, process: u64, signal: u8) -> Result<()> {

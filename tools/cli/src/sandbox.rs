@@ -8,7 +8,7 @@ use coppice_client::{Client, segment};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::args::{Identity, Source};
+use crate::args::{Identity, Settings, Source};
 use crate::output::{Output, escape, notice, table, with_progress};
 use crate::{monitor, values};
 
@@ -66,6 +66,12 @@ pub fn act(client: &mut Client, sandbox: &str, action: &str, body: &Value) -> Re
     Ok(client.post(&format!("{}/{action}", route(sandbox)), body)?)
 }
 
+/// A sandbox's description.
+pub fn describe(client: &mut Client, sandbox: &str) -> Result<Value> {
+    ensure!(!sandbox.is_empty(), "the sandbox's name is empty");
+    Ok(client.get(&route(sandbox))?)
+}
+
 /// A string that a reply must have.
 pub fn field<'a>(reply: &'a Value, name: &str) -> Result<&'a str> {
     reply[name].as_str().with_context(|| format!("the monitor's reply has no {name}"))
@@ -95,15 +101,19 @@ pub fn monitor_for(source: &Source) -> Result<Client> {
 
 pub fn create(client: &mut Client, body: &Value) -> Result<Value> {
     let label = match body["snapshot"] {
-        Value::Null => "preparing the image, whose first use boots it",
-        _ => "waiting for a VM",
+        Value::Null => format!(
+            "preparing the image {}: its first use in each size boots it for a golden snapshot",
+            body["image"].as_str().unwrap_or("default")
+        ),
+        _ => "waiting for a VM".into(),
     };
-    Ok(with_progress(label, || client.post("/v1/sandboxes", body))?)
+    Ok(with_progress(&label, || client.post("/v1/sandboxes", body))?)
 }
 
-pub fn up(out: Output, source: &Source, identity: &Identity) -> Result<()> {
+pub fn up(out: Output, source: &Source, settings: &Settings, identity: &Identity) -> Result<()> {
     let mut body = identity.body();
     source.add_to(&mut body);
+    settings.add_to(&mut body)?;
     let sandbox = create(&mut monitor_for(source)?, &body)?;
     out.result(&sandbox, [field(&sandbox, "id")?])
 }
@@ -152,7 +162,7 @@ pub fn fork(
 pub fn suspend(out: Output, sandbox: &str) -> Result<()> {
     let mut client = monitor::connect()?;
     with_progress("writing to the store", || act(&mut client, sandbox, "suspend", &json!({})))?;
-    out.quiet_result(&client.get(&route(sandbox))?)
+    out.quiet_result(&describe(&mut client, sandbox)?)
 }
 
 pub fn list(out: Output) -> Result<()> {

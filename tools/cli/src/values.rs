@@ -63,6 +63,12 @@ pub fn duration(milliseconds: u64) -> String {
     }
 }
 
+/// Writes milliseconds since 1970 as a time in UTC, to the second.
+pub fn time(milliseconds: u64) -> String {
+    let time = i64::try_from(milliseconds / 1000).ok().map(jiff::Timestamp::from_second);
+    time.and_then(Result::ok).map_or_else(|| milliseconds.to_string(), |time| time.to_string())
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

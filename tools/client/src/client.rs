@@ -1,6 +1,7 @@
 //! Requests and replies on one kept-alive connection.
 
 use std::io::{self, ErrorKind, Write};
+use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -78,6 +79,18 @@ pub struct Client {
     reader: ResponseReader,
 }
 
+/// Hangs up a [`Client`] from another thread, which cancels its call.
+#[derive(Debug)]
+pub struct Canceller(UnixStream);
+
+impl Canceller {
+    /// Whoever waits for a reply gets an [`Error::Transport`].
+    pub fn cancel(&self) {
+        // It fails only if the connection is closed already.
+        let _ = self.0.shutdown(Shutdown::Both);
+    }
+}
+
 impl Client {
     /// Connects, with no limit on how long a reply may take.
     pub fn connect(socket: impl Into<PathBuf>) -> Result<Self, Error> {
@@ -99,6 +112,11 @@ impl Client {
         set.and_then(|()| self.stream.set_write_timeout(limit)).map_err(|e| self.broken(e))
     }
 
+    /// A way to hang up. The connection stays open for as long as that is kept.
+    pub fn canceller(&self) -> Result<Canceller, Error> {
+        self.stream.try_clone().map(Canceller).map_err(|e| self.broken(e))
+    }
+
     /// Sends a `GET`.
     pub fn get(&mut self, path: &str) -> Result<Value, Error> {
         self.request("GET", path, None)
@@ -113,6 +131,14 @@ impl Client {
     pub fn get_bytes(&mut self, path: &str) -> Result<Vec<u8>, Error> {
         self.send("GET", path, None)?;
         self.receive_bytes()
+    }
+
+    /// Sends a `GET` for a file of any size, and hangs up once it has the first `length` bytes.
+    pub fn get_start(mut self, path: &str, length: usize) -> Result<Vec<u8>, Error> {
+        self.send("GET", path, None)?;
+        let mut start = self.receive_start(length)?;
+        start.truncate(length);
+        Ok(start)
     }
 
     /// Sends a `PUT` whose body is any bytes.
@@ -224,7 +250,12 @@ impl Client {
     }
 
     fn receive_bytes(&mut self) -> Result<Vec<u8>, Error> {
-        let response = self.reader.read(&mut self.stream).map_err(|e| self.broken(e))?;
+        self.receive_start(usize::MAX)
+    }
+
+    fn receive_start(&mut self, enough: usize) -> Result<Vec<u8>, Error> {
+        let response = self.reader.read_start(&mut self.stream, enough);
+        let response = response.map_err(|e| self.broken(e))?;
         let status = response.status;
         if (200..300).contains(&status) {
             return Ok(response.body);
@@ -232,7 +263,7 @@ impl Client {
         Err(Error::api(status, &response.body))
     }
 
-    fn broken(&self, cause: io::Error) -> Error {
+    pub(crate) fn broken(&self, cause: io::Error) -> Error {
         let cause = match cause.kind() {
             ErrorKind::WouldBlock => ErrorKind::TimedOut.into(),
             _ => cause,

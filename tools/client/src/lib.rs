@@ -5,11 +5,13 @@
 
 mod client;
 pub mod folders;
+mod lease;
 mod process;
 mod response;
 mod stream;
 
-pub use client::{Client, Error, connect, segment};
+pub use client::{Canceller, Client, Error, connect, segment};
+pub use lease::Lease;
 pub use process::{SpawnError, VmmProcess};
 pub use response::{Response, ResponseReader};
 pub use stream::{Event, Input, Stream};

@@ -23,6 +23,15 @@ pub struct ResponseReader {
 impl ResponseReader {
     /// Blocks until the next response is whole. An interim `100 Continue` counts as one.
     pub fn read(&mut self, stream: &mut impl Read) -> io::Result<Response> {
+        self.read_start(stream, usize::MAX)
+    }
+
+    /// [`read`](Self::read), which leaves the chunks after `enough` bytes in the stream.
+    pub(crate) fn read_start(
+        &mut self,
+        stream: &mut impl Read,
+        enough: usize,
+    ) -> io::Result<Response> {
         let head = loop {
             if let Some(head) = Head::parse(&self.pending)? {
                 break head;
@@ -34,7 +43,7 @@ impl ResponseReader {
         if let Some(length) = head.body_length {
             self.take(stream, length, &mut body)?;
         } else {
-            while self.take_chunk(stream, &mut body)? {}
+            while body.len() < enough && self.take_chunk(stream, &mut body)? {}
         }
         Ok(Response { status: head.status, body })
     }

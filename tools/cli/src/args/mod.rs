@@ -1,12 +1,14 @@
 //! The command line. These doc comments are the help text.
 
-use std::collections::BTreeMap;
+mod groups;
+
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand};
-use serde_json::{Value, json};
+use clap::{Parser, Subcommand};
+use clap_complete::Shell;
 
-use crate::{image, processes, values};
+use crate::{forward, image, processes};
+pub use groups::{Arrival, Call, Departure, Identity, Network, Remote, Settings, Source, Streams};
 
 /// Sandboxes for tool calls, with checkpoints, rollbacks and forks.
 ///
@@ -36,12 +38,16 @@ pub enum Command {
         #[command(flatten)]
         source: Source,
         #[command(flatten)]
+        network: Network,
+        #[command(flatten)]
         call: Call,
     },
     /// Create a sandbox and print its id, starting the monitor if none runs
     Up {
         #[command(flatten)]
         source: Source,
+        #[command(flatten)]
+        settings: Settings,
         #[command(flatten)]
         identity: Identity,
     },
@@ -100,6 +106,33 @@ pub enum Command {
         /// PATH or SANDBOX:PATH. If it is a folder, the copy goes inside
         #[arg(value_name = "DST")]
         destination: PathBuf,
+    },
+    /// Show what a sandbox may reach, or change that while it runs
+    Network {
+        /// The sandbox
+        sandbox: String,
+        /// none, open, or hosts and ranges such as '*.example.com', example.com:443 and 10.1.0.0/16
+        #[arg(value_name = "RULE", value_delimiter = ',')]
+        rules: Vec<String>,
+        /// Keep what it may reach already
+        #[arg(long, requires = "rules")]
+        add: bool,
+    },
+    /// Make ports of a sandbox reachable on this host's loopback, until interrupted
+    Forward {
+        /// The sandbox, which each connection wakes
+        sandbox: String,
+        /// The guest's port, by default under the same number here. With 0:PORT, any free one
+        #[arg(required = true, value_name = "[HOST_PORT:]PORT", value_parser = forward::ports)]
+        ports: Vec<forward::Ports>,
+    },
+    /// List what sandboxes and tools were denied, oldest first
+    Audit {
+        /// Only this sandbox. Give the id of one that was removed
+        sandbox: Option<String>,
+        /// How many of the latest entries
+        #[arg(short = 'n', long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..))]
+        limit: u32,
     },
     /// Save a sandbox's memory and disk as a snapshot, and print its id
     Checkpoint {
@@ -186,164 +219,38 @@ pub enum Command {
         #[command(flatten)]
         arrival: Arrival,
     },
+    /// Give a model a sandbox: serve the Model Context Protocol on stdin and stdout
+    Mcp {
+        /// Work in this sandbox, and leave it behind [default: a throwaway one]
+        #[arg(long, conflicts_with_all = ["Source", "env", "network"])]
+        sandbox: Option<String>,
+        #[command(flatten)]
+        source: Source,
+        #[command(flatten)]
+        settings: Settings,
+    },
+    /// Start the monitor if none runs, and print its socket
+    Serve,
     /// Write every sandbox and snapshot to the store, and stop the monitor
     Down,
-}
-
-/// A snapshot that leaves this host.
-#[derive(Args)]
-pub struct Departure {
-    /// The snapshot, which is persisted first
-    pub snapshot: String,
-    /// Leave out the base disk images, for a host that has them
-    #[arg(long)]
-    pub no_base: bool,
-}
-
-/// A snapshot that comes to this host.
-#[derive(Args)]
-pub struct Arrival {
-    /// What to call it [default: the name that it had]
-    #[arg(long)]
-    pub name: Option<String>,
-}
-
-/// A place in a registry.
-#[derive(Args)]
-pub struct Remote {
-    /// HOST[:PORT]/REPOSITORY[:TAG]. A pull also takes @sha256:DIGEST
-    #[arg(value_name = "REF")]
-    pub reference: String,
-    /// Use no TLS, as on loopback. Credentials and the guest's memory then travel in the clear
-    #[arg(long)]
-    pub plain_http: bool,
-}
-
-/// What a new sandbox is made from.
-#[derive(Args)]
-pub struct Source {
-    /// The image to start from [default: default]
-    #[arg(long)]
-    pub image: Option<String>,
-    /// The snapshot to start from
-    #[arg(long, value_name = "SNAPSHOT", conflicts_with_all = ["image", "cpus", "memory"])]
-    pub from: Option<String>,
-    /// How many vCPUs [default: the image's]
-    #[arg(long, value_name = "N")]
-    cpus: Option<u32>,
-    /// How much RAM, such as 512M or 2G [default: the image's]
-    #[arg(long, value_name = "SIZE", value_parser = values::mebibytes)]
-    memory: Option<u64>,
-}
-
-impl Source {
-    /// The image, unless the source is a snapshot.
-    pub fn image(&self) -> Option<&str> {
-        self.from.is_none().then(|| self.image.as_deref().unwrap_or("default"))
-    }
-
-    pub fn add_to(&self, body: &mut Value) {
-        body["image"] = json!(self.image);
-        body["snapshot"] = json!(self.from);
-        body["vcpus"] = json!(self.cpus);
-        body["memory_mib"] = json!(self.memory);
-    }
-}
-
-/// What a new sandbox or snapshot is called, and how long it lives.
-#[derive(Args)]
-pub struct Identity {
-    /// A name to use in place of the id
-    #[arg(long)]
-    name: Option<String>,
-    /// Attach a label (repeatable)
-    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = values::pair)]
-    labels: Vec<(String, String)>,
-    /// Remove it after this long, such as 90s, 15m or 2h
-    #[arg(long, value_name = "DURATION", value_parser = values::milliseconds)]
-    ttl: Option<u64>,
-}
-
-impl Identity {
-    pub fn body(&self) -> Value {
-        json!({"name": self.name, "labels": object(&self.labels), "ttl_ms": self.ttl})
-    }
-}
-
-/// A command, and how to run it.
-#[derive(Args)]
-pub struct Call {
-    /// Kill the command and all that it started after this long
-    #[arg(long, value_name = "SECONDS", value_parser = values::milliseconds)]
-    timeout: Option<u64>,
-    #[command(flatten)]
-    pub streams: Streams,
-    /// Set an environment variable (repeatable)
-    #[arg(short, long, value_name = "KEY=VALUE", value_parser = values::pair)]
-    env: Vec<(String, String)>,
-    /// The working directory [default: the user's home]
-    #[arg(long, value_name = "DIR")]
-    cwd: Option<String>,
-    /// A name or a uid, with an optional :GROUP [default: root]
-    #[arg(long)]
-    user: Option<String>,
-    /// End it if its processes use more memory than this, such as 200M
-    #[arg(long, value_name = "SIZE", value_parser = values::mebibytes)]
-    max_memory: Option<u64>,
-    /// Slow it to this many CPUs' time, such as 0.5
-    #[arg(long, value_name = "N", value_parser = finite)]
-    max_cpus: Option<f64>,
-    /// End it if it tries to have more processes and threads than this
-    #[arg(long, value_name = "N")]
-    max_processes: Option<u32>,
-    /// End it if it writes more output than this, such as 10M
-    #[arg(long, value_name = "SIZE", value_parser = values::mebibytes)]
-    max_output: Option<u64>,
-    /// The program and its arguments. No shell reads them
-    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
-    argv: Vec<String>,
-}
-
-/// How a command's streams are joined to ours.
-#[derive(Args, Clone, Copy)]
-pub struct Streams {
-    /// Pass stdin to the command
-    #[arg(short = 'i', long)]
-    pub stdin: bool,
-    /// The command has a terminal, which follows ours
-    #[arg(short, long)]
-    pub tty: bool,
-}
-
-impl Call {
-    pub fn body(&self) -> Value {
-        json!({
-            "argv": self.argv,
-            "env": object(&self.env),
-            "cwd": self.cwd,
-            "user": self.user,
-            "timeout_ms": self.timeout,
-            "limits": {
-                "memory_mib": self.max_memory,
-                "cpus": self.max_cpus,
-                "processes": self.max_processes,
-                "output_bytes": self.max_output.map(|mib| mib.saturating_mul(1 << 20)),
-            },
-        })
-    }
-}
-
-fn finite(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or("expected a number")
-}
-
-fn object(pairs: &[(String, String)]) -> BTreeMap<&String, &String> {
-    pairs.iter().map(|(key, value)| (key, value)).collect()
+    /// Print a script that completes these commands in a shell
+    Completions {
+        /// The shell
+        shell: Shell,
+    },
 }
 
 #[cfg(test)]
 mod tests {
+    use clap::CommandFactory;
+    use serde_json::json;
+
     use super::*;
+
+    #[test]
+    fn no_two_flags_clash() {
+        Cli::command().debug_assert();
+    }
 
     #[test]
     fn flags_after_the_separator_belong_to_the_command() {

@@ -1,0 +1,147 @@
+//! `forward`: ports of a sandbox on this host's loopback.
+
+use std::io::{self, Write};
+use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
+use std::path::PathBuf;
+use std::sync::mpsc::{self, Sender};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use coppice_client::{Client, Error, Event, Input, Stream};
+use rustix::net::sockopt::set_socket_linger;
+use serde_json::json;
+
+use crate::output::{Output, notice};
+use crate::{monitor, sandbox};
+
+/// How long to leave a listener alone after an error, such as a lack of descriptors.
+const RESPITE: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Ports {
+    /// 0 for any that is free.
+    host: u16,
+    guest: u16,
+}
+
+/// Where a listener's connections go.
+#[derive(Clone)]
+struct Target {
+    socket: PathBuf,
+    sandbox: String,
+    port: u16,
+    /// Hears that the sandbox or its monitor is gone.
+    lost: Sender<Error>,
+}
+
+/// Parses `PORT`, `HOST_PORT:PORT` or `:PORT`.
+pub fn ports(text: &str) -> Result<Ports, &'static str> {
+    let (host, guest) = text.split_once(':').unwrap_or((text, text));
+    match (if host.is_empty() { Ok(0) } else { host.parse() }, guest.parse()) {
+        (Ok(host), Ok(guest @ 1..)) => Ok(Ports { host, guest }),
+        _ => Err("expected a port such as 8000, or 18000:8000 for another number on this host"),
+    }
+}
+
+/// Ends with an error at the first connection that finds the sandbox gone.
+pub fn run(out: Output, name: &str, ports: &[Ports]) -> Result<()> {
+    let mut client = monitor::connect()?;
+    // The name could pass to another sandbox.
+    let id = sandbox::field(&sandbox::describe(&mut client, name)?, "id")?.to_owned();
+    let (lost, loss) = mpsc::channel();
+    let (mut forwards, mut lines) = (Vec::new(), Vec::new());
+    for &Ports { host, guest: port } in ports {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, host)).with_context(|| {
+            format!("cannot listen on port {host}; with 0:{port}, any free one is taken")
+        })?;
+        let address = listener.local_addr()?;
+        forwards.push(json!({"address": address.to_string(), "port": port}));
+        lines.push(address);
+        let (socket, sandbox) = (client.socket().into(), id.clone());
+        let target = Target { socket, sandbox, port, lost: lost.clone() };
+        thread::Builder::new().spawn(move || target.accept(&listener))?;
+    }
+    out.result(&json!({"sandbox": id, "forwards": forwards}), lines)?;
+    Err(loss.recv()?.into())
+}
+
+impl Target {
+    fn accept(&self, listener: &TcpListener) {
+        for peer in listener.incoming() {
+            let target = self.clone();
+            let served = peer.and_then(|peer| thread::Builder::new().spawn(|| target.serve(peer)));
+            if let Err(error) = served {
+                notice(format_args!("cannot take a connection to port {}: {error}", self.port));
+                thread::sleep(RESPITE);
+            }
+        }
+    }
+
+    fn serve(self, peer: TcpStream) {
+        let route = format!("{}/ports/{}", sandbox::route(&self.sandbox), self.port);
+        let stream = Client::connect(&self.socket).and_then(|c| c.stream(&route, &json!({})));
+        let ended = stream.and_then(|stream| relay(stream, &peer));
+        if !matches!(ended, Ok(true)) {
+            // A reset, so that the peer cannot take what it got for the whole.
+            let _ = set_socket_linger(&peer, Some(Duration::ZERO));
+        }
+        match ended {
+            Ok(_) => {}
+            Err(error @ Error::Api { status: 404, .. }) => drop(self.lost.send(error)),
+            Err(error) if !self.socket.exists() => drop(self.lost.send(error)),
+            Err(error) => notice(format_args!("port {}: {error}", self.port)),
+        }
+    }
+}
+
+/// Returns whether the guest closed the connection in good order, and the peer heard all of it.
+fn relay(mut stream: Stream, mut peer: &TcpStream) -> Result<bool, Error> {
+    thread::scope(|scope| {
+        let input = stream.input();
+        let sender = thread::Builder::new().spawn_scoped(scope, move || send(peer, input));
+        if sender.is_err() {
+            return Ok(false);
+        }
+        let ended = loop {
+            match stream.receive() {
+                Ok(Event::Stdout(bytes)) if peer.write_all(&bytes).is_err() => break Ok(false),
+                Ok(Event::Stdout(_) | Event::Stderr(_)) => {}
+                Ok(Event::End(reply)) => break Ok(reply["exit_code"] == 0),
+                // The sender hung up, since the peer has left.
+                Err(error) if error.code() == Some("cancelled") => break Ok(false),
+                Err(error) => break Err(error),
+            }
+        };
+        // The sender is waiting on one or the other.
+        drop(stream);
+        let _ = peer.shutdown(Shutdown::Read);
+        ended
+    })
+}
+
+/// Fails only once the connection is over.
+fn send(mut peer: &TcpStream, mut input: Input) -> io::Result<()> {
+    let _ = peer.set_nodelay(true);
+    match io::copy(&mut peer, &mut input) {
+        Ok(_) => input.close(),
+        Err(_) => input.abort(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lone_port_has_the_same_number_on_the_host() {
+        for (text, host, guest) in
+            [("80", 80, 80), ("8:80", 8, 80), ("0:80", 0, 80), (":80", 0, 80)]
+        {
+            assert_eq!(ports(text), Ok(Ports { host, guest }));
+        }
+        for text in ["", "0", "80:", "80:0", "65536", "http", "0.0.0.0:80:80"] {
+            assert!(ports(text).is_err(), "{text}");
+        }
+    }
+}

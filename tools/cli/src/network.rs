@@ -1,0 +1,58 @@
+//! `network`: what a sandbox may reach.
+
+use anyhow::{Result, bail};
+use serde_json::{Value, json};
+
+use crate::output::{Output, escape};
+use crate::{monitor, sandbox};
+
+const PRESETS: [&str; 2] = ["none", "open"];
+
+pub fn run(out: Output, name: &str, rules: &[String], add: bool) -> Result<()> {
+    let wanted = (!rules.is_empty()).then(|| policy(rules)).transpose()?;
+    let mut client = monitor::connect()?;
+    let mut described = sandbox::describe(&mut client, name)?;
+    if let Some(mut network) = wanted {
+        if add {
+            network = union(&described["network"], &network);
+        }
+        let id = sandbox::field(&described, "id")?.to_owned();
+        client.put(&format!("{}/network", sandbox::route(&id)), &json!({"network": network}))?;
+        described = sandbox::describe(&mut client, &id)?;
+    }
+    let network = &described["network"];
+    let words = network.as_str().map_or_else(|| list(network), |preset| vec![preset]);
+    out.result(&json!({"network": network}), words.iter().map(|word| escape(word.as_bytes())))
+}
+
+/// The API's form of the words that a user typed. The monitor judges each rule.
+pub fn policy(rules: &[String]) -> Result<Value> {
+    let rules: Vec<_> = rules.iter().map(|rule| rule.trim()).collect();
+    let is_preset = |preset: &&str| rules.iter().any(|rule| rule.eq_ignore_ascii_case(preset));
+    match PRESETS.into_iter().find(is_preset) {
+        None => Ok(json!(rules)),
+        Some(preset) if rules.len() == 1 => Ok(json!(preset)),
+        // In a list it would pass for a host's name.
+        Some(preset) => {
+            bail!("the network {preset:?} goes with no other rule. In a list, '*' is all of `open`")
+        }
+    }
+}
+
+fn list(network: &Value) -> Vec<&str> {
+    match network {
+        Value::Array(rules) => rules.iter().filter_map(Value::as_str).collect(),
+        _ if network == "open" => vec!["*"],
+        _ => Vec::new(),
+    }
+}
+
+fn union(old: &Value, new: &Value) -> Value {
+    let (mut rules, new) = (list(old), list(new));
+    let added: Vec<_> = new.into_iter().filter(|rule| !rules.contains(rule)).collect();
+    if added.is_empty() {
+        return old.clone();
+    }
+    rules.extend(added);
+    json!(rules)
+}

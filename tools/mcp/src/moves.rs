@@ -1,0 +1,197 @@
+//! The tools that move about the tree.
+
+use anyhow::{Result, bail, ensure};
+use coppice_client::{Client, segment};
+use rmcp::model::CallToolResult;
+use rmcp::schemars::{self, JsonSchema};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::clip;
+use crate::session::{Job, MAIN, Names, Session, id_in, labels, reach, route};
+use crate::tool::{Effect, Tool, say};
+
+const MAX_NAME: usize = 64;
+const MAX_FORKS: u32 = 16;
+
+/// Save a sandbox's whole state: files, memory and running programs. It is quick and cheap, so
+/// take one before any risky step. Returns its name, for `rollback`.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Checkpoint {
+    /// A new name for it, such as "tests-pass". Default: one is made up.
+    name: Option<String>,
+    /// Default: "main".
+    sandbox: Option<String>,
+}
+
+impl Tool for Checkpoint {
+    const NAME: &str = "checkpoint";
+    const EFFECT: Effect = Effect::Adds;
+
+    fn call(self, job: &Job) -> Result<CallToolResult> {
+        if let Some(name) = &self.name {
+            let fits = name.chars().count() <= MAX_NAME && !name.contains(char::is_control);
+            ensure!(fits, "a name is one line of up to {MAX_NAME} characters");
+            let is_taken = job.session(|session| Ok(session.checkpoints.has(name)))?;
+            ensure!(!is_taken, "there is a checkpoint {name:?} already: choose another name");
+        }
+        let (mut client, route) = job.connect(self.sandbox.as_deref())?;
+        let id = id_in(&client.post(&format!("{route}/checkpoint"), &json!({}))?["id"])?;
+        let name = job.session(|all| Ok(all.checkpoints.add(id, self.name, "checkpoint")))?;
+        say(format!("Saved the checkpoint \"{name}\"."))
+    }
+}
+
+/// Put a sandbox back to a checkpoint: files, memory and running programs. What it did since is
+/// lost, unless you saved that too. Every checkpoint stays, so you can go forward again, or to one
+/// that a fork took. The checkpoint "start" is the state before your first call.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Rollback {
+    /// Its name. Default: where this sandbox last took a checkpoint, forked or rolled back to.
+    checkpoint: Option<String>,
+    /// Default: "main".
+    sandbox: Option<String>,
+}
+
+impl Tool for Rollback {
+    const NAME: &str = "rollback";
+    const EFFECT: Effect = Effect::Changes;
+
+    fn call(self, job: &Job) -> Result<CallToolResult> {
+        let id = |name| job.session(|all| all.checkpoints.id(name).map(str::to_owned));
+        let body = json!({"snapshot": self.checkpoint.as_deref().map(id).transpose()?});
+        let (mut client, route) = job.connect(self.sandbox.as_deref())?;
+        let reply = match (client.post(&format!("{route}/rollback"), &body), &self.checkpoint) {
+            (Err(error), Some(name)) if error.code() == Some("not_found") => {
+                client.get(&route)?;
+                bail!("the checkpoint {name:?} is gone: `tree` lists those that are left")
+            }
+            (reply, _) => reply?,
+        };
+        job.session(|session| match session.checkpoints.name(&reply["snapshot"]) {
+            Some(name) => say(format!("Rolled back to \"{name}\".")),
+            None => say("Rolled back to a checkpoint that was taken outside this session."),
+        })
+    }
+}
+
+/// Make copies of a sandbox as it is now, running programs included. Each then goes its own way,
+/// so you can try several approaches side by side: give its name as `sandbox` to the other tools.
+/// To adopt a fork's work, `checkpoint` the fork and `rollback` "main" to that checkpoint.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Fork {
+    /// How many copies. Default: 1.
+    #[schemars(range(min = 1, max = MAX_FORKS))]
+    count: Option<u32>,
+    /// The one to copy. Default: "main".
+    sandbox: Option<String>,
+}
+
+impl Tool for Fork {
+    const NAME: &str = "fork";
+    const EFFECT: Effect = Effect::Adds;
+
+    fn call(self, job: &Job) -> Result<CallToolResult> {
+        let count = self.count.unwrap_or(1);
+        ensure!((1..=MAX_FORKS).contains(&count), "count must be from 1 to {MAX_FORKS}");
+        let lease = job.session(|session| Ok(session.lease.id().to_owned()))?;
+        let (mut client, route) = job.connect(self.sandbox.as_deref())?;
+        let body = json!({"count": count, "lease": lease, "labels": labels()});
+        let reply = client.post(&format!("{route}/fork"), &body)?;
+        job.session(|Session { sandboxes, checkpoints, .. }| {
+            let mut names = Vec::new();
+            for id in reply["sandboxes"].as_array().into_iter().flatten() {
+                names.push(format!("\"{}\"", sandboxes.add(id_in(id)?, None, "fork")));
+            }
+            let point = match checkpoints.name(&reply["snapshot"]) {
+                Some(name) => name.to_owned(),
+                None => checkpoints.add(id_in(&reply["snapshot"])?, None, "checkpoint"),
+            };
+            say(format!("Forked at the checkpoint \"{point}\" into {}.", names.join(", ")))
+        })
+    }
+}
+
+/// Delete a fork that you are done with, to free its memory. Its checkpoints go with it, except
+/// those that another sandbox has rolled back to.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Remove {
+    /// The fork's name.
+    sandbox: String,
+}
+
+impl Tool for Remove {
+    const NAME: &str = "remove";
+    const EFFECT: Effect = Effect::Changes;
+
+    fn call(self, job: &Job) -> Result<CallToolResult> {
+        ensure!(self.sandbox != MAIN, "only forks can be removed. To begin again, use `rollback`");
+        let (mut client, route) = job.connect(Some(&self.sandbox))?;
+        client.delete(&route)?;
+        job.session(|session| {
+            session.sandboxes.all.retain(|(name, _)| *name != self.sandbox);
+            say(format!("Removed \"{}\".", self.sandbox))
+        })
+    }
+}
+
+/// List the checkpoints, each with the one that it follows, and the sandboxes, each with its size,
+/// its network and the checkpoint that it stands on.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(extend("properties" = {}))]
+pub struct Tree {}
+
+impl Tool for Tree {
+    const NAME: &str = "tree";
+    const EFFECT: Effect = Effect::Reads;
+
+    fn call(self, job: &Job) -> Result<CallToolResult> {
+        job.session(|Session { lease, sandboxes, checkpoints }| {
+            // If it is gone, so is the session.
+            lease.client().get(&route(sandboxes.id(MAIN)?))?;
+            let mut lines = vec!["Checkpoints, oldest first:".to_owned()];
+            let snapshot_route = |id: &str| format!("/v1/snapshots/{}", segment(id));
+            for (name, snapshot) in survivors(lease.client(), checkpoints, snapshot_route)? {
+                let parent = checkpoints.name(&snapshot["parent"]);
+                let parent = parent.map(|parent| format!(", after {parent}")).unwrap_or_default();
+                lines.push(format!("- {name}{parent}"));
+            }
+            lines.push("Sandboxes:".into());
+            for (name, sandbox) in survivors(lease.client(), sandboxes, route)? {
+                let on = checkpoints.name(&sandbox["snapshot"]);
+                lines.push(format!(
+                    "- {name}{}: {}, {} vCPU, {} MiB, {}",
+                    on.map(|on| format!(", on {on}")).unwrap_or_default(),
+                    sandbox["state"].as_str().unwrap_or_default(),
+                    sandbox["vcpus"],
+                    sandbox["memory_mib"],
+                    reach(&sandbox["network"]),
+                ));
+            }
+            say(clip::text(&lines.join("\n")))
+        })
+    }
+}
+
+/// Describes those that the monitor still has, and forgets the rest.
+fn survivors(
+    client: &mut Client,
+    names: &mut Names,
+    route: impl Fn(&str) -> String,
+) -> Result<Vec<(String, Value)>> {
+    let mut found = Vec::new();
+    for (name, id) in names.all.clone() {
+        match client.get(&route(&id)) {
+            Err(error) if error.code() == Some("not_found") && name != MAIN => {
+                names.all.retain(|(known, _)| *known != name);
+            }
+            described => found.push((name, described?)),
+        }
+    }
+    Ok(found)
+}
