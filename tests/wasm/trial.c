@@ -1,5 +1,5 @@
 // A tool that does what its input says: `VERB [A [B]]`. It is built as a command, as a component,
-// and as a reactor for stateful calls.
+// as a reactor for stateful calls, and as a filter, which has no clock, random bytes or files.
 
 #include <errno.h>
 #include <fcntl.h>
@@ -27,20 +27,24 @@ static int copy_out(int file) {
 
 static int obey(const char *verb, const char *a, const char *b) {
 #define IS(name) (!strcmp(verb, name))
-    struct stat status;
     struct timespec now;
     if (IS("echo")) return printf("%s", a) < 0;
     if (IS("exit")) exit(atoi(a));
     if (IS("env")) return printf("%s", getenv(a) ? getenv(a) : "unset") < 0;
+    if (IS("close")) return report(close(atoi(a))) || report(write(atoi(a), "x", 1));
+    if (IS("seek")) return printf("%d ", isatty(atoi(a))) < 0 || report(lseek(atoi(a), 0, SEEK_CUR));
+    if (IS("wild")) return report(write(1, (char *)-16, 8));
+    while (IS("flood")) puts("0123456789");
+    while (IS("hog")) heap = malloc(1 << 20), heap[0] = 1;
+
+#ifndef FILTER
+    struct stat status;
     if (IS("sleep")) return sleep(atoi(a));
     if (IS("clock")) {
         clock_gettime(*a == 'w' ? CLOCK_REALTIME : CLOCK_MONOTONIC, &now);
         return printf("%ld", now.tv_nsec) < 0;
     }
     if (IS("random")) return getentropy(&now, sizeof now) || printf("%llx", now.tv_sec) < 0;
-    while (IS("flood")) puts("0123456789");
-    while (IS("hog")) heap = malloc(1 << 20), heap[0] = 1;
-
     if (IS("read")) return copy_out(open(a, O_RDONLY));
     if (IS("write")) {
         int file = open(a, O_WRONLY | O_CREAT, 0644);
@@ -55,6 +59,7 @@ static int obey(const char *verb, const char *a, const char *b) {
     if (IS("symlink")) return report(symlink(a, b));
     if (IS("readlink")) return report(readlink(a, note, sizeof note));
     if (IS("touch")) return report(utimensat(AT_FDCWD, a, (struct timespec[2]){0}, 0));
+#endif
 
     // These change or show its state, and then end as B says.
     if (IS("add")) total += atoi(a);

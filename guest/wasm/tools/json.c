@@ -30,7 +30,8 @@ static const char *query, *at;
 
 static bool take(const char *token) {
     const char *here = skip_space(at);
-    return !strncmp(here, token, strlen(token)) && (at = here + strlen(token));
+    while (*token && *token == *here) token++, here++;
+    return !*token && (at = here);
 }
 
 static _Noreturn void expected(const char *what) {
@@ -137,14 +138,26 @@ static int compare_strings(const void *a, const void *b) {
     return order;
 }
 
+// Whether it is a short whole number, which needs none of Wasm's slow `long double`.
+static bool as_whole(Json value, long long *whole) {
+    const char *first = value + (*value == '-'), *digit = first;
+    for (*whole = 0; isdigit((unsigned char)*digit) && digit - first < 18; digit++) *whole = *whole * 10 + *digit - '0';
+    if (*value == '-') *whole = -*whole;
+    return !isalnum((unsigned char)*digit) && *digit != '.';
+}
+
+static int compare_numbers(Json a, Json b) {
+    long long first, second;
+    if (as_whole(a, &first) && as_whole(b, &second)) return (first > second) - (first < second);
+    // Wide enough to tell all 64-bit ids apart.
+    long double left = strtold(a, NULL), right = strtold(b, NULL);
+    return (left > right) - (left < right);
+}
+
 static int compare(Json a, Json b) {
     int order = type_of(a) - type_of(b);
     if (!order && type_of(a) == STRING) order = compare_strings(&a, &b);
-    if (!order && type_of(a) == NUMBER) {
-        // Wide enough to tell all 64-bit ids apart.
-        long double left = strtold(a, NULL), right = strtold(b, NULL);
-        order = (left > right) - (left < right);
-    }
+    if (!order && type_of(a) == NUMBER) order = compare_numbers(a, b);
     return order < 0 ? LESS : order ? GREATER : EQUAL;
 }
 
@@ -232,9 +245,10 @@ static void run(Step *step, Json value) {
 }
 
 int main(void) {
-    Json request = read_request((const char *[]){"query", "json", NULL});
-    Json document = member(request, (Text){"json", 4});
-    Text text = string_field(request, "query", true);
+    Field fields[] = {{"query", NULL}, {"json", NULL}, {0}};
+    read_request(fields);
+    Text text = string_of(fields[0], true);
+    Json document = fields[1].value;
     if (!document) fail("the input needs a value as \"json\"");
     query = at = text.bytes;
     Step head = {0};

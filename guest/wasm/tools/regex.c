@@ -71,9 +71,10 @@ static void replace(const pcre2_code *code, Text text, Text with) {
 }
 
 int main(void) {
-    Json request = read_request((const char *[]){"pattern", "text", "replace", NULL});
-    Text pattern = string_field(request, "pattern", true), text = string_field(request, "text", true);
-    Text with = string_field(request, "replace", false);
+    Field fields[] = {{"pattern", NULL}, {"text", NULL}, {"replace", NULL}, {0}};
+    read_request(fields);
+    Text pattern = string_of(fields[0], true), text = string_of(fields[1], true);
+    Text with = string_of(fields[2], false);
     int error;
     PCRE2_SIZE offset;
     uint32_t options = PCRE2_UTF | PCRE2_UCP | PCRE2_NEVER_BACKSLASH_C;

@@ -23,11 +23,6 @@ void *resize(void *old, size_t size) {
     return new;
 }
 
-const char *skip_space(const char *at) {
-    while (*at == ' ' || *at == '\n' || *at == '\r' || *at == '\t') at++;
-    return at;
-}
-
 // Each `scan` moves past what it is named for, or returns false where that goes wrong.
 
 static bool scan_digits(const char **at) {
@@ -95,9 +90,16 @@ const char *check(const char *at, const char *start, const char *what) {
     return at;
 }
 
-static const char *end_of(Json value) {
-    scan_value(&value, 0);
-    return value;
+// It has been checked, so only its quotes and brackets matter.
+static const char *end_of(Json at) {
+    if (*at != '"' && *at != '[' && *at != '{') return scan_value(&at, 0), at;
+    int depth = 0;
+    do {
+        if (*at == '"') while (*++at != '"') at += *at == '\\';
+        else depth += (*at == '[' || *at == '{') - (*at == ']' || *at == '}');
+        at++;
+    } while (depth);
+    return at;
 }
 
 bool next(Json container, Cursor *cursor) {
@@ -152,6 +154,9 @@ int compare_text(Text a, Text b) {
 }
 
 static bool is_key(Json string, Text key) {
+    const char *at = string + 1, *wanted = key.bytes, *end = wanted + key.length;
+    for (; *at != '\\'; at++, wanted++)
+        if (*at == '"' || wanted == end || *at != *wanted) return *at == '"' && wanted == end;
     Text name = decode(string);
     bool same = !compare_text(name, key);
     free(name.bytes);
@@ -167,7 +172,7 @@ Json member(Json object, Text key) {
 
 static Text plain(const char *text) { return (Text){(char *)text, strlen(text)}; }
 
-Json read_request(const char *const *keys) {
+void read_request(Field *fields) {
     size_t length = 0, room = 1024;
     char *input = resize(NULL, room);
     for (ssize_t count; (count = read(0, input + length, room - length - 1));) {
@@ -176,21 +181,21 @@ Json read_request(const char *const *keys) {
     }
     input[length] = 0;
     Json request = skip_space(strncmp(input, "\xef\xbb\xbf", 3) ? input : input + 3);
-    if (*request != '{') fail("the input must be a JSON object with \"%s\" and \"%s\"", keys[0], keys[1]);
+    if (*request != '{') fail("the input must be a JSON object with \"%s\" and \"%s\"", fields[0].key, fields[1].key);
     const char *end = skip_space(check(request, input, "the input"));
     if (end != input + length) fail("the input goes on after its object, at byte %td", end - input + 1);
     for (Cursor each = {0}; next(request, &each);) {
-        const char *const *key = keys;
-        while (*key && !is_key(each.key, plain(*key))) key++;
-        if (!*key) fail("the input has an unknown key, %.*s", (int)(end_of(each.key) - each.key), each.key);
+        Field *field = fields;
+        while (field->key && !is_key(each.key, plain(field->key))) field++;
+        if (!field->key) fail("the input has an unknown key, %.*s", (int)(end_of(each.key) - each.key), each.key);
+        field->value = each.value;
     }
-    return request;
 }
 
-Text string_field(Json request, const char *key, bool required) {
-    Json value = member(request, plain(key));
+Text string_of(Field field, bool required) {
+    Json value = field.value;
     if (!required && (!value || *value == 'n')) return (Text){0};
-    if (!value || *value != '"') fail("the input needs a string as \"%s\"", key);
+    if (!value || *value != '"') fail("the input needs a string as \"%s\"", field.key);
     return decode(value);
 }
 

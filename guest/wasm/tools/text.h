@@ -18,19 +18,28 @@ typedef struct {
     Json key, value;
 } Cursor;
 
+typedef struct {
+    const char *key;
+    Json value;
+} Field;
+
 // Prints the cause and exits with 1.
 _Noreturn void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
 // `realloc` that never returns null.
 void *resize(void *old, size_t size);
 
-// Reads stdin, which must be an object with no keys but these. A null ends the list.
-Json read_request(const char *const *keys);
-// A string in the request. One that is absent or null has no bytes, or is an error if required.
-Text string_field(Json request, const char *key, bool required);
+// Reads stdin, which must be an object with no keys but these, and fills in the values that it has.
+// A null key ends the list.
+void read_request(Field *fields);
+// A field that is absent or null has no bytes, or is an error if required.
+Text string_of(Field field, bool required);
 
 // Checks one value, and returns where it ends. An error names `what`, and a byte counted from `start`.
 const char *check(const char *at, const char *start, const char *what);
-const char *skip_space(const char *at);
+static inline const char *skip_space(const char *at) {
+    while (*at == ' ' || *at == '\n' || *at == '\r' || *at == '\t') at++;
+    return at;
+}
 // Advances a cursor that began as zeros, and returns false at the end.
 bool next(Json container, Cursor *cursor);
 // The last value under this key, or a null pointer.

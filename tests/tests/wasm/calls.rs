@@ -21,11 +21,35 @@ fn modules_and_components_get_their_input_arguments_and_only_the_granted_environ
     assert_eq!(runner.call(&tool(TRIALS[0]), "exit 42").end, End::Exit(42));
 }
 
+#[test]
+fn a_filter_sees_and_ends_as_the_same_tool_does_under_all_of_wasi() {
+    let runner = Runner::start();
+    let calls = [
+        "echo hi", "env COLOUR", "env RUNNERS_OWN", "exit 42", "exit 126", "close 1", "close 7",
+        "echo open", "seek 0", "seek 2", "wild", "flood", "hog", "echo well",
+    ];
+    for (round, call) in calls.into_iter().cycle().take(2 * calls.len()).enumerate() {
+        let [full, filter] = [TRIALS[0], FILTER].map(tool).map(|mut tool| {
+            tool.args = vec!["-a é".into(); round % 3];
+            tool.grants.env.extend((round < calls.len()).then(|| ("COLOUR".into(), "é\n=".into())));
+            let mut reply = runner.call(&tool, call);
+            if let End::Trap(why) = &mut reply.end {
+                why.clear();
+            }
+            reply
+        });
+        assert!(filter == full, "{call}: {:?}, not {:?}", filter.end, full.end);
+    }
+    let mut starved = tool(FILTER);
+    starved.limits.memory_bytes = 1 << 16;
+    assert_eq!(runner.call(&starved, "echo hi").end, End::OutOfMemory);
+}
+
 /// F7.
 #[test]
 fn nothing_of_a_stateless_call_reaches_the_next() {
     let runner = Runner::start();
-    for tool in [TRIALS[0], TRIALS[1], "tests/reactor.cwasm"].map(tool) {
+    for tool in [TRIALS[0], TRIALS[1], "tests/reactor.cwasm", FILTER].map(tool) {
         let clean = runner.run(&tool, "show");
         let grown = runner.run(&tool, "grow 2");
         assert!(clean.starts_with("0 initial 0 ") && grown.starts_with("0 initial 1 "));

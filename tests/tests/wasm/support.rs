@@ -14,6 +14,8 @@ use tempfile::TempDir;
 
 /// `tests/wasm/trial.c`, for both generations of WASI.
 pub const TRIALS: [&str; 2] = ["tests/command.wasm", "tests/component.wasm"];
+/// The same, with so few imports that its instance is reset, not made anew.
+pub const FILTER: &str = "tests/filter.wasm";
 /// `tests/wasm/evaluate.py`.
 pub const PYTHON: &str = "python/python.cwasm";
 

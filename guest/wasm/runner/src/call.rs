@@ -1,9 +1,13 @@
 //! One call, from its request to its reply.
 
+use std::os::unix::net::UnixStream;
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use coppice_wasm_wire::{End, Reply, Request};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tokio::runtime::Runtime;
 use wasmtime::error::Context;
 use wasmtime::{Instance, InstancePre, Result, Store, Trap};
 use wasmtime_wasi::I32Exit;
@@ -23,38 +27,75 @@ pub struct Tools {
 /// A tool's exit code, and the pages that it committed.
 type Done = (i32, Option<u64>);
 
-impl Tools {
+/// What ends a call from outside.
+#[derive(Clone)]
+pub struct Leash {
+    deadline: Option<Instant>,
+    client: Arc<UnixStream>,
+}
+
+impl Leash {
+    /// Whether time is up or the client has gone. One that has only finished sending is still there.
+    pub fn is_taut(&self) -> bool {
+        let mut watched = [PollFd::new(&self.client, PollFlags::empty())];
+        self.deadline.is_some_and(|deadline| deadline <= Instant::now())
+            || poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+    }
+
     /// Wasm yields at every tick and host functions wait asynchronously, so dropping the work stops
     /// it wherever it is.
-    pub async fn call(
+    async fn lead(&self, work: impl Future<Output = Result<Done>>) -> Result<Done> {
+        let mut work = pin!(work);
+        loop {
+            match tokio::time::timeout(TICK, &mut work).await {
+                Ok(done) => return done,
+                Err(_) if self.is_taut() => return Err(Halt(End::TimedOut).into()),
+                Err(_) => {}
+            }
+        }
+    }
+}
+
+impl Tools {
+    pub fn call(
         &self,
         request: Request,
+        client: &Arc<UnixStream>,
+        runtime: &Runtime,
         spent: &mut Spent,
-        hung_up: impl Fn() -> bool,
     ) -> Reply {
-        let (start, limit) = (Instant::now(), Duration::from_millis(request.limits.timeout_ms));
+        let deadline = Instant::now().checked_add(Duration::from_millis(request.limits.timeout_ms));
+        let leash = Leash { deadline, client: client.clone() };
         let output = Output::new(request.limits.output_bytes);
-        let (end, committed) = {
-            let mut work = pin!(self.run(request, &output, spent));
-            loop {
-                match tokio::time::timeout(TICK, &mut work).await {
-                    Ok(Ok((code, committed))) => break (End::Exit(code), committed),
-                    Ok(Err(error)) => break (explain(&error), None),
-                    Err(_) if start.elapsed() >= limit || hung_up() => break (End::TimedOut, None),
-                    Err(_) => {}
-                }
-            }
+        let flavour = Flavour { fuel: request.limits.fuel.is_some(), stateful: request.stateful };
+        let done = match self.programs.shipped(&request.module, flavour).map(|it| &it.code) {
+            // Nothing here can wait, so it needs no runtime.
+            Some(Code::Filter(filter)) => filter.run(request, &output, &leash).map(|()| (0, None)),
+            _ => runtime.block_on(leash.lead(self.run(request, flavour, &output, &leash, spent))),
+        };
+        let (end, committed) = match done {
+            Ok((code, committed)) => (End::Exit(code), committed),
+            Err(error) => (explain(&error), None),
         };
         let [stdout, stderr] = output.take();
         Reply { end, stdout, stderr, committed }
     }
 
-    async fn run(&self, mut request: Request, output: &Output, spent: &mut Spent) -> Result<Done> {
-        let flavour = Flavour { fuel: request.limits.fuel.is_some(), stateful: request.stateful };
+    async fn run(
+        &self,
+        mut request: Request,
+        flavour: Flavour,
+        output: &Output,
+        leash: &Leash,
+        spent: &mut Spent,
+    ) -> Result<Done> {
         let program = self.programs.get(&request.module, flavour).await.map_err(unusable)?;
         let input = std::mem::take(&mut request.input);
         let store = |stdin| Host::store(&program, &request, stdin, output).map_err(unusable);
         let code = match &program.code {
+            Code::Filter(filter) => {
+                filter.run(Request { input, ..request }, output, leash).map(|()| 0)?
+            }
             Code::Reactor(module) if flavour.stateful => {
                 let mut state = self.states.lock(&request.tool, program.digest).await;
                 let (store, instance) = spent.instantiate(store(input)?, module).await?;

@@ -5,6 +5,7 @@
 mod call;
 mod confine;
 mod engine;
+mod filter;
 mod host;
 mod program;
 mod server;

@@ -14,6 +14,7 @@ use wasmtime::{Engine, InstancePre, Module, Precompiled, Result, bail, ensure, f
 use wasmtime_wasi::p2::bindings::CommandPre;
 
 use crate::engine::{self, Flavour};
+use crate::filter::Filter;
 use crate::host::{self, AgentToolEnvironmentPre, Host};
 use crate::state;
 
@@ -31,7 +32,9 @@ pub struct Program {
 }
 
 pub enum Code {
-    /// A module that exports `_start`.
+    /// A small module that exports `_start`, and imports little.
+    Filter(Filter),
+    /// Any other module that exports `_start`.
     Command(InstancePre<Host>),
     /// A module that exports `run`.
     Reactor(InstancePre<Host>),
@@ -57,10 +60,14 @@ struct Entry {
 type Stamp = ([u64; 3], [i64; 2]);
 
 impl Programs {
+    pub fn shipped(&self, path: &str, flavour: Flavour) -> Option<&Arc<Program>> {
+        let all = self.shipped.get().filter(|_| flavour == PLAIN)?;
+        all.iter().find(|(name, _)| name == path).map(|(_, program)| program)
+    }
+
     /// Compiling goes on if the caller gives up, so a later call finds it done.
     pub async fn get(&self, path: &str, flavour: Flavour) -> Result<Arc<Program>> {
-        let mut shipped = self.shipped.get().filter(|_| flavour == PLAIN).into_iter().flatten();
-        if let Some((_, program)) = shipped.find(|(name, _)| name == path) {
+        if let Some(program) = self.shipped(path, flavour) {
             return Ok(program.clone());
         }
         let cannot = |why: &dyn std::fmt::Display| format_err!("cannot load {path:?}: {why}");
@@ -157,6 +164,9 @@ fn load(path: &str, flavour: Flavour) -> Result<Arc<Program>> {
 
 fn link_module(module: &Module, flavour: Flavour) -> Result<Code> {
     module.initialize_copy_on_write_image()?;
+    if let Some(filter) = Filter::new(module).filter(|_| !flavour.stateful) {
+        return Ok(Code::Filter(filter));
+    }
     let linked = host::module_linker(module.engine())?.instantiate_pre(module)?;
     let exports = |name| module.get_export(name).is_some();
     match (exports("_start"), exports("run")) {

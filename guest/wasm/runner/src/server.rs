@@ -3,11 +3,11 @@
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
 use std::thread;
 
 use coppice_wasm_wire::{End, Reply, Request, decode, encode};
 use parking_lot::Mutex;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::{Builder, Runtime};
 use wasmtime::{Result, ensure};
@@ -83,8 +83,7 @@ impl Server {
             drop(threads);
 
             // A client that has gone cannot be told so.
-            let _ = self.converse(&stream);
-            drop(stream);
+            let _ = self.converse(&Arc::new(stream));
 
             let mut threads = self.threads.lock();
             if threads.idle >= MAX_IDLE {
@@ -95,8 +94,8 @@ impl Server {
         }
     }
 
-    fn converse(&self, stream: &UnixStream) -> io::Result<()> {
-        let mut requests = BufReader::new(stream);
+    fn converse(&self, stream: &Arc<UnixStream>) -> io::Result<()> {
+        let mut requests = BufReader::new(&**stream);
         while !requests.fill_buf()?.is_empty() {
             match decode::<Request>(&mut requests) {
                 Ok(request) => self.answer(request, stream)?,
@@ -110,10 +109,11 @@ impl Server {
         Ok(())
     }
 
-    fn answer(&self, request: Request, stream: &UnixStream) -> io::Result<()> {
+    fn answer(&self, request: Request, stream: &Arc<UnixStream>) -> io::Result<()> {
         let mut spent = Spent::default();
-        let call = self.tools.call(request, &mut spent, || hung_up(stream));
-        let sent = send(stream, &self.ticker.during(|| self.runtime.block_on(call)));
+        let reply =
+            self.ticker.during(|| self.tools.call(request, stream, &self.runtime, &mut spent));
+        let sent = send(stream, &reply);
         if spent.holds_an_instance() {
             // The client's next call need not wait for the clearing up.
             self.runtime.spawn_blocking(move || drop(spent));
@@ -124,10 +124,4 @@ impl Server {
 
 fn send(mut stream: &UnixStream, reply: &Reply) -> io::Result<()> {
     stream.write_all(&encode(reply)?)
-}
-
-/// A client that has only finished sending is still there.
-fn hung_up(stream: &UnixStream) -> bool {
-    let mut watched = [PollFd::new(stream, PollFlags::empty())];
-    poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
 }

@@ -127,7 +127,9 @@ pub enum Capability {
 
 /// A message with its length and version.
 pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
-    let mut bytes = postcard::to_extend(&(VERSION, message), vec![0; 4]).map_err(invalid)?;
+    let mut bytes = Vec::with_capacity(512);
+    bytes.extend([0; 4]);
+    let mut bytes = postcard::to_extend(&(VERSION, message), bytes).map_err(invalid)?;
     let length = u32::try_from(bytes.len() - 4).ok().filter(|&length| length <= MAX_MESSAGE);
     let length = length.ok_or_else(|| invalid("the message is too long"))?;
     bytes[..4].copy_from_slice(&length.to_le_bytes());

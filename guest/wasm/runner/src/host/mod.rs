@@ -32,7 +32,7 @@ pub struct Host {
     wasi: WasiP1Ctx,
     folders: paths::Folders,
     network: network::Network,
-    memory_left: u64,
+    allowance: Allowance,
     pub outlet: output::Outlet,
 }
 
@@ -67,25 +67,30 @@ impl Host {
         wasi.ctx().table.set_max_capacity(MAX_RESOURCES);
 
         let network = network::Network::new(grants.http.clone());
-        let host = Self { wasi, folders, network, memory_left: limits.memory_bytes, outlet };
+        let host =
+            Self { wasi, folders, network, allowance: Allowance(limits.memory_bytes), outlet };
         let mut store = Store::new(program.engine, host);
-        store.limiter(|host| host);
+        store.limiter(|host| &mut host.allowance);
         store.set_hostcall_fuel(MAX_COPY);
         store.set_epoch_deadline(1);
         store.epoch_deadline_callback(|_| Ok(UpdateDeadline::Yield(1)));
         limits.fuel.map_or(Ok(()), |fuel| store.set_fuel(fuel))?;
         Ok(store)
     }
+}
 
+/// How many more bytes a call's memories and tables may take.
+pub struct Allowance(pub u64);
+
+impl Allowance {
     /// A tool that is refused memory seldom says so, so its call ends instead.
     fn charge(&mut self, growth: usize) -> Result<bool> {
-        let left = self.memory_left.checked_sub(growth as u64);
-        self.memory_left = left.ok_or(Halt(End::OutOfMemory))?;
+        self.0 = self.0.checked_sub(growth as u64).ok_or(Halt(End::OutOfMemory))?;
         Ok(true)
     }
 }
 
-impl ResourceLimiter for Host {
+impl ResourceLimiter for Allowance {
     fn memory_growing(&mut self, from: usize, to: usize, most: Option<usize>) -> Result<bool> {
         Ok(most.is_none_or(|most| to <= most) && self.charge(to - from)?)
     }

@@ -35,6 +35,15 @@ impl Output {
         Self(Arc::new(Mutex::new(Buffers { streams: Default::default(), room })))
     }
 
+    /// Keeps what fits of stdout (0) or stderr (1), and ends the call if that is not all.
+    pub fn append(&self, stream: usize, bytes: &[u8]) -> Result<()> {
+        let mut buffers = self.0.lock();
+        let fits = bytes.len().min(buffers.room);
+        buffers.room -= fits;
+        buffers.streams[stream].extend_from_slice(&bytes[..fits]);
+        if fits < bytes.len() { Err(Halt(End::TooMuchOutput).into()) } else { Ok(()) }
+    }
+
     pub fn take(&self) -> [Vec<u8>; 2] {
         std::mem::take(&mut self.0.lock().streams)
     }
@@ -59,15 +68,9 @@ impl Outlet {
 }
 
 impl Stream {
-    /// Keeps what fits, and ends the call if that is not all.
     pub fn append(&self, bytes: &[u8]) -> Result<()> {
         let Self(Outlet(output), stream) = self;
-        let output = output.lock();
-        let mut buffers = output.0.lock();
-        let fits = bytes.len().min(buffers.room);
-        buffers.room -= fits;
-        buffers.streams[*stream].extend_from_slice(&bytes[..fits]);
-        if fits < bytes.len() { Err(Halt(End::TooMuchOutput).into()) } else { Ok(()) }
+        output.lock().append(*stream, bytes)
     }
 }
 

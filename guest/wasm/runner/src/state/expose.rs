@@ -8,6 +8,8 @@ use wasmtime::{Result, ensure};
 pub const PREFIX: &str = "coppice:";
 /// The module's start function, which is ours to call, since a restored instance must not run it.
 pub const START: &str = "coppice:start";
+/// The one memory of a module that has no other state but numbers in globals.
+pub const REPEATABLE: &str = "coppice:repeatable";
 
 /// Exports each memory and mutable global, and each table if any can change. If references can
 /// move, it also exports each function that they can name, so that another instance's can be found.
@@ -16,7 +18,7 @@ pub const START: &str = "coppice:start";
 pub fn expose(wasm: &[u8]) -> Result<Vec<u8>> {
     let mut exports = ExportSection::new();
     let (mut state, mut tables, mut functions) = (Vec::new(), Vec::new(), Vec::new());
-    let (mut tables_change, mut globals_refer) = (false, false);
+    let (mut tables_change, mut globals_refer, mut segments_drop) = (false, false, false);
     let mut sections = Vec::new();
     for payload in Parser::new(0).parse_all(wasm) {
         let payload = payload?;
@@ -78,11 +80,17 @@ pub fn expose(wasm: &[u8]) -> Result<Vec<u8>> {
                 }
             }
             Payload::CodeSectionEntry(body) if !tables_change => {
-                let mut code = body.get_operators_reader()?.into_iter().flatten();
-                tables_change = code.any(|operator| changes_table(&operator));
+                for operator in body.get_operators_reader()?.into_iter().flatten() {
+                    tables_change |= changes_table(&operator);
+                    segments_drop |= matches!(operator, Operator::DataDrop { .. });
+                }
             }
             _ => {}
         }
+    }
+    let memories = state.iter().filter(|(kind, _)| *kind == ExportKind::Memory).count();
+    if memories == 1 && !(tables_change || globals_refer || segments_drop) {
+        exports.export(REPEATABLE, ExportKind::Memory, 0);
     }
     if tables_change {
         state.extend(tables);

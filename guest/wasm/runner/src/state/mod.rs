@@ -16,7 +16,7 @@ use wasmtime::{Extern, Func, Instance, InstancePre, Ref, Result, Store, Val, bai
 
 use crate::host::{AgentToolEnvironment, Host};
 use expose::PREFIX;
-pub use expose::{START, expose};
+pub use expose::{REPEATABLE, START, expose};
 use shadow::Shadow;
 
 /// By the tool's name.
@@ -161,9 +161,10 @@ impl Drop for Spent {
 }
 
 /// What `expose` added: the state, and the functions.
-fn exposed(store: &mut Store<Host>, instance: Instance) -> (Vec<Extern>, Vec<Func>) {
+pub fn exposed<T>(store: &mut Store<T>, instance: Instance) -> (Vec<Extern>, Vec<Func>) {
     let (mut state, mut functions) = (Vec::new(), Vec::new());
-    for export in instance.exports(store).filter(|export| export.name().starts_with(PREFIX)) {
+    let is_added = |name: &str| name.starts_with(PREFIX) && name != REPEATABLE;
+    for export in instance.exports(store).filter(|export| is_added(export.name())) {
         match export.into_extern() {
             Extern::Func(function) => functions.push(function),
             other => state.push(other),
