@@ -1,0 +1,265 @@
+"""`coppice mcp`, as the official client and a model see it."""
+
+import asyncio
+import base64
+import json
+import os
+import subprocess
+import unittest
+from contextlib import asynccontextmanager
+
+from mcp import Client, MCPError, StdioServerParameters
+
+PATIENCE_SECONDS = 900
+HANDSHAKE = {
+    "protocolVersion": "2025-06-18",
+    "capabilities": {},
+    "clientInfo": {"name": "test", "version": "1"},
+}
+
+
+def coppice(*words):
+    done = subprocess.run(
+        ["coppice", "--json", *words], stdout=subprocess.PIPE, check=True
+    )
+    return json.loads(done.stdout)
+
+
+async def until(condition):
+    async with asyncio.timeout(PATIENCE_SECONDS):
+        while not condition():
+            await asyncio.sleep(0.1)
+
+
+async def until_no_sandbox_is_left():
+    await until(lambda: not coppice("ls")["sandboxes"])
+
+
+class Model:
+    def __init__(self, client):
+        self.client = client
+
+    async def call(self, tool, fails, arguments):
+        result = await self.client.call_tool(tool, arguments)
+        assert result.is_error == fails, result
+        return result.content
+
+    async def ok(self, tool, **arguments):
+        return (await self.call(tool, False, arguments))[0].text
+
+    async def fails(self, tool, **arguments):
+        return (await self.call(tool, True, arguments))[0].text
+
+    async def sh(self, command, **arguments):
+        text = await self.ok("run", command=command, **arguments)
+        return text.removesuffix("[exit code 0]").strip()
+
+
+@asynccontextmanager
+async def session(*flags, mode="auto"):
+    server = StdioServerParameters(
+        command="coppice", args=["mcp", *flags], env=dict(os.environ)
+    )
+    client = Client(server, mode=mode, read_timeout_seconds=PATIENCE_SECONDS)
+    async with client:
+        yield Model(client)
+
+
+class Server(unittest.IsolatedAsyncioTestCase):
+    async def asyncSetUp(self):
+        # Debug mode would remark on every wait for the command.
+        asyncio.get_running_loop().set_debug(False)
+
+    async def asyncTearDown(self):
+        await until_no_sandbox_is_left()
+
+    async def test_a_rollback_restores_files_variables_and_processes(self):
+        async with session("--env", "GREETING=a b") as model:
+            await model.ok("write_file", path="/srv/a b/notes?", content="draft é\n")
+            await model.ok("run_code", code="x = 41")
+            pid = await model.sh("sleep 9999 >/dev/null 2>&1 & echo $!")
+            self.assertIn('"draft"', await model.ok("checkpoint", name="draft"))
+
+            await model.sh(f"rm -r /srv/a*; kill {pid}")
+            await model.ok("run_code", code="del x")
+            await model.fails("read_file", path="/srv/a b/notes?")
+            await model.ok("checkpoint", name="ruin")
+
+            self.assertIn('"draft"', await model.ok("rollback", checkpoint="draft"))
+            notes = await model.ok("read_file", path="/srv/a b/notes?")
+            self.assertEqual(notes, "draft é\n")
+            self.assertEqual(await model.ok("run_code", code="x + 1"), "[value]\n42")
+            self.assertEqual(await model.sh(f"kill -0 {pid} && echo $GREETING"), "a b")
+
+            await model.sh("touch /srv/later")
+            self.assertIn('"draft"', await model.ok("rollback"))
+            self.assertEqual(await model.sh("ls /srv"), "a b")
+            await model.ok("rollback", checkpoint="start")
+            self.assertEqual(await model.sh("ls /srv"), "")
+            tree = await model.ok("tree")
+            for line in ["- draft, after start", "- ruin, after draft", "main, on start"]:
+                self.assertIn(line, tree)
+
+    async def test_a_failure_is_a_result_and_an_atomic_one_is_undone(self):
+        async with session(mode="legacy") as model:
+            script = "touch /srv/x; cat; echo bad >&2; exit 3"
+            text = await model.fails("run", command=script, stdin="in", atomic=True)
+            self.assertRegex(text, r"^in\n\[stderr]\nbad\n\[exit code 3]\n\[rolled back")
+            self.assertEqual(await model.sh("ls", cwd="/srv"), "")
+            text = await model.fails("run", command="sleep 9999", timeout_seconds=0.2)
+            self.assertIn("timed out", text)
+
+            text = await model.fails("run_code", code="y = 1; 1 / 0", atomic=True)
+            self.assertRegex(text, r"(?s)ZeroDivisionError.*rolled back")
+            self.assertIn("NameError", await model.fails("run_code", code="y"))
+            text = await model.ok("run_code", code="6 * 7", language="javascript")
+            self.assertEqual(text, "[value]\n42")
+
+    async def test_wrong_arguments_are_named(self):
+        async with session() as model:
+            for tool, arguments, cause in [
+                ("run", {}, "command"),
+                ("run", {"command": "true", "atomic": "yes"}, "atomic"),
+                ("run", {"command": "true", "timeout": 1}, "timeout_seconds"),
+                ("run", {"command": "true", "timeout_seconds": -1}, "timeout_seconds"),
+                ("run", {"command": "true", "cwd": "/nowhere"}, "/nowhere"),
+                ("run_code", {"code": "", "language": "cobol"}, "python"),
+                ("read_file", {"path": "/etc/passwd", "start_line": 0}, "start_line"),
+                ("read_file", {"path": "/bin/true"}, "not UTF-8 text"),
+                ("checkpoint", {"name": "start"}, "already"),
+                ("rollback", {"checkpoint": "never"}, "There are: start"),
+                ("fork", {"count": 10**6}, "count"),
+                ("remove", {"sandbox": "main"}, "only forks"),
+            ]:
+                self.assertIn(cause, await model.fails(tool, **arguments))
+            with self.assertRaises(MCPError):
+                await model.client.call_tool("teleport")
+            self.assertEqual(await model.sh("echo on", atomic=None, cwd=None), "on")
+
+    async def test_forks_go_their_own_ways_and_one_can_be_adopted(self):
+        async with session() as model:
+            await model.sh("echo shared >/srv/work")
+            self.assertIn('"fork-1", "fork-2"', await model.ok("fork", count=2))
+            forks = ["fork-1", "fork-2"]
+            await asyncio.gather(
+                *(model.sh(f"echo {f} >>/srv/work", sandbox=f) for f in forks)
+            )
+            self.assertEqual(await model.sh("cat /srv/work"), "shared")
+
+            await model.ok("checkpoint", sandbox="fork-1", name="worse")
+            await model.ok("checkpoint", sandbox="fork-2", name="better")
+            await model.ok("rollback", checkpoint="better")
+            for fork in forks:
+                await model.ok("remove", sandbox=fork)
+            self.assertEqual(await model.sh("cat /srv/work"), "shared\nfork-2")
+            self.assertIn("is gone", await model.fails("rollback", checkpoint="worse"))
+            self.assertNotRegex(await model.ok("tree"), "fork|worse")
+            self.assertEqual(len(coppice("ls")["sandboxes"]), 1)
+
+    async def test_long_output_keeps_both_ends_and_a_long_file_comes_in_pages(self):
+        async with session() as model:
+            text = await model.sh("seq 1500000 | tee /srv/numbers")
+            self.assertLess(len(text), 17_000)
+            self.assertRegex(text, r"(?s)^1\n2\n.*bytes are left out.*\n1500000$")
+            text = await model.ok("run_code", code="print('x' * 10**5); 'y' * 10**5")
+            self.assertLess(len(text), 34_000)
+            page = await model.ok(
+                "read_file", path="/srv/numbers", start_line=70_000, max_lines=2
+            )
+            self.assertRegex(page, r"^70000\n70001\n\[.*start_line 70002]$")
+
+    async def test_a_figure_and_a_picture_file_come_as_images(self):
+        async with session() as model:
+            code = (
+                "import matplotlib.pyplot as plt\n"
+                "figure = plt.figure(figsize=(1, 1)); figure.savefig('/srv/f.png')"
+            )
+            _, figure = await model.call("run_code", False, {"code": code})
+            (file,) = await model.call("read_file", False, {"path": "/srv/f.png"})
+            for image in (figure, file):
+                self.assertEqual(image.mime_type, "image/png")
+                self.assertEqual(base64.b64decode(image.data)[1:4], b"PNG")
+
+    async def test_a_cancelled_call_is_killed_and_an_atomic_one_undone(self):
+        async with session() as model:
+            await model.sh("true")
+            heard = asyncio.Event()
+
+            async def on_progress(*_):
+                heard.set()
+
+            arguments = {"command": "touch /srv/begun; sleep 9999", "atomic": True}
+            call = asyncio.create_task(
+                model.client.call_tool("run", arguments, progress_callback=on_progress)
+            )
+            await asyncio.wait_for(heard.wait(), PATIENCE_SECONDS)
+            call.cancel()
+            # An atomic call that ran on would keep this one waiting.
+            self.assertEqual(await model.sh("ls /srv; pgrep sleep || true"), "")
+
+    async def test_a_users_sandbox_is_reached_only_when_it_is_given(self):
+        theirs = coppice("up", "--name", "theirs")["id"]
+        try:
+            snapshot = coppice("checkpoint", "theirs")["id"]
+            async with session() as model:
+                for name in ["theirs", theirs]:
+                    text = await model.fails("run", command="true", sandbox=name)
+                    self.assertIn("no sandbox", text)
+                text = await model.fails("rollback", checkpoint=snapshot)
+                self.assertIn("no checkpoint", text)
+
+            async with session("--sandbox", "theirs") as model:
+                await model.ok("write_file", path="kept", content="by the model")
+                await model.ok("fork")
+            await until(lambda: len(coppice("ls")["sandboxes"]) == 1)
+            kept = coppice("exec", "theirs", "--", "cat", "kept")
+            self.assertEqual(kept["stdout"], "by the model")
+        finally:
+            coppice("rm", "theirs")
+
+    async def test_a_session_whose_sandbox_was_removed_says_so_and_starts_afresh(self):
+        async with session() as model:
+            await model.ok("checkpoint", name="old")
+            coppice("rm", coppice("ls")["sandboxes"][0]["id"])
+            self.assertIn("afresh", await model.fails("run", command="true"))
+            self.assertNotIn("old,", await model.ok("tree"))
+            self.assertEqual(await model.sh("echo again"), "again")
+
+    async def test_the_tools_are_described_in_plain_schemas_before_any_sandbox(self):
+        async with session("--image", "absent", "--network", "a.example") as model:
+            self.assertIn("a.example", model.client.instructions)
+            tools = (await model.client.list_tools()).tools
+            names = "run run_code read_file write_file checkpoint rollback fork remove tree"
+            self.assertEqual([tool.name for tool in tools], names.split())
+            for tool in tools:
+                self.assertTrue(tool.description)
+                for field in tool.input_schema["properties"].values():
+                    self.assertIsInstance(field["type"], str)
+                    self.assertTrue(field["description"])
+            reading = [tool.name for tool in tools if tool.annotations.read_only_hint]
+            self.assertEqual(reading, ["read_file", "tree"])
+            self.assertIn("absent", await model.fails("tree"))
+
+    async def test_a_killed_server_wrote_only_protocol_and_leaves_no_sandbox(self):
+        # The monitor's start, with all its notices, then falls within the call.
+        coppice("down")
+        pipe = subprocess.PIPE
+        server = subprocess.Popen(["coppice", "mcp"], stdin=pipe, stdout=pipe, text=True)
+        self.enterContext(server)
+        self.addCleanup(server.kill)
+        for message in [
+            {"id": 1, "method": "initialize", "params": HANDSHAKE},
+            {"method": "notifications/initialized"},
+            {"id": 2, "method": "tools/call", "params": {"name": "fork"}},
+        ]:
+            print(json.dumps({"jsonrpc": "2.0", **message}), file=server.stdin)
+        server.stdin.flush()
+        replies = [json.loads(server.stdout.readline()) for _ in range(2)]
+        self.assertEqual([reply["id"] for reply in replies], [1, 2])
+        self.assertEqual(len(coppice("ls")["sandboxes"]), 2)
+        server.kill()
+        await until_no_sandbox_is_left()
+
+
+if __name__ == "__main__":
+    unittest.main(verbosity=2)
