@@ -1,0 +1,185 @@
+"""The same classes for code with no event loop. Each method is its async twin, run by `block`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+from ._encoding import AnyPath
+from ._monitor import AsyncMonitor
+from ._sandbox import AsyncSandbox
+from ._streams import AsyncProcess, AsyncStream
+from ._values import Output
+from ._waiting import Work, block
+
+A = TypeVar("A", covariant=True)
+P = ParamSpec("P")
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class _Twin(Generic[A]):
+    def __init__(self, aio: A) -> None:
+        self.aio = aio
+        """The same thing, for asyncio."""
+
+    def __repr__(self) -> str:
+        return repr(self.aio)
+
+
+def _function(twin: Callable[P, Work[T]], wrap: Callable[[T], U]) -> Callable[P, U]:
+    @functools.wraps(twin)
+    def function(*args: P.args, **kwargs: P.kwargs) -> U:
+        return wrap(block(twin(*args, **kwargs)))
+
+    return function
+
+
+def _plain(twin: Callable[Concatenate[A, P], T]) -> Callable[Concatenate[_Twin[A], P], T]:
+    @functools.wraps(twin)
+    def method(self: _Twin[A], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return twin(self.aio, *args, **kwargs)
+
+    return method
+
+
+def _wrapping(
+    twin: Callable[Concatenate[A, P], Work[T]], wrap: Callable[[T], U]
+) -> Callable[Concatenate[_Twin[A], P], U]:
+    return _plain(_function(twin, wrap))
+
+
+def _method(twin: Callable[Concatenate[A, P], Work[T]]) -> Callable[Concatenate[_Twin[A], P], T]:
+    return _wrapping(twin, lambda value: value)
+
+
+class Monitor(_Twin[AsyncMonitor]):
+    """A monitor, as a whole.
+
+    It is the one at `socket`, or else at `COPPICE_SOCKET`. With neither it is this user's own,
+    which is started when it is needed.
+    """
+
+    def __init__(self, socket: AnyPath | None = None) -> None:
+        super().__init__(AsyncMonitor(socket))
+
+    @property
+    def socket(self) -> str:
+        return self.aio.socket
+
+    images = _method(AsyncMonitor.images)
+    sandboxes = _method(AsyncMonitor.sandboxes)
+    snapshots = _method(AsyncMonitor.snapshots)
+    tree = _method(AsyncMonitor.tree)
+    persist = _method(AsyncMonitor.persist)
+    delete_snapshot = _method(AsyncMonitor.delete_snapshot)
+    audit = _method(AsyncMonitor.audit)
+
+
+class Stream(_Twin[AsyncStream]):
+    """A call under way. Iterate over it for its output. Closing it early kills the call.
+
+    One thread may read while others write.
+    """
+
+    def __enter__(self) -> Stream:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Stream:
+        return self
+
+    def __next__(self) -> Output:
+        try:
+            return block(self.aio.__anext__())
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+    wait = _method(AsyncStream.wait)
+    write = _method(AsyncStream.write)
+    close_stdin = _method(AsyncStream.close_stdin)
+    signal = _method(AsyncStream.signal)
+    resize = _method(AsyncStream.resize)
+    close = _plain(AsyncStream.close)
+
+
+class Process(_Twin[AsyncProcess]):
+    """A call in the background. It has the same `id` after a rollback, and in every fork."""
+
+    @property
+    def id(self) -> int:
+        return self.aio.id
+
+    attach = _wrapping(AsyncProcess.attach, Stream)
+    wait = _method(AsyncProcess.wait)
+    signal = _method(AsyncProcess.signal)
+    kill = _method(AsyncProcess.kill)
+
+
+def _sandbox(aio: AsyncSandbox) -> Sandbox:
+    return Sandbox(aio)
+
+
+def _sandboxes(twins: list[AsyncSandbox]) -> list[Sandbox]:
+    return [Sandbox(aio) for aio in twins]
+
+
+class Sandbox(_Twin[AsyncSandbox]):
+    """A Linux microVM. Get one from `create`, `connect` or `fork`.
+
+    Times are in seconds. Sizes are in MiB, or written like "2G". Control-C kills a call.
+    """
+
+    def __enter__(self) -> Sandbox:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        block(self.aio.__aexit__(*error))
+
+    @property
+    def id(self) -> str:
+        return self.aio.id
+
+    @property
+    def monitor(self) -> Monitor:
+        monitor = Monitor(self.aio.monitor.socket)
+        monitor.aio = self.aio.monitor
+        return monitor
+
+    def process(self, id: int) -> Process:
+        """The process with this id, which may have been started before a fork, or by another."""
+        return Process(self.aio.process(id))
+
+    create = staticmethod(_function(AsyncSandbox.create, _sandbox))
+    connect = staticmethod(_function(AsyncSandbox.connect, _sandbox))
+    info = _method(AsyncSandbox.info)
+    detach = _method(AsyncSandbox.detach)
+    delete = _method(AsyncSandbox.delete)
+
+    run = _method(AsyncSandbox.run)
+    run_code = _method(AsyncSandbox.run_code)
+    tool = _method(AsyncSandbox.tool)
+    stream = _wrapping(AsyncSandbox.stream, Stream)
+    spawn = _wrapping(AsyncSandbox.spawn, Process)
+    processes = _method(AsyncSandbox.processes)
+
+    read_file = _method(AsyncSandbox.read_file)
+    read_text = _method(AsyncSandbox.read_text)
+    write_file = _method(AsyncSandbox.write_file)
+    upload = _method(AsyncSandbox.upload)
+    download = _method(AsyncSandbox.download)
+
+    forward = _plain(AsyncSandbox.forward)
+    set_network = _method(AsyncSandbox.set_network)
+    audit = _method(AsyncSandbox.audit)
+
+    checkpoint = _method(AsyncSandbox.checkpoint)
+    rollback = _method(AsyncSandbox.rollback)
+    fork = _wrapping(AsyncSandbox.fork, _sandboxes)
+    transaction = _plain(AsyncSandbox.transaction)
+    suspend = _method(AsyncSandbox.suspend)
+    persist = _method(AsyncSandbox.persist)
+    tree = _method(AsyncSandbox.tree)

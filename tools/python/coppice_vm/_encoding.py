@@ -1,0 +1,121 @@
+"""From arguments to the fields of a request, and from a call's reply to its result."""
+
+import base64
+import binascii
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypeVar
+from urllib.parse import quote, urlencode
+
+from ._errors import GuestFailed
+from ._values import Checkpoint, CodeError, CodeResult, Limits, Result, load
+
+R = TypeVar("R", bound=Result)
+Json = dict[str, Any]
+AnyPath = str | os.PathLike[str]
+Command = str | Sequence[AnyPath]
+Network = Literal["none", "open"] | Sequence[str]
+Strings = Mapping[str, str]
+
+
+def route(*segments: str | int, **query: object) -> str:
+    """A path under /v1, in which each segment stays one, whatever it holds."""
+    if "" in segments:
+        raise ValueError("an id or a name cannot be empty")
+    path = "/".join(["/v1", *(quote(str(segment), safe="") for segment in segments)])
+    given = {name: value for name, value in query.items() if value is not None}
+    return f"{path}?{urlencode(given)}" if given else path
+
+
+def mebibytes(size: int | str | None) -> int | None:
+    """Reads sizes as the `coppice` command does."""
+    if size is None:
+        return None
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([mgt])(?:i?b)?)?", str(size).strip().lower())
+    amount = float(found[1]) * 1024 ** "mgt".index(found[2] or "m") if found else 0.0
+    if amount < 1 or not amount.is_integer():
+        raise ValueError(f"a size is a whole number of MiB, like 512 or '2G', not {size!r}")
+    return int(amount)
+
+
+def milliseconds(seconds: float | None) -> int | None:
+    if seconds is None or seconds == math.inf:
+        return None
+    if not seconds >= 0:
+        raise ValueError(f"a time is a number of seconds from 0 up, not {seconds!r}")
+    return math.ceil(seconds * 1000)
+
+
+def to_bytes(data: str | bytes) -> bytes:
+    # Not bytes(data), which would take a number for a length.
+    return data.encode() if isinstance(data, str) else data if type(data) is bytes else b"" + data
+
+
+def to_base64(data: str | bytes | None) -> str | None:
+    return None if data is None else base64.b64encode(to_bytes(data)).decode()
+
+
+def snapshot_id(snapshot: Checkpoint | str | None) -> str | None:
+    return snapshot.id if isinstance(snapshot, Checkpoint) else snapshot
+
+
+def network_field(network: Network | None) -> str | list[str] | None:
+    return network if network is None or isinstance(network, str) else list(network)
+
+
+def tag_fields(name: str | None, labels: Strings | None, ttl: float | None) -> Json:
+    return {"name": name, "labels": dict(labels or {}), "ttl_ms": milliseconds(ttl)}
+
+
+def call_fields(
+    command: Command,
+    env: Strings | None,
+    cwd: AnyPath | None,
+    user: str | None,
+    timeout: float | None,
+    limits: Limits | None,
+    tty: bool | tuple[int, int] = False,
+) -> Json:
+    """What `run`, `stream` and `spawn` have in common."""
+    call: Json = {
+        "env": dict(env or {}),
+        "cwd": None if cwd is None else os.fspath(cwd),
+        "user": user,
+        "timeout_ms": milliseconds(timeout),
+    }
+    if isinstance(command, str):
+        call["command"] = command
+    else:
+        call["argv"] = [os.fspath(word) for word in command]
+    if limits:
+        call["limits"] = {
+            "memory_mib": mebibytes(limits.memory),
+            "cpus": limits.cpus,
+            "processes": limits.processes,
+            "output_bytes": limits.output_bytes,
+        }
+    if tty:
+        call["tty"] = {} if isinstance(tty, bool) else {"rows": tty[0], "cols": tty[1]}
+    return call
+
+
+def result_with(kind: type[R], reply: Json, stdout: bytes, stderr: bytes, **own: Any) -> R:
+    text = {"stdout": stdout.decode(errors="replace"), "stderr": stderr.decode(errors="replace")}
+    return load(kind, reply, stdout_bytes=stdout, stderr_bytes=stderr, **text, **own)
+
+
+def result_of(kind: type[R], reply: Json) -> R:
+    """For a reply whose output is in base64."""
+    return result_with(kind, reply, *(base64.b64decode(reply[s]) for s in ("stdout", "stderr")))
+
+
+def code_result(reply: Json) -> CodeResult:
+    try:
+        figures = [base64.b64decode(figure.encode(), validate=True) for figure in reply["figures"]]
+    except binascii.Error:
+        raise GuestFailed("the interpreter sent a figure that is not base64") from None
+    error = reply["error"] and load(CodeError, reply["error"])
+    stdout, stderr = reply["stdout"].encode(), reply["stderr"].encode()
+    return result_with(CodeResult, reply, stdout, stderr, error=error, figures=figures)

@@ -1,0 +1,202 @@
+"""What the monitor reports, as plain values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+
+
+def load(kind: type[T], reply: Mapping[str, Any], **own: Any) -> T:
+    """A value from a reply, which may have more fields than this release knows, or fewer."""
+    members = fields(kind)  # type: ignore[arg-type]
+    return kind(**{m.name: reply[m.name] for m in members if m.name in reply} | own)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """Limits on all the processes of a call together. Passing any but `cpus` ends the call."""
+
+    memory: int | str | None = None
+    cpus: float | None = None
+    processes: int | None = None
+    output_bytes: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """How a call ended. The text has U+FFFD for what is not UTF-8; the bytes are exact."""
+
+    exit_code: int
+    stdout: str
+    stderr: str
+    stdout_bytes: bytes = field(repr=False)
+    stderr_bytes: bytes = field(repr=False)
+    rolled_back: bool = False
+    timed_out: bool = False
+    truncated: bool = False
+    exceeded: Literal["memory", "processes", "disk", "output"] | None = None
+    guest_failure: str | None = None
+
+    @property
+    def reason(self) -> str | None:
+        """Why it failed, in words, or None if it succeeded."""
+        if self.guest_failure:
+            return self.guest_failure
+        if self.timed_out:
+            return "it timed out"
+        if self.exceeded:
+            return f"it ran into its limit on {self.exceeded}"
+        return f"it exited with {self.exit_code}" if self.exit_code else None
+
+    @property
+    def ok(self) -> bool:
+        """Whether it succeeded."""
+        return self.reason is None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CodeError:
+    """What a cell raised."""
+
+    name: str
+    message: str
+    traceback: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class CodeResult(Result):
+    """How a cell ended. `value` shows its last expression, and `figures` are PNG files."""
+
+    value: str | None
+    error: CodeError | None
+    figures: list[bytes] = field(repr=False)
+
+    @property
+    def reason(self) -> str | None:
+        if self.error and not self.timed_out:
+            return f"{self.error.name}: {self.error.message}"
+        return super().reason
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolResult(Result):
+    """How a tool ended. If that was early, `halted` names the cause and `message` explains it."""
+
+    tier: Literal["wasm", "process"]
+    halted: str | None
+    message: str | None
+
+    @property
+    def reason(self) -> str | None:
+        return self.message or self.halted or super().reason
+
+
+@dataclass(frozen=True)
+class Output:
+    """A piece of a call's output. A character that was cut in two is whole in the later `text`."""
+
+    source: Literal["stdout", "stderr"]
+    data: bytes
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessInfo:
+    """A background process, a running call, or a call that left processes behind."""
+
+    id: int
+    command: str
+    running: bool
+    exit_code: int | None
+    attached: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class SandboxInfo:
+    """A sandbox as it was when asked. `snapshot` is the one that it stands on."""
+
+    id: str
+    name: str | None
+    state: Literal["running", "paused", "suspended", "stopped"]
+    stop_reason: str | None
+    snapshot: str | None
+    image: str | None
+    vcpus: int
+    memory_mib: int
+    disk_mib: int | None = None
+    network: str | list[str] = "none"
+    leased: bool = False
+    labels: dict[str, str]
+    expires_in_ms: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """A new snapshot, and how many 4 KiB pages of memory and blocks of disk it took."""
+
+    id: str
+    parent: str | None
+    pages: int
+    blocks: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot(Checkpoint):
+    """A node of the tree. It is `durable` if it would survive power loss."""
+
+    name: str | None
+    durable: bool
+    own_bytes: int
+    shared_bytes: int
+    image: str | None
+    labels: dict[str, str]
+    expires_in_ms: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rollback:
+    """Where a rollback went, and how many pages and blocks had to change."""
+
+    snapshot: str | None
+    pages: int
+    blocks: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tree:
+    """All of a monitor's snapshots and sandboxes, oldest first."""
+
+    snapshots: list[Snapshot]
+    sandboxes: list[SandboxInfo]
+
+    def children(self, parent: Checkpoint | str | None) -> list[Snapshot]:
+        """The snapshots just below this one, or below the one with this id. None gives the roots."""
+        wanted = parent.id if isinstance(parent, Checkpoint) else parent
+        return [snapshot for snapshot in self.snapshots if snapshot.parent == wanted]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Image:
+    """An image that the monitor has. `error` says why it cannot be used, if it cannot."""
+
+    name: str
+    vcpus: int | None = None
+    memory_mib: int | None = None
+    disk_mib: int | None = None
+    source: str | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditEntry:
+    """Something that a tool or the network denied."""
+
+    time_ms: int
+    sandbox: str
+    sandbox_name: str | None = None
+    denied: str
+    target: str
+    tool: str | None = None
