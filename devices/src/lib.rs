@@ -34,6 +34,7 @@ pub use virtio::balloon::{BalloonConfig, BalloonReport, Discard};
 pub use virtio::block::{Disk, Drive};
 pub use virtio::net::{Interface, Link, Offloads, Responder};
 pub use virtio::remote::{Backend, RemoteDrive, Ring};
+pub use virtio::uplink::UplinkConfig;
 pub use write_log::WriteLog;
 
 /// Guest RAM, with a log of the pages that the host writes.

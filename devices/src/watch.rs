@@ -38,6 +38,14 @@ impl Watch {
         Ok(epoll::add(&self.epoll, source, EventData::new_u64(device as u64), events)?)
     }
 
+    /// As [`Self::add`], for a source that may have been added before.
+    pub fn set(&self, source: impl AsFd, device: usize, events: EventFlags) -> io::Result<()> {
+        match epoll::modify(&self.epoll, &source, EventData::new_u64(device as u64), events) {
+            Err(Errno::NOENT) => self.add(source, device, events),
+            modified => Ok(modified?),
+        }
+    }
+
     /// Makes the descriptor readable at `deadline`, or sooner.
     pub fn wake_by(&mut self, deadline: Instant) -> io::Result<()> {
         if self.alarm.is_some_and(|alarm| alarm <= deadline) {

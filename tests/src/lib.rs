@@ -5,6 +5,7 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "only tests use this crate")]
 
 mod handler;
+pub mod internet;
 mod network;
 mod rng;
 mod sandbox;
@@ -78,6 +79,17 @@ pub fn assert_refused<T: std::fmt::Debug>(result: Result<T, Error>, code: &str, 
     assert_eq!(error.code(), Some(code), "{error}");
     let named = error.to_string().to_lowercase().contains(&cause.to_lowercase());
     assert!(named, "the error does not name {cause:?}: {error}");
+}
+
+/// The living children of a process.
+pub fn children_of(parent: u32) -> Vec<u32> {
+    let child = |entry: std::fs::DirEntry| {
+        let stat = std::fs::read_to_string(entry.path().join("stat")).ok()?;
+        let mut fields = stat.rsplit_once(") ")?.1.split(' ');
+        let wanted = fields.next()? != "Z" && fields.next()?.parse() == Ok(parent);
+        entry.file_name().to_str()?.parse().ok().filter(|_| wanted)
+    };
+    std::fs::read_dir("/proc").unwrap().flatten().filter_map(child).collect()
 }
 
 /// A string in a reply.

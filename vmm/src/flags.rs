@@ -76,9 +76,12 @@ pub struct Flags {
     /// The TOML file that says which tools there are [default: policy.toml in COPPICE_HOME, if any]
     #[arg(long, value_name = "PATH")]
     pub policy: Option<PathBuf>,
-    /// Where tools' denials go [default: audit.jsonl in the store, or else in COPPICE_HOME]
+    /// Where the denials of tools and networks go [default: audit.jsonl in the store, or else in COPPICE_HOME]
     #[arg(long, value_name = "PATH")]
-    pub audit_log: Option<PathBuf>,
+    audit_log: Option<PathBuf>,
+    /// Do not start coppice-net, so that no sandbox can be given a network
+    #[arg(long)]
+    pub no_network: bool,
     /// A socket to create for the bincode bridge
     #[arg(long, value_name = "PATH")]
     pub bridge_sock: Option<PathBuf>,
@@ -151,6 +154,7 @@ impl Flags {
     pub fn config(&self) -> Config {
         let mut config = Config::default();
         (config.store, config.lazy_loading) = (self.store.clone(), !self.no_uffd);
+        config.audit_log.clone_from(&self.audit_log);
         config.warn = |trouble| log::warn(format_args!("{trouble}"));
         let mib = |size: u32| u64::from(size) << 20;
         config.images = self.images.clone().unwrap_or(config.images);

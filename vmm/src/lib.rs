@@ -17,6 +17,7 @@
 //!
 //! The `coppice-vmm` binary serves this library on a socket, and uses nothing that is private to it.
 
+mod audit;
 mod boot;
 mod confine;
 mod drive;
@@ -24,6 +25,7 @@ mod error;
 mod json;
 mod kvm;
 mod machine;
+mod network;
 mod ram;
 mod sandbox;
 mod snapshot;
@@ -41,9 +43,11 @@ pub use coppice_devices::{
 };
 pub use coppice_protocol::{Process, Resource, Size};
 pub use coppice_snapshot::{LeaseId, SandboxId, SnapshotId};
+pub use coppice_uplink::{Policy as NetworkPolicy, PolicyError as NetworkPolicyError};
 pub use error::{Error, ErrorKind};
 pub use kvm::CpuTemplate;
 pub use machine::{DriveConfig, InterfaceConfig, MachineConfig};
+pub use network::NetworkHelper;
 pub use sandbox::{
     AutoSuspend, Call, CallLimits, Cell, CellError, CellResult, Checkpoint, Chunk, Fork, GuestPath,
     Language, Options, Outcome, Rollback, Sandbox, SandboxInfo, Status, Stream, Tags, Upload,

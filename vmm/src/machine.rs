@@ -115,6 +115,17 @@ pub struct InterfaceConfig {
     pub receive_limit: RateLimit,
     /// The limit on frames from the guest.
     pub transmit_limit: RateLimit,
+    /// It takes no TAP, and leads wherever the sandbox's [`Options::network`](crate::Options::network)
+    /// allows. Every image's machine has one such.
+    #[serde(default)]
+    pub(crate) uplink: bool,
+}
+
+impl InterfaceConfig {
+    pub(crate) fn uplink() -> Self {
+        let (mac, mtu) = (Some(coppice_uplink::MAC), Some(coppice_uplink::MTU));
+        Self { id: "uplink".into(), mac, mtu, uplink: true, ..Self::default() }
+    }
 }
 
 impl DriveConfig {

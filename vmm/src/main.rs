@@ -9,12 +9,13 @@ mod sink;
 mod terminal;
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::mpsc::{self, Receiver, Sender};
 
 use anyhow::Context;
 use clap::Parser;
-use coppice_vmm::{Dispatcher, Role, Tenant};
+use coppice_vmm::{Dispatcher, NetworkHelper, Role, Tenant};
 
 use api::Api;
 use flags::Flags;
@@ -70,11 +71,13 @@ fn fail(code: u8, why: impl std::fmt::Display) -> ExitCode {
 fn run(flags: &Flags) -> anyhow::Result<ExitCode> {
     flags.log.apply(&flags.id)?;
     log::info(format_args!("Running Coppice {}", env!("CARGO_PKG_VERSION")));
+    let network_helper = if flags.no_network { None } else { start_network_helper() };
     flags.confinement.apply()?;
     let (exit, exits) = mpsc::channel();
     forward_signals(exit.clone())?;
-    let config = flags.config();
-    let tools = Dispatcher::new(&config, flags.policy.as_deref(), flags.audit_log.as_deref())?;
+    let mut config = flags.config();
+    config.network_helper = network_helper;
+    let tools = Dispatcher::new(&config, flags.policy.as_deref(), None)?;
     let tenant = Tenant::new(config)?;
     let api = Api::new(tenant.clone(), tools, flags, exit)?;
     if let Some(path) = &flags.metadata {
@@ -100,6 +103,15 @@ fn run(flags: &Flags) -> anyhow::Result<ExitCode> {
     let kept = tenant.shut_down().context("not everything could be kept");
     drop((bridge, socket));
     kept.map(|()| status)
+}
+
+/// A monitor with none does all else, and says why if it is asked for a network.
+fn start_network_helper() -> Option<NetworkHelper> {
+    // A jail has no /proc to ask, and gives the whole path.
+    let named = || std::env::args_os().next().map(PathBuf::from).filter(|path| path.is_absolute());
+    let program = std::env::current_exe().ok().or_else(named)?.with_file_name("coppice-net");
+    let started = program.exists().then(|| NetworkHelper::start(&program))?;
+    started.inspect_err(|error| log::warn(error)).ok()
 }
 
 fn wait_for_exit(tenant: &Tenant, exits: &Receiver<Exit>) -> ExitCode {

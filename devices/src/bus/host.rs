@@ -5,10 +5,12 @@ use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::time::Instant;
 
+use coppice_uplink::Policy;
 use rustix::event::epoll::EventFlags;
 
 use super::Devices;
 use crate::virtio::mmio::Transport;
+use crate::virtio::uplink::Uplink;
 use crate::virtio::{Device, Wake};
 use crate::watch::{EDGES, Watch};
 use crate::{BalloonConfig, BalloonReport, Counters, DeviceId, Disk, Error, Limited, RateLimit};
@@ -59,6 +61,18 @@ impl<D: Disk> Devices<D> {
                 net.unplug();
             }
         }
+    }
+
+    /// Changes where the guest may connect through its uplink, if it has one. Unless that is
+    /// nowhere, someone must already [`watch`](Self::watch).
+    pub fn set_policy(&mut self, policy: &Policy) -> Result<(), Error> {
+        for index in 0..self.virtio.len() {
+            if let Some(uplink) = self.virtio[index].device.uplink() {
+                uplink.set_policy(policy.clone());
+                self.serve(index, Wake::Host)?;
+            }
+        }
+        Ok(())
     }
 
     /// Changes a limit. A bucket that stays the same keeps its level.
@@ -121,6 +135,12 @@ impl<D: Disk> Devices<D> {
             return Ok(());
         }
         self.virtio[index].serve(wake)?;
+        if let Some(watch) = &self.watch
+            && let Some((link, events)) =
+                self.virtio[index].device.uplink().and_then(Uplink::take_interest)
+        {
+            watch.set(link, index, events).map_err(Error::Watch)?;
+        }
         self.set_alarm(index)
     }
 

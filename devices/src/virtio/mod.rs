@@ -7,6 +7,7 @@ pub(crate) mod net;
 mod queue;
 pub(crate) mod remote;
 mod rng;
+pub(crate) mod uplink;
 pub(crate) mod vsock;
 
 use std::os::fd::BorrowedFd;
@@ -22,6 +23,7 @@ use self::block::Block;
 use self::net::Net;
 use self::queue::{Queue, Setup};
 use self::remote::Remote;
+use self::uplink::Uplink;
 use self::vsock::Vsock;
 use crate::limiter::Limiter;
 use crate::{Counters, DeviceId, Disk, Fault};
@@ -190,10 +192,17 @@ impl<D: Disk> Device<D> {
         }
     }
 
+    pub fn uplink(&mut self) -> Option<&mut Uplink> {
+        match self {
+            Self::Net(net) => net.uplink.as_mut(),
+            _ => None,
+        }
+    }
+
     /// Whether it can have work that no notification announces.
     pub fn needs_watching(&mut self) -> bool {
         matches!(self, Self::Balloon(balloon) if balloon.has_statistics())
-            || matches!(self, Self::Net(net) if net.has_responder())
+            || matches!(self, Self::Net(net) if net.needs_watching())
             || self.input().is_some()
             || self.limiters().any(|limiter| limiter.is_active())
     }
@@ -202,7 +211,7 @@ impl<D: Disk> Device<D> {
     pub fn notice_input(&mut self) -> std::io::Result<()> {
         match self {
             Self::Vsock(vsock) => vsock.users.poll()?,
-            Self::Net(net) => net.readable = true,
+            Self::Net(net) => net.notice_input(),
             Self::Remote(remote) => remote.completed = true,
             _ => {}
         }
@@ -234,9 +243,8 @@ impl<D: Disk> Device<D> {
         match (self, state) {
             (Self::Vsock(vsock), DeviceState::Vsock(state)) => vsock.check(state),
             (Self::Balloon(balloon), DeviceState::Balloon(state)) => balloon.check(state),
-            (Self::Block(_), DeviceState::Block)
-            | (Self::Rng(_), DeviceState::Rng)
-            | (Self::Net(_), DeviceState::Net(_)) => Ok(()),
+            (Self::Net(net), DeviceState::Net(state)) => net.check(state),
+            (Self::Block(_), DeviceState::Block) | (Self::Rng(_), DeviceState::Rng) => Ok(()),
             _ => Err(Fault::Invalid("the saved machine has another kind of device in its place")),
         }
     }
@@ -247,10 +255,7 @@ impl<D: Disk> Device<D> {
         match (self, state) {
             (Self::Vsock(vsock), DeviceState::Vsock(state)) => vsock.restore(state),
             (Self::Balloon(balloon), DeviceState::Balloon(state)) => balloon.restore(state),
-            (Self::Net(net), DeviceState::Net(state)) => {
-                net.reset();
-                return net.save() != *state;
-            }
+            (Self::Net(net), DeviceState::Net(state)) => return net.restore(state),
             _ => {}
         }
         false

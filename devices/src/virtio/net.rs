@@ -1,6 +1,7 @@
-//! The network device. It moves frames between the guest and a link, and looks into none.
+//! The network device. It moves frames between the guest and a TAP or an uplink.
 //!
-//! A frame is taken from the link only when the guest has a buffer for it, so the device holds none.
+//! A frame is taken from those only when the guest has a buffer. One that needs more buffers is held
+//! until they come, and is in no snapshot.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -13,6 +14,7 @@ use virtio_bindings::virtio_net::*;
 
 use super::Wake;
 use super::queue::{self, Queue, Request};
+use super::uplink::{self, Uplink, UplinkConfig};
 use crate::limiter::Limiter;
 use crate::{Counters, Fault, Flow, RateLimit};
 
@@ -72,8 +74,10 @@ pub struct Interface {
     pub mac: Option<[u8; 6]>,
     /// The MTU that the guest is advised to use.
     pub mtu: Option<u16>,
-    /// Without one, the guest is told that the link is down.
+    /// Without this or an uplink, the guest is told that the link is down.
     pub link: Option<Arc<dyn Link>>,
+    /// Takes the place of a link.
+    pub uplink: Option<UplinkConfig>,
     /// Is offered each of the guest's frames first.
     pub responder: Option<Box<dyn Responder>>,
     /// The limit on frames to the guest.
@@ -86,28 +90,41 @@ pub(crate) struct Net {
     interface: Interface,
     pub receive_limiter: Limiter,
     pub transmit_limiter: Limiter,
+    pub uplink: Option<Uplink>,
     /// The link has not been read to its end since it last had input.
-    pub readable: bool,
+    readable: bool,
     /// The last turn ended with frames still to come.
     cut_short: bool,
-    frame: Vec<u8>,
+    /// The driver lets a frame span buffers.
+    merges: bool,
+    /// Both are empty until they are needed, which for many guests is never.
+    outgoing: Vec<u8>,
+    incoming: Vec<u8>,
+    /// The length of the frame in `incoming`, if that still waits for buffers.
+    held: Option<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct State {
     /// What the guest believes.
-    pub link_up: bool,
+    link_up: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    uplink: Option<uplink::State>,
 }
 
 impl Net {
-    pub fn new(interface: Interface) -> Self {
+    pub fn new(mut interface: Interface) -> Self {
         Self {
             receive_limiter: Limiter::new(interface.receive_limit),
             transmit_limiter: Limiter::new(interface.transmit_limit),
+            uplink: interface.uplink.take().map(Uplink::new),
             interface,
             readable: false,
             cut_short: false,
-            frame: vec![0; HEADER + MAX_FRAME],
+            merges: false,
+            outgoing: Vec::new(),
+            incoming: Vec::new(),
+            held: None,
         }
     }
 
@@ -119,38 +136,51 @@ impl Net {
         self.interface.link.as_ref().map(|link| link.as_fd())
     }
 
-    pub fn has_responder(&self) -> bool {
-        self.interface.responder.is_some()
+    /// Whether it can have input from elsewhere than a TAP.
+    pub fn needs_watching(&self) -> bool {
+        let is_open = |uplink: &Uplink| !uplink.is_closed();
+        self.interface.responder.is_some() || self.uplink.as_ref().is_some_and(is_open)
+    }
+
+    pub fn notice_input(&mut self) {
+        self.readable = self.interface.link.is_some();
+        self.uplink.iter_mut().for_each(Uplink::notice_input);
     }
 
     pub fn unplug(&mut self) {
         self.interface.link = None;
+        self.uplink.iter_mut().for_each(|uplink| uplink.set_policy(Default::default()));
+    }
+
+    fn is_up(&self) -> bool {
+        self.interface.link.is_some() || self.uplink.is_some()
     }
 
     pub(super) fn features(&self) -> u64 {
         let mac = u64::from(self.interface.mac.is_some()) << VIRTIO_NET_F_MAC;
         let mtu = u64::from(self.interface.mtu.is_some()) << VIRTIO_NET_F_MTU;
-        OFFLOADS | 1 << VIRTIO_NET_F_STATUS | mac | mtu
+        OFFLOADS | 1 << VIRTIO_NET_F_MRG_RXBUF | 1 << VIRTIO_NET_F_STATUS | mac | mtu
     }
 
     pub(super) fn config(&self) -> [u8; 12] {
         let mut config = [0; 12];
         config[..6].copy_from_slice(&self.interface.mac.unwrap_or_default());
-        config[6] = if self.interface.link.is_some() { VIRTIO_NET_S_LINK_UP as u8 } else { 0 };
+        config[6] = if self.is_up() { VIRTIO_NET_S_LINK_UP as u8 } else { 0 };
         config[10..].copy_from_slice(&self.interface.mtu.unwrap_or(0).to_le_bytes());
         config
     }
 
     /// Fits the link to the driver's `features`, and drops the frames meant for an earlier one.
     pub(super) fn start(&mut self, features: u64) -> Result<(), Fault> {
-        let Some(link) = &self.interface.link else { return Ok(()) };
         let has = |feature: u32| features & 1 << feature != 0;
+        self.merges = has(VIRTIO_NET_F_MRG_RXBUF);
+        let Some(link) = &self.interface.link else { return Ok(()) };
         let checksum = has(VIRTIO_NET_F_GUEST_CSUM);
         let tcp4 = checksum && has(VIRTIO_NET_F_GUEST_TSO4);
         let tcp6 = checksum && has(VIRTIO_NET_F_GUEST_TSO6);
         link.set_offloads(Offloads { checksum, tcp4, tcp6 }).map_err(Fault::Link)?;
-        self.readable =
-            (0..MAX_STALE_FRAMES).all(|_| rustix::io::read(link, &mut self.frame[..]).is_ok());
+        let room = room(&mut self.incoming);
+        self.readable = (0..MAX_STALE_FRAMES).all(|_| rustix::io::read(link, &mut *room).is_ok());
         Ok(())
     }
 
@@ -163,54 +193,65 @@ impl Net {
         if wake == Wake::Notified(RX_QUEUE) {
             rx.mute()?;
         }
-        for _ in 0..tx.waiting()? {
-            if !self.transmit_limiter.admits() {
+        let waiting = tx.waiting()?;
+        for _ in 0..if self.uplink.as_mut().is_none_or(Uplink::catch_up) { waiting } else { 0 } {
+            if !self.transmit_limiter.admits()
+                || !self.transmit(tx.take()?, &mut counters.from_guest)?
+            {
                 break;
             }
-            self.transmit(tx.take()?, &mut counters.from_guest)?;
             tx.complete(0)?;
         }
         self.receive(rx, &mut counters.to_guest)
     }
 
-    /// A frame that nobody takes is lost, as on a wire.
-    fn transmit(&mut self, request: &Request, flow: &mut Flow) -> Result<(), Fault> {
+    /// Returns false if the frame has to wait. One that nobody takes is lost, as on a wire.
+    fn transmit(&mut self, request: &Request, flow: &mut Flow) -> Result<bool, Fault> {
         let len = request.readable();
-        let Some(packet) = self.frame.get_mut(..len).filter(|_| len > HEADER) else {
+        let Some(packet) = room(&mut self.outgoing).get_mut(..len).filter(|_| len > HEADER) else {
             self.transmit_limiter.charge(0);
             flow.errors += 1;
-            return Ok(());
+            return Ok(true);
         };
         request.read(0, packet)?;
         let (Interface { link, responder, .. }, frame) = (&mut self.interface, &packet[HEADER..]);
         if let Some(responder) = responder.as_mut().filter(|responder| responder.wants(frame)) {
             responder.receive(frame);
-            return Ok(());
+            return Ok(true);
+        }
+        match (self.uplink.as_mut().map(|uplink| uplink.send(frame)), link) {
+            (Some(false), _) => return Ok(false),
+            (Some(true), _) => flow.count(frame.len()),
+            (None, Some(link)) if retry_on_intr(|| rustix::io::write(&*link, packet)).is_ok() => {
+                flow.count(frame.len());
+                // The host often answers within the write, and one interrupt then does for both.
+                self.readable = true;
+            }
+            (None, _) => flow.errors += 1,
         }
         self.transmit_limiter.charge(frame.len());
-        match link.as_ref().map(|link| retry_on_intr(|| rustix::io::write(link, packet))) {
-            Some(Ok(_)) => flow.count(frame.len()),
-            _ => flow.errors += 1,
-        }
-        Ok(())
+        Ok(true)
     }
 
     fn receive(&mut self, rx: &mut Queue, flow: &mut Flow) -> Result<(), Fault> {
         for _ in 0..queue::MAX_SIZE {
-            if !self.readable && self.interface.responder.is_none() {
+            if !self.may_have_input() || rx.peek()?.is_none() {
                 return Ok(());
             }
-            let Some(request) = rx.peek()? else { return Ok(()) };
-            let Some(len) = self.next_answer().or_else(|| self.next_from_link(flow)) else {
+            let next = self.held.take().or_else(|| self.next_answer());
+            let Some(len) = next.or_else(|| self.next_from_link(flow)) else { return Ok(()) };
+            if self.merges && !rx.gather(len)? {
+                self.held = Some(len);
                 return Ok(());
-            };
-            if !(HEADER..=request.writable().min(self.frame.len())).contains(&len) {
+            }
+            let request = rx.request();
+            if !(HEADER..=request.writable().min(self.incoming.len())).contains(&len) {
                 flow.errors += 1;
                 continue;
             }
             // The header's last field says how many buffers the frame takes.
-            self.frame[HEADER - 2..HEADER].copy_from_slice(&1_u16.to_le_bytes());
-            request.write(0, &self.frame[..len])?;
+            self.incoming[HEADER - 2..HEADER].copy_from_slice(&request.chains().to_le_bytes());
+            request.write(0, &self.incoming[..len])?;
             rx.complete(len)?;
             flow.count(len - HEADER);
         }
@@ -218,26 +259,48 @@ impl Net {
         Ok(())
     }
 
+    fn may_have_input(&self) -> bool {
+        self.held.is_some()
+            || self.readable
+            || self.interface.responder.is_some()
+            || self.uplink.as_ref().is_some_and(Uplink::has_input)
+    }
+
     fn next_answer(&mut self) -> Option<usize> {
         let answer = self.interface.responder.as_mut()?.next_frame()?;
-        self.frame[..HEADER].fill(0);
-        self.frame.get_mut(HEADER..HEADER + answer.len())?.copy_from_slice(&answer);
+        let (header, frame) = room(&mut self.incoming).split_at_mut(HEADER);
+        header.fill(0);
+        frame.get_mut(..answer.len())?.copy_from_slice(&answer);
         Some(HEADER + answer.len())
     }
 
     fn next_from_link(&mut self, flow: &mut Flow) -> Option<usize> {
-        let link = self.interface.link.as_ref()?;
-        if !self.readable || !self.receive_limiter.admits() {
+        if !(self.readable || self.uplink.is_some()) || !self.receive_limiter.admits() {
             return None;
         }
-        let read = retry_on_intr(|| rustix::io::read(link, &mut self.frame[..]));
-        match read {
-            Ok(len) => self.receive_limiter.charge(len.saturating_sub(HEADER)),
-            // Any other error means that the TAP was deleted, which the guest outlives.
-            Err(error) => flow.errors += u64::from(error != Errno::AGAIN),
-        }
+        let len =
+            if self.uplink.is_some() { self.next_from_uplink() } else { self.next_from_tap(flow) }?;
+        self.receive_limiter.charge(len.saturating_sub(HEADER));
+        Some(len)
+    }
+
+    fn next_from_tap(&mut self, flow: &mut Flow) -> Option<usize> {
+        let (link, room) = (self.interface.link.as_ref()?, room(&mut self.incoming));
+        let read = retry_on_intr(|| rustix::io::read(link, &mut *room));
+        // Any other error means that the TAP was deleted, which the guest outlives.
+        flow.errors += u64::from(read.is_err_and(|error| error != Errno::AGAIN));
         self.readable = read.is_ok_and(|len| len > 0);
         read.ok()
+    }
+
+    fn next_from_uplink(&mut self) -> Option<usize> {
+        let (header, frame) = room(&mut self.incoming).split_at_mut(HEADER);
+        header.fill(0);
+        header[0] = VIRTIO_NET_HDR_F_DATA_VALID as u8;
+        let uplink = self.uplink.as_mut()?;
+        let len = uplink.next_frame(frame);
+        self.cut_short |= len.is_none() && uplink.has_input();
+        Some(HEADER + len?)
     }
 
     /// Asks to be served again at once, if the last turn was cut short.
@@ -246,10 +309,34 @@ impl Net {
     }
 
     pub(super) fn reset(&mut self) {
+        self.held = None;
         self.interface.responder.iter_mut().for_each(|responder| responder.reset());
     }
 
     pub(super) fn save(&self) -> State {
-        State { link_up: self.interface.link.is_some() }
+        State { link_up: self.is_up(), uplink: self.uplink.as_ref().map(Uplink::save) }
     }
+
+    pub(super) fn check(&self, state: &State) -> Result<(), Fault> {
+        match (&self.uplink, &state.uplink) {
+            (Some(uplink), Some(state)) => uplink.check(state),
+            (None, None) => Ok(()),
+            _ => Err(Fault::Invalid("only one of it and the saved interface is an uplink")),
+        }
+    }
+
+    /// Returns whether its link is now other than the saved guest believes.
+    pub(super) fn restore(&mut self, state: &State) -> bool {
+        self.reset();
+        if let (Some(uplink), Some(state)) = (&mut self.uplink, &state.uplink) {
+            uplink.restore(state);
+        }
+        self.is_up() != state.link_up
+    }
+}
+
+/// The buffer, with room for any frame and its header.
+fn room(buffer: &mut Vec<u8>) -> &mut [u8] {
+    buffer.resize(HEADER + MAX_FRAME, 0);
+    buffer
 }

@@ -36,8 +36,8 @@ pub(super) struct Queue {
     ring: virtio_queue::Queue,
     /// The request last peeked at. Its lists are reused, so that serving allocates nothing.
     request: Request,
-    /// Whether a request was completed since the driver was last considered for an interrupt.
-    completed: bool,
+    /// How many entries were used since the driver was last considered for an interrupt.
+    completed: usize,
 }
 
 impl Queue {
@@ -57,11 +57,11 @@ impl Queue {
         require(ring.is_valid(ram), "a virtqueue is outside guest RAM")?;
         let request = Request {
             ram: ram.clone(),
-            head: 0,
+            chains: Vec::new(),
             readable: Buffers::default(),
             writable: Buffers::default(),
         };
-        Ok(Self { ring, request, completed: false })
+        Ok(Self { ring, request, completed: 0 })
     }
 
     /// The index of the next request.
@@ -111,15 +111,33 @@ impl Queue {
 
     /// The next request, which [`Self::waiting`] has counted.
     pub fn take(&mut self) -> Result<&Request, Fault> {
-        require(self.load()?, "a virtqueue's index went backwards")?;
+        self.request.clear();
+        require(self.append()?, "a virtqueue's index went backwards")?;
+        self.ring.go_to_previous_position();
         Ok(&self.request)
     }
 
     /// The next request. If there is none, the driver is to notify us when there is.
     pub fn peek(&mut self) -> Result<Option<&Request>, Fault> {
-        let found =
-            self.load()? || (self.ring.enable_notification(&self.request.ram)? && self.load()?);
-        Ok(found.then_some(&self.request))
+        self.request.clear();
+        Ok(self.gather(0)?.then_some(&self.request))
+    }
+
+    /// Merges the requests behind the one peeked at into it, until it can take `len` bytes or is the
+    /// whole ring. If they run out, the driver is to notify us when there are more.
+    pub fn gather(&mut self, len: usize) -> Result<bool, Fault> {
+        let (first, mut room) = (self.ring.next_avail(), self.request.writable());
+        let mut count = self.request.chains.len() as u16;
+        self.ring.set_next_avail(first.wrapping_add(count));
+        let mut found = true;
+        while found && (count == 0 || (room < len && count < self.ring.size())) {
+            found = self.append()?
+                || (self.ring.enable_notification(&self.request.ram)? && self.append()?);
+            room += self.request.chains.last().map_or(0, |&(_, room)| room);
+            count += 1;
+        }
+        self.ring.set_next_avail(first);
+        Ok(found)
     }
 
     /// Spares the driver from notifying us, until [`Self::peek`] finds nothing.
@@ -133,47 +151,62 @@ impl Queue {
     }
 
     /// Hands that request back to the driver. Until then it stays the next one.
-    pub fn complete(&mut self, written: usize) -> Result<(), Fault> {
-        self.ring.add_used(&self.request.ram, self.request.head, written as u32)?;
-        self.ring.set_next_avail(self.ring.next_used());
-        self.completed = true;
+    ///
+    /// The driver must see merged requests all at once, which `add_used` cannot do.
+    pub fn complete(&mut self, mut written: usize) -> Result<(), Fault> {
+        let (Request { ram, chains, .. }, ring) = (&self.request, &mut self.ring);
+        let mut next = ring.next_used();
+        for &(head, room) in chains {
+            let entry = GuestAddress(ring.used_ring() + 4 + 8 * u64::from(next % ring.size()));
+            let len = written.min(room);
+            ram.write_obj([head.into(), len as u32].map(u32::to_le), entry)?;
+            (written, next) = (written - len, next.wrapping_add(1));
+        }
+        ram.store(next.to_le(), GuestAddress(ring.used_ring() + 2), Ordering::Release)?;
+        ring.set_next_used(next);
+        ring.set_next_avail(next);
+        self.completed += chains.len();
         Ok(())
     }
 
     /// Whether the driver wants an interrupt for what was completed since the last call.
     pub fn wants_interrupt(&mut self) -> Result<bool, Fault> {
-        let ram = &self.request.ram;
-        if !std::mem::take(&mut self.completed) || !self.ring.needs_notification(ram)? {
+        let (completed, ring) = (std::mem::take(&mut self.completed), &self.ring);
+        if completed == 0 {
             return Ok(false);
         }
-        if self.ring.event_idx_enabled() {
-            return Ok(true);
+        fence(Ordering::SeqCst);
+        let available = |offset: u64| {
+            let address = GuestAddress(ring.avail_ring() + offset);
+            self.request.ram.load(address, Ordering::Relaxed).map(u16::from_le)
+        };
+        if !ring.event_idx_enabled() {
+            return Ok(u32::from(available(0)?) & VRING_AVAIL_F_NO_INTERRUPT == 0);
         }
-        // `needs_notification` leaves this flag to its caller.
-        let flags: u16 = ram.load(GuestAddress(self.ring.avail_ring()), Ordering::Relaxed)?;
-        Ok(u32::from(u16::from_le(flags)) & VRING_AVAIL_F_NO_INTERRUPT == 0)
+        let used_event = available(4 + 2 * u64::from(ring.size()))?;
+        Ok(usize::from(ring.next_used().wrapping_sub(used_event).wrapping_sub(1)) < completed)
     }
 
-    /// Copies the next request's descriptors, so that the guest cannot change them once checked.
-    fn load(&mut self) -> Result<bool, Fault> {
-        let Request { ram, head, readable, writable } = &mut self.request;
+    /// Adds the next chain to the request, and steps past it. The descriptors are copied, so that
+    /// the guest cannot change them once checked.
+    fn append(&mut self) -> Result<bool, Fault> {
+        let Request { ram, chains, readable, writable } = &mut self.request;
         let Some(chain) = self.ring.iter(&*ram)?.next() else {
             return Ok(false);
         };
-        self.ring.go_to_previous_position();
-        *head = chain.head_index();
-        readable.0.clear();
-        writable.0.clear();
+        let (head, mut room) = (chain.head_index(), 0);
         for descriptor in chain.take(MAX_SIZE.into()) {
             let (address, len) = (descriptor.addr(), descriptor.len() as usize);
             require(ram.check_range(address, len), "a buffer is outside guest RAM")?;
             if descriptor.is_write_only() {
                 writable.0.push((address, len));
+                room += len;
             } else {
                 require(writable.0.is_empty(), "a readable buffer follows a writable one")?;
                 readable.0.push((address, len));
             }
             if !descriptor.has_next() {
+                chains.push((head, room));
                 return Ok(true);
             }
         }
@@ -185,12 +218,24 @@ impl Queue {
 /// A request as two runs of bytes, however the driver has cut them into buffers.
 pub(super) struct Request {
     ram: Ram,
-    head: u16,
+    /// The head and the writable size of its chain, or of each that was merged into it.
+    chains: Vec<(u16, usize)>,
     readable: Buffers,
     writable: Buffers,
 }
 
 impl Request {
+    fn clear(&mut self) {
+        self.chains.clear();
+        self.readable.0.clear();
+        self.writable.0.clear();
+    }
+
+    /// How many of the ring's entries it takes.
+    pub fn chains(&self) -> u16 {
+        self.chains.len() as u16
+    }
+
     pub fn readable(&self) -> usize {
         self.readable.len()
     }

@@ -15,7 +15,7 @@ use rustix::mount::{
 };
 use rustix::process::{Resource, Rlimit, chdir, chroot, setrlimit, umask};
 
-use crate::{complain, sys};
+use crate::{complain, network, sys};
 
 pub const DISK: &str = "/dev/vda";
 /// What the initramfs brings for every image, and where calls find it.
@@ -56,6 +56,7 @@ pub fn set_up() -> Result<()> {
         link_descriptors().context("cannot link /dev/fd"),
         open_up_tmp().context("cannot prepare /tmp"),
         sys::loopback_up().context("cannot bring up the loopback interface"),
+        network::set_up().context("cannot set up the network"),
     ];
     for error in comforts.into_iter().filter_map(Result::err) {
         complain(format_args!("{error:#}"));

@@ -6,6 +6,8 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use rustix::fs::CWD;
+use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
 
 use crate::{complain, files};
 
@@ -77,18 +79,29 @@ impl Identity {
     }
 }
 
-/// Mounts a copy in RAM over a file in `/etc`, so that changing it dirties no disk block.
+/// As [`cover`], with what the image has there.
 fn cover_in_etc(name: &str, default: &str) -> io::Result<File> {
+    let contents = match files::read_regular(&Path::new("/etc").join(name), LONGEST_HOSTS) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        read => read?,
+    };
+    cover(name, if contents.is_empty() { default.as_bytes() } else { &contents })
+}
+
+/// Mounts a file in RAM over one in `/etc`, so that changing it dirties no disk block. A symbolic
+/// link is covered itself, since it may lead nowhere.
+pub fn cover(name: &str, contents: &[u8]) -> io::Result<File> {
     let (original, copy) = (Path::new("/etc").join(name), Path::new(COPIES).join(name));
-    if !original.exists() {
+    if original.symlink_metadata().is_err() {
         fs::create_dir_all("/etc")?;
         fs::write(&original, "")?;
     }
-    let contents = files::read_regular(&original, LONGEST_HOSTS)?;
     fs::create_dir_all(COPIES)?;
     let file = OpenOptions::new().read(true).write(true).create_new(true).open(&copy)?;
-    rewrite(&file, if contents.is_empty() { default.as_bytes() } else { &contents })?;
-    rustix::mount::mount_bind(&copy, &original)?;
+    rewrite(&file, contents)?;
+    let tree =
+        open_tree(CWD, &copy, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
+    move_mount(tree, "", CWD, &original, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
     Ok(file)
 }
 

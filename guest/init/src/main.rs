@@ -21,6 +21,7 @@ mod exchange;
 mod files;
 mod identity;
 mod interpreter;
+mod network;
 mod pipes;
 mod port;
 mod server;

@@ -13,6 +13,7 @@ extern crate alloc;
 
 mod cell;
 mod frame;
+pub mod network;
 mod task;
 
 use alloc::string::String;

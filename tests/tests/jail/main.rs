@@ -6,6 +6,7 @@
 
 mod cgroups;
 mod linux;
+mod network_in_linux;
 mod sharing;
 mod start;
 mod support;

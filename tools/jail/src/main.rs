@@ -6,6 +6,7 @@
 
 mod images;
 mod launch;
+mod network;
 mod root;
 
 use std::ffi::OsString;
@@ -21,6 +22,7 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use images::Images;
 use launch::Launch;
+use network::Network;
 use root::Root;
 
 /// Part of tools/jailer: run that instead
@@ -79,6 +81,7 @@ fn run(flags: &Flags) -> Result<()> {
         .with_context(|| format!("cannot open {:?}", flags.exec_file))?;
     let images = flags.images.as_deref().map(|path| Images::open(path, flags.golden.as_deref()));
     let images = images.transpose()?;
+    let network = Network::open(flags)?;
     let devices = root::host_devices();
     let record = flags.jail.join("pid");
     let record = File::create(&record).with_context(|| format!("cannot create {record:?}"))?;
@@ -86,7 +89,8 @@ fn run(flags: &Flags) -> Result<()> {
     let root = Root::enter(&flags.jail.join("root"), flags.uid, flags.gid)?;
     root.make_devices(&devices)?;
     root.make_folders(Path::new("/run"))?;
-    root.install(original, &program)?;
+    root.install(original, &program, 0o555)?;
+    network.install(&root)?;
     let pid_file = root.replace(&program.with_added_extension("pid"), 0o644)?;
     if let Some(images) = &images {
         images.mount(&root)?;

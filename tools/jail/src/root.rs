@@ -114,11 +114,11 @@ impl Root {
     }
 
     /// Gives the tenant a copy of its own, so that no two share the pages of their code.
-    pub fn install(&self, mut original: File, path: &Path) -> Result<()> {
-        let mut copy = self.replace(path, 0o555)?;
+    pub fn install(&self, mut original: File, path: &Path, mode: u32) -> Result<()> {
+        let mut copy = self.replace(path, mode)?;
         io::copy(&mut original, &mut copy)
             .map(drop)
-            .context("cannot copy --exec-file into the jail")
+            .with_context(|| format!("cannot copy {path:?} into the jail"))
     }
 
     /// A new file. What was there may be a link to another, so it is never written.

@@ -1,5 +1,6 @@
 //! The control socket: it parses requests, calls the library, and nothing more.
 
+mod audit;
 mod body;
 mod bridge;
 mod calls;

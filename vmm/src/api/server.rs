@@ -134,6 +134,8 @@ fn converse(api: &Api, mut stream: &UnixStream) -> std::io::Result<()> {
         } else if let Some(tool) = tools::target_of(&request) {
             let done = api.tool(tool, (&request.body, &extras.query), &|| hung_up(stream, &probed));
             done.unwrap_or_else(|error| fault(&error, true))
+        } else if request.method == "GET" && request.path == ["v1", "audit"] {
+            api.audit(&extras.query).unwrap_or_else(|error| fault(&error, true))
         } else if request.method == "POST" && request.path == ["v1", "leases"] {
             api.lease(&request, &mut lease).unwrap_or_else(|error| fault(&error, true))
         } else {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use coppice_vmm::{AutoSuspend, Image, Lease, LeaseId, Options, Sandbox, Tags};
+use coppice_vmm::{AutoSuspend, Image, Lease, LeaseId, NetworkPolicy, Options, Sandbox, Tags};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -23,6 +23,7 @@ struct Create {
     disk_mib: Option<u64>,
     env: Option<BTreeMap<String, Option<String>>>,
     lease: Option<LeaseId>,
+    network: Option<NetworkPolicy>,
     vsock_path: Option<PathBuf>,
     taps: Strings,
     name: Option<String>,
@@ -58,6 +59,12 @@ struct Checkpoint {
 #[serde(deny_unknown_fields)]
 struct Rollback {
     snapshot: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Network {
+    network: NetworkPolicy,
 }
 
 #[derive(Deserialize)]
@@ -115,6 +122,10 @@ impl Api {
             ("GET", ["sandboxes", id, "console"]) => {
                 Ok(Response::text(tenant.sandbox(id)?.console()))
             }
+            ("PUT", ["sandboxes", id, "network"]) => {
+                let (Network { network }, sandbox) = (body(request)?, tenant.sandbox(id)?);
+                json(&sandbox.set_network(network).and_then(|()| sandbox.info())?)
+            }
             ("DELETE", ["sandboxes", id, "lease"]) => {
                 tenant.sandbox(id)?.detach().map(|()| Response::empty())
             }
@@ -145,7 +156,7 @@ impl Api {
         let mut options = options(tags, create.suspended, create.suspend_when_busy);
         let env = create.env.into_iter().flatten().filter_map(|(name, value)| Some((name, value?)));
         (options.env, options.lease) = (Some(Arc::new(env.collect())), create.lease);
-        options.vsock_path = create.vsock_path;
+        (options.network, options.vsock_path) = (create.network, create.vsock_path);
         options.taps = create.taps.unwrap_or_default();
         match snapshot {
             Some(_) if image.is_some() => Err(bad("give an image or a snapshot, not both")),

@@ -80,6 +80,9 @@ fn emulation() -> Vec<Allow> {
             epoll_ctl, eventfd2, timerfd_settime,
         ]),
         when(socket, 0, &[libc::AF_UNIX]),
+        // A link to coppice-net.
+        when(socketpair, 0, &[libc::AF_UNIX]),
+        when(setsockopt, 2, &[libc::SO_SNDBUF]),
         when(fcntl, 1, &[libc::F_ADD_SEALS, libc::F_GETFD]),
         ioctls(KVM, &[0x61]), // IRQ_LINE
         ioctls(TUN, &[0xd0]), // SETOFFLOAD
@@ -117,7 +120,6 @@ fn control() -> Vec<Allow> {
         when(clone, 0, &[THREAD]),
         when(prctl, 0, &[libc::PR_SET_NAME, libc::PR_SET_NO_NEW_PRIVS]),
         when(prlimit64, 0, &[0]),
-        when(socketpair, 0, &[libc::AF_UNIX]),
         when(fcntl, 1, &[
             libc::F_SETFD, libc::F_GETFL, libc::F_SETFL, libc::F_DUPFD_CLOEXEC, libc::F_GET_SEALS,
         ]),

@@ -1,4 +1,4 @@
-//! Looking at a sandbox's devices, and changing them. A change wakes a suspended sandbox.
+//! Looking at a sandbox's devices, and changing them. Most changes wake a suspended sandbox.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -6,6 +6,7 @@ use std::path::Path;
 use coppice_devices::{BalloonConfig, BalloonReport, Counters, DeviceId, Limited, RateLimit};
 
 use super::{Access, Life, PATIENT, Sandbox};
+use crate::NetworkPolicy;
 use crate::error::Result;
 use crate::machine::MachineConfig;
 use crate::vm::Vm;
@@ -44,6 +45,22 @@ impl Sandbox {
     /// Changes a rate limit. No rollback undoes this, and later snapshots record it.
     pub fn set_rate_limit(&self, limited: Limited, limit: RateLimit) -> Result<()> {
         self.with_vm(|vm| vm.set_limit(limited, limit))
+    }
+
+    /// Changes where it may connect, and ends the connections that this no longer allows. It does
+    /// not wake the sandbox, and neither a rollback nor a crash brings the old policy back.
+    pub fn set_network(&self, policy: NetworkPolicy) -> Result<()> {
+        let mut state = self.core.state.lock();
+        self.tenant.check_network(Some(&policy), &state.machine)?;
+        match &mut state.life {
+            Life::Running(running) => running.vm.set_network(&policy)?,
+            Life::Suspended(_) | Life::Stopped(_) => {}
+            Life::Deleted => return Err(super::deleted()),
+        }
+        *self.core.wiring.network.policy.lock() = policy;
+        drop(state);
+        let stored = self.tenant.persist_network(self);
+        stored.map_err(|error| error.context("the network has changed, but not in the store"))
     }
 
     /// Changes the balloon's target or the interval of its statistics, until a rollback.

@@ -37,6 +37,7 @@ impl Sandbox {
             taps: core.wiring.plugs.taps.clone(),
             limits: core.wiring.limits.lock().clone().into_iter().collect(),
             env: (*core.env).clone(),
+            network: core.network(),
         };
         let registry = self.tenant.registry.lock();
         let record = SandboxRecord {
@@ -85,10 +86,12 @@ impl Core {
             taps,
             limits,
             env,
+            network,
         } = record.settings;
         let tags = Tags { name, labels, ttl: Settings::time_left(expires_ms) };
-        let env = Some(Arc::new(env));
-        let options = Options { tags, env, auto_suspend, vsock_path, taps, ..Options::default() };
+        let (env, network) = (Some(Arc::new(env)), Some(network));
+        let options =
+            Options { tags, env, network, auto_suspend, vsock_path, taps, ..Options::default() };
         let core = Self::with_identity(
             tenant,
             record.id,

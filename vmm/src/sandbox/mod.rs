@@ -28,8 +28,10 @@ use coppice_snapshot::{LeaseId, Memory, SandboxId, SnapshotId};
 use parking_lot::Mutex;
 use serde::Serialize;
 
+use crate::NetworkPolicy;
 use crate::error::{Error, ErrorKind, Result};
 use crate::machine::Machine;
+use crate::network::Network;
 use crate::store::{Contents, Receipt};
 use crate::tenant::{Operation, Seat, Shared};
 use crate::vm::{End, Plugs, Vm, Wiring, random};
@@ -135,6 +137,8 @@ pub struct SandboxInfo {
     pub memory_mib: u64,
     /// How large its root disk is, if its image or its creator said.
     pub disk_mib: Option<u64>,
+    /// Where it may connect.
+    pub network: NetworkPolicy,
     /// Whether it ends with a lease.
     pub leased: bool,
     /// Its labels.
@@ -162,8 +166,7 @@ impl Core {
         machine: Arc<Machine>,
         snapshot: Option<Arc<Contents>>,
     ) -> Result<Arc<Self>> {
-        let Options { tags, auto_suspend, lease, env, vsock_path, taps, observer, suspended: _ } =
-            options;
+        let Options { tags, auto_suspend, lease, env, vsock_path, taps, observer, .. } = options;
         let env = env.unwrap_or_default();
         tags.check().and_then(|()| check_env(&env))?;
         if vsock_path.is_some() && machine.config.vsock_cid.is_none() {
@@ -172,6 +175,8 @@ impl Core {
             );
         }
 
+        let network =
+            Network::new(tenant, id, tags.name.clone(), options.network.unwrap_or_default());
         let life = snapshot
             .clone()
             .map_or_else(|| Life::Stopped("it is starting".into()), Life::Suspended);
@@ -189,6 +194,7 @@ impl Core {
                 &machine,
                 Plugs { vsock_path, taps },
                 tenant.metadata.clone(),
+                network,
                 observer,
             )?),
             turns: Turns::new(),
@@ -207,9 +213,14 @@ impl Core {
         self.lease.is_some() && !self.detached.load(Ordering::Relaxed)
     }
 
+    pub fn network(&self) -> NetworkPolicy {
+        self.wiring.network.policy.lock().clone()
+    }
+
     /// Gives a fork what it takes from its parent, unless it has its own.
     fn bequeath(&self, mut child: Options) -> Options {
         child.env.get_or_insert_with(|| self.env.clone());
+        child.network.get_or_insert_with(|| self.network());
         child
     }
 }
@@ -234,6 +245,7 @@ impl Sandbox {
             vcpus: state.machine.config.vcpus,
             memory_mib: state.machine.config.memory_mib,
             disk_mib: state.machine.config.disk_mib(),
+            network: self.core.network(),
             leased: self.core.is_leased(),
             labels: self.core.tags.labels.clone(),
             expires_in_ms: millis_until(self.core.expiry),

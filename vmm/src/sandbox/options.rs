@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use coppice_snapshot::{LeaseId, SandboxId, SnapshotId};
 
+use crate::NetworkPolicy;
 use crate::error::{ErrorKind, Result};
 use crate::vm::{Observer, Plugs};
 
@@ -36,6 +37,8 @@ pub struct Options {
     pub lease: Option<LeaseId>,
     /// Set for every call and cell, over the image's. By default a fork has its parent's.
     pub env: Option<Arc<BTreeMap<String, String>>>,
+    /// Where it may connect: by default nowhere, or for a fork where its parent may.
+    pub network: Option<NetworkPolicy>,
     /// It gets no VM until its first call.
     pub suspended: bool,
     /// When it may be suspended without being asked.

@@ -11,7 +11,7 @@ const AFTERLIFE: Duration = Duration::from_secs(600);
 impl Sandbox {
     /// Unlike [`Self::fork`], this does not change where a rollback goes.
     pub(crate) fn in_throwaway(&self, call: &Call, give_up: GiveUp<'_>) -> Result<Outcome> {
-        let mut options = self.core.bequeath(Options::default());
+        let mut options = Options::default();
         options.tags.labels.insert("coppice".into(), "tool".into());
         options.tags.ttl = call.timeout.map(|limit| limit + self.tenant.scaled(AFTERLIFE));
 
@@ -20,7 +20,8 @@ impl Sandbox {
         let mut state = self.core.state.lock();
         state.machine.check_can_roll_back()?;
         let (snapshot, _) = self.capture(&mut state)?;
-        let (_, children) = self.tenant.add_fork(self.id(), &snapshot, [options].into_iter())?;
+        let child = [self.core.bequeath(options)].into_iter();
+        let (_, children) = self.tenant.add_fork(self.id(), &snapshot, child)?;
         drop((state, turn, snapshot));
 
         let (child, _) = &children[0];

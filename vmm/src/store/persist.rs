@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use coppice_snapshot::store::Batch;
+use coppice_snapshot::store::{Batch, Container};
 use coppice_snapshot::{Lifetime, Place, SnapshotId};
 
 use super::layer::{self, Root, Under};
-use super::records::{Key, SANDBOX, SNAPSHOT, Settings, SnapshotRecord};
+use super::records::{Key, SANDBOX, SNAPSHOT, SandboxRecord, Settings, SnapshotRecord};
 use super::{Contents, LAYERS, Layer, LayerId, Records, Store};
 use crate::drive::Drive;
 use crate::error::Result;
@@ -42,6 +42,25 @@ impl Shared {
     pub fn persist_sandbox(&self, sandbox: &Sandbox) -> Result<()> {
         let wanted = Wanted { sandboxes: std::slice::from_ref(sandbox), ..Wanted::default() };
         self.store.as_ref().map_or(Ok(()), |store| store.write(self, &wanted))
+    }
+
+    /// Puts a sandbox's present policy in its record, if it has one. One that runs has the record
+    /// of its last suspension, to which a crash would take it back.
+    pub fn persist_network(&self, sandbox: &Sandbox) -> Result<()> {
+        let Some(store) = &self.store else { return Ok(()) };
+        let (records, key) = (store.writing.lock(), Key::Sandbox(sandbox.id()));
+        let (shelf, name) = key.file();
+        let path = store.folder.path(shelf, &name);
+        if !path.exists() {
+            return Ok(());
+        }
+        let mut record: SandboxRecord = Container::open(&path)?.decode(SANDBOX)?;
+        record.settings.network = sandbox.core.network();
+        let mut batch = store.folder.batch();
+        batch.write(shelf, name, |writer| writer.encode(SANDBOX, &record))?;
+        batch.commit()?;
+        drop(records);
+        Ok(())
     }
 }
 

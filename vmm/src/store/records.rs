@@ -101,6 +101,8 @@ pub struct Settings {
     pub limits: Vec<(Limited, RateLimit)>,
     #[serde(default)]
     pub env: BTreeMap<String, String>,
+    #[serde(default)]
+    pub network: crate::NetworkPolicy,
 }
 
 impl Settings {

@@ -4,6 +4,8 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use crate::NetworkHelper;
+
 /// Where a tenant finds things, and what it may use.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -14,6 +16,11 @@ pub struct Config {
     pub golden: PathBuf,
     /// The folder in which snapshots and sandboxes outlive the process. By default there is none.
     pub store: Option<PathBuf>,
+    /// Where denials go. It must be usable at the start. By default `audit.jsonl` in the store, or
+    /// else in `COPPICE_HOME`.
+    pub audit_log: Option<PathBuf>,
+    /// Without one, which is the default, no sandbox can be given a network.
+    pub network_helper: Option<NetworkHelper>,
     /// Read stored memory as guests touch it, if the host allows userfaultfd. On by default.
     pub lazy_loading: bool,
     /// Hears of trouble that no caller is waiting to be told of. By default it is dropped.
@@ -59,6 +66,8 @@ impl Default for Config {
             images: Self::home().join("images"),
             golden: folder("COPPICE_CACHE", "XDG_CACHE_HOME", ".cache").join("golden"),
             store: None,
+            audit_log: None,
+            network_helper: None,
             lazy_loading: true,
             warn: |_| {},
             limits: Limits::default(),

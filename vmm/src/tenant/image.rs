@@ -14,7 +14,7 @@ use super::{Image, Shared, Tenant};
 use crate::boot::BootSource;
 use crate::error::{Error, ErrorKind, Result};
 use crate::kvm::CpuModel;
-use crate::machine::{DriveConfig, MachineConfig};
+use crate::machine::{DriveConfig, InterfaceConfig, MachineConfig};
 use crate::sandbox::{Defaults, Language, check_env, check_name};
 
 const MAX_FILE: u64 = 1 << 20;
@@ -186,6 +186,7 @@ impl Recipe {
             drives: root.into_iter().collect(),
             vsock_cid: Some(GUEST_CID),
             rng: true,
+            interfaces: vec![InterfaceConfig::uplink()],
             defaults,
             ..MachineConfig::default()
         };
@@ -201,7 +202,7 @@ impl Recipe {
         let public = files.clone().all(is_public);
         let files = files.map(|path| identify(path)).collect::<Result<Vec<_>>>()?.concat();
         let settings = (env!("CARGO_PKG_VERSION"), &source.command_line, &warm, &machine.defaults);
-        let settings = format!("{settings:?}");
+        let settings = format!("{settings:?} {:?}", machine.interfaces);
         let version = digest(&[&files, settings.as_bytes()]);
         Ok(Self {
             name,

@@ -1,4 +1,4 @@
-//! What happens by itself: expiry, idle suspends, returning memory, and watching the budget.
+//! What happens by itself: the audit log, expiry, idle suspends, returning memory, and the budget.
 
 use std::sync::Arc;
 use std::thread;
@@ -28,6 +28,7 @@ pub fn start(tenant: &Arc<Shared>) -> Result<()> {
     }
     let mut trimmer = Trimmer { last: Instant::now(), operations: 0, owed: false };
     repeat("janitor", tenant, move |tenant| {
+        tenant.audit.flush();
         expire(tenant);
         tend_idle(tenant);
         trimmer.run(tenant);

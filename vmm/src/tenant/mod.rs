@@ -23,10 +23,12 @@ use coppice_snapshot::{External, Memory, Node, PAGE_SIZE, SandboxId, Slabs, Snap
 use parking_lot::Mutex;
 use serde::Serialize;
 
+use crate::audit::AuditLog;
 use crate::boot::BootSource;
 use crate::error::{ErrorKind, Result, host};
 use crate::kvm::Host;
 use crate::machine::{Machine, MachineConfig};
+use crate::network::NetworkHelper;
 use crate::sandbox::{Core, Options, Sandbox, Tags, millis_until};
 use crate::snapshot::{Moved, Pools, Snapshot};
 use crate::store::{Contents, Store};
@@ -55,6 +57,8 @@ pub(crate) struct Shared {
     pub metrics: Metrics,
     pub metadata: Arc<Metadata>,
     pub store: Option<Store>,
+    pub audit: Arc<AuditLog>,
+    pub network_helper: Option<NetworkHelper>,
     pub host: Arc<Host>,
     pub golden: PathBuf,
     slabs: Slabs,
@@ -120,8 +124,9 @@ impl Tenant {
     ///
     /// The library takes the signal `SIGRTMIN` for itself, to interrupt vCPUs.
     pub fn new(config: Config) -> Result<Self> {
-        let Config { images, golden, store, lazy_loading, warn, limits, spares, time_scale } =
-            config;
+        let Config {
+            images, golden, store, lazy_loading, warn, limits, spares, time_scale, ..
+        } = config;
         if limits.max_running == 0 || time_scale == 0 {
             return Err(ErrorKind::BadRequest
                 .because("the cap on running sandboxes and the time scale must be at least 1"));
@@ -131,7 +136,9 @@ impl Tenant {
                 |error: &_| warn(&format_args!("stored memory will be loaded eagerly: {error}"));
             lazy_loading && coppice_snapshot::check_userfaultfd().inspect_err(say).is_ok()
         };
+        let default_log = store.clone().unwrap_or_else(Config::home).join("audit.jsonl");
         let store = store.map(|folder| Store::open(&folder, lazy())).transpose()?;
+        let audit = config.audit_log.map(|path| AuditLog::checked(&path, warn)).transpose()?;
         let host = Arc::new(Host::open()?);
         let pools = Pools::new(&limits, store.as_ref())?;
         let shared = Arc::new(Shared {
@@ -143,6 +150,8 @@ impl Tenant {
             metrics: Metrics::default(),
             metadata: Arc::default(),
             store,
+            audit: Arc::new(audit.unwrap_or_else(|| AuditLog::new(default_log, warn))),
+            network_helper: config.network_helper,
             slabs: Slabs::default(),
             base_bytes: AtomicU64::new(0),
             closing: AtomicBool::new(false),
@@ -182,6 +191,7 @@ impl Tenant {
         let template = machine.cpu_template.clone().unwrap_or_default();
         let cpu = self.0.host.shape_cpu(&template, machine.smt)?;
         let machine = Machine::new(machine, cpu, None)?;
+        self.0.check_network(options.network.as_ref(), &machine)?;
         let sandbox = self.add(Core::new(&self.0, options, machine, None)?, None)?;
         sandbox.boot(source).inspect_err(|_| sandbox.discard())?;
         Ok(sandbox)
@@ -240,6 +250,7 @@ impl Tenant {
         options: Options,
         paused: bool,
     ) -> Result<Sandbox> {
+        self.0.check_network(options.network.as_ref(), &snapshot.machine)?;
         let (timer, suspended) = (self.0.metrics.start(Operation::Create), options.suspended);
         let sandbox =
             self.add(Core::new(&self.0, options, snapshot.machine.clone(), Some(snapshot))?, at)?;
@@ -331,6 +342,7 @@ impl Tenant {
             .iter()
             .map(|sandbox| sandbox.wind_down(keep))
             .fold(Ok(()), Result::and);
+        tenant.audit.flush();
         suspended.and(tenant.write_everything())
     }
 }

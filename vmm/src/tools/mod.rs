@@ -1,6 +1,5 @@
 //! The dispatcher: runs a named tool on the tier, and within the grants, that a policy gives it.
 
-mod audit;
 mod policy;
 mod process;
 mod wasm;
@@ -14,10 +13,11 @@ use std::time::Duration;
 use coppice_wasm_wire::Capability;
 use parking_lot::Mutex;
 use serde::Serialize;
+use serde_json::{Value, json};
 
+use crate::audit::{self, AuditLog};
 use crate::error::{ErrorKind, Result};
 use crate::{Config, Outcome, Resource, Sandbox};
-use audit::AuditLog;
 use policy::{Policy, Program, Tool};
 
 /// Where init puts the runner, in any image.
@@ -34,7 +34,8 @@ pub struct Dispatcher {
     optional: bool,
     /// The text that was last read, and what it says.
     last: Mutex<Option<(Vec<u8>, Arc<Policy>)>>,
-    audit: AuditLog,
+    /// In place of the tenant's.
+    audit: Option<AuditLog>,
     time_scale: u32,
 }
 
@@ -113,18 +114,16 @@ impl ToolCall {
 
 impl Dispatcher {
     /// Files that are given must be usable now. By default the policy is `policy.toml` in
-    /// `COPPICE_HOME` if that exists, and the log is `audit.jsonl` in the store, or else there too.
+    /// `COPPICE_HOME` if that exists, and denials go to the [tenant's log](Config::audit_log).
     pub fn new(config: &Config, policy: Option<&Path>, audit_log: Option<&Path>) -> Result<Self> {
-        let default_log = config.store.clone().unwrap_or_else(Config::home).join("audit.jsonl");
         let dispatcher = Self {
             path: policy.map_or_else(|| Config::home().join("policy.toml"), Into::into),
             optional: policy.is_none(),
             last: Mutex::default(),
-            audit: AuditLog::new(audit_log.map_or(default_log, Into::into), config.warn),
+            audit: audit_log.map(|path| AuditLog::checked(path, config.warn)).transpose()?,
             time_scale: config.time_scale,
         };
         policy.map(|_| dispatcher.policy()).transpose()?;
-        audit_log.map(|_| dispatcher.audit.check()).transpose()?;
         Ok(dispatcher)
     }
 
@@ -137,7 +136,7 @@ impl Dispatcher {
     ) -> Result<ToolOutcome> {
         let policy = self.policy()?;
         let Some(tool) = policy.tools.get(&name) else {
-            self.audit.record(sandbox, &name, None);
+            self.record(sandbox, &name, json!("tool"), &name);
             let known = policy.tools.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
             let why = format!("the policy has no tool {name:?}; it has: {known}");
             return Err(ErrorKind::NotFound.because(why));
@@ -159,12 +158,19 @@ impl Dispatcher {
         match &tool.program {
             Program::Wasm(wasm) => {
                 let denied = |what: Capability, target: &str| {
-                    self.audit.record(sandbox, &name, Some((what, target)));
+                    self.record(sandbox, &name, json!(what), target);
                 };
                 wasm.outcome(tool, outcome, denied).map_err(|error| error.context(&name))
             }
             Program::Process(_) => Ok(ToolOutcome::of(Tier::Process, tool, outcome)),
         }
+    }
+
+    fn record(&self, sandbox: &Sandbox, tool: &str, denied: Value, target: &str) {
+        let name = sandbox.core.tags.name.as_deref();
+        let mut entry = audit::entry(sandbox.id(), name, &[("tool", tool), ("target", target)]);
+        entry["denied"] = denied;
+        self.audit.as_ref().unwrap_or(&sandbox.tenant.audit).record(entry);
     }
 
     /// The file is read for every call, so an edit holds from the next one.

@@ -6,6 +6,7 @@ use coppice_devices::{
     BalloonConfig, Config, Devices, Interface, Limited, Mmds, RateLimit, RemoteDrive,
 };
 use coppice_snapshot::Pool;
+use coppice_uplink::Policy;
 
 use super::events::{EventThread, HostSocket};
 use super::vhost::VhostDrive;
@@ -76,6 +77,7 @@ fn interface(config: &InterfaceConfig, machine: &Machine, wiring: &Wiring) -> In
         mac: config.mac,
         mtu: config.mtu,
         link: wiring.link(&config.id),
+        uplink: config.uplink.then(|| wiring.network.uplink()),
         responder: mmds.map(|mmds| Box::new(Mmds::new(mmds, wiring.metadata.clone())) as _),
         receive_limit: config.receive_limit,
         transmit_limit: config.transmit_limit,
@@ -95,6 +97,15 @@ impl Vm {
         self.board.change(|devices| devices.set_limit(&limited, limit))?;
         self.board.wiring.limits.lock().insert(limited, limit);
         self.machine = machine;
+        Ok(())
+    }
+
+    /// It holds even for a guest that has stopped, since a rollback may revive it in this VM.
+    pub fn set_network(&mut self, policy: &Policy) -> Result<()> {
+        if !policy.is_closed() {
+            self.watch()?;
+        }
+        self.board.drive(&mut self.board.lock(), |devices| devices.set_policy(policy));
         Ok(())
     }
 

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use super::Tap;
 use crate::error::{ErrorKind, Result, host};
 use crate::machine::Machine;
+use crate::network::Network;
 
 /// How much of the serial output is kept.
 const CONSOLE_BYTES: usize = 64 << 10;
@@ -47,6 +48,7 @@ pub struct Wiring {
     pub machine_id: [u8; 16],
     pub plugs: Plugs,
     pub metadata: Arc<Metadata>,
+    pub network: Arc<Network>,
     /// The rate limits that have been set since the sandbox was made.
     pub limits: Mutex<BTreeMap<Limited, RateLimit>>,
     pub counters: Mutex<BTreeMap<DeviceId, Counters>>,
@@ -70,10 +72,16 @@ impl Wiring {
         machine: &Machine,
         plugs: Plugs,
         metadata: Arc<Metadata>,
+        network: Arc<Network>,
         observer: Option<Observer>,
     ) -> Result<Self> {
         let open = |(id, name): (&String, &String)| {
-            if !machine.config.interfaces.iter().any(|interface| interface.id == *id) {
+            if !machine
+                .config
+                .interfaces
+                .iter()
+                .any(|interface| interface.id == *id && !interface.uplink)
+            {
                 return Err(ErrorKind::BadRequest.because(format_args!(
                     "the machine has no network interface {id:?} for the TAP {name:?}"
                 )));
@@ -86,6 +94,7 @@ impl Wiring {
             taps: Mutex::new(plugs.taps.iter().map(open).collect::<Result<_>>()?),
             plugs,
             metadata,
+            network,
             limits: Mutex::default(),
             counters: Mutex::default(),
             observer,

@@ -1,0 +1,28 @@
+//! What the monitor and `coppice-net` agree on: a sandbox's policy, its packets, and the messages
+//! on the link between the two. Nothing here opens an IP socket.
+
+#![forbid(unsafe_code)]
+
+pub mod dns;
+pub mod link;
+mod names;
+mod packet;
+mod policy;
+mod ranges;
+
+pub use coppice_protocol::network::{GATEWAY, GUEST, GUEST_V6, MAC};
+pub use names::Names;
+pub use packet::{Body, Flow, Packet};
+pub use policy::{Destination, HOST_NAME, Policy, PolicyError};
+pub use ranges::plain;
+
+/// The longest packet that either side's TCP sends.
+pub const MTU: u16 = 65_520;
+/// The most TCP connections that a sandbox has open.
+pub const MAX_CONNECTIONS: usize = 512;
+
+#[cfg(test)]
+fn seeded() -> proptest::prelude::ProptestConfig {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::prelude::ProptestConfig { rng_seed, failure_persistence: None, ..Default::default() }
+}

@@ -1,0 +1,137 @@
+//! The sockets between the monitor and `coppice-net`.
+//!
+//! The monitor keeps one *control* socket, over which it hands out *links*. A link serves one
+//! timeline of one sandbox: closing it ends every connection that was made through it. Each message
+//! on it is a byte for its kind, and then an IP packet or a [`Note`] in JSON.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::net::Ipv4Addr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, sockopt,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::Policy;
+
+/// Room for any message, without its kind.
+pub const MAX_MESSAGE: usize = 64 << 10;
+/// The host may grant less.
+const BUFFER: usize = 1 << 20;
+const PACKET: u8 = 0;
+const NOTE: u8 = 1;
+
+/// What a link carries.
+#[derive(Debug)]
+pub enum Message<'a> {
+    /// From the guest, or for it.
+    Packet(&'a [u8]),
+    /// Never the guest's.
+    Note(Note),
+}
+
+/// What one end of a link tells the other.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Note {
+    /// From the monitor: it holds for all that follows, and for what is open.
+    Policy(Policy),
+    /// An entry for [`Names`](crate::Names): from the monitor at first, and then to it.
+    Name(Ipv4Addr, String),
+    /// To the monitor, ahead of the refusal itself.
+    Denied(Denial),
+}
+
+/// Something that a guest was refused.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Denial {
+    /// It was a lookup, and not a connection.
+    pub lookup: bool,
+    /// The name; or the name or address, and the port.
+    pub target: String,
+    /// Why, in words.
+    pub reason: String,
+}
+
+/// One end of a link.
+#[derive(Debug)]
+pub struct Link {
+    socket: OwnedFd,
+    flags: SendFlags,
+}
+
+/// The two ends of a control socket.
+pub fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
+    Ok(net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
+}
+
+impl Link {
+    /// The monitor's end of a new link. Neither this nor the link ever waits.
+    pub fn open(control: impl AsFd) -> io::Result<Self> {
+        let (socket, far) = pair()?;
+        for end in [&socket, &far] {
+            sockopt::set_socket_send_buffer_size(end, BUFFER)?;
+        }
+        let (far, mut space) =
+            ([far.as_fd()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let mut rights = SendAncillaryBuffer::new(&mut space);
+        rights.push(SendAncillaryMessage::ScmRights(&far));
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        retry_on_intr(|| net::sendmsg(&control, &[IoSlice::new(&[0])], &mut rights, flags))?;
+        Ok(Self { socket, flags })
+    }
+
+    /// Waits for the other end of the next link, whose sends wait for room. `None` once the monitor
+    /// has gone.
+    pub fn accept(control: impl AsFd) -> io::Result<Option<Self>> {
+        loop {
+            let (mut byte, mut space) =
+                ([0], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+            let mut rights = RecvAncillaryBuffer::new(&mut space);
+            let (into, flags) = (&mut [IoSliceMut::new(&mut byte)], RecvFlags::CMSG_CLOEXEC);
+            if retry_on_intr(|| net::recvmsg(&control, into, &mut rights, flags))?.bytes == 0 {
+                return Ok(None);
+            }
+            if let Some(RecvAncillaryMessage::ScmRights(mut sockets)) = rights.drain().next()
+                && let Some(socket) = sockets.next()
+            {
+                return Ok(Some(Self { socket, flags: SendFlags::NOSIGNAL }));
+            }
+        }
+    }
+
+    /// Sends a message, whole or not at all.
+    pub fn send(&self, message: &Message<'_>) -> io::Result<()> {
+        let (kind, bytes) = match message {
+            Message::Packet(bytes) => ([PACKET], *bytes),
+            Message::Note(note) => ([NOTE], &serde_json::to_vec(note)?[..]),
+        };
+        let (parts, none) =
+            ([&kind[..], bytes].map(IoSlice::new), &mut SendAncillaryBuffer::default());
+        retry_on_intr(|| net::sendmsg(&self.socket, &parts, none, self.flags))?;
+        Ok(())
+    }
+
+    /// The next message, if one is waiting. A packet is at the start of `buffer`.
+    pub fn receive<'a>(&self, buffer: &'a mut [u8]) -> io::Result<Option<Message<'a>>> {
+        let (mut kind, none) = ([0], &mut RecvAncillaryBuffer::default());
+        let parts = &mut [IoSliceMut::new(&mut kind), IoSliceMut::new(buffer)];
+        let len = match net::recvmsg(&self.socket, parts, none, RecvFlags::DONTWAIT) {
+            Err(rustix::io::Errno::AGAIN) => return Ok(None),
+            received => received?.bytes.checked_sub(1).ok_or(io::ErrorKind::UnexpectedEof)?,
+        };
+        Ok(Some(match kind {
+            [PACKET] => Message::Packet(&buffer[..len]),
+            _ => Message::Note(serde_json::from_slice(&buffer[..len])?),
+        }))
+    }
+}
+
+impl AsFd for Link {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}

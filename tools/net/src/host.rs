@@ -1,0 +1,123 @@
+//! What the host knows: the addresses of a name, and its own.
+
+use std::ffi::{CString, c_char, c_int};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::net::IpAddr;
+use std::ptr::null_mut;
+
+pub const HOSTS: &str = "/etc/hosts";
+/// More of a name's addresses than this are never tried.
+const MAX_ADDRESSES: usize = 16;
+
+/// The outcome of a lookup.
+#[derive(Clone)]
+pub enum Found {
+    /// In [`HOSTS`].
+    Listed(Vec<IpAddr>),
+    /// By a name server.
+    Served(Vec<IpAddr>),
+    NoSuchName,
+    Failed,
+}
+
+unsafe extern "C" {
+    fn __nss_configure_lookup(database: *const c_char, services: *const c_char) -> c_int;
+}
+
+/// The other services of `nsswitch.conf` are shared libraries, which this program cannot load.
+pub fn use_only_dns() {
+    // SAFETY: both are C strings, and no lookup is under way.
+    unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"dns".as_ptr()) };
+}
+
+/// Blocks for as long as the host's name servers take.
+pub fn look_up(name: &str) -> Found {
+    let listed = File::open(HOSTS).map(|file| listed_in(BufReader::new(file), name));
+    if let Some(addresses) = listed.ok().filter(|addresses| !addresses.is_empty()) {
+        return Found::Listed(in_order(addresses));
+    }
+    match ask_servers(name) {
+        Ok(addresses) => Found::Served(in_order(addresses)),
+        Err(libc::EAI_NONAME | libc::EAI_NODATA) => Found::NoSuchName,
+        Err(_) => Found::Failed,
+    }
+}
+
+/// IPv4 goes first, since a host that lacks it finds out at once.
+fn in_order(mut addresses: Vec<IpAddr>) -> Vec<IpAddr> {
+    addresses.sort_by_key(IpAddr::is_ipv6);
+    addresses.truncate(MAX_ADDRESSES);
+    addresses
+}
+
+fn listed_in(hosts: impl BufRead, name: &str) -> Vec<IpAddr> {
+    let address_on = |line: Vec<u8>| {
+        let line = String::from_utf8_lossy(&line);
+        let mut words = line.trim_start_matches('\u{feff}').split('#').next()?.split_whitespace();
+        let address = words.next()?.parse().ok()?;
+        words.any(|word| word.trim_end_matches('.').eq_ignore_ascii_case(name)).then_some(address)
+    };
+    hosts.split(b'\n').map_while(Result::ok).filter_map(address_on).collect()
+}
+
+/// The standard library would not say whether a failure is final.
+fn ask_servers(name: &str) -> Result<Vec<IpAddr>, c_int> {
+    let (name, mut first) = (CString::new(name).map_err(|_| libc::EAI_NONAME)?, null_mut());
+    // SAFETY: zeros are valid hints, and the list is read only between its making and its freeing.
+    unsafe {
+        let hints = libc::addrinfo { ai_socktype: libc::SOCK_STREAM, ..std::mem::zeroed() };
+        match libc::getaddrinfo(name.as_ptr(), null_mut(), &raw const hints, &raw mut first) {
+            0 => {}
+            error => return Err(error),
+        }
+        let entries = std::iter::successors(first.as_ref(), |entry| entry.ai_next.as_ref());
+        let addresses = entries.filter_map(|entry| address_at(entry.ai_addr)).collect();
+        libc::freeaddrinfo(first);
+        Ok(addresses)
+    }
+}
+
+/// The addresses of the host's interfaces.
+pub fn own_addresses() -> io::Result<Vec<IpAddr>> {
+    let mut first = null_mut();
+    // SAFETY: the list is read only between its making and its freeing.
+    unsafe {
+        if libc::getifaddrs(&raw mut first) != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        let entries = std::iter::successors(first.as_ref(), |entry| entry.ifa_next.as_ref());
+        let addresses = entries.filter_map(|entry| address_at(entry.ifa_addr)).collect();
+        libc::freeifaddrs(first);
+        Ok(addresses)
+    }
+}
+
+/// # Safety
+///
+/// The pointer is null, or to a whole socket address of the family that it names.
+unsafe fn address_at(socket: *const libc::sockaddr) -> Option<IpAddr> {
+    // SAFETY: the family says which structure it is.
+    unsafe {
+        match c_int::from(socket.as_ref()?.sa_family) {
+            libc::AF_INET => {
+                Some((*socket.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes().into())
+            }
+            libc::AF_INET6 => Some((*socket.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr.into()),
+            _ => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hosts_file_is_read_as_people_save_it() {
+        let hosts = b"\xef\xbb\xbf10.0.0.1\tother Index.\r\n# 10.0.0.2 index\n10.0.0.3 a # index\n\
+            \xff index\n10.0.0.4 index.example\n  fd00::5 index";
+        let expected: [IpAddr; 2] = ["10.0.0.1", "fd00::5"].map(|text| text.parse().unwrap());
+        assert_eq!(listed_in(&hosts[..], "index"), expected);
+    }
+}

@@ -1,0 +1,136 @@
+//! A sandbox's way out: its policy, the process that enforces it, and the record of its denials.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use coppice_devices::UplinkConfig;
+use coppice_snapshot::SandboxId;
+use coppice_uplink::Policy;
+use coppice_uplink::link::{self, Denial, Link};
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::audit::{self, AuditLog};
+use crate::error::{ErrorKind, Result, host};
+use crate::machine::Machine;
+use crate::tenant::Shared;
+
+/// A sandbox may add this many lines to the audit log at once, and then one for each interval.
+const BURST: u32 = 100;
+const INTERVAL: Duration = Duration::from_secs(1);
+const ABSENT: &str = "this monitor has no network: it was started with --no-network, or without coppice-net beside it";
+const ENDED: &str =
+    "coppice-net has ended: no sandbox has a network until the monitor is restarted";
+
+/// A running `coppice-net`, which makes sandboxes' connections for a process that may make none.
+/// It ends when the last copy of this is dropped.
+#[derive(Clone, Debug)]
+pub struct NetworkHelper(Arc<OwnedFd>);
+
+impl NetworkHelper {
+    /// Runs the program. This must come before [`Confinement::apply`](crate::Confinement::apply).
+    pub fn start(program: &Path) -> Result<Self> {
+        let start = || {
+            let (ours, theirs) = link::pair()?;
+            Command::new(program).env_clear().stdin(theirs).stdout(Stdio::null()).spawn()?;
+            io::Result::Ok(Self(Arc::new(ours)))
+        };
+        start().map_err(host(&format!("run {program:?}")))
+    }
+
+    /// Its control socket, or why there is none.
+    fn control(helper: Option<&Self>) -> Result<&OwnedFd, &'static str> {
+        let control = &*helper.ok_or(ABSENT)?.0;
+        let hung_up =
+            poll(&mut [PollFd::new(control, PollFlags::RDHUP)], Some(&Timespec::default()));
+        if hung_up == Ok(1) { Err(ENDED) } else { Ok(control) }
+    }
+}
+
+/// It belongs to the sandbox, and outlasts its rollbacks and VMs.
+pub(crate) struct Network {
+    /// Changed only under the sandbox's state, so that no VM is equipped with an old one.
+    pub policy: Mutex<Policy>,
+    id: SandboxId,
+    name: Option<String>,
+    helper: Option<NetworkHelper>,
+    audit: Arc<AuditLog>,
+    quota: Mutex<Quota>,
+}
+
+#[derive(Default)]
+struct Quota {
+    /// When it would be whole again.
+    full_at: Option<Instant>,
+    last: Option<(Box<Denial>, Instant)>,
+    skipped: u64,
+}
+
+impl Network {
+    pub fn new(tenant: &Shared, id: SandboxId, name: Option<String>, policy: Policy) -> Arc<Self> {
+        let (helper, audit) = (tenant.network_helper.clone(), tenant.audit.clone());
+        Arc::new(Self { policy: policy.into(), id, name, helper, audit, quota: Mutex::default() })
+    }
+
+    pub fn uplink(self: &Arc<Self>) -> UplinkConfig {
+        let (opener, reporter) = (self.clone(), self.clone());
+        UplinkConfig {
+            policy: self.policy.lock().clone(),
+            open: Box::new(move || opener.open()),
+            report: Box::new(move |denial| reporter.report(denial)),
+        }
+    }
+
+    fn open(&self) -> io::Result<Link> {
+        let helper = self.helper.as_ref().ok_or_else(|| io::Error::other(ABSENT))?;
+        Link::open(&helper.0).map_err(|error| match error.kind() {
+            io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => io::Error::other(ENDED),
+            _ => io::Error::other(format!("cannot reach coppice-net: {error}")),
+        })
+    }
+
+    fn report(&self, denial: Denial) {
+        let (mut quota, now) = (self.quota.lock(), Instant::now());
+        // One lookup is several questions, and one failure often several tries.
+        if quota.last.as_ref().is_some_and(|(last, at)| **last == denial && now - *at < INTERVAL) {
+            return;
+        }
+        let full_at = quota.full_at.map_or(now, |at| at.max(now)) + INTERVAL;
+        let entry = || {
+            let denied = if denial.lookup { "dns" } else { "network" };
+            let details =
+                [("denied", denied), ("target", &denial.target), ("reason", &denial.reason)];
+            let mut entry = audit::entry(self.id, self.name.as_deref(), &details);
+            if quota.skipped > 0 {
+                entry["skipped"] = quota.skipped.into();
+            }
+            entry
+        };
+        if full_at - now <= INTERVAL * BURST && self.audit.queue(entry()) {
+            *quota = Quota { full_at: Some(full_at), last: Some((denial.into(), now)), skipped: 0 };
+        } else {
+            quota.skipped += 1;
+        }
+    }
+}
+
+impl Shared {
+    /// Fails if a sandbox of this machine could not use what the policy allows.
+    pub fn check_network(&self, policy: Option<&Policy>, machine: &Machine) -> Result<()> {
+        if policy.is_none_or(Policy::is_closed) {
+            return Ok(());
+        }
+        if !machine.config.interfaces.iter().any(|interface| interface.uplink) {
+            return Err(ErrorKind::WrongState.because(
+                "the machine has no uplink, so its network can only be \"none\": it was not booted \
+                 from an image, or was booted by a Coppice that had no network",
+            ));
+        }
+        let control = NetworkHelper::control(self.network_helper.as_ref());
+        control.map(drop).map_err(|why| ErrorKind::Host.because(why))
+    }
+}
