@@ -1,17 +1,15 @@
 //! Results go to stdout; notices and progress to stderr. Neither minds a reader that has left.
 
+mod progress;
+
 use std::fmt::Display;
-use std::io::{self, BufWriter, ErrorKind, IsTerminal, Read, Write};
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
-use std::time::Duration;
+use std::io::{self, BufWriter, ErrorKind, Write};
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 
-use crate::values::size;
+pub use progress::{with_meter, with_progress};
 
 /// The form in which the user asked for results.
 #[derive(Clone, Copy)]
@@ -53,85 +51,9 @@ fn unless_closed(written: io::Result<()>) -> Result<()> {
 pub fn notice(message: impl Display) {
     // Messages quote names, logs and guests, none of which may drive the terminal.
     let lines: Vec<_> = message.to_string().lines().map(escape_controls).collect();
-    to_stderr(&format!("coppice: {}\n", lines.join("\n")));
-}
-
-fn to_stderr(text: &str) {
+    let text = format!("coppice: {}\n", lines.join("\n"));
     // There is nowhere left to report that stderr failed.
-    let _ = io::stderr().write_all(text.as_bytes());
-}
-
-/// Runs `work`. If it takes over a second, says `label` and counts the seconds until it ends.
-pub fn with_progress<T>(label: &str, work: impl FnOnce() -> T) -> T {
-    narrate(|| label.into(), work)
-}
-
-/// [`with_progress`], for work that measures how far it has come towards `total` bytes.
-pub fn with_meter<T>(label: &str, total: u64, work: impl FnOnce(&Meter) -> T) -> T {
-    let meter = Meter(AtomicU64::new(0));
-    let done = || size(meter.0.load(Ordering::Relaxed).min(total));
-    narrate(|| format!("{label}: {} of {}", done(), size(total)), || work(&meter))
-}
-
-/// A count of bytes.
-pub struct Meter(AtomicU64);
-
-impl Meter {
-    pub fn set(&self, bytes: u64) {
-        self.0.store(bytes, Ordering::Relaxed);
-    }
-
-    /// Counts what is read from `stream`, or written to it.
-    pub fn watch<S>(&self, stream: S) -> Metered<'_, S> {
-        Metered(stream, self)
-    }
-
-    fn add(&self, bytes: usize) {
-        self.0.fetch_add(bytes as u64, Ordering::Relaxed);
-    }
-}
-
-pub struct Metered<'a, S>(S, &'a Meter);
-
-impl<S: Read> Read for Metered<'_, S> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer).inspect(|&length| self.1.add(length))
-    }
-}
-
-impl<S: Write> Write for Metered<'_, S> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.write(bytes).inspect(|&length| self.1.add(length))
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()
-    }
-}
-
-fn narrate<T>(label: impl Fn() -> String + Send, work: impl FnOnce() -> T) -> T {
-    let (working, ended) = mpsc::channel::<()>();
-    thread::scope(|scope| {
-        scope.spawn(move || {
-            let terminal = io::stderr().is_terminal();
-            let mut seconds = 0;
-            while ended.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
-                seconds += 1;
-                let label = escape_controls(&label());
-                if terminal {
-                    to_stderr(&format!("\rcoppice: {label} ({seconds} s)\x1b[K"));
-                } else if seconds == 1 || seconds % 20 == 0 {
-                    notice(format_args!("{label} ({seconds} s)"));
-                }
-            }
-            if terminal && seconds > 0 {
-                to_stderr("\n");
-            }
-        });
-        let result = work();
-        drop(working);
-        result
-    })
+    let _ = progress::between_bars(|| io::stderr().write_all(text.as_bytes()));
 }
 
 /// Makes any bytes one line that is safe on a terminal, and distinct from that of other bytes.

@@ -1,19 +1,174 @@
-//! `coppice image`: the images that sandboxes start from.
+//! `coppice image`: the images that sandboxes start from. These doc comments are the help text.
+
+mod build;
+mod convert;
+mod library;
+mod remove;
+mod steps;
+mod undo;
+
+use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::Subcommand;
+use clap::{Args, Subcommand};
+use serde_json::{Value, json};
 
-use crate::monitor;
-use crate::output::Output;
+use crate::args::Network;
+use crate::output::{Output, escape, table};
+use crate::{monitor, sandbox, values};
+use library::{Description, Library};
+use steps::Steps;
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Make an image from one in a container registry, and print its name
+    Pull {
+        /// [HOST[:PORT]/]REPOSITORY[:TAG][@DIGEST]. With no host, it is on Docker Hub
+        #[arg(value_name = "REF")]
+        reference: String,
+        /// Use no TLS, as on loopback
+        #[arg(long)]
+        plain_http: bool,
+        #[command(flatten)]
+        naming: Naming,
+        #[command(flatten)]
+        settings: Settings,
+    },
+    /// Make an image from an OCI layout or what `docker save` wrote, and print its name
+    Import {
+        /// A folder, a tar archive (plain, gzip or zstd), or - for stdin
+        path: PathBuf,
+        /// Which of the images in it, such as app:v2
+        #[arg(long = "ref", value_name = "REF")]
+        reference: Option<String>,
+        #[command(flatten)]
+        naming: Naming,
+        #[command(flatten)]
+        settings: Settings,
+    },
+    /// Make an image by running commands in another, warm it up, and print its name
+    ///
+    /// Set-up (--run, --copy) goes in the order given, as root, and changes the disk. Warm-up
+    /// (--start, --warm, --warm-code) follows in its own order, as the image's user, and again for
+    /// each new shape of machine. A CMD is for /bin/sh, or a JSON list of words.
+    Build {
+        /// What to call it. An image of that name is replaced
+        #[arg(value_parser = library::name)]
+        name: String,
+        /// The image to start from, or a REF with a '/' or ':', which is pulled unless it has been
+        #[arg(long, value_name = "IMAGE", default_value = "default")]
+        from: String,
+        #[command(flatten)]
+        steps: Steps,
+        #[command(flatten)]
+        network: Network,
+        #[command(flatten)]
+        settings: Settings,
+    },
     /// List the images
     Ls,
+    /// Remove images, and those of their disks that no sandbox or snapshot needs
+    Rm {
+        /// What to remove
+        #[arg(required = true, value_name = "IMAGE", value_parser = library::name)]
+        names: Vec<String>,
+    },
+    /// Remove the disks that no image, sandbox or snapshot needs
+    Prune,
+}
+
+#[derive(Args, Default)]
+pub struct Naming {
+    /// What to call it. An image of that name is replaced [default: python-3.13 for python:3.13]
+    #[arg(long, value_parser = library::name)]
+    name: Option<String>,
+}
+
+/// What an image's sandboxes have unless they ask for something else.
+#[derive(Args, Default)]
+pub struct Settings {
+    /// How many vCPUs
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=32))]
+    cpus: Option<u32>,
+    /// How much RAM, such as 512M or 2G
+    #[arg(long, value_name = "SIZE", value_parser = values::mebibytes)]
+    memory: Option<u64>,
+    /// How large a root disk, such as 20G
+    #[arg(long, value_name = "SIZE", value_parser = values::mebibytes)]
+    disk: Option<u64>,
+    /// Set an environment variable (repeatable)
+    #[arg(short, long, value_name = "KEY=VALUE", value_parser = values::pair)]
+    env: Vec<(String, String)>,
+    /// The working directory, which is created if need be
+    #[arg(long, value_name = "DIR")]
+    workdir: Option<String>,
+    /// Whom calls run as: a name or a uid, with an optional :GROUP
+    #[arg(long)]
+    user: Option<String>,
+}
+
+impl Settings {
+    fn apply(&self, image: &mut Description) {
+        image.vcpus = self.cpus.or(image.vcpus);
+        image.memory_mib = self.memory.or(image.memory_mib);
+        image.disk_mib = self.disk.or(image.disk_mib);
+        for (name, value) in &self.env {
+            image.env.get_or_insert_default().insert(name.clone(), Some(value.clone()));
+        }
+        if let Some(workdir) = &self.workdir {
+            let cwd = PathBuf::from(image.cwd.as_deref().unwrap_or("/")).join(workdir);
+            image.cwd = Some(cwd.to_string_lossy().into());
+        }
+        image.user = self.user.clone().or(image.user.take());
+    }
 }
 
 pub fn run(out: Output, command: Command) -> Result<()> {
-    match command {
-        Command::Ls => out.quiet_result(&monitor::connect_or_start(None)?.get("/v1/images")?),
-    }
+    let library = &Library::of_home()?;
+    let name = match command {
+        Command::Pull { reference, plain_http, naming, settings } => {
+            convert::pull(library, &reference, plain_http, &naming, &settings)?
+        }
+        Command::Import { path, reference, naming, settings } => {
+            convert::import(library, &path, reference.as_deref(), &naming, &settings)?
+        }
+        Command::Build { name, from, steps, network, settings } => {
+            build::run(library, &name, &from, &steps, &network, &settings)?;
+            name
+        }
+        Command::Ls => return list(out, library),
+        Command::Rm { names } => return remove::images(out, library, &names),
+        Command::Prune => return remove::unused(out, library),
+    };
+    out.result(&library.describe(&name), [&name])
+}
+
+/// A monitor that the user named has a folder of images of its own, for all we know.
+fn list(out: Output, library: &Library) -> Result<()> {
+    let images = match monitor::named_socket() {
+        Some(_) => sandbox::fetch_all(Some(&mut monitor::connect()?), "images")?,
+        None => library.names()?.iter().map(|name| library.describe(name)).collect(),
+    };
+    let row = |image: &Value| {
+        let size = |field: &str, unit: u64| {
+            image[field]
+                .as_u64()
+                .map_or("-".into(), |count| values::size(count.saturating_mul(unit)))
+        };
+        let text = |field: &str| image[field].as_str().map(|text| escape(text.as_bytes()));
+        [
+            text("name").unwrap_or_default(),
+            image["vcpus"].as_u64().map_or("-".into(), |count| count.to_string()),
+            size("memory_mib", 1 << 20),
+            size("disk_mib", 1 << 20),
+            size("bytes", 1),
+            text("error")
+                .map(|why| format!("unusable: {why}"))
+                .or(text("source"))
+                .unwrap_or("-".into()),
+        ]
+    };
+    let mut rows = vec![["NAME", "CPUS", "MEMORY", "DISK", "SIZE", "SOURCE"].map(String::from)];
+    rows.extend(images.as_array().into_iter().flatten().map(row));
+    out.result(&json!({"images": images}), table(&rows))
 }

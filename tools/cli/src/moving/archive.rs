@@ -9,12 +9,12 @@ use std::os::unix::fs::FileExt;
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use coppice_rootfs::{Blob, Blobs, Digest, read_document};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tar::{EntryType, Header};
 
-use super::blob::{Blob, Digest, read_document};
 use super::manifest::{self, Descriptor};
 use super::staged::Staged;
 use super::{Sink, Source};
@@ -156,7 +156,9 @@ impl Source for Reader {
             _ => bail!("{INDEX} does not list exactly one image manifest"),
         }
     }
+}
 
+impl Blobs for Reader {
     fn get<T>(&mut self, blob: &Blob, read: impl FnMut(&mut dyn Read) -> Result<T>) -> Result<T> {
         let name = blob_name(&blob.digest);
         let fits = self.members.get(&name).is_none_or(|&(_, size)| size == blob.size);

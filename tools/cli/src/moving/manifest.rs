@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
+use coppice_rootfs::{Blob, is_hex};
 use serde::{Deserialize, Serialize};
-
-use super::blob::{Blob, is_hex};
 
 pub const MEDIA_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
 const CONFIG: &str = "application/vnd.coppice.snapshot.v1+json";

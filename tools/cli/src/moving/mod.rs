@@ -5,17 +5,17 @@
 
 mod archive;
 mod base;
-mod blob;
 mod manifest;
 mod receive;
 mod registry;
 mod send;
 mod staged;
 
-use std::io::{Read, Write};
+use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use coppice_rootfs::{Blob, Blobs, Digest};
 use serde_json::json;
 
 use crate::args::{Arrival, Departure, Remote};
@@ -23,8 +23,8 @@ use crate::monitor;
 use crate::output::{Output, notice};
 use crate::sandbox::field;
 use crate::values::size;
-use blob::{Blob, Digest};
-use registry::Registry;
+pub use registry::{Registry, in_full};
+pub use staged::Staged;
 
 /// Where a snapshot goes.
 trait Sink {
@@ -35,10 +35,8 @@ trait Sink {
 }
 
 /// Where a snapshot comes from.
-trait Source {
+trait Source: Blobs {
     fn manifest(&mut self) -> Result<Vec<u8>>;
-    /// Gives `read` a blob, afresh if the transfer breaks, and fails if it was not that blob.
-    fn get<T>(&mut self, blob: &Blob, read: impl FnMut(&mut dyn Read) -> Result<T>) -> Result<T>;
 }
 
 /// How many layers and base images had to move.

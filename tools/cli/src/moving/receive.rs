@@ -8,9 +8,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use coppice_client::{Client, Error, folders};
+use coppice_rootfs::{Blob, read_document};
 use serde_json::json;
 
-use super::blob::{Blob, read_document};
 use super::manifest::{Config, Manifest, Part};
 use super::staged::Staged;
 use super::{Moved, Source, Tally, base};

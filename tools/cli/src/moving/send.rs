@@ -6,9 +6,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use coppice_client::{Client, segment};
+use coppice_rootfs::{Blob, MAX_DOCUMENT};
 use serde::Deserialize;
 
-use super::blob::{Blob, MAX_DOCUMENT};
 use super::manifest::{Config, Manifest, Part};
 use super::{Moved, Sink, Tally, base};
 use crate::args::Departure;

@@ -31,7 +31,7 @@ impl Staged {
         Ok(Self { file, folder: folder.into(), name })
     }
 
-    /// Durably replaces `path`, which is in the same folder.
+    /// Durably replaces `path`, which is on the same file system.
     pub fn publish(self, path: &Path) -> io::Result<()> {
         self.file.sync_all()?;
         let unnamed = format!("/proc/self/fd/{}", self.file.as_raw_fd());
@@ -41,6 +41,6 @@ impl Staged {
             None => Builder::new().prefix(PREFIX).make_in(&self.folder, link)?.into_temp_path(),
         };
         name.persist(path)?;
-        File::open(&self.folder)?.sync_all()
+        File::open(path.parent().unwrap_or(&self.folder))?.sync_all()
     }
 }

@@ -8,11 +8,15 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use coppice_client::folders;
+use coppice_rootfs::read_document;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::moving::blob::read_document;
+use super::reference::HUB_API;
 use crate::output::with_progress;
+
+/// What Docker, and then Podman, keep a login to Docker Hub under.
+const HUB_KEYS: [&str; 2] = ["https://index.docker.io/v1/", "docker.io"];
 
 pub enum Credentials {
     /// A user's name and password, in base64.
@@ -68,9 +72,10 @@ impl Credentials {
 
 impl Config {
     fn credentials(self, host: &str) -> Result<Option<Credentials>> {
-        let (login, helper) = (entry(self.auths, host), entry(self.cred_helpers, host));
+        let keys = if host == HUB_API { &[HUB_KEYS[0], HUB_KEYS[1], host][..] } else { &[host] };
+        let (login, helper) = (entry(self.auths, keys), entry(self.cred_helpers, keys));
         let stored =
-            || Some((login.as_ref().map_or(host, |(key, _)| key).into(), self.creds_store?));
+            || Some((login.as_ref().map_or(keys[0], |(key, _)| key).into(), self.creds_store?));
         let helper = helper.map(|(key, name)| (key, name.unwrap_or_default())).or_else(stored);
         if let Some((key, name)) = helper.filter(|(_, name)| !name.is_empty())
             && let Some(found) = ask_helper(&name, &key)?
@@ -94,13 +99,14 @@ impl Config {
     }
 }
 
-/// The entry for `host`, whose key may be a whole address.
-fn entry<T>(table: Option<BTreeMap<String, T>>, host: &str) -> Option<(String, T)> {
+/// The entry for a host with one of these names, whose key may be a whole address.
+fn entry<T>(table: Option<BTreeMap<String, T>>, names: &[&str]) -> Option<(String, T)> {
     let mut table = table?;
-    table.remove_entry(host).or_else(|| {
+    names.iter().find_map(|&name| table.remove_entry(name)).or_else(|| {
         table.into_iter().find(|(key, _)| {
             let bare = key.split_once("://").map_or(key.as_str(), |(_, rest)| rest);
-            bare.split('/').next().is_some_and(|found| found.eq_ignore_ascii_case(host))
+            let found = bare.split('/').next().unwrap_or_default();
+            names.iter().any(|name| found.eq_ignore_ascii_case(name))
         })
     })
 }

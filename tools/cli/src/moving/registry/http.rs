@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use coppice_client::segment;
+use coppice_rootfs::{MANIFEST_TYPES, read_document};
 use serde::Deserialize;
 use serde_json::Value;
 use ureq::http::{self, Method, StatusCode, Uri, header};
@@ -17,15 +18,11 @@ use super::challenge::Challenge;
 use super::credentials::{self, Credentials};
 use super::reference::{host, is_loopback, is_secure, resolve, same_origin, with_query};
 use super::retry::{Download, Transient};
-use crate::moving::blob::read_document;
-use crate::moving::manifest;
 
 const MAX_REDIRECTS: usize = 10;
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
 /// The longest silence. A registry may hash a large upload before it answers.
 const STALL_LIMIT: Duration = Duration::from_secs(120);
-/// Other kinds are accepted too, so that we can say what a reference is if it is not a snapshot.
-const ACCEPT: &str = "application/vnd.oci.image.index.v1+json, */*";
 
 #[derive(Clone, Copy)]
 pub enum Body<'a> {
@@ -121,7 +118,7 @@ impl Session {
                 .proxy(proxy)
                 .tls_config(tls.clone())
                 .user_agent(concat!("coppice/", env!("CARGO_PKG_VERSION")))
-                .accept(format!("{}, {ACCEPT}", manifest::MEDIA_TYPE))
+                .accept(format!("{MANIFEST_TYPES}, */*"))
                 .http_status_as_error(false)
                 .max_redirects(0)
                 .timeout_connect(Some(CONNECT_LIMIT))

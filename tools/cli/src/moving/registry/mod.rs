@@ -11,12 +11,13 @@ use std::io::{Read, Write};
 
 use anyhow::{Context, Result, ensure};
 use coppice_client::folders;
+use coppice_rootfs::{Blob, Blobs, Image, read_document};
 use ureq::http::{Method, StatusCode, Uri};
 
-use super::blob::Blob;
 use super::{Sink, Source, manifest};
 use crate::args::Remote;
 use http::{Body, Session};
+pub use reference::in_full;
 use reference::{Reference, with_query};
 use retry::retrying;
 
@@ -29,20 +30,36 @@ pub struct Registry {
 
 impl Registry {
     pub fn for_pull(remote: &Remote) -> Result<Self> {
-        Self::new(remote, "pull")
+        Self::new(&remote.reference, remote.plain_http, "pull")
+    }
+
+    /// `reference` has its host, as [`in_full`] leaves it.
+    pub fn for_image(reference: &str, plain_http: bool) -> Result<Self> {
+        Self::new(reference, plain_http, "pull")
     }
 
     pub fn for_push(remote: &Remote) -> Result<Self> {
-        let registry = Self::new(remote, "pull,push")?;
+        let registry = Self::new(&remote.reference, remote.plain_http, "pull,push")?;
         ensure!(registry.reference.digest.is_none(), "a push goes to a tag, not to a digest");
         Ok(registry)
     }
 
-    fn new(remote: &Remote, actions: &str) -> Result<Self> {
-        let reference = Reference::parse(&remote.reference, remote.plain_http)?;
+    fn new(reference: &str, plain_http: bool, actions: &str) -> Result<Self> {
+        let reference = Reference::parse(reference, plain_http)?;
         let scope = format!("repository:{}:{actions}", reference.repository);
-        let session = Session::new(reference.origin.clone(), scope, remote.plain_http);
+        let session = Session::new(reference.origin.clone(), scope, plain_http);
         Ok(Self { reference, session })
+    }
+
+    /// The container image that the reference names.
+    pub fn image(&mut self) -> Result<Image> {
+        let document = self.manifest()?;
+        Image::resolve(self, &document)
+    }
+
+    fn fetch_manifest(&mut self, name: &dyn ToString) -> Result<Vec<u8>> {
+        let address = self.address("manifests", name)?;
+        retrying(|| self.session.request(Method::GET, &address, Body::None)?.success()?.document())
     }
 
     fn address(&self, kind: &str, name: &dyn ToString) -> Result<Uri> {
@@ -92,17 +109,20 @@ impl Sink for Registry {
 
 impl Source for Registry {
     fn manifest(&mut self) -> Result<Vec<u8>> {
-        let address = match &self.reference.digest {
-            Some(digest) => self.address("manifests", digest)?,
-            None => self.address("manifests", &self.reference.tag)?,
-        };
-        let fetch =
-            || self.session.request(Method::GET, &address, Body::None)?.success()?.document();
-        let document = retrying(fetch).context("its manifest")?;
+        let Reference { tag, digest, .. } = &self.reference;
+        let name = digest.as_ref().map_or_else(|| tag.clone(), ToString::to_string);
+        let document = self.fetch_manifest(&name).context("its manifest")?;
         let found = Blob::of(&document).digest;
         let wanted = self.reference.digest.as_ref().is_none_or(|digest| *digest == found);
         ensure!(wanted, "the registry sent another manifest, whose digest is {found}");
         Ok(document)
+    }
+}
+
+impl Blobs for Registry {
+    fn listed(&mut self, blob: &Blob) -> Result<Vec<u8>> {
+        let document = self.fetch_manifest(&blob.digest)?;
+        blob.read(&document[..], |from| read_document(from))
     }
 
     fn get<T>(

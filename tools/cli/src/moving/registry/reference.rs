@@ -3,9 +3,12 @@
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
+use coppice_rootfs::Digest;
 use ureq::http::Uri;
 
-use crate::moving::blob::Digest;
+/// What references call Docker Hub, and where its API is.
+const HUB: &str = "docker.io";
+pub const HUB_API: &str = "registry-1.docker.io";
 
 /// Every part is safe in an address.
 #[derive(Debug, PartialEq)]
@@ -26,7 +29,7 @@ impl Reference {
         let digest = digest.map(|text| Digest::try_from(text.to_owned())).transpose();
         let (host, rest) = text
             .split_once('/')
-            .filter(|(host, _)| host.contains(['.', ':']) || *host == "localhost")
+            .filter(|(host, _)| is_host(host))
             .filter(|(host, _)| !host.ends_with(':') && made_of(host, ".-:[]"))
             .context("name the registry too, as in HOST[:PORT]/REPOSITORY[:TAG]")?;
         let (repository, tag) = rest.split_once(':').unwrap_or((rest, "latest"));
@@ -43,6 +46,7 @@ impl Reference {
             made_of(tag, "._-") && tag.len() <= 128 && !tag.starts_with(['.', '-']),
             "a tag is up to 128 letters, digits, '.', '_' and '-', and starts with no '.' or '-'"
         );
+        let host = if host == HUB { HUB_API } else { host };
         let at = |scheme| format!("{scheme}://{host}").parse::<Uri>().context("its host is wrong");
         let plain = secure.is_none() && (plain_http || is_loopback(&at("http")?));
         Ok(Self {
@@ -52,6 +56,20 @@ impl Reference {
             digest: digest.map_err(anyhow::Error::msg)?,
         })
     }
+}
+
+/// An image's reference with the host and tag that Docker would assume.
+pub fn in_full(text: &str) -> String {
+    let (host, rest) =
+        text.split_once('/').filter(|(host, _)| is_host(host)).unwrap_or((HUB, text));
+    let host = if ["index.docker.io", HUB_API].contains(&host) { HUB } else { host };
+    let library = if host == HUB && !rest.contains('/') { "library/" } else { "" };
+    let tagged = rest.rsplit('/').next().is_some_and(|last| last.contains([':', '@']));
+    format!("{host}/{library}{rest}{}", if tagged { "" } else { ":latest" })
+}
+
+fn is_host(first_part: &str) -> bool {
+    first_part.contains(['.', ':']) || first_part == "localhost"
 }
 
 fn made_of(text: &str, punctuation: &str) -> bool {
@@ -129,6 +147,23 @@ mod tests {
         for text in ["a", "a/b", "x.y/", "x.y/../a", "x.y/A", "x.y/a:", "x.y/a@b", "http://x.y/a"] {
             assert!(Reference::parse(text, false).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn an_image_with_no_host_is_on_docker_hub() {
+        for (text, full) in [
+            ("python:3.13", "docker.io/library/python:3.13"),
+            ("team/app", "docker.io/team/app:latest"),
+            ("index.docker.io/debian", "docker.io/library/debian:latest"),
+            ("localhost:5000/app", "localhost:5000/app:latest"),
+            ("https://[::1]:5000/app", "https://[::1]:5000/app:latest"),
+            ("x.example/app@sha256:0", "x.example/app@sha256:0"),
+        ] {
+            assert_eq!(in_full(text), full);
+        }
+        let Reference { origin, repository, .. } =
+            Reference::parse(&in_full("debian"), false).unwrap();
+        assert_eq!((host(&origin), &*repository), (HUB_API.into(), "library/debian"));
     }
 
     #[test]

@@ -16,6 +16,7 @@ pub const MAX_DOCUMENT: u64 = 4 << 20;
 pub struct Digest(String);
 
 impl Digest {
+    /// Its 64 digits.
     pub fn hex(&self) -> &str {
         self.0.trim_start_matches("sha256:")
     }
@@ -40,17 +41,33 @@ impl fmt::Display for Digest {
     }
 }
 
+/// Whether `text` is that many lower-case hex digits.
 pub fn is_hex(text: &str, digits: usize) -> bool {
     text.len() == digits && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
+/// A place that has blobs.
+pub trait Blobs {
+    /// Gives `read` a blob, afresh if the transfer breaks, and fails if it was not that blob.
+    fn get<T>(&mut self, blob: &Blob, read: impl FnMut(&mut dyn Read) -> Result<T>) -> Result<T>;
+
+    /// A manifest that an index lists. A registry keeps those apart.
+    fn listed(&mut self, blob: &Blob) -> Result<Vec<u8>> {
+        self.get(blob, |from| read_document(from))
+    }
+}
+
+/// What some bytes must be.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Blob {
+    /// Their hash.
     pub digest: Digest,
+    /// How many there are.
     pub size: u64,
 }
 
 impl Blob {
+    /// Describes these bytes.
     pub fn of(bytes: &[u8]) -> Self {
         Self { digest: Digest::of(Sha256::new_with_prefix(bytes)), size: bytes.len() as u64 }
     }
@@ -84,14 +101,14 @@ pub fn read_document(from: impl Read) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-struct Hashed<T> {
+pub struct Hashed<T> {
     inner: T,
     hash: Sha256,
     size: u64,
 }
 
 impl<T> Hashed<T> {
-    fn new(inner: T) -> Self {
+    pub fn new(inner: T) -> Self {
         Self { inner, hash: Sha256::new(), size: 0 }
     }
 
@@ -101,7 +118,7 @@ impl<T> Hashed<T> {
         bytes.len()
     }
 
-    fn blob(self) -> Blob {
+    pub fn blob(self) -> Blob {
         Blob { digest: Digest::of(self.hash), size: self.size }
     }
 }

@@ -1,0 +1,178 @@
+//! The layout of a block group, and the bitmaps, descriptors and superblocks in it.
+
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Context, Result};
+use rustix::fs::{FallocateFlags, fallocate};
+use sha2::{Digest as _, Sha256};
+
+use super::blocks::{Blocks, CANNOT_WRITE, offset};
+use super::inode::{EXTRA_FIELDS, INODE};
+use super::{BLOCK, FIRST_INODE, Fields};
+use crate::blob::Digest;
+
+pub const BLOCKS_PER_GROUP: u32 = 8 * BLOCK as u32;
+/// One for each 16 KiB, as `mke2fs` has it.
+pub const INODES_PER_GROUP: u32 = 8192;
+const DESCRIPTOR: usize = 32;
+const DESCRIPTORS_PER_BLOCK: u32 = (BLOCK / DESCRIPTOR) as u32;
+/// Blocks and inodes that stay free, so that init can make its mount points on any disk.
+const SPARE: u32 = 1024;
+
+/// `ext_attr` and `dir_index`. Our folders are plain lists, and the guest indexes those that it makes.
+const COMPATIBLE: u32 = 0x8 | 0x20;
+/// `filetype`, `meta_bg`, `extent` and `flex_bg`.
+const INCOMPATIBLE: u32 = 0x2 | 0x10 | 0x40 | 0x200;
+/// `sparse_super`, `large_file`, `huge_file`, `uninit_bg`, `dir_nlink` and `extra_isize`.
+const READ_ONLY_COMPATIBLE: u32 = 0x1 | 0x2 | 0x8 | 0x10 | 0x20 | 0x40;
+/// So that the guest's kernel does not zero it again, in the background.
+const INODE_TABLE_ZEROED: u32 = 0x4;
+
+/// In order: perhaps a superblock, perhaps descriptors, two bitmaps, the inodes, and data.
+#[derive(Clone, Copy)]
+pub struct Group(pub u32);
+
+impl Group {
+    fn start(self) -> u32 {
+        self.0 * BLOCKS_PER_GROUP
+    }
+
+    fn has_superblock(self) -> bool {
+        self.0 == 0 || [3, 5, 7].into_iter().any(|base: u32| base.pow(self.0.ilog(base)) == self.0)
+    }
+
+    /// The first, second and last of the groups that share a block of descriptors have a copy.
+    fn has_descriptors(self) -> bool {
+        [0, 1, DESCRIPTORS_PER_BLOCK - 1].contains(&(self.0 % DESCRIPTORS_PER_BLOCK))
+    }
+
+    fn block_bitmap(self) -> u32 {
+        self.start() + u32::from(self.has_superblock()) + u32::from(self.has_descriptors())
+    }
+
+    fn inode_bitmap(self) -> u32 {
+        self.block_bitmap() + 1
+    }
+
+    pub fn inode_table(self) -> u32 {
+        self.block_bitmap() + 2
+    }
+
+    pub fn data(self) -> Range<u32> {
+        let table = INODES_PER_GROUP / (BLOCK / INODE) as u32;
+        self.inode_table() + table..self.start() + BLOCKS_PER_GROUP
+    }
+}
+
+/// Finishes a disk whose first `inodes` are in use, with so many `folders` in each group.
+pub fn write(blocks: &Blocks, inodes: u32, folders: &[u32], key: &Digest) -> Result<()> {
+    let count = (blocks.position() + SPARE).div_ceil(BLOCKS_PER_GROUP);
+    let count = count.max((inodes + SPARE).div_ceil(INODES_PER_GROUP));
+    let groups = || (0..count).map(Group);
+    let write = |bytes: &[u8], at| blocks.disk.write_all_at(bytes, at).context(CANNOT_WRITE);
+    blocks.disk.set_len(offset(Group(count).start())).context(CANNOT_WRITE)?;
+
+    let mut used = blocks.claimed.clone();
+    used.extend(groups().map(|group| group.start()..group.data().start));
+    used.sort_unstable_by_key(|run| run.start);
+    let mut bitmaps = vec![0; count as usize * BLOCK];
+    used.iter().for_each(|run| set_bits(&mut bitmaps, run.clone()));
+    for (run, next) in used.iter().zip(&used[1..]).filter(|(run, next)| run.end < next.start) {
+        // Where the host cannot make holes, removed files linger in free blocks.
+        let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        let _ = fallocate(blocks.disk, hole, offset(run.end), offset(next.start - run.end));
+    }
+
+    let seed = Sha256::digest(key.hex());
+    let (uuid, hash_seed) = seed.split_at(16);
+    let (mut descriptors, mut all_free) = (Vec::new(), 0);
+    for (group, bitmap) in groups().zip(bitmaps.chunks(BLOCK)) {
+        let taken = inodes.saturating_sub(group.0 * INODES_PER_GROUP).min(INODES_PER_GROUP);
+        let mut inode_bitmap = [0; BLOCK];
+        set_bits(&mut inode_bitmap, 0..taken);
+        set_bits(&mut inode_bitmap, INODES_PER_GROUP..BLOCKS_PER_GROUP);
+        write(bitmap, offset(group.block_bitmap()))?;
+        write(&inode_bitmap, offset(group.inode_bitmap()))?;
+        let free = bitmap.iter().map(|byte| byte.count_zeros()).sum();
+        let folders = folders.get(group.0 as usize).copied().unwrap_or(0);
+        descriptors.extend(descriptor(group, free, INODES_PER_GROUP - taken, folders, uuid));
+        all_free += free;
+    }
+
+    let mut superblock = superblock(count, all_free, inodes, uuid, hash_seed);
+    for group in groups() {
+        if group.has_superblock() {
+            superblock.set16(90, group.0.min(u16::MAX.into()));
+            write(&superblock, offset(group.start()).max(1024))?;
+        }
+        let shared = descriptors.chunks(BLOCK).nth((group.0 / DESCRIPTORS_PER_BLOCK) as usize);
+        if let Some(shared) = shared.filter(|_| group.has_descriptors()) {
+            write(shared, offset(group.block_bitmap() - 1))?;
+        }
+    }
+    Ok(())
+}
+
+fn set_bits(bitmap: &mut [u8], bits: Range<u32>) {
+    bits.for_each(|bit| bitmap[bit as usize / 8] |= 1 << (bit % 8));
+}
+
+fn descriptor(
+    group: Group,
+    free_blocks: u32,
+    free_inodes: u32,
+    folders: u32,
+    uuid: &[u8],
+) -> [u8; DESCRIPTOR] {
+    let mut bytes = [0; DESCRIPTOR];
+    bytes.set32(0, group.block_bitmap());
+    bytes.set32(4, group.inode_bitmap());
+    bytes.set32(8, group.inode_table());
+    bytes.set16(12, free_blocks);
+    bytes.set16(14, free_inodes);
+    bytes.set16(16, folders);
+    bytes.set16(18, INODE_TABLE_ZEROED);
+    bytes.set16(28, free_inodes); // Those that were never used.
+    let checksum = crc16(&[uuid, &group.0.to_le_bytes(), &bytes[..30]].concat());
+    bytes.set16(30, checksum);
+    bytes
+}
+
+fn crc16(bytes: &[u8]) -> u32 {
+    let shift = |crc: u32, _| (crc >> 1) ^ ((crc & 1) * 0xa001);
+    bytes.iter().fold(0xffff, |crc, &byte| (0..8).fold(crc ^ u32::from(byte), shift))
+}
+
+fn superblock(groups: u32, free: u32, inodes: u32, uuid: &[u8], hash_seed: &[u8]) -> [u8; 1024] {
+    let mut bytes = [0; 1024];
+    bytes.set32(0, groups * INODES_PER_GROUP);
+    bytes.set32(4, groups * BLOCKS_PER_GROUP);
+    bytes.set32(12, free);
+    bytes.set32(16, groups * INODES_PER_GROUP - inodes);
+    bytes.set32(24, (BLOCK / 1024).ilog2());
+    bytes.set32(28, (BLOCK / 1024).ilog2()); // A cluster is a block.
+    bytes.set32(32, BLOCKS_PER_GROUP);
+    bytes.set32(36, BLOCKS_PER_GROUP);
+    bytes.set32(40, INODES_PER_GROUP);
+    bytes.set16(54, 0xffff); // No number of mounts calls for a check.
+    bytes.set16(56, 0xef53); // The magic number.
+    bytes.set16(58, 1); // It is clean.
+    bytes.set16(60, 1); // Go on after an error.
+    bytes.set32(76, 1); // The revision with features.
+    bytes.set32(84, FIRST_INODE);
+    bytes.set16(88, INODE as u32);
+    bytes.set32(92, COMPATIBLE);
+    bytes.set32(96, INCOMPATIBLE);
+    bytes.set32(100, READ_ONLY_COMPATIBLE);
+    bytes.set(104, uuid);
+    bytes.set(120, b"coppice"); // The label.
+    bytes.set(236, hash_seed);
+    bytes.set(252, &[1]); // Indexes hash with half MD4,
+    bytes.set32(352, 1); // of signed bytes.
+    bytes.set32(256, 0x4 | 0x8); // Mount with `user_xattr` and `acl`.
+    bytes.set16(348, EXTRA_FIELDS);
+    bytes.set16(350, EXTRA_FIELDS);
+    bytes.set(372, &[4]); // The guest adds groups 16 at a time.
+    bytes
+}

@@ -1,0 +1,105 @@
+//! What `image build` is to do, in the order in which its flags were given.
+
+use std::path::PathBuf;
+
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
+use serde_json::{Value, json};
+
+/// A change to the disk.
+#[derive(Clone, Debug, PartialEq)]
+pub enum SetUp {
+    Run { typed: String, argv: Vec<String> },
+    Copy { from: PathBuf, to: String },
+}
+
+pub struct Steps {
+    pub set_up: Vec<SetUp>,
+    /// Entries of the image's `warm` list.
+    pub warm: Vec<Value>,
+}
+
+/// As in a Dockerfile, a JSON list of words is run as it is, and anything else by the shell.
+fn argv(command: &str) -> Result<Vec<String>, &'static str> {
+    match serde_json::from_str::<Vec<String>>(command) {
+        Ok(words) if words.is_empty() => Err("the list has no program"),
+        Ok(words) => Ok(words),
+        Err(_) => Ok(["/bin/sh", "-c", command].map(String::from).into()),
+    }
+}
+
+fn run(command: &str) -> Result<SetUp, &'static str> {
+    Ok(SetUp::Run { typed: command.into(), argv: argv(command)? })
+}
+
+fn copy(pair: &str) -> Result<SetUp, String> {
+    let parts = pair.rsplit_once(':').filter(|(from, to)| !from.is_empty() && !to.is_empty());
+    let (from, to) = parts.ok_or("expected SRC:DST")?;
+    // Found now, and not after minutes of earlier steps.
+    std::fs::metadata(from).map_err(|error| format!("cannot read {from:?}: {error}"))?;
+    Ok(SetUp::Copy { from: from.into(), to: to.into() })
+}
+
+impl Args for Steps {
+    fn augment_args(command: Command) -> Command {
+        let flag = |name, value, help| {
+            Arg::new(name).long(name).value_name(value).help(help).action(ArgAction::Append)
+        };
+        command.args([
+            flag("run", "CMD", "Run a set-up command, such as one that installs packages")
+                .value_parser(run),
+            flag("copy", "SRC:DST", "Copy a file, or what a folder holds, into the image")
+                .value_parser(copy),
+            flag("start", "CMD", "Start a server, which every sandbox finds running").value_parser(
+                |command: &str| argv(command).map(|argv| json!({"argv": argv, "background": true})),
+            ),
+            flag("warm", "CMD", "Run a warm-up command, such as one that waits for a server")
+                .value_parser(|command: &str| argv(command).map(Value::from)),
+            flag("warm-code", "CODE", "Run Python where later cells will, such as 'import pandas'")
+                .value_parser(|code: &str| Ok::<_, String>(json!({"code": code}))),
+        ])
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for Steps {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let set_up = in_order(matches, &["run", "copy"]);
+        Ok(Self { set_up, warm: in_order(matches, &["start", "warm", "warm-code"]) })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|steps| *self = steps)
+    }
+}
+
+fn in_order<T: Clone + Send + Sync + 'static>(matches: &ArgMatches, flags: &[&str]) -> Vec<T> {
+    let given = |flag: &&str| Some(matches.indices_of(flag)?.zip(matches.get_many::<T>(flag)?));
+    let mut all: Vec<_> = flags.iter().filter_map(given).flatten().collect();
+    all.sort_unstable_by_key(|&(index, _)| index);
+    all.into_iter().map(|(_, value)| value.clone()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn steps_keep_their_order_across_flags() {
+        let words =
+            ["", "--run", "a", "--warm", "b", "--copy", "/:/c", "--start", r#"["d", "e f"]"#];
+        let words = words.into_iter().chain(["--run", "[ -e g ]", "--warm-code", "h"]);
+        let matches = Steps::augment_args(Command::new("")).try_get_matches_from(words).unwrap();
+        let Steps { set_up, warm } = Steps::from_arg_matches(&matches).unwrap();
+        let shell = |typed: &str| SetUp::Run {
+            typed: typed.into(),
+            argv: vec!["/bin/sh".into(), "-c".into(), typed.into()],
+        };
+        let copy = SetUp::Copy { from: "/".into(), to: "/c".into() };
+        assert_eq!(set_up, [shell("a"), copy, shell("[ -e g ]")]);
+        let started = json!({"argv": ["d", "e f"], "background": true});
+        assert_eq!(warm, [json!(["/bin/sh", "-c", "b"]), started, json!({"code": "h"})]);
+    }
+}
