@@ -102,7 +102,8 @@ impl Archive {
 
     fn listed_image(&mut self, wanted: Option<&str>) -> Result<(Image, Option<String>)> {
         let index: Document = image::parse(&self.document(INDEX)?).context(INDEX)?;
-        let listed = index.manifests.unwrap_or_default();
+        let mut listed = index.manifests.unwrap_or_default();
+        listed.retain(Descriptor::is_manifest);
         let names = |listed: &Descriptor| match (listed.names(), &listed.platform) {
             // With no name and no platform, nothing says that two are the same image.
             (names, None) if names.is_empty() => vec![listed.blob.digest.to_string()],
@@ -199,7 +200,11 @@ fn choose<'a, T>(
         wanted.is_none_or(|wanted| names(entry).iter().any(|name| is_called(name, wanted)))
     };
     let first_name = |entry: &T| format!("{:.200}", names(entry).first().map_or("", |name| name));
-    let chosen: Vec<_> = listed.iter().filter(is_wanted).collect();
+    let mut chosen: Vec<_> = listed.iter().filter(is_wanted).collect();
+    let is_exact = |entry: &&T| names(entry).iter().any(|name| Some(&**name) == wanted);
+    if chosen.iter().any(is_exact) {
+        chosen.retain(is_exact);
+    }
     if chosen.iter().map(|entry| first_name(entry)).collect::<BTreeSet<_>>().len() == 1 {
         return Ok(chosen);
     }

@@ -83,6 +83,7 @@ struct Settings {
 
 #[derive(Deserialize)]
 struct Rootfs {
+    r#type: Option<String>,
     diff_ids: Option<Vec<Digest>>,
 }
 
@@ -104,6 +105,13 @@ impl Platform {
 }
 
 impl Descriptor {
+    /// An index may list anything else too, which is to be passed over.
+    pub fn is_manifest(&self) -> bool {
+        self.media_type
+            .as_deref()
+            .is_none_or(|kind| MANIFEST_TYPES.split(", ").any(|it| it == kind))
+    }
+
     pub fn names(&self) -> Vec<String> {
         NAMES.iter().filter_map(|&key| self.annotations.as_ref()?.get(key).cloned()).collect()
     }
@@ -134,7 +142,8 @@ impl Image {
             let Some(listed) = &document.manifests else {
                 return Self::of_manifest(blobs, document);
             };
-            let next = for_platform(&listed.iter().collect::<Vec<_>>())?;
+            let next =
+                for_platform(&listed.iter().filter(|it| it.is_manifest()).collect::<Vec<_>>())?;
             document = decode(&blobs.listed(next).context("its manifest")?)?;
         }
         bail!("its indexes are nested over {MAX_NESTING} deep")
@@ -170,6 +179,8 @@ impl Image {
     ) -> Result<Self> {
         let Config { platform, config, rootfs } = parse(json).context("its config is not valid")?;
         ensure!(platform.is_ours(), "it is for {}, not linux/amd64", platform.name());
+        let kind = rootfs.r#type.as_deref().unwrap_or("layers");
+        ensure!(kind == "layers", "its root file system is of the unknown type {kind:.100}");
         let diff_ids = rootfs.diff_ids.unwrap_or_default();
         let listed = diff_ids.len();
         ensure!(listed == count, "its manifest has {count} layers, and its config {listed}");

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use crate::blob::{Blob, Blobs, Digest, Hashed};
 use crate::ext4::{self, Blocks};
 use crate::member::{Kind, Member, padding};
-use crate::stream::{counted, decompress, limited, skip};
+use crate::stream::{counted, decompress, limited, skip, too_big};
 use crate::tree::{Body, Change, Node, Tree};
 use crate::{Image, shown};
 
@@ -50,6 +50,8 @@ impl Image {
         limit: u64,
         progress: impl Fn(u64),
     ) -> Result<()> {
+        // Compressed bytes can go on for ever and unpack to nothing.
+        ensure!(self.bytes() <= limit, too_big(limit));
         let mut blocks = Blocks::new(disk, limit);
         let mut tree = Tree::new((limit / BYTES_PER_BYTE_OF_NAMES).min(4 << 30));
         let (mut fetched, mut unpacked) = (0, 0);

@@ -213,6 +213,8 @@ impl Tree {
                 Body::Symlink(target) => {
                     symlinks += 1;
                     ensure!(symlinks <= MAX_SYMLINKS, "its path has a loop of symbolic links");
+                    // It takes no memory, but unbounded it could take hours.
+                    self.room = self.room_after(target.len() as u64)?;
                     if target.starts_with(b"/") {
                         behind.clear();
                     }

@@ -116,6 +116,32 @@ fn a_small_blob_cannot_fill_the_disk_or_memory() {
     }
 }
 
+#[test]
+fn neither_empty_frames_nor_long_links_keep_it_busy() {
+    let skipped = [&[0x50, 0x2a, 0x4d, 0x18][..], &(1u32 << 20).to_le_bytes(), &[0; 1 << 20]];
+    let error = convert(&[Vec::new()], |_| skipped.concat().repeat(17)).unwrap_err();
+    assert!(error.to_string().contains("over 16 MiB"), "{error}");
+
+    let link = member(b'2', &[("path", b"l"), ("linkpath", "./".repeat(2000).as_bytes())], b"");
+    let through = member(b'5', &[("path", b"l/l/l/l/a")], b"").repeat(100);
+    let error = format!("{:#}", convert(&[[link, through].concat()], gzip).unwrap_err());
+    assert!(error.contains("too many"), "{error}");
+}
+
+#[test]
+fn an_index_may_list_what_is_no_image_but_a_config_must_be_of_layers() {
+    let mut blobs = Memory::default();
+    let mut resolve = |kind: &str| {
+        let config = blobs.add(json!({"rootfs": {"type": kind}}).to_string().into());
+        let manifest = blobs.add(json!({"config": config}).to_string().into());
+        let other = json!({"mediaType": "text/plain", "digest": Blob::of(b"").digest, "size": 0});
+        let index = json!({"manifests": [other, manifest]}).to_string();
+        Image::resolve(&mut blobs, index.as_bytes()).map(drop).map_err(|error| error.to_string())
+    };
+    assert_eq!(resolve("layers"), Ok(()));
+    assert!(resolve("other").unwrap_err().contains("other"));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: 100,

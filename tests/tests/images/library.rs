@@ -17,7 +17,8 @@ fn disks(user: &User) -> usize {
 }
 
 fn golden_files(user: &User) -> usize {
-    fs::read_dir(user.home.join("cache/golden")).unwrap().count()
+    let all = files(&user.home.join("cache/golden"));
+    all.iter().filter(|path| path.extension() != Some("digest".as_ref())).count()
 }
 
 #[test]

@@ -62,7 +62,8 @@ fn an_image_with_no_shell_runs_as_its_user_with_its_settings_and_the_wasm_tier()
         .with_mode("able/cat", 0o755, program("busybox"))
         .pax(&[("SCHILY.xattr.system.posix_acl_access", ACL)])
         .with_mode("shared", 0o640, "by its ACL")
-        .with_mode("private", 0o600, "by a capability");
+        .with_mode("private", 0o600, "by a capability")
+        .file("run/server/pid", "1");
     let settings =
         json!({"Env": ["PATH=/bin", "GREETING=a b"], "WorkingDir": "/srv/app", "User": "app"});
     let layout = Layout::of(&[system("dd dmesg env id pwd stat"), upper], settings);
@@ -72,6 +73,7 @@ fn an_image_with_no_shell_runs_as_its_user_with_its_settings_and_the_wasm_tier()
     user.try_run("exec box -- sh").ends(127, "not found");
     assert_eq!(user.run("exec box -- id -un"), "app");
     assert_eq!(user.run("exec box -- pwd"), "/srv/app");
+    assert_eq!(user.run("exec box -- stat -c %F /run/server"), "directory");
     let env = user.run("exec box -- env");
     assert!(
         ["GREETING=a b", "PATH=/bin", "HOME=/home/app"]
@@ -145,7 +147,7 @@ fn a_build_that_fails_or_is_interrupted_leaves_nothing() {
     let _turn = TURN.lock();
     let user = User::with_linux();
     let layout = Layout::of(&[system("sh sleep")], Value::Null);
-    user.try_import(layout.path(), "--name small --memory 64M --disk 128M").ends(0, "");
+    user.try_import(layout.path(), "--name small --memory 128M --disk 128M").ends(0, "");
     let before = user.files();
     let failed = user
         .try_with("image build new --from small", &["--run=echo why >&2; exit 3", "--run=echo on"]);
@@ -159,6 +161,13 @@ fn a_build_that_fails_or_is_interrupted_leaves_nothing() {
     assert!(!build.wait().unwrap().success());
     wait_until("its sandbox to go", || user.json("ls")["sandboxes"] == json!([]));
     assert_eq!((user.files(), &user.json("tree")["snapshots"]), (before, &json!([])));
+
+    let old = user.description("small");
+    let mut build = user.command("image build small --from small");
+    let mut build = build.arg("--warm=sleep 100000").spawn().unwrap();
+    wait_until("the warm-up to begin", || user.description("small") != old);
+    build.kill().and_then(|()| build.wait()).unwrap();
+    assert_eq!(user.description("small.previous"), old);
 }
 
 #[test]

@@ -21,7 +21,9 @@ fn h4_the_platforms_image_is_pulled_by_tag_or_digest_and_its_layers_only_once() 
     let pinned =
         user.run(&format!("image pull {}/team/app@{}", front.host, text(&index["digest"])));
     assert_eq!((user.disk(&pinned).0, blobs()), (user.disk("app-v1").0, 1));
-    user.run(&format!("image pull {}/team/app:v1", front.host));
+    user.run(&format!("image pull {}/team/app:v1 --memory 2G --disk 9G", front.host));
+    let again = user.json(&format!("image pull {}/team/app:v1", front.host));
+    assert_eq!([&again["memory_mib"], &again["disk_mib"]], [2048, 9216]);
     user.try_run(&format!("image pull {}/team/app:v1", registry.host)).ends(1, "another source");
     user.try_run(&format!("image pull {}/team/app:v2", registry.host)).ends(1, "404");
 }

@@ -1,6 +1,6 @@
 //! `network`: what a sandbox may reach.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 
 use crate::output::{Output, escape};
@@ -10,6 +10,8 @@ const PRESETS: [&str; 2] = ["none", "open"];
 
 pub fn run(out: Output, name: &str, rules: &[String], add: bool) -> Result<()> {
     let wanted = (!rules.is_empty()).then(|| policy(rules)).transpose()?;
+    let closes = wanted.as_ref().is_some_and(|network| network == "none");
+    ensure!(!(add && closes), "adding `none` would close nothing: leave out --add");
     let mut client = monitor::connect()?;
     let mut described = sandbox::describe(&mut client, name)?;
     if let Some(mut network) = wanted {

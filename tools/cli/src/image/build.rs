@@ -45,12 +45,14 @@ fn find_or_pull(library: &Library, from: &str) -> Result<String> {
     if !from.contains([':', '/']) {
         return Ok(from.into());
     }
-    let source = Some(in_full(from));
-    let is_it = |name: &String| library.read(name).is_ok_and(|image| image.source == source);
-    match library.names()?.into_iter().find(is_it) {
-        Some(name) => Ok(name),
-        None => convert::pull(library, from, false, &Naming::default(), &Settings::default()),
+    // Not just any image from there, which may have another's settings.
+    let source = in_full(from);
+    let name = convert::name_after(&source);
+    if library.read(&name).is_ok_and(|image| image.source == Some(source)) {
+        notice(format_args!("starting from the image {name}"));
+        return Ok(name);
     }
+    convert::pull(library, from, false, &Naming::default(), &Settings::default())
 }
 
 fn random() -> String {
@@ -79,8 +81,16 @@ impl Build<'_> {
         if !steps.set_up.is_empty() || settings.workdir.is_some() {
             ensure!(image.rootfs.is_some(), "the image {from:?} has no disk to set up");
             image.rootfs = Some(self.set_up(&image, &steps.set_up, request)?);
+        } else {
+            self.take_over()?;
         }
         self.publish(&image)
+    }
+
+    /// From here on no other command changes an image, so none can undo this one's work.
+    fn take_over(&mut self) -> Result<()> {
+        self.hold.unlock()?;
+        self.library.take_over().map(|alone| self.hold = alone)
     }
 
     /// Returns the `rootfs` of the new disk.
@@ -108,7 +118,7 @@ impl Build<'_> {
             }
         }
         with_progress("ending the set-up", || self.init(id, &["disk", "seal"], "/"))?;
-        self.hold = self.library.hold()?;
+        self.take_over()?;
         self.export(id).context("cannot keep its disk")
     }
 
@@ -200,6 +210,15 @@ impl Build<'_> {
     fn publish(self, image: &Description) -> Result<()> {
         let (library, name) = (self.library.clone(), self.name.to_owned());
         let (old, old_text) = (library.read(&name).ok(), fs::read(library.path(&name)).ok());
+        // Should nothing be taken back, as after SIGKILL, the old image is still there by this name.
+        let previous = format!("{name:.54}.previous");
+        let spare = old_text.as_ref().filter(|_| !library.path(&previous).exists());
+        let spare = spare.map(|text| (text, library.path(&previous)));
+        if let Some((text, path)) = spare.clone() {
+            self.undo
+                .make(|| library.write(&previous, text), move || drop(fs::remove_file(path)))?;
+        }
+        let spare = spare.map(|(_, path)| path);
         self.undo.make(
             || self.library.write(self.name, &image.encode()?),
             move || match old_text {
@@ -214,6 +233,7 @@ impl Build<'_> {
         let request = json!({"image": self.name, "suspended": true});
         sandboxes.create(request).map_err(|error| self.explain(error))?;
         self.undo.keep();
+        spare.map(fs::remove_file).transpose()?;
         convert::mention_old_disk(old, image);
         Ok(())
     }

@@ -93,7 +93,7 @@ fn choose_name(library: &Library, naming: &Naming, source: &str) -> Result<Strin
 }
 
 /// The last part of a repository or a file's name, with the tag or the start of the digest.
-fn name_after(source: &str) -> String {
+pub fn name_after(source: &str) -> String {
     let (source, digest) = source.split_once("@sha256:").unwrap_or((source, ""));
     let last = source.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
     let (stem, tag) = last.split_once(':').unwrap_or((last, ""));
@@ -114,15 +114,18 @@ fn add(
     source: &str,
     settings: &Settings,
 ) -> Result<()> {
+    // The same image anew keeps its machine, and what was added to its file.
+    let earlier = library.read(name).ok().filter(|old| old.source.as_deref() == Some(source));
+    let earlier = earlier.unwrap_or_default();
     let mut description = Description {
         env: Some(
             image.env.iter().map(|(name, value)| (name.clone(), Some(value.clone()))).collect(),
         ),
         cwd: Some(image.cwd.clone()),
         user: image.user.clone(),
-        warm: Some(warm_up()),
+        warm: earlier.warm.or_else(|| Some(warm_up())),
         source: Some(source.into()),
-        ..Description::default()
+        ..earlier
     };
     settings.apply(&mut description);
     image.cwd = description.cwd.clone().unwrap_or_default();
@@ -150,7 +153,8 @@ fn add(
         disk.file.set_permissions(Permissions::from_mode(0o444))?;
         staged = Some(disk);
     };
-    description.disk_mib = Some(disk_mib(&File::open(library.folder.join(&rootfs))?, settings)?);
+    let needed = disk_mib(&File::open(library.folder.join(&rootfs))?, settings)?;
+    description.disk_mib = description.disk_mib.max(Some(needed));
     description.rootfs = Some(rootfs);
     let old = library.read(name).ok();
     library.write(name, &description.encode()?)?;

@@ -1,7 +1,7 @@
 //! From a [`Source`] to the monitor's store, which checks what it is given.
 
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, Permissions};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::Read;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::PathBuf;
@@ -23,12 +23,25 @@ use crate::sandbox::field;
 const PIECE: u64 = 8 << 20;
 
 /// Base images that this command added to the home, and removes unless the store takes them up.
-#[derive(Default)]
-struct Unclaimed(Vec<PathBuf>);
+struct Unclaimed {
+    paths: Vec<PathBuf>,
+    /// Their folder, locked, so that no other command's snapshot comes to lie over one meanwhile.
+    _alone: File,
+}
+
+impl Unclaimed {
+    fn new() -> Result<Self> {
+        let folder = folders::home()?.join("bases");
+        DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
+        let lock = File::open(folder)?;
+        with_progress("waiting for another import", || lock.lock())?;
+        Ok(Self { paths: Vec::new(), _alone: lock })
+    }
+}
 
 impl Drop for Unclaimed {
     fn drop(&mut self) {
-        for path in &self.0 {
+        for path in &self.paths {
             // The error that led here is the one to report.
             let _ = fs::remove_file(path);
         }
@@ -42,12 +55,16 @@ pub fn run(mut source: impl Source, arrival: &Arrival) -> Result<Moved> {
     let config: Config = serde_json::from_slice(&config).context("its config is not valid")?;
     let client = &mut monitor::connect_or_start(None)?;
 
-    let (mut tally, mut unclaimed) = (Tally::default(), Unclaimed::default());
+    let (mut tally, mut unclaimed) = (Tally::default(), None);
     let mut bases = BTreeMap::new();
     for part in &manifest.bases {
         let missing = !exists(client, &format!("/v1/bases/{}", part.id))?;
         if missing {
-            let path = unpack(&mut source, &part.blob, &mut unclaimed)
+            let unclaimed = match &mut unclaimed {
+                Some(unclaimed) => unclaimed,
+                none => none.insert(Unclaimed::new()?),
+            };
+            let path = unpack(&mut source, &part.blob, unclaimed)
                 .with_context(|| format!("cannot unpack the base image {}", part.blob.digest))?;
             bases.insert(&part.id, path);
         }
@@ -74,7 +91,7 @@ pub fn run(mut source: impl Source, arrival: &Arrival) -> Result<Moved> {
     let reply = with_progress("checking the layers", || client.post("/v1/snapshots", &body));
     // With no reply, the store may have the snapshot, and need its base images.
     if !matches!(reply, Err(Error::Api { .. })) {
-        unclaimed.0.clear();
+        unclaimed.iter_mut().for_each(|unclaimed| unclaimed.paths.clear());
     }
     Ok(Moved { id: field(&reply?, "id")?.into(), manifest: Blob::of(&document).digest, tally })
 }
@@ -111,7 +128,6 @@ fn upload(client: &mut Client, id: &str, mut from: impl Read) -> Result<()> {
 /// manifest claims for the image. So no artifact can replace another's image.
 fn unpack(source: &mut impl Source, blob: &Blob, unclaimed: &mut Unclaimed) -> Result<PathBuf> {
     let folder = folders::home()?.join("bases");
-    DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
     let staged = with_meter("receiving a base image", blob.size, |meter| {
         source.get(blob, |from| {
             let staged = Staged::new(&folder)?;
@@ -121,7 +137,7 @@ fn unpack(source: &mut impl Source, blob: &Blob, unclaimed: &mut Unclaimed) -> R
     })?;
     let path = folder.join(format!("{}.img", blob.digest.hex()));
     if !path.exists() {
-        unclaimed.0.push(path.clone());
+        unclaimed.paths.push(path.clone());
     }
     staged.file.set_permissions(Permissions::from_mode(0o400))?;
     with_progress("syncing the base image", || staged.publish(&path))?;
