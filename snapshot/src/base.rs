@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{self, Mode, OFlags, SealFlags};
 
-use crate::{Error, PAGE_SIZE, PageNumber, ZERO_PAGE};
+use crate::{Error, PAGE_SIZE, Page, PageNumber, ZERO_PAGE};
 
 /// A file that must not change while snapshots lie over it.
 ///
@@ -133,6 +133,11 @@ impl Base {
     /// The file, to be read or mapped.
     pub fn file(&self) -> &File {
         &self.file
+    }
+
+    /// Reads a whole page.
+    pub fn read_page(&self, page: PageNumber, into: &mut Page) -> Result<(), Error> {
+        self.file.read_exact_at(into, page.offset()).map_err(Error::file("read", &self.path))
     }
 
     /// The file's size.

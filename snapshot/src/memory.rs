@@ -267,7 +267,7 @@ impl Memory {
     }
 
     /// Its base, with none of its own pages.
-    pub(crate) fn base_alone(&self) -> Self {
+    pub fn base_alone(&self) -> Self {
         Self { golden: self.golden.clone(), index: self.index.emptied() }
     }
 }

@@ -241,6 +241,14 @@ impl<T> Tree<T> {
         self.collect(left)
     }
 
+    /// Has the sandbox hold a node for life, without moving there.
+    pub fn keep(&mut self, sandbox: SandboxId, id: SnapshotId) {
+        if let Some(node) = self.nodes.get_mut(&id) {
+            node.keepers.insert(sandbox);
+            self.cursors.entry(sandbox).or_default().kept.insert(id);
+        }
+    }
+
     /// Forgets the sandbox, and frees the nodes that only it held.
     pub fn leave(&mut self, sandbox: SandboxId) -> Vec<T> {
         let Some(Cursor { at, mut kept, .. }) = self.cursors.remove(&sandbox) else {

@@ -155,6 +155,8 @@ class Server(unittest.IsolatedAsyncioTestCase):
             self.assertIn("is gone", await model.fails("rollback", checkpoint="worse"))
             self.assertNotRegex(await model.ok("tree"), "fork|worse")
             self.assertEqual(len(coppice("ls")["sandboxes"]), 1)
+            await model.ok("rollback", checkpoint="checkpoint-1")
+            self.assertEqual(await model.sh("cat /srv/work"), "shared")
 
     async def test_long_output_keeps_both_ends_and_a_long_file_comes_in_pages(self):
         async with session() as model:
@@ -189,6 +191,7 @@ class Server(unittest.IsolatedAsyncioTestCase):
                 heard.set()
 
             arguments = {"command": "touch /srv/begun; sleep 9999", "atomic": True}
+            arguments["timeout_seconds"] = 86400
             call = asyncio.create_task(
                 model.client.call_tool("run", arguments, progress_callback=on_progress)
             )

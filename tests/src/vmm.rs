@@ -176,9 +176,12 @@ impl Vmm {
 
     /// Opens a connection for the caller alone. A reply may take 120 scaled seconds.
     pub fn connect(&self) -> Client {
-        let client = Client::connect(self.socket()).unwrap();
-        client.set_timeout(Some(scaled(120.0))).unwrap();
-        client
+        self.try_connect().unwrap()
+    }
+
+    fn try_connect(&self) -> Result<Client, Error> {
+        let client = Client::connect(self.socket())?;
+        client.set_timeout(Some(scaled(120.0))).map(|()| client)
     }
 
     fn with_client<T>(
@@ -186,7 +189,7 @@ impl Vmm {
         work: impl FnOnce(&mut Client) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let idle = self.idle.lock().unwrap().pop();
-        let mut client = idle.unwrap_or_else(|| self.connect());
+        let mut client = idle.map_or_else(|| self.try_connect(), Ok)?;
         let result = work(&mut client);
         if matches!(result, Ok(_) | Err(Error::Api { .. })) {
             self.idle.lock().unwrap().push(client);

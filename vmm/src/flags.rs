@@ -109,7 +109,7 @@ pub struct Flags {
     /// The budget for all memory beyond golden snapshots [default: 80% of the host's]
     #[arg(long, value_name = "MIB")]
     max_memory_mib: Option<u32>,
-    /// The part of it for writes to copy-on-write drives [default: half of it, which is also the most]
+    /// For writes to copy-on-write drives [default: what fits in memory and the store, which is also the most]
     #[arg(long, value_name = "MIB")]
     max_disk_mib: Option<u32>,
     /// Multiplies the limits on how long a guest may take to boot or answer, for slow hosts

@@ -24,7 +24,8 @@ impl<D: Disk> Devices<D> {
 
     /// Call [`serve_host`](Self::serve_host) whenever the returned descriptor is readable.
     pub fn watch(&mut self) -> Result<OwnedFd, Error> {
-        self.watched()?.descriptor().map_err(Error::Watch)
+        let descriptor = self.watched()?.descriptor().map_err(Error::Watch)?;
+        (0..self.virtio.len()).try_for_each(|index| self.set_alarm(index)).map(|()| descriptor)
     }
 
     /// Serves sockets, links and timers without blocking. The descriptor stays readable only if
@@ -144,10 +145,11 @@ impl<D: Disk> Devices<D> {
         self.set_alarm(index)
     }
 
+    /// It never makes a watch, which nobody would poll, and which a vCPU's thread may not.
     fn set_alarm(&mut self, index: usize) -> Result<(), Error> {
-        match self.virtio[index].deadline.filter(|_| !self.paused) {
-            Some(deadline) => self.watched()?.wake_by(deadline).map_err(Error::Watch),
-            None => Ok(()),
+        match (self.virtio[index].deadline.filter(|_| !self.paused), &mut self.watch) {
+            (Some(deadline), Some(watch)) => watch.wake_by(deadline).map_err(Error::Watch),
+            _ => Ok(()),
         }
     }
 

@@ -7,6 +7,7 @@ mod machine;
 mod malformed;
 mod platform;
 mod transport;
+mod uplink;
 mod users;
 
 pub(crate) use malformed::seeded;

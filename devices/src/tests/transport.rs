@@ -142,6 +142,16 @@ fn a_notification_ends_while_another_vcpu_refills_the_ring_and_nothing_is_lost()
     }
 }
 
+/// G5.
+#[test]
+fn a_chain_that_is_rewritten_while_it_is_served_keeps_its_first_buffers() {
+    let mut machine = Machine::booted();
+    let ring = machine.rings[REQUESTS].clone();
+    let rewrite = move || ring.describe(1, descriptor(u64::MAX, u32::MAX, WRITE | NEXT, 1));
+    machine.disk().meanwhile = Some(Box::new(rewrite));
+    assert_eq!(machine.call(REQUESTS, &[&header(VIRTIO_BLK_T_FLUSH, 0)], &[1]), (1, vec![0]));
+}
+
 #[test]
 fn a_request_that_meets_a_pause_or_a_snapshot_is_served_on_resuming() {
     let mut machine = Machine::booted();

@@ -234,7 +234,9 @@ impl Net {
     }
 
     fn receive(&mut self, rx: &mut Queue, flow: &mut Flow) -> Result<(), Fault> {
-        for _ in 0..queue::MAX_SIZE {
+        // What nobody watches has only so much to say, and would get no second turn.
+        let endless = self.interface.link.is_some() || self.needs_watching();
+        for _ in 0..if endless { queue::MAX_SIZE.into() } else { usize::MAX } {
             if !self.may_have_input() || rx.peek()?.is_none() {
                 return Ok(());
             }

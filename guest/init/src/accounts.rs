@@ -43,8 +43,8 @@ impl Account {
         };
 
         let found = match id(user) {
-            // A number needs no entry.
-            Some(uid) => users().find(|entry| entry.1 == uid).or(Some((user, uid, uid, "/"))),
+            // A number needs no entry. It is then in root's group, as in a container.
+            Some(uid) => users().find(|entry| entry.1 == uid).or(Some((user, uid, 0, "/"))),
             None => users().find(|entry| entry.0 == user),
         };
         let (name, uid, mut gid, home) =
@@ -55,8 +55,8 @@ impl Account {
             gid = found.with_context(|| format!("no group {chosen_group:?} in /etc/group"))?;
         }
 
-        let joined =
-            groups().filter(|(.., members)| members.split(',').any(|member| member == name));
+        let is_member = |members: &str| members.split(',').any(|member| member == name);
+        let joined = groups().filter(|(.., members)| chosen_group.is_empty() && is_member(members));
         let mut groups: Vec<_> = joined.map(|entry| entry.1).chain([gid]).collect();
         groups.sort_unstable();
         groups.dedup();
@@ -103,14 +103,14 @@ mod tests {
         };
         assert_eq!(resolve("ada").unwrap(), ada);
         assert_eq!(resolve("1000").unwrap(), ada);
-        assert_eq!(resolve("ada:other").unwrap().groups, [10, 11]);
+        assert_eq!(resolve("ada:other").unwrap().groups, [11]);
         assert_eq!(resolve("ada:7").unwrap().gid, 7);
     }
 
     #[test]
     fn root_and_plain_numbers_need_no_files() {
         assert_eq!(Account::resolve("root:root", "", "").unwrap().home, "/root");
-        assert_eq!(Account::resolve("42", "", "").unwrap().groups, [42]);
+        assert_eq!(Account::resolve("42", "", "").unwrap().groups, [0]);
     }
 
     #[test]

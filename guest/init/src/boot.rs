@@ -1,10 +1,10 @@
 //! Turns a bare initramfs into the system that calls expect.
 
 use std::ffi::CStr;
-use std::fs::{self, Permissions};
+use std::fs::{self, Metadata, Permissions};
 use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
-use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::Path;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rustix::fs::{CWD, Mode, OFlags};
@@ -41,6 +41,7 @@ pub fn set_up() -> Result<()> {
     mount_new("proc", "/proc", INERT, c"")?;
     mount_new("sysfs", "/sys", INERT, c"")?;
     mount_new("cgroup2", "/sys/fs/cgroup", INERT, c"nsdelegate")?;
+    let expected = folders_in("/run");
     // What a tmpfs holds outlives the call that wrote it, so together they must not fill RAM.
     mount_new("tmpfs", "/run", PLAIN, c"mode=755,size=10%")?;
     mount_new("tmpfs", "/dev/shm", PLAIN, c"mode=1777,size=50%")?;
@@ -54,6 +55,7 @@ pub fn set_up() -> Result<()> {
         mount_new("devpts", "/dev/pts", MountFlags::NOSUID | MountFlags::NOEXEC, terminals),
         mount_new("mqueue", "/dev/mqueue", INERT, c""),
         link_descriptors().context("cannot link /dev/fd"),
+        remake(expected).context("cannot make the image's folders in /run"),
         open_up_tmp().context("cannot prepare /tmp"),
         sys::loopback_up().context("cannot bring up the loopback interface"),
         network::set_up().context("cannot set up the network"),
@@ -133,6 +135,21 @@ fn link_descriptors() -> std::io::Result<()> {
     symlink("/proc/self/fd/0", "/dev/stdin")?;
     symlink("/proc/self/fd/1", "/dev/stdout")?;
     symlink("/proc/self/fd/2", "/dev/stderr")
+}
+
+fn folders_in(path: &str) -> Vec<(PathBuf, Metadata)> {
+    let entries = fs::read_dir(path).into_iter().flatten().flatten();
+    let found = entries.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?)));
+    found.filter(|(path, about)| about.is_dir() && path != SHIPPED_AT).collect()
+}
+
+/// Servers such as PostgreSQL expect their folder in `/run`, and may not make it themselves.
+fn remake(folders: Vec<(PathBuf, Metadata)>) -> std::io::Result<()> {
+    folders.into_iter().try_for_each(|(path, about)| {
+        fs::create_dir(&path)?;
+        chown(&path, Some(about.uid()), Some(about.gid()))?;
+        fs::set_permissions(&path, about.permissions())
+    })
 }
 
 fn open_up_tmp() -> std::io::Result<()> {

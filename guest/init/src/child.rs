@@ -5,12 +5,13 @@
 
 use std::collections::BTreeMap;
 use std::ffi::CString;
-use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd};
 
 use anyhow::{Context, Result, ensure};
 use coppice_protocol::{Exec, INIT, Program};
-use rustix::fs::{FileType, Gid, Uid, fchown, fstat};
+use rustix::fs::{FileType, Gid, MemfdFlags, Uid, fchown, fstat, memfd_create};
 use rustix::process::{chdir, ioctl_tiocsctty, setsid};
 use rustix::stdio::{self, dup2_stderr, dup2_stdin, dup2_stdout};
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
@@ -21,6 +22,8 @@ use crate::{complain, sys};
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// What even the smallest pipe takes in one write.
 const LONGEST_REFUSAL: usize = 4096;
+/// Linux's, with its NUL.
+const LONGEST_ARGUMENT: usize = 128 << 10;
 const CANNOT_RUN: i32 = 126;
 const NOT_FOUND: i32 = 127;
 
@@ -126,6 +129,7 @@ fn launch(program: &Program, env: &BTreeMap<String, String>) -> Result<i32> {
             (name.as_str(), search(file, path, &argv, &env))
         }
         Program::Shell(command) => {
+            let command = &as_argument(command).context("cannot pass on the command")?;
             let shell = |name| -> Result<_> {
                 let argv = c_strings([name, "-c", "--", command].map(String::from));
                 let argv = argv.context("the command holds a NUL byte")?;
@@ -143,6 +147,16 @@ fn launch(program: &Program, env: &BTreeMap<String, String>) -> Result<i32> {
     }
     complain(format_args!("cannot run {name:?}: {error}"));
     Ok(CANNOT_RUN)
+}
+
+/// One that is too long for an argument goes in a file, which the shell is told to read.
+fn as_argument(command: &str) -> io::Result<String> {
+    if command.len() < LONGEST_ARGUMENT || command.contains('\0') {
+        return Ok(command.into());
+    }
+    let mut script = File::from(memfd_create("command", MemfdFlags::empty())?);
+    script.write_all(command.as_bytes())?;
+    Ok(format!(". /proc/self/fd/{}", script.into_raw_fd()))
 }
 
 /// Tries each place that `name` may be, as `execvp` does, and returns the most telling failure.

@@ -127,6 +127,7 @@ impl Server {
             complain(format_args!("{error:#}"));
         }
         self.tasks.calls.iter_mut().for_each(Call::abandon);
+        self.tasks.skip_ids(begin.now_ns);
         fresh
     }
 

@@ -141,6 +141,11 @@ impl Tasks {
         Ok(())
     }
 
+    /// A restore takes the count back, and a client's old id must not come to mean another process.
+    pub fn skip_ids(&mut self, now_ns: u64) {
+        self.last_id = self.last_id.max(now_ns / 1000);
+    }
+
     fn next_id(&mut self) -> u64 {
         self.last_id += 1;
         self.last_id

@@ -3,7 +3,7 @@
 use std::fs::{self, File, Metadata, Permissions};
 use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -17,7 +17,9 @@ pub fn read(path: &Path) -> Result<()> {
     let reading = || format!("cannot read {path:?}");
     let metadata = fs::metadata(path).with_context(reading)?;
     check_regular(path, &metadata)?;
-    let mut file = File::open(path).with_context(reading)?;
+    // A file of the kernel's, such as its log, could keep a reader waiting for ever.
+    let opened = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+    let mut file = opened.with_context(reading)?;
     io::copy(&mut file, &mut unbuffered(io::stdout())?).map(drop).with_context(reading)
 }
 

@@ -91,7 +91,11 @@ fn another_user_has_its_home_groups_and_a_working_system() {
         "user /home/user /home/user user users"
     );
     assert_eq!(run("1000:users", "echo $(id -un) $(id -gn)"), "user users");
-    assert_eq!(run("4242", "id -u"), "4242");
+    assert_eq!(run("4242", "echo $(id -u) $(id -g)"), "4242 0");
+    assert_eq!(
+        run("user", &format!("cat; wc -c <<END\n{}\nEND", "x".repeat(200_000))),
+        "input200001"
+    );
     assert_eq!(run("user", "cat /dev/stdin >/dev/stdout"), "input");
     run("user", "touch /tmp/a /dev/shm/a && ! touch /etc/a");
     run("user", "getent hosts localhost && getent hosts $HOSTNAME");

@@ -115,6 +115,27 @@ fn alternate_pages_of_a_gibibyte_fork_a_hundred_ways_and_are_paid_for_once() {
     assert!(usage.resident_bytes + usage.memfd_bytes < 6 * 1024 * MIB, "{usage:?}");
 }
 
+#[test]
+fn a_prefaulted_spare_has_nothing_of_the_sandboxes_that_it_learnt_from() {
+    let vmm = Vmm::probe().start();
+    let (fresh, parent) = (vmm.create().run("sum"), vmm.create());
+    parent.run("dirty 2000 1 5");
+    let changed = parent.run("sum");
+    for round in 0..6 {
+        let child = if round % 3 == 2 { vmm.create() } else { parent.fork(1).remove(0) };
+        assert_eq!(&child.run("sum"), if round % 3 == 2 { &fresh } else { &changed });
+        child.run(&format!("dirty 3000 1 {round}"));
+        child.verify();
+        child.delete();
+        if round > 0 {
+            wait_until("a spare to be prefaulted", || vmm.metric("coppice_prefaulted_vms") > 0.0);
+        }
+    }
+    let booted = boot_default(&vmm);
+    booted.checkpoint();
+    booted.verify();
+}
+
 /// Forks while the monitor has only `headroom` more of a resource than it uses.
 fn fork_while_short_of(resource: Resource, in_use: fn(&Vmm) -> u64, headroom: u64) {
     let vmm = Vmm::probe().start();
@@ -126,14 +147,8 @@ fn fork_while_short_of(resource: Resource, in_use: fn(&Vmm) -> u64, headroom: u6
     let outcome = parent.try_post("fork", json!({"count": 40}));
     prlimit(pid, resource, usual.unwrap()).unwrap();
 
-    if let Err(error) = &outcome {
-        assert!(error.code().is_some(), "the monitor did not answer: {error}");
-    }
-    let sandboxes = vmm.sandboxes();
-    assert_eq!(sandboxes.len(), if outcome.is_ok() { 41 } else { 1 }, "{outcome:?}");
-    for sandbox in sandboxes {
-        assert_eq!(ask(&vmm.sandbox(&text(&sandbox["id"])), "state"), 5);
-    }
+    assert_refused(outcome, "internal", "(os error");
+    assert_eq!((vmm.sandboxes().len(), ask(&parent, "state")), (1, 5));
     assert_eq!(ask(&parent.fork(3)[2], "state"), 5);
 }
 

@@ -94,6 +94,21 @@ fn a_golden_file_damaged_under_a_monitor_is_refused_or_rebuilt() {
 }
 
 #[test]
+fn a_sandbox_whose_golden_file_is_damaged_under_it_cannot_move_and_the_monitor_lives() {
+    for how in [overwrite, shrink] {
+        let vmm = with_drive().start();
+        let sandbox = vmm.create();
+        sandbox.checkpoint();
+        let files = files(&vmm.folder().join("golden"));
+        damage(files.iter().find(|path| path.extension() == Some("memory".as_ref())).unwrap(), how);
+        assert_refused(sandbox.try_post("rollback", json!({})), "wrong_state", ".memory");
+        sandbox.try_post("checkpoint", json!({})).unwrap_err();
+        sandbox.delete();
+        assert_refused_by_name_or_rebuilt(&vmm);
+    }
+}
+
+#[test]
 fn a_changed_image_never_gets_the_old_golden_snapshot() {
     let image =
         |value| json!({"kernel": binary("coppice-probe"), "warm": [["dirty", "1", "1", value]]});

@@ -81,7 +81,7 @@ fn a_body_works_with_a_byte_order_mark_and_crlf() {
 fn malformed_json_is_refused_and_the_connection_goes_on() {
     let vmm = Vmm::probe().start();
     let (sandbox, mut wire) = (vmm.create(), Wire::open(&vmm));
-    let deep = "[".repeat(100_000);
+    let deep = r#"{"env":"#.repeat(100_000);
     let bodies: [&[u8]; 6] =
         [b"{", b"7", b"{} {}", b"{\"command\": \"\xff\"}", b"\0", deep.as_bytes()];
     for body in bodies {

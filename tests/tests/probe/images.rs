@@ -21,7 +21,7 @@ fn an_image_with_no_kernel_has_the_defaults_and_a_broken_one_is_listed_with_its_
 
 #[test]
 fn a_setting_that_would_break_every_call_is_refused_at_once() {
-    let vmm = with_drive().image("bare", json!({})).start();
+    let vmm = with_drive().image("bare", json!({"vcpus": 1})).start();
     for (body, cause) in [
         (json!({"env": {"A=B": "c"}}), "cannot name"),
         (json!({"env": {"A": "b\0"}}), "NUL"),

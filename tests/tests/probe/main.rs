@@ -20,6 +20,7 @@ mod images;
 mod isolation;
 mod leases;
 mod lifetimes;
+mod limits;
 mod metadata;
 mod model;
 mod reporting;

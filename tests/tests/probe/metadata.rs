@@ -18,6 +18,7 @@ fn metadata_is_read_from_a_file_patched_and_replaced_within_its_limit() {
     assert!(matches!(refusal, Error::Api { status: 413, .. }), "{refusal:?}");
     assert_eq!(vmm.get("/mmds"), patched);
     vmm.put("/mmds", json!({"h": []}));
+    assert_400(vmm.try_request("PUT", "/mmds", Value::Null), "empty");
     assert_eq!(vmm.get("/mmds"), json!({"h": []}));
 }
 

@@ -55,6 +55,21 @@ fn long_walks_over_the_tree_agree_with_full_copies() {
 }
 
 #[test]
+fn a_checkpoint_and_rollback_aside_leave_the_default_rollback_as_it_was() {
+    let vmm = Vmm::probe().start();
+    let sandbox = vmm.create();
+    let home = sandbox.checkpoint();
+    sandbox.run("dirty 1 1 1");
+    let aside = sandbox.checkpoint_with(json!({"aside": true}));
+    sandbox.run("dirty 1 1 2");
+    sandbox.post("rollback", json!({"snapshot": aside.id, "aside": true}));
+    assert_eq!(ask(&sandbox, "state"), 1);
+    assert_eq!((sandbox.rollback().id, ask(&sandbox, "state")), (home.id, 0));
+    sandbox.delete();
+    assert_eq!(vmm.snapshots().len(), 1);
+}
+
+#[test]
 fn rollback_reverts_pages_written_only_by_a_device() {
     let vmm = with_drive().start();
     let sandbox = vmm.create();

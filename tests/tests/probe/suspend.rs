@@ -96,9 +96,10 @@ fn an_idle_sandbox_suspends_by_itself_but_not_during_a_call() {
 
 #[test]
 fn pages_that_a_rollback_copied_are_given_back_once_the_sandbox_is_idle() {
-    let vmm = Vmm::probe().flag("--idle-suspend-ms", scaled_ms(500)).start();
+    let vmm = Vmm::probe().flag("--idle-suspend-ms", 0).start();
     let sandbox = vmm.create();
-    sandbox.checkpoint();
+    sandbox.run("dirty 100 1 7");
+    let (sum, _) = (sandbox.run("sum"), sandbox.checkpoint());
     let before = vmm.usage();
     for places in 0..40 {
         sandbox.run(&format!("dirty 1000 {places} 1"));
@@ -107,7 +108,8 @@ fn pages_that_a_rollback_copied_are_given_back_once_the_sandbox_is_idle() {
     // The golden file's pages stay mapped, but they are the page cache's, and everyone's.
     let held = |usage: Usage| usage.anonymous_bytes + usage.memfd_bytes;
     wait_for_usage(&vmm, before, |now| held(now) < held(before) + 16 * MIB);
-    assert_eq!(ask(&sandbox, "state"), 0);
+    assert_eq!((sandbox.state().as_str(), sandbox.run("sum")), ("running", sum));
+    sandbox.verify();
 }
 
 #[test]

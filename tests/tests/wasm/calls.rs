@@ -25,8 +25,20 @@ fn modules_and_components_get_their_input_arguments_and_only_the_granted_environ
 fn a_filter_sees_and_ends_as_the_same_tool_does_under_all_of_wasi() {
     let runner = Runner::start();
     let calls = [
-        "echo hi", "env COLOUR", "env RUNNERS_OWN", "exit 42", "exit 126", "close 1", "close 7",
-        "echo open", "seek 0", "seek 2", "wild", "flood", "hog", "echo well",
+        "echo hi",
+        "env COLOUR",
+        "env RUNNERS_OWN",
+        "exit 42",
+        "exit 126",
+        "close 1",
+        "close 7",
+        "echo open",
+        "seek 0",
+        "seek 2",
+        "wild",
+        "flood",
+        "hog",
+        "echo well",
     ];
     for (round, call) in calls.into_iter().cycle().take(2 * calls.len()).enumerate() {
         let [full, filter] = [TRIALS[0], FILTER].map(tool).map(|mut tool| {

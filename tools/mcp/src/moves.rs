@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::clip;
-use crate::session::{Job, MAIN, Names, Session, id_in, labels, reach, route};
+use crate::session::{Job, MAIN, Names, Session, checkpoint, id_in, labels, reach, route};
 use crate::tool::{Effect, Tool, say};
 
 const MAX_NAME: usize = 64;
@@ -36,8 +36,8 @@ impl Tool for Checkpoint {
             let is_taken = job.session(|session| Ok(session.checkpoints.has(name)))?;
             ensure!(!is_taken, "there is a checkpoint {name:?} already: choose another name");
         }
-        let (mut client, route) = job.connect(self.sandbox.as_deref())?;
-        let id = id_in(&client.post(&format!("{route}/checkpoint"), &json!({}))?["id"])?;
+        let (mut client, route) = job.connect_for_good(self.sandbox.as_deref())?;
+        let id = checkpoint(&mut client, &route)?;
         let name = job.session(|all| Ok(all.checkpoints.add(id, self.name, "checkpoint")))?;
         say(format!("Saved the checkpoint \"{name}\"."))
     }
@@ -98,7 +98,9 @@ impl Tool for Fork {
         let count = self.count.unwrap_or(1);
         ensure!((1..=MAX_FORKS).contains(&count), "count must be from 1 to {MAX_FORKS}");
         let lease = job.session(|session| Ok(session.lease.id().to_owned()))?;
-        let (mut client, route) = job.connect(self.sandbox.as_deref())?;
+        let (mut client, route) = job.connect_for_good(self.sandbox.as_deref())?;
+        // The fork's own snapshot would go with the forks.
+        let point = checkpoint(&mut client, &route)?;
         let body = json!({"count": count, "lease": lease, "labels": labels()});
         let reply = client.post(&format!("{route}/fork"), &body)?;
         job.session(|Session { sandboxes, checkpoints, .. }| {
@@ -106,10 +108,8 @@ impl Tool for Fork {
             for id in reply["sandboxes"].as_array().into_iter().flatten() {
                 names.push(format!("\"{}\"", sandboxes.add(id_in(id)?, None, "fork")));
             }
-            let point = match checkpoints.name(&reply["snapshot"]) {
-                Some(name) => name.to_owned(),
-                None => checkpoints.add(id_in(&reply["snapshot"])?, None, "checkpoint"),
-            };
+            let point = checkpoints.add(point, None, "checkpoint");
+            checkpoints.alias(id_in(&reply["snapshot"])?, &point);
             say(format!("Forked at the checkpoint \"{point}\" into {}.", names.join(", ")))
         })
     }
@@ -151,7 +151,7 @@ impl Tool for Tree {
     const EFFECT: Effect = Effect::Reads;
 
     fn call(self, job: &Job) -> Result<CallToolResult> {
-        job.session(|Session { lease, sandboxes, checkpoints }| {
+        job.session(|Session { lease, sandboxes, checkpoints, .. }| {
             // If it is gone, so is the session.
             lease.client().get(&route(sandboxes.id(MAIN)?))?;
             let mut lines = vec!["Checkpoints, oldest first:".to_owned()];

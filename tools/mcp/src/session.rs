@@ -55,6 +55,16 @@ pub struct Session {
     pub checkpoints: Names,
 }
 
+/// The user's own sandbox would hold the model's checkpoints for as long as it lives.
+impl Drop for Session {
+    fn drop(&mut self) {
+        for (_, id) in &self.checkpoints.all {
+            // It may be gone already, or its monitor.
+            let _ = self.lease.client().delete(&format!("/v1/snapshots/{}", segment(id)));
+        }
+    }
+}
+
 impl Sessions {
     pub fn new(start: Start, connect: Box<dyn Fn() -> Result<Client> + Send + Sync>) -> Self {
         Self { start, connect, current: Mutex::default() }
@@ -70,11 +80,11 @@ impl Sessions {
                 id_in(&lease.client().post("/v1/sandboxes", &body)?["id"])?
             }
         };
-        let first = lease.client().post(&format!("{}/checkpoint", route(&main)), &json!({}))?;
+        let first = checkpoint(lease.client(), &route(&main))?;
         Ok(Session {
             lease,
             sandboxes: Names::new("sandbox", MAIN, main),
-            checkpoints: Names::new("checkpoint", FIRST, id_in(&first["id"])?),
+            checkpoints: Names::new("checkpoint", FIRST, first),
         })
     }
 }
@@ -107,14 +117,19 @@ impl Job {
 
     /// A connection that [`cancel`](Self::cancel) hangs up, and the route of a sandbox.
     pub fn connect(&self, sandbox: Option<&str>) -> Result<(Client, String)> {
-        let (client, route) = self.session(|session| {
-            let route = route(session.sandboxes.id(sandbox.unwrap_or(MAIN))?);
-            Ok((Client::connect(session.lease.client().socket())?, route))
-        })?;
+        let (client, route) = self.connect_for_good(sandbox)?;
         let mut state = lock(&self.state);
         ensure!(!matches!(*state, State::Cancelled), "the call was cancelled");
         *state = State::Calling(client.canceller()?);
         Ok((client, route))
+    }
+
+    /// The same for a request that the monitor goes through with, whose result must get a name.
+    pub fn connect_for_good(&self, sandbox: Option<&str>) -> Result<(Client, String)> {
+        self.session(|session| {
+            let route = route(session.sandboxes.id(sandbox.unwrap_or(MAIN))?);
+            Ok((Client::connect(session.lease.client().socket())?, route))
+        })
     }
 
     /// The monitor then kills the command, and rolls an atomic one back.
@@ -148,12 +163,14 @@ impl Job {
 pub struct Names {
     kind: &'static str,
     pub all: Vec<(String, String)>,
+    /// Further ids that are shown by one of those names.
+    aliases: Vec<(String, String)>,
     made_up: u64,
 }
 
 impl Names {
     fn new(kind: &'static str, name: &str, id: String) -> Self {
-        Self { kind, all: vec![(name.into(), id)], made_up: 0 }
+        Self { kind, all: vec![(name.into(), id)], aliases: Vec::new(), made_up: 0 }
     }
 
     pub fn id(&self, name: &str) -> Result<&str> {
@@ -165,7 +182,12 @@ impl Names {
     }
 
     pub fn name(&self, id: &Value) -> Option<&str> {
-        self.all.iter().find(|(_, known)| id == known).map(|(name, _)| name.as_str())
+        let mut all = self.all.iter().chain(&self.aliases);
+        all.find(|(_, known)| id == known).map(|(name, _)| name.as_str())
+    }
+
+    pub fn alias(&mut self, id: String, name: &str) {
+        self.aliases.push((name.into(), id));
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -191,6 +213,11 @@ pub fn route(sandbox: &str) -> String {
 /// What tells a session's sandboxes apart in `coppice ls`.
 pub fn labels() -> Value {
     json!({"coppice": "mcp"})
+}
+
+/// Takes one of the sandbox at `route`, and returns its id.
+pub fn checkpoint(client: &mut Client, route: &str) -> Result<String> {
+    id_in(&client.post(&format!("{route}/checkpoint"), &json!({"labels": labels()}))?["id"])
 }
 
 pub fn id_in(field: &Value) -> Result<String> {

@@ -53,12 +53,14 @@ struct Checkpoint {
     name: Option<String>,
     labels: Strings,
     ttl_ms: Option<u64>,
+    aside: Option<bool>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Rollback {
     snapshot: Option<String>,
+    aside: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -101,13 +103,21 @@ impl Api {
                 calls::serve(&tenant.sandbox(id)?, request, &path[2..], hung_up)
             }
             ("POST", ["sandboxes", id, "checkpoint"]) => {
-                let Checkpoint { name, labels, ttl_ms } = body(request)?;
-                json(&tenant.sandbox(id)?.checkpoint(tags(name, labels, ttl_ms))?)
+                let Checkpoint { name, labels, ttl_ms, aside } = body(request)?;
+                let (sandbox, tags) = (tenant.sandbox(id)?, tags(name, labels, ttl_ms));
+                match aside {
+                    Some(true) => json(&sandbox.checkpoint_aside(tags)?),
+                    _ => json(&sandbox.checkpoint(tags)?),
+                }
             }
-            ("POST", ["sandboxes", id, "rollback"]) => {
-                let Rollback { snapshot } = body(request)?;
-                json(&tenant.sandbox(id)?.rollback(snapshot.as_deref())?)
-            }
+            ("POST", ["sandboxes", id, "rollback"]) => match body(request)? {
+                Rollback { snapshot: Some(snapshot), aside: Some(true) } => {
+                    json(&tenant.sandbox(id)?.rollback_aside(&snapshot)?)
+                }
+                Rollback { snapshot, .. } => {
+                    json(&tenant.sandbox(id)?.rollback(snapshot.as_deref())?)
+                }
+            },
             ("POST", ["sandboxes", id, "fork"]) => fork(&tenant.sandbox(id)?, body(request)?),
             ("POST", ["sandboxes", id, "suspend"]) => {
                 nothing().and(tenant.sandbox(id))?.suspend().map(|()| Response::empty())

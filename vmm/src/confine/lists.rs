@@ -137,7 +137,7 @@ fn control() -> Vec<Allow> {
             0x91,                   // GET_CPUID2
             0xa3,                   // ENABLE_CAP and GET_TSC_KHZ
             0x76, 0x79,             // IRQFD, IOEVENTFD
-            0xad,                   // KVMCLOCK_CTRL
+            0xad, 0xd5,             // KVMCLOCK_CTRL, PRE_FAULT_MEMORY
             0x02, 0x03, 0x04, 0x05, // GET_MSR_INDEX_LIST, CHECK_EXTENSION, GET_VCPU_MMAP_SIZE,
                                     // GET_SUPPORTED_CPUID
         ]),

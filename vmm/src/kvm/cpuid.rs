@@ -26,15 +26,18 @@ const DROPPED_LEAVES: [u32; 7] = [0xa, 0xb, 0x12, 0x1f, 0x8000_000a, 0x8000_001e
 const KVM_FEATURES: u32 = 1 << 1 | 1 << 3 | 1 << 6 | 1 << 7 | 1 << 11 | 1 << 24;
 
 /// The registers, by leaf and subleaf, whose bits are features that a guest may have come to use.
-const FEATURES: [(u32, u32, &[usize]); 8] = [
+const FEATURES: [(u32, u32, &[usize]); 11] = [
     (1, 0, &[ECX, EDX]),
     (7, 0, &[EBX, ECX, EDX]),
     (7, 1, &[EAX, EDX]),
+    (7, 2, &[EDX]),
     (0xd, 0, &[EAX, EDX]),
     (0xd, 1, &[EAX, ECX]),
     (0x4000_0001, 0, &[EAX]),
     (0x8000_0001, 0, &[ECX, EDX]),
+    (0x8000_0007, 0, &[EDX]),
     (0x8000_0008, 0, &[EBX]),
+    (0x8000_0021, 0, &[EAX]),
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -153,8 +156,10 @@ impl CpuModel {
 
     /// Bytes that differ between CPUs that a guest could tell apart.
     pub fn fingerprint(&self) -> Vec<u8> {
-        let words =
-            self.cpuid.iter().flat_map(|leaf| [leaf.leaf].into_iter().chain(leaf.registers));
+        // KVM describes the caches of whichever core asks, and a CPU may have two kinds.
+        const CACHES: [u32; 6] = [2, 4, 0x18, 0x8000_0005, 0x8000_0006, 0x8000_001d];
+        let leaves = self.cpuid.iter().filter(|leaf| !CACHES.contains(&leaf.leaf));
+        let words = leaves.flat_map(|leaf| [leaf.leaf].into_iter().chain(leaf.registers));
         words.flat_map(u32::to_le_bytes).collect()
     }
 
@@ -182,8 +187,12 @@ impl Leaf {
             (7, 0) => {
                 r[EBX] &= !(1 << 2);
                 r[ECX] &= !(1 << 7 | 1 << 30);
-                r[EDX] &= !(1 << 20);
+                r[EDX] &= !(1 << 20 | 1 << 22 | 1 << 24 | 1 << 25);
             }
+            // No AMX either. Its state needs a permission that we do not ask for, and before Linux
+            // 6.4 KVM then offers half of it, on which a guest dies as it boots.
+            (7, 1) => (r[EAX], r[EDX]) = (r[EAX] & !(1 << 21), r[EDX] & !(1 << 8)),
+            (0xd, 0) => r[EAX] &= !(1 << 17 | 1 << 18),
             (0x4000_0001, _) => *r = [r[EAX] & KVM_FEATURES, 0, 0, 0],
             // No SVM, AMD topology leaves or core counters.
             (0x8000_0001, _) => r[ECX] &= !(1 << 2 | 1 << 22 | 1 << 23),
@@ -232,6 +241,21 @@ mod tests {
     #[test]
     fn a_snapshot_runs_wherever_its_features_exist() {
         assert!(model(0b01, 2_600_000).check_runs_on(&model(0b11, 2_600_900)).is_ok());
+    }
+
+    #[test]
+    fn no_part_of_amx_is_offered() {
+        let leaf = Leaf { leaf: 0xd, subleaf: Some(0), registers: [0x202e7, 0, 0, 0] };
+        assert_eq!(leaf.masked().registers[EAX], 0x2e7);
+    }
+
+    #[test]
+    fn cores_with_other_caches_have_one_fingerprint() {
+        let with = |leaf, value| {
+            let cpuid = vec![Leaf { leaf, subleaf: None, registers: [value; 4] }];
+            CpuModel { cpuid, ..model(0, 0) }.fingerprint()
+        };
+        assert!(with(4, 1) == with(4, 2) && with(7, 1) != with(7, 2));
     }
 
     #[test]

@@ -1,8 +1,10 @@
 //! The calls that kvm-ioctls lacks, or offers only with an allocation.
 
+use std::ops::Range;
+
 use kvm_bindings::{
     KVM_VCPU_TSC_CTRL, KVM_VCPU_TSC_OFFSET, KVMIO, kvm_clear_dirty_log, kvm_device_attr,
-    kvm_dirty_log, kvm_xsave,
+    kvm_dirty_log, kvm_pre_fault_memory, kvm_xsave,
 };
 use kvm_ioctls::{VcpuFd, VmFd};
 use vmm_sys_util::ioctl::{ioctl_with_mut_ptr, ioctl_with_ptr, ioctl_with_ref};
@@ -12,13 +14,14 @@ use super::{Error, Host};
 mod number {
     use vmm_sys_util::{ioctl_ior_nr, ioctl_iow_nr, ioctl_iowr_nr};
 
-    use super::{KVMIO, kvm_clear_dirty_log, kvm_device_attr, kvm_dirty_log, kvm_xsave};
+    use super::*;
 
     ioctl_iow_nr!(KVM_GET_DIRTY_LOG, KVMIO, 0x42, kvm_dirty_log);
     ioctl_ior_nr!(KVM_GET_XSAVE, KVMIO, 0xa4, kvm_xsave);
     ioctl_iow_nr!(KVM_SET_XSAVE, KVMIO, 0xa5, kvm_xsave);
     ioctl_iowr_nr!(KVM_CLEAR_DIRTY_LOG, KVMIO, 0xc0, kvm_clear_dirty_log);
     ioctl_ior_nr!(KVM_GET_XSAVE2, KVMIO, 0xcf, kvm_xsave);
+    ioctl_iowr_nr!(KVM_PRE_FAULT_MEMORY, KVMIO, 0xd5, kvm_pre_fault_memory);
     ioctl_iow_nr!(KVM_SET_DEVICE_ATTR, KVMIO, 0xe1, kvm_device_attr);
     ioctl_iow_nr!(KVM_GET_DEVICE_ATTR, KVMIO, 0xe2, kvm_device_attr);
 }
@@ -49,6 +52,15 @@ pub fn clear_dirty_log(vm: &VmFd, slot: u32, word: usize, bitmap: &[u64]) -> Res
     log.__bindgen_anon_1.dirty_bitmap = bitmap.as_ptr().cast_mut().cast();
     // SAFETY: KVM only reads, and only `num_pages` bits.
     check("KVM_CLEAR_DIRTY_LOG", unsafe { ioctl_with_ref(vm, number::KVM_CLEAR_DIRTY_LOG(), &log) })
+}
+
+/// Has KVM map as much as it cares to of this guest memory, ahead of the guest's faults.
+pub fn pre_fault(vcpu: &VcpuFd, Range { start, end }: Range<u64>) -> Result<(), Error> {
+    let mut range = kvm_pre_fault_memory { gpa: start, size: end - start, ..Default::default() };
+    // SAFETY: KVM reads and writes only `range`.
+    let result =
+        unsafe { ioctl_with_mut_ptr(vcpu, number::KVM_PRE_FAULT_MEMORY(), &raw mut range) };
+    check("KVM_PRE_FAULT_MEMORY", result)
 }
 
 fn tsc_offset_attribute(address: usize) -> kvm_device_attr {

@@ -50,8 +50,9 @@ impl Registers {
     }
 
     pub(super) fn restore(&self, host: &Host, vcpu: &VcpuFd) -> Result<(), Error> {
-        // No call drops a SIPI of the abandoned timeline, but this one uses it up.
+        // No call drops a SIPI or an SMI that the abandoned timeline sent, but these take them in.
         vcpu.get_mp_state().map_err(failed("KVM_GET_MP_STATE"))?;
+        vcpu.get_vcpu_events().map_err(failed("KVM_GET_VCPU_EVENTS"))?;
 
         // Page tables have changed behind KVM's back, and it flushes the TLB only when a control
         // register changes.

@@ -3,6 +3,7 @@
 mod capture;
 mod dirty;
 mod discard;
+mod forecast;
 mod hot;
 mod paging;
 mod phases;
@@ -23,6 +24,7 @@ use rustix::mm::MapFlags;
 
 use crate::error::{ErrorKind, Result};
 use dirty::{Bitmap, DirtyLog};
+pub use forecast::Footprint;
 use hot::Hot;
 use paging::Paging;
 pub use phases::{Laps, Phase, Phases};
@@ -72,6 +74,10 @@ pub struct GuestRam {
     hot: Hot,
     /// What is mapped before the first checkpoint: a shared memfd, which then becomes the base.
     boot_file: Option<File>,
+    /// The base, if that is a file on disk with no slab over it.
+    golden: Option<Memory>,
+    /// The copies that a spare has been given.
+    prefaulted: Option<Footprint>,
     slab: Option<Arc<Slab>>,
     paging: Option<Paging>,
     private: Private,
@@ -92,6 +98,8 @@ impl GuestRam {
             discarded: None,
             hot: Hot::default(),
             boot_file: None,
+            golden: None,
+            prefaulted: None,
             slab: None,
             paging: None,
             private,
@@ -111,6 +119,7 @@ impl GuestRam {
 
     /// Backs new RAM with zeros.
     pub fn map_zeros(&mut self) -> Result<()> {
+        self.take_prefaulted(None)?;
         let file = coppice_snapshot::memfd("coppice-ram", self.slots.bytes())?;
         self.slots.map(&file, 0..self.slots.pages(), MapFlags::SHARED)?;
         self.boot_file = Some(file);
@@ -125,8 +134,13 @@ impl GuestRam {
         placement: Placement,
         fail: impl Fn(String) + Send + 'static,
     ) -> Result<usize> {
-        let mut laps = self.common.phases.start();
-        self.slots.map(memory.base().file(), 0..self.slots.pages(), MapFlags::PRIVATE)?;
+        let common = self.common.clone();
+        let mut laps = common.phases.start();
+        let plain = placement.slab.is_none() && !memory.base().is_in_memory();
+        self.golden = plain.then(|| memory.base_alone());
+        if !self.take_prefaulted(plain.then_some(memory))? {
+            self.slots.map(memory.base().file(), 0..self.slots.pages(), MapFlags::PRIVATE)?;
+        }
         self.paging = Paging::start(memory, &self.slots, self.common.clone(), fail)?;
         if let Some(slab) = &placement.slab {
             for run in slab.runs() {

@@ -106,14 +106,29 @@ impl Slots {
         Ok(())
     }
 
+    /// Gives the VM its own copy of these pages, as writing to them would.
+    pub fn make_copies(&mut self, pages: Range<u32>) -> Result<()> {
+        self.advise(pages, Advice::LinuxPopulateWrite).map_err(host("copy the guest's RAM"))
+    }
+
     /// Lets these pages fall back to the file that is mapped under them.
     pub fn drop_copies(&mut self, pages: Range<u32>) -> Result<()> {
-        for (start, len, _) in self.stretches(pages) {
-            // SAFETY: as in `map`.
-            unsafe { mm::madvise(start.cast(), len, Advice::LinuxDontNeed) }
-                .map_err(host("give back the guest's RAM"))?;
-        }
-        Ok(())
+        self.advise(pages, Advice::LinuxDontNeed).map_err(host("give back the guest's RAM"))
+    }
+
+    fn advise(&mut self, pages: Range<u32>, advice: Advice) -> rustix::io::Result<()> {
+        // SAFETY: as in `map`.
+        let each =
+            |(start, len, _): (*mut Page, _, _)| unsafe { mm::madvise(start.cast(), len, advice) };
+        self.stretches(pages).try_for_each(each)
+    }
+
+    /// Where the guest has these pages.
+    pub fn guest_ranges(&self, pages: Range<u32>) -> impl Iterator<Item = Range<u64>> {
+        self.stretches(pages).map(|(_, len, first)| {
+            let hole = if first.offset() < LOW_END { 0 } else { HIGH_START - LOW_END };
+            first.offset() + hole..first.offset() + hole + len as u64
+        })
     }
 
     /// A page of a paused VM.

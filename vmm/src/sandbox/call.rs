@@ -88,7 +88,7 @@ impl Call {
     /// Takes over a [process](super::Sandbox::processes)'s input and output, and ends when it does.
     /// A timeout or a cancellation only lets go of it.
     pub fn attach(process: u64) -> Self {
-        Self { interactive: true, ..Self::new(Work::Attach(process)) }
+        Self { interactive: true, keeps_turn: false, ..Self::new(Work::Attach(process)) }
     }
 
     /// One connection to the service `argv`, which init starts unless it is running. The call's

@@ -140,18 +140,20 @@ struct Watch<'a> {
 }
 
 impl Watch<'_> {
-    /// Time is counted in ticks, so that none passes while the guest is paused or the host sleeps.
+    /// No time passes while the user holds the guest. Silence is counted in ticks, so that a long
+    /// checkpoint is none, but the deadline by the clock, since a guest can make a tick last.
     fn wait(&self, finished: &Receiver<Finished>, give_up: GiveUp<'_>) -> Result<Finished> {
         const PING_AFTER: Duration = Duration::from_secs(1);
         let (mut running, mut silent, mut heard) = (Duration::ZERO, Duration::ZERO, 0);
         loop {
+            let began = Instant::now();
             match finished.recv_timeout(TICK) {
                 Ok(finished) => return Ok(finished),
                 Err(RecvTimeoutError::Disconnected) => return Err(deleted()),
                 Err(RecvTimeoutError::Timeout) => {}
             }
             if let Some(now_heard) = self.board.frames_heard() {
-                running += TICK;
+                running += began.elapsed();
                 silent = if now_heard == heard { silent + TICK } else { Duration::ZERO };
                 heard = now_heard;
                 if silent == PING_AFTER {

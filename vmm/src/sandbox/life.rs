@@ -139,7 +139,8 @@ impl Sandbox {
     /// Changes its life. If it had a VM, that is retired and its calls end with `end`.
     pub(super) fn change_life(&self, state: &mut State, life: Life, end: End) {
         if let Life::Running(running) = std::mem::replace(&mut state.life, life) {
-            self.tenant.garage.scrap(running.vm.retire(end));
+            let shape = running.vm.machine().shape.clone();
+            self.tenant.garage.scrap(shape, running.vm.retire(end));
         }
         self.tenant.note_change(self.id());
     }

@@ -31,7 +31,7 @@ pub struct Checkpoint {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Rollback {
-    /// The snapshot, unless it has been deleted from the tree.
+    /// The snapshot that the sandbox stands on, unless that has been deleted from the tree.
     pub snapshot: Option<SnapshotId>,
     /// How much had to change.
     #[serde(flatten)]
@@ -50,6 +50,16 @@ pub struct Fork {
 impl Sandbox {
     /// Takes a snapshot and stands on it. Waits for an atomic call, but not for others.
     pub fn checkpoint(&self, tags: Tags) -> Result<Checkpoint> {
+        self.take_snapshot(tags, true)
+    }
+
+    /// Takes a snapshot, but goes on standing where it did, as an atomic call does. With
+    /// [`Self::rollback_aside`] that makes a transaction of several calls.
+    pub fn checkpoint_aside(&self, tags: Tags) -> Result<Checkpoint> {
+        self.take_snapshot(tags, false)
+    }
+
+    fn take_snapshot(&self, tags: Tags, stand: bool) -> Result<Checkpoint> {
         tags.check()?;
         let _turn = self.turn(Access::Shared, PATIENT)?;
         let timer = self.tenant.metrics.start(Operation::Checkpoint);
@@ -61,11 +71,12 @@ impl Sandbox {
 
         let mut registry = self.tenant.registry.lock();
         let id = registry.add_snapshot(self.id(), snapshot.clone(), &tags)?;
-        let left = registry.tree.stand(self.id(), id, Hold::ForLife);
+        registry.tree.keep(self.id(), id);
+        let left = stand.then(|| registry.tree.stand(self.id(), id, Hold::ForLife));
         let parent = registry.tree.get(id).and_then(|node| node.parent());
         drop(registry);
 
-        let home = state.home.replace(snapshot.clone());
+        let home = if stand { state.home.replace(snapshot.clone()) } else { state.home.clone() };
         self.tenant.note_change(self.id());
         drop((state, left));
         let moved = home.and_then(|home| snapshot.warm()?.difference(&*home.warm()?));
@@ -77,6 +88,15 @@ impl Sandbox {
     /// Goes to any snapshot, by id or name; by default to the one that it last took or went to.
     /// Calls under way end as [interrupted](ErrorKind::InterruptedByRollback).
     pub fn rollback(&self, snapshot: Option<&str>) -> Result<Rollback> {
+        self.go_back(snapshot, true)
+    }
+
+    /// Becomes what a snapshot is, but goes on standing where it did.
+    pub fn rollback_aside(&self, snapshot: &str) -> Result<Rollback> {
+        self.go_back(Some(snapshot), false)
+    }
+
+    fn go_back(&self, snapshot: Option<&str>, stand: bool) -> Result<Rollback> {
         let timer = self.tenant.metrics.start(Operation::Rollback);
         let mut state = self.core.state.lock();
         self.tenant.check_open()?;
@@ -94,10 +114,11 @@ impl Sandbox {
 
         // From here on the sandbox is at the target, even if it cannot be given a VM there.
         let mut registry = self.tenant.registry.lock();
+        let named = named.filter(|_| stand);
         let left = named.and_then(|(id, _)| registry.tree.stand(self.id(), id, Hold::ForLife));
         let snapshot = registry.tree.position(self.id());
         drop(registry);
-        let home = state.home.replace(target.clone());
+        let home = stand.then(|| state.home.replace(target.clone()));
         let moved = self.move_to(&mut state, &target);
         let moved =
             moved.map_err(|error| error.context("the sandbox is rolled back, but suspended"))?;

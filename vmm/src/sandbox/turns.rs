@@ -61,7 +61,9 @@ impl Turns {
                 break false;
             }
         };
-        queue.waiting.retain(|&waiting| waiting != ticket);
+        if let Ok(place) = queue.waiting.binary_search(&ticket) {
+            queue.waiting.remove(place);
+        }
         self.changed.notify_all();
         if !admitted {
             return Err(cancelled());

@@ -30,11 +30,13 @@ impl Tenant {
     pub fn bases(&self) -> Result<Vec<BaseUse>> {
         let tenant = &self.0;
         let moved = tenant.store.as_ref().map(|store| store.moved_bases(tenant)).transpose()?;
-        let mut found = BTreeMap::new();
+        let (mut found, mut real) = (BTreeMap::new(), BTreeMap::new());
+        let resolve = |path: &PathBuf| path.canonicalize().unwrap_or_else(|_| path.clone());
         let mut note = |machine: &MachineConfig, golden: Option<SnapshotId>| {
             for drive in machine.own_drives() {
                 let now = moved.iter().flatten().filter(|(was, _)| *was == drive.path);
                 for path in now.map(|(_, now)| now).chain([&drive.path]) {
+                    let path = real.entry(path.clone()).or_insert_with_key(resolve);
                     let new = || BaseUse { path: path.clone(), used: false, golden: Vec::new() };
                     let base = found.entry(path.clone()).or_insert_with(new);
                     base.used |= golden.is_none();

@@ -24,6 +24,7 @@ struct Seats {
 struct State {
     /// By ticket: the sandbox, and the size of its RAM.
     taken: HashMap<u64, (Weak<Core>, u64)>,
+    /// Ascending.
     waiting: VecDeque<u64>,
     tickets: u64,
 }
@@ -44,7 +45,9 @@ impl Drop for Seat {
     fn drop(&mut self) {
         let mut state = self.seats.state.lock();
         state.taken.remove(&self.ticket);
-        state.waiting.retain(|&ticket| ticket != self.ticket);
+        if let Ok(place) = state.waiting.binary_search(&self.ticket) {
+            state.waiting.remove(place);
+        }
         self.seats.vacancy.notify_all();
     }
 }
@@ -81,7 +84,7 @@ impl Fleet {
     /// Whether there was room, or `None` if others are ahead.
     fn try_sit(&self, seat: &Seat, core: &Arc<Core>) -> Option<bool> {
         let mut state = self.0.state.lock();
-        let ahead = state.waiting.iter().position(|&ticket| ticket == seat.ticket)?;
+        let ahead = state.waiting.binary_search(&seat.ticket).ok()?;
         if state.taken.len() + ahead >= self.0.cap {
             return (ahead == 0).then_some(false);
         }
@@ -113,8 +116,12 @@ impl Shared {
                 Some(true) => return Ok(Some(seat)),
                 _ if give_up() => return Ok(None),
                 Some(false) if self.evict()? => {}
-                // A signal since we looked is missed, so the wait is short.
-                _ => drop(self.fleet.0.vacancy.wait_for(&mut self.fleet.0.state.lock(), TICK / 10)),
+                // A signal since we looked is missed, so the first in the queue soon looks again.
+                _ => {
+                    let mut state = self.fleet.0.state.lock();
+                    let is_first = state.waiting.front() == Some(&seat.ticket);
+                    self.fleet.0.vacancy.wait_for(&mut state, TICK / if is_first { 10 } else { 1 });
+                }
             }
         }
     }

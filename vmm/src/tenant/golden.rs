@@ -26,6 +26,8 @@ use crate::store::{Contents, LayerId};
 
 /// How long each warm-up call may take, before the tenant's time scale.
 const WARM_LIMIT: Duration = Duration::from_secs(600);
+/// With much less, the kernel has no room to unpack its initrd, and says only that it has no root.
+const LINUX_NEEDS_MIB: u64 = 128;
 
 /// Which version of each family is in the tree. Whoever loads or builds one holds its inner lock.
 #[derive(Default)]
@@ -159,8 +161,12 @@ impl Shared {
                 let console = String::from_utf8_lossy(&sandbox.console()).into_owned();
                 let mut tail: Vec<_> = console.lines().rev().take(10).collect();
                 tail.reverse();
-                ErrorKind::GuestFailed
-                    .because(format_args!("it did not start: {error}; its console ends: {tail:?}"))
+                let mib = recipe.machine.memory_mib;
+                let small = format!(" in {mib} MiB (Coppice's Linux needs {LINUX_NEEDS_MIB})");
+                let small = if mib < LINUX_NEEDS_MIB { small.as_str() } else { "" };
+                ErrorKind::GuestFailed.because(format_args!(
+                    "it did not start{small}: {error}; its console ends: {tail:?}"
+                ))
             })?;
             sandbox.settle()?;
             sandbox.save(&files.state, &files.memory)

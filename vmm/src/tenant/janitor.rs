@@ -92,6 +92,7 @@ impl Trimmer {
             return;
         }
         self.last = Instant::now();
+        tenant.garage.trim();
         tenant.slabs.trim();
         tenant.pools.memory.trim();
         tenant.pools.disk.trim();

@@ -145,6 +145,7 @@ impl Tenant {
             ("store_bytes", "The size of the store's layers.", stored),
             ("snapshots", "Snapshots in the tree.", snapshots as u64),
             ("spare_vms", "VMs built ahead of need.", tenant.garage.spares() as u64),
+            ("prefaulted_vms", "Those that are prefaulted.", tenant.garage.prefaulted() as u64),
         ] {
             let metric = describe(out, name, "gauge", help)?;
             writeln!(out, "{metric} {value}")?;

@@ -24,7 +24,7 @@ use crate::drive::Drive;
 use crate::error::Result;
 use crate::kvm::Host;
 use crate::machine::{Machine, Shape};
-use crate::ram::{self, GuestRam};
+use crate::ram::{self, Footprint, GuestRam};
 use crate::snapshot::{Pools, Snapshot};
 pub use board::Board;
 pub use channel::{End, Finished};
@@ -63,6 +63,21 @@ impl Spare {
         let ram = GuestRam::new(fd.clone(), shape.memory_bytes(), common.clone())?;
         let vcpus = Vcpus::spawn(Host::create_vcpus(&fd, &shape.cpu, shape.vcpus)?)?;
         Ok(Self { vcpus, ram, fd, host: host.clone() })
+    }
+
+    /// Takes the faults that its guest is expected to.
+    pub fn prefault(&mut self, forecast: &Footprint) -> Result<()> {
+        self.ram.prefault(forecast, &self.vcpus.stop()[0])
+    }
+
+    pub fn is_prefaulted(&self) -> bool {
+        self.ram.is_prefaulted()
+    }
+
+    /// What the guest of a retired VM wrote.
+    pub fn footprint(&mut self) -> Option<Footprint> {
+        let _stopped = self.vcpus.stop();
+        self.ram.footprint()
     }
 
     /// Starts a kernel.

@@ -150,6 +150,8 @@ impl<'a> Paused<'a> {
         }
         laps.end(Phase::Devices);
         target.kvm.restore(self.host, self.fd, &self.vcpus())?;
+        // The snapshot may be from the middle of a long pause, through which its clocks ran.
+        self.announce_pause();
         laps.end(Phase::Kvm);
         *self.anchor = Some(target.clone());
         self.begin_timeline()?;

@@ -180,8 +180,9 @@ fn run(vcpu: &mut VcpuFd, board: &Board) {
                 board.stop(Stop::orderly("the guest crashed with a triple fault"))
             }
             Ok(exit) => board.stop(Stop::failed(format!("KVM cannot run the guest on: {exit:?}"))),
-            // A secondary vCPU has just been started.
-            Err(error) if error.errno() == libc::EAGAIN => {}
+            // A secondary vCPU has just been started, or KVM cannot start a thread of its own yet. It
+            // says that before it looks whether to stop, so the order has to be looked at instead.
+            Err(error) if error.errno() == libc::EAGAIN => return std::thread::sleep(SPIN),
             Err(error) if error.errno() == libc::EINTR => return,
             Err(error) => return board.stop(Stop::failed(format!("KVM_RUN failed: {error}"))),
         }

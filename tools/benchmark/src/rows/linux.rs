@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::fork::from_rest;
 use super::{alternate, sample};
-use crate::bench::{Bench, read, time};
+use crate::bench::{Bench, read, settle, time};
 use crate::monitor::{Images, Sandbox, count, expect, string};
 use crate::reload::Reload;
 use crate::report::Measured;
@@ -112,6 +112,9 @@ pub fn fork(bench: &Bench) -> Result<Measured> {
             call(&children[0], false).map(|_| children)
         })?;
         children.into_iter().try_for_each(Sandbox::delete)?;
+        // Prefaulting the next spare is not to slow the baseline.
+        settle();
+        monitor.await_spares()?;
         Ok((ours, reload.time(SHELL_CALL.0, SHELL_CALL.1)?))
     })
 }

@@ -33,6 +33,9 @@ impl Api {
             ("PUT", ["config"]) => {
                 return self.configure_mmds(body(request)?).map(|()| Response::empty());
             }
+            ("PUT", []) if request.body.is_empty() => {
+                return Err(bad("the body is empty: to erase the document, send {}"));
+            }
             ("PUT", []) => self.store_metadata(body::<Map<_, _>>(request)?.into()),
             ("PATCH", []) => {
                 let mut document = Value::clone(&metadata.get());

@@ -4,7 +4,11 @@ use serde_json::{Value, json};
 
 /// Each group, and its fields.
 const GROUPS: [(&str, &str); 19] = [
-    ("api_server", "process_startup_time_cpu_us process_startup_time_us"),
+    (
+        "api_server",
+        "process_startup_time_cpu_us process_startup_time_us sync_response_fails \
+         sync_vmm_send_timeout_count",
+    ),
     (
         "balloon",
         "activate_fails deflate_count event_fails free_page_report_count free_page_report_fails \
@@ -34,7 +38,10 @@ const GROUPS: [(&str, &str); 19] = [
          vmm_diff_create_snapshot vmm_full_create_snapshot vmm_load_snapshot vmm_pause_vm \
          vmm_resume_vm",
     ),
-    ("logger", "metrics_fails missed_log_count missed_metrics_count rate_limited_log_count"),
+    (
+        "logger",
+        "log_fails metrics_fails missed_log_count missed_metrics_count rate_limited_log_count",
+    ),
     (
         "mmds",
         "connections_created connections_destroyed rx_accepted rx_accepted_err \
@@ -48,7 +55,8 @@ const GROUPS: [(&str, &str); 19] = [
          rx_packets_count rx_queue_event_count rx_rate_limiter_throttled rx_tap_event_count \
          tap_read_fails tap_write_agg tap_write_fails tx_bytes_count tx_count tx_fails \
          tx_malformed_frames tx_packets_count tx_queue_event_count tx_rate_limiter_event_count \
-         tx_rate_limiter_throttled tx_remaining_reqs_count tx_spoofed_mac_count",
+         tx_rate_limiter_throttled tx_remaining_reqs_count tx_spoofed_mac_count \
+         rx_partial_writes tx_partial_reads",
     ),
     (
         "patch_api_requests",
@@ -74,7 +82,7 @@ const GROUPS: [(&str, &str); 19] = [
         "exit_io_in exit_io_in_agg exit_io_out exit_io_out_agg exit_mmio_read \
          exit_mmio_read_agg exit_mmio_write exit_mmio_write_agg failures kvmclock_ctrl_fails",
     ),
-    ("vmm", "panic_count"),
+    ("vmm", "device_events panic_count"),
     (
         "vsock",
         "activate_fails cfg_fails conn_event_fails conns_added conns_killed conns_removed \
