@@ -10,6 +10,7 @@ mod diffs;
 mod front;
 mod lazy;
 mod linux;
+mod model;
 mod mounts;
 mod registries;
 mod registry;

@@ -1,0 +1,256 @@
+//! Several clients do random operations at once, while the disk fills, descriptors run out and the
+//! monitor is killed. Every answer is compared with a simple model.
+//!
+//! A request may fail only during one of those faults. The seed fixes each client's choices, but not
+//! how they interleave.
+
+mod client;
+mod guest;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::thread;
+
+use rustix::mount::{MountFlags, mount_remount};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, prlimit};
+
+use crate::mounts::Mount;
+use crate::support::*;
+use client::Client;
+use guest::{Guest, State};
+
+const CLIENTS: u64 = 3;
+/// Fewer than the clients have sandboxes, so that they take each other's places.
+const MAX_RUNNING: usize = 5;
+const DISK: &str = "3g";
+
+struct Snapshot {
+    state: State,
+    durable: bool,
+    /// Somebody has asked to delete it.
+    doomed: bool,
+}
+
+struct World {
+    guest: Guest,
+    snapshots: Mutex<BTreeMap<String, Snapshot>>,
+    /// The routes of all whose deletion was acknowledged in this monitor's life, and of all that was
+    /// only asked for.
+    deleted: Mutex<[BTreeSet<String>; 2]>,
+    /// Odd during a fault.
+    faults: AtomicU64,
+    values: AtomicU64,
+    requests: AtomicU64,
+    failures: AtomicU64,
+}
+
+impl World {
+    fn next_value(&self) -> u64 {
+        self.values.fetch_add(1, SeqCst) + 1
+    }
+
+    /// It takes half a minute in the lab.
+    fn may_verify(&self) -> bool {
+        self.guest == Guest::Probe
+    }
+
+    /// The reply, or none if a fault was in the way.
+    fn attempt(&self, request: impl FnOnce() -> Result<Value, Error>) -> Option<Value> {
+        let before = self.faults.load(SeqCst);
+        let reply = request();
+        self.requests.fetch_add(1, SeqCst);
+        let excuse = |error: &Error| {
+            assert!(
+                before % 2 == 1 || self.faults.load(SeqCst) != before,
+                "for no reason: {error:?}"
+            );
+            self.failures.fetch_add(1, SeqCst);
+        };
+        reply.inspect_err(excuse).ok()
+    }
+
+    /// The same for a request that names a snapshot, which another client may be deleting.
+    fn attempt_on(
+        &self,
+        id: &str,
+        request: impl FnOnce() -> Result<Value, Error>,
+    ) -> Option<Value> {
+        let is_doomed = || self.snapshots.lock().unwrap().get(id).is_none_or(|it| it.doomed);
+        let reply = self.attempt(|| match request() {
+            Err(error) if error.code() == Some("not_found") && is_doomed() => Ok(Value::Null),
+            reply => reply,
+        });
+        reply.filter(|reply| !reply.is_null())
+    }
+
+    fn pick_snapshot(&self, rng: &mut Rng) -> Option<(String, State)> {
+        let snapshots = self.snapshots.lock().unwrap();
+        let (id, snapshot) =
+            snapshots.iter().nth(rng.below(snapshots.len().max(1) as u64) as usize)?;
+        Some((id.clone(), snapshot.state))
+    }
+
+    fn delete(&self, vmm: &Vmm, route: &str) {
+        if self.deleted.lock().unwrap()[1].insert(route.into())
+            && self.attempt(|| vmm.try_request("DELETE", route, Value::Null)).is_some()
+        {
+            self.deleted.lock().unwrap()[0].insert(route.into());
+        }
+    }
+
+    fn during_fault(&self, fault: impl FnOnce()) {
+        self.faults.fetch_add(1, SeqCst);
+        fault();
+        self.faults.fetch_add(1, SeqCst);
+    }
+
+    /// Compares a new monitor with the model. After a crash, only what was durable need be there.
+    fn audit(&self, vmm: &Vmm, clients: &mut [Client], crashed: bool) {
+        let [deleted, asked] = std::mem::take(&mut *self.deleted.lock().unwrap());
+        let ids = |all: Vec<Value>, kind: &str| -> BTreeSet<_> {
+            let named = all.iter().filter(|it| kind == "sandboxes" || !it["name"].is_null());
+            named.map(|it| format!("/v1/{kind}/{}", text(&it["id"]))).collect()
+        };
+        let mut listed = &ids(vmm.sandboxes(), "sandboxes") | &ids(vmm.snapshots(), "snapshots");
+        assert_eq!(listed.intersection(&deleted).next(), None, "it was deleted, and came back");
+
+        self.snapshots.lock().unwrap().retain(|id, snapshot| {
+            let is_there = listed.remove(&format!("/v1/snapshots/{id}"));
+            assert!(is_there || (crashed && !snapshot.durable), "{id} was lost");
+            snapshot.durable = true;
+            is_there
+        });
+        for client in clients {
+            for mut known in std::mem::take(&mut client.sandboxes) {
+                let sandbox = vmm.sandbox(&known.id);
+                if !listed.remove(&sandbox.path()) {
+                    assert!(crashed && !known.durable, "{known:?} was lost");
+                    continue;
+                } else if crashed {
+                    (known.now, known.home) = (known.lately.clone(), None);
+                }
+                client.check(self, &sandbox, &mut known);
+                (known.durable, known.lately) = (true, known.now.clone());
+                client.sandboxes.push(known);
+            }
+        }
+        for route in listed {
+            assert!(crashed || asked.contains(&route), "a request that failed made {route}");
+            vmm.delete(&route);
+        }
+    }
+}
+
+/// Fills the disk or takes the descriptors, now and then, until `busy` says no more.
+fn sabotage(world: &World, vmm: &Vmm, mount: &Mount, rng: &mut Rng, busy: impl Fn() -> bool) {
+    let pid = Pid::from_raw(vmm.pid().cast_signed());
+    let resize =
+        |size: &str| mount_remount(mount.path(), MountFlags::empty(), format!("size={size}"));
+    let wait_for = |requests: u64| {
+        let (goal, since) = (world.requests.load(SeqCst) + requests, std::time::Instant::now());
+        // A client that needs a new connection waits until there are descriptors again.
+        while world.requests.load(SeqCst) < goal && busy() && since.elapsed() < scaled(2.0) {
+            thread::sleep(scaled(0.002));
+        }
+    };
+    while busy() {
+        wait_for(40 + rng.below(100));
+        world.during_fault(|| {
+            if rng.below(2) == 0 {
+                let room = rustix::fs::statvfs(mount.path()).unwrap();
+                // It fails if more has been written since.
+                let _ = resize(&((room.f_blocks - room.f_bfree + rng.below(8)) * 4096).to_string());
+                wait_for(20);
+                resize(DISK).unwrap();
+            } else {
+                let usual = getrlimit(Resource::Nofile);
+                let current = Some(vmm.usage().descriptors as u64 - 4 + rng.below(8));
+                let old = prlimit(pid, Resource::Nofile, Rlimit { current, ..usual }).unwrap();
+                wait_for(20);
+                prlimit(pid, Resource::Nofile, old).unwrap();
+            }
+        });
+    }
+}
+
+fn agrees_with_the_model(guest: Guest, seed: u64, operations: u64, longest_life: u64) {
+    Mount::tmpfs(DISK, |mount| {
+        let (snapshots, deleted, faults, values, requests, failures) = Default::default();
+        let world = &World { guest, snapshots, deleted, faults, values, requests, failures };
+        let store = mount.path().join("store");
+        let mut setup =
+            guest.monitor().path_flag("--store", &store).flag("--max-running", MAX_RUNNING);
+        let client = |number| Client { rng: Rng(seed * CLIENTS + number), sandboxes: Vec::new() };
+        let mut clients: Vec<_> = (0..CLIENTS).map(client).collect();
+        let (mut rng, mut crashed, mut ends) = (Rng(seed), false, [0; 2]);
+        let vmm = loop {
+            let vmm = setup.start();
+            world.audit(&vmm, &mut clients, crashed);
+            let done = world.requests.load(SeqCst);
+            if done >= operations {
+                break vmm;
+            }
+            let end = done + 1 + rng.below(longest_life);
+            let busy = || world.requests.load(SeqCst) < end;
+            crashed = ends[1] <= 2 * ends[0];
+            let killed = AtomicBool::new(false);
+            thread::scope(|scope| {
+                let work = |client: &mut Client| {
+                    let is_over = || if crashed { killed.load(SeqCst) } else { !busy() };
+                    while !is_over() {
+                        client.step(world, &vmm);
+                    }
+                };
+                let workers: Vec<_> =
+                    clients.iter_mut().map(|it| scope.spawn(move || work(it))).collect();
+                sabotage(world, &vmm, mount, &mut rng, || {
+                    busy() && !workers.iter().any(|it| it.is_finished())
+                });
+                let usage = vmm.usage();
+                world.during_fault(|| {
+                    if crashed {
+                        vmm.signal(Signal::KILL);
+                        killed.store(true, SeqCst);
+                    }
+                    workers.into_iter().for_each(|worker| worker.join().unwrap());
+                });
+                assert!(usage.descriptors < 500 && usage.threads < 80, "{usage:?}");
+            });
+            if !crashed {
+                vmm.signal(Signal::TERM);
+                assert!(vmm.wait_for_exit().success());
+            }
+            ends[usize::from(crashed)] += 1;
+            setup = vmm.stop();
+        };
+
+        vmm.sandboxes().iter().for_each(|it| vmm.sandbox(&text(&it["id"])).delete());
+        vmm.snapshots()
+            .iter()
+            .for_each(|it| vmm.delete(&format!("/v1/snapshots/{}", text(&it["id"]))));
+        wait_until("every layer to go", || files(&store.join("layers")).is_empty());
+        wait_until("all memory to go", || vmm.usage().memfd_bytes < MIB);
+        let [requests, failures] =
+            [&world.requests, &world.failures].map(|count| count.load(SeqCst));
+        println!("{requests} requests, {failures} failed by a fault; [stops, kills]: {ends:?}");
+        assert!(failures > 0 && failures < requests / 4);
+    });
+}
+
+#[test]
+fn concurrent_clients_under_faults_agree_with_the_model() {
+    agrees_with_the_model(Guest::Probe, 1, 4000, 600);
+}
+
+#[test]
+#[ignore = "a soak"]
+fn a_hundred_thousand_operations_agree_with_the_model() {
+    agrees_with_the_model(Guest::Probe, 2, 100_000, 4000);
+}
+
+#[test]
+#[ignore = "a soak, on hardware KVM"]
+fn a_thousand_operations_on_linux_agree_with_the_model() {
+    agrees_with_the_model(Guest::Linux, 3, 1000, 500);
+}
