@@ -9,7 +9,7 @@ from contextlib import aclosing
 from . import _archive
 from ._connection import Connection
 from ._encoding import AnyPath, route, to_bytes
-from ._errors import TooLarge
+from ._errors import GuestFailed, MonitorUnavailable, TooLarge
 from ._monitor import AsyncMonitor
 from ._wire import PIECE
 
@@ -26,7 +26,10 @@ class Files:
         self, path: AnyPath, *, user: str | None = None, limit: int | None = _LONGEST_READ
     ) -> bytes:
         """A file's contents. Over `limit` bytes, 256 MiB by default, it raises `TooLarge`."""
-        return b"".join([piece async for piece in self._get(path, limit, user=user)])
+        contents = bytearray()
+        async for piece in self._get(path, limit, user=user):
+            contents += piece
+        return bytes(contents)
 
     async def read_text(
         self, path: AnyPath, *, user: str | None = None, limit: int | None = _LONGEST_READ
@@ -66,6 +69,11 @@ class Files:
         """
         async with aclosing(self._get(path, limit, user=user, format="tar")) as pieces:
             await _archive.unpack(pieces, os.fspath(destination))
+            # Only the body's end says that the guest packed all of it.
+            rest = 0
+            async for piece in pieces:
+                if (rest := rest + len(piece)) > PIECE:
+                    raise GuestFailed("the guest's archive goes on after its end")
 
     def _files(self, path: AnyPath, **query: object) -> str:
         return route("sandboxes", self.id, "files", path=os.fspath(path), **query)
@@ -82,9 +90,19 @@ class Files:
             await connection.send("GET", self._files(path, **query))
             await connection.read_head(of_file=True)
             total = 0
-            async with aclosing(connection.body()) as pieces:
+            async with aclosing(_whole(connection, path)) as pieces:
                 async for piece in pieces:
                     total += len(piece)
                     if limit is not None and total > limit:
                         raise TooLarge(f"{os.fspath(path)!r} is over the limit of {limit} bytes")
                     yield piece
+
+
+async def _whole(connection: Connection, path: AnyPath) -> AsyncGenerator[bytes, None]:
+    """A reply that has begun can tell of a failure only by breaking off."""
+    try:
+        async with aclosing(connection.body()) as pieces:
+            async for piece in pieces:
+                yield piece
+    except MonitorUnavailable:
+        raise GuestFailed(f"the copy of {os.fspath(path)!r} was cut short") from None

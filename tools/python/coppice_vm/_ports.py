@@ -125,7 +125,8 @@ async def _copy_out(guest: Connection, client: Wire) -> None:
     while True:
         kind, payload = await guest.frame()
         if kind == Frame.END:
-            ending(payload)
+            if ending(payload)["exit_code"]:
+                raise ConnectionResetError("the guest's side broke off")
             return client.stop_sending()
         if kind == Frame.STDOUT:
             client.post(payload)

@@ -54,7 +54,6 @@ class AsyncSandbox(Files):
         self._owner = os.getpid() if owned else None
         self._forwards: weakref.WeakSet[Forward] = weakref.WeakSet()
         self._transactions: list[Transaction] = []
-        self._before_transaction: str | None = None
 
     def __repr__(self) -> str:
         return f"<sandbox {self.id}>"
@@ -287,7 +286,6 @@ class AsyncSandbox(Files):
         One with no name that is not persisted goes when the sandboxes that used it have.
         """
         reply = await self._post("checkpoint", encode.tag_fields(name, labels, ttl))
-        self._before_transaction = None
         if persist:
             await self.persist(reply["id"])
         return load(Checkpoint, reply)
@@ -298,8 +296,6 @@ class AsyncSandbox(Files):
         Calls under way raise `InterruptedByRollback`.
         """
         target = encode.snapshot_id(snapshot)
-        if target is None and self._before_transaction:
-            target = await self._stands_on()
         return load(Rollback, await self._post("rollback", {"snapshot": target}))
 
     async def fork(
@@ -340,14 +336,11 @@ class AsyncSandbox(Files):
     async def _post(self, action: str, body: Json) -> Any:
         return await self.monitor._request("POST", self._route(action), body)
 
-    async def _stands_on(self) -> str | None:
-        """To the monitor, that is the start of the last transaction, which has left the tree."""
-        return (await self.info()).snapshot or self._before_transaction
-
     async def _stream(self, target: str, body: Json) -> AsyncStream:
         transaction = self._innermost()
         try:
-            return AsyncStream(await self.monitor._upgrade(target, body), transaction)
+            connection = await self.monitor._upgrade(target, body)
+            return AsyncStream(connection, transaction, visitor=target.endswith("/attach"))
         except BaseException as error:
             if transaction:
                 transaction.fail(error)

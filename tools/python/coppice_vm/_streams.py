@@ -30,8 +30,10 @@ class AsyncStream:
     One thread or task may read while others write.
     """
 
-    def __init__(self, connection: Connection, transaction: Transaction | None) -> None:
-        self._connection, self._transaction = connection, transaction
+    def __init__(
+        self, connection: Connection, transaction: Transaction | None, *, visitor: bool
+    ) -> None:
+        self._connection, self._transaction, self._visitor = connection, transaction, visitor
         decoder = codecs.getincrementaldecoder("utf-8")
         self._decoders = {source: decoder("replace") for source in _SOURCES.values()}
         self._unread: deque[Output] = deque()
@@ -84,6 +86,8 @@ class AsyncStream:
         """Kills the call if it still runs. A process that was attached to is only let go."""
         if self._end is None:
             self._end = Cancelled("the stream was closed before its call ended")
+            if self._transaction and not self._visitor:
+                self._transaction.fail(self._end)
         self._connection.close()
 
     def _post_input(self, data: bytes, *, last: bool = False) -> None:
@@ -92,6 +96,7 @@ class AsyncStream:
             self._connection.post_frame(Frame.STDIN, data[start : start + (1 << 30)])
         if last:
             self._connection.post_frame(Frame.STDIN)
+        self._connection.push()
 
     async def _send(self, kind: Frame, payload: bytes) -> None:
         self._connection.post_frame(kind, payload)

@@ -50,8 +50,7 @@ class Transaction:
                     "another thread or task has a transaction open on this sandbox, and one's "
                     "rollback would undo the other's work: give each a fork"
                 )
-            self._stood_on = await self._sandbox._stands_on()
-            self._start = await self._sandbox.checkpoint()
+            self._start: str = (await self._sandbox._post("checkpoint", {"aside": True}))["id"]
         except BaseException:
             open_ones.remove(self)
             raise
@@ -69,11 +68,10 @@ class Transaction:
     async def _conclude(self) -> None:
         sandbox = self._sandbox
         if self.failure is not None:
-            await sandbox.rollback(self._start)
+            await sandbox._post("rollback", {"snapshot": self._start, "aside": True})
             self.rolled_back = True
         with suppress(NotFound):
-            await sandbox.monitor._request("DELETE", route("snapshots", self._start.id))
-        sandbox._before_transaction = self._stood_on
+            await sandbox.monitor._request("DELETE", route("snapshots", self._start))
 
 
 async def judge(call: Awaitable[R], transaction: Transaction | None, check: bool) -> R:

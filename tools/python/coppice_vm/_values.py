@@ -200,3 +200,5 @@ class AuditEntry:
     denied: str
     target: str
     tool: str | None = None
+    reason: str | None = None
+    skipped: int = 0

@@ -45,7 +45,7 @@ class Wire:
     async def flush(self) -> bool:
         """Sends what is queued. Returns False if the peer takes no more."""
         with self._kept_open():
-            while self._push():
+            while self.push():
                 await ready(self.socket, write=True)
         return not (self._refused or self._closed)
 
@@ -56,7 +56,7 @@ class Wire:
         try:
             with self._kept_open():
                 while not self._closed:
-                    await ready(self.socket, read=True, write=self._push())
+                    await ready(self.socket, read=True, write=self.push())
                     with suppress(BlockingIOError):
                         return self.socket.recv(PIECE)
             return b""
@@ -81,7 +81,7 @@ class Wire:
             else:
                 self.socket.shutdown(socket.SHUT_RDWR)
 
-    def _push(self) -> bool:
+    def push(self) -> bool:
         """Sends what fits, and returns whether more is left."""
         with _lock:
             while self._unsent and not (self._refused or self._closed):

@@ -8,9 +8,10 @@ import posixpath
 import shlex
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from typing import Any, Literal, overload
 
+import anyio
 from inspect_ai.util import (
     ExecResult,
     OutputLimitExceededError,
@@ -31,6 +32,8 @@ from coppice_vm import AsyncMonitor, AsyncSandbox, BadRequest, CoppiceError
 __all__ = ["CoppiceConfig", "CoppiceSandboxEnvironment"]
 
 _LABEL = "inspect-task"
+# A guest can keep a file's transfer waiting for ever.
+_TRANSFER_LIMIT_S = 600
 _FILE_ERRORS = {
     coppice_vm.FileNotFound: errno.ENOENT,
     coppice_vm.PermissionDenied: errno.EACCES,
@@ -75,13 +78,18 @@ class CoppiceSandboxEnvironment(SandboxEnvironment):
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        chosen = config if isinstance(config, BaseModel) else CoppiceConfig(image=config)
+        # Inspect makes a path of an image's name if the task has a file of that name beside it.
+        image = os.path.basename(config) if isinstance(config, str) else None
+        chosen = config if isinstance(config, BaseModel) else CoppiceConfig(image=image)
         if not isinstance(chosen, CoppiceConfig):
             raise TypeError(f"coppice takes an image's name or a CoppiceConfig, not {config!r}")
         options = chosen.model_dump(exclude={"user", "cwd"})
         sandbox = await AsyncSandbox.create(**options, labels={_LABEL: task_name[:200]})
+        async with AsyncExitStack() as unless_ready:
+            await unless_ready.enter_async_context(sandbox)
+            where = await sandbox.run("pwd", user=chosen.user, cwd=chosen.cwd, check=True)
+            unless_ready.pop_all()
         _live[sandbox] = config
-        where = await sandbox.run("pwd", user=chosen.user, cwd=chosen.cwd, check=True)
         return {"default": cls(sandbox, cwd=where.stdout.removesuffix("\n"), user=chosen.user)}
 
     @classmethod
@@ -204,7 +212,8 @@ class CoppiceSandboxEnvironment(SandboxEnvironment):
 def _as_inspect_expects(file: str) -> Iterator[None]:
     """Inspect tells the model of these errors, by their `errno` and `filename`. Others end a sample."""
     try:
-        yield
+        with anyio.fail_after(_TRANSFER_LIMIT_S):
+            yield
     except coppice_vm.TooLarge:
         limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR
         raise OutputLimitExceededError(limit, None) from None

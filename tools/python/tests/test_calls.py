@@ -159,3 +159,19 @@ def test_a_tool_takes_json_and_an_unknown_one_is_audited(box):
     with pytest.raises(NotFound):
         box.tool("no/such tool")
     assert [(entry.denied, entry.target) for entry in box.audit()] == [("tool", "no/such tool")]
+
+
+def test_a_process_id_is_never_given_out_again_after_a_rollback(box):
+    box.checkpoint()
+    undone = box.spawn(["sleep", "9999"])
+    box.rollback()
+    kept = box.spawn(["sleep", "9999"])
+    undone.kill()
+    assert [process.id for process in box.processes() if process.running] == [kept.id]
+    with kept.attach():
+        assert box.run("true", atomic=True).ok
+
+
+def test_a_streams_input_is_sent_before_its_output_is_read(box):
+    with box.stream("cat >/tmp/f", stdin="x"):
+        eventually(lambda: box.run("cat /tmp/f").stdout == "x")

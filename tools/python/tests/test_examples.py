@@ -45,7 +45,7 @@ def test_the_browsers_page_comes_back_as_it_was(request):
     ]
 
 
-@pytest.mark.parametrize("page", ["docs/python.md", "tools/python/README.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "tools/python/README.md"])
 def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("no_proxy", "127.0.0.1")

@@ -160,3 +160,12 @@ def test_no_archive_writes_outside_its_destination(tmp_path):
             whole += 1
         assert [path.name for path in tmp_path.glob(f"{turn}/*")] in ([], ["out"])
     assert whole > 20 and listing(outside) == before
+
+
+def test_a_download_that_fails_late_is_an_error(box, tmp_path):
+    # A tmpfs lists the oldest or the newest first, so either way a large file leads.
+    box.run(
+        "mkdir /dev/shm/d; cd /dev/shm/d; truncate -s 2M a; install -m 0 a b; cp a c", check=True
+    )
+    with pytest.raises(GuestFailed, match="cut short"):
+        box.download("/dev/shm/d", tmp_path / "d", user="user")

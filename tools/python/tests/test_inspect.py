@@ -18,7 +18,7 @@ from inspect_ai.util import (
 )
 from inspect_ai.util._sandbox.self_check import *  # noqa: F403
 
-from coppice_vm import Monitor
+from coppice_vm import BadRequest, Monitor
 from coppice_vm.inspect import CoppiceConfig, CoppiceSandboxEnvironment
 
 # Each moves 50 MiB.
@@ -53,6 +53,12 @@ async def test_the_default_user_is_root_and_others_can_still_run(as_root):
     await as_root.sandbox.delete()
     with pytest.raises(SandboxUnavailableError):
         await as_root.exec(["true"])
+
+
+async def test_a_sample_that_cannot_start_leaves_no_sandbox():
+    with pytest.raises(BadRequest):
+        await CoppiceSandboxEnvironment.sample_init("bad", CoppiceConfig(user="absent"), {})
+    assert not any(box.labels.get("inspect-task") == "bad" for box in Monitor().sandboxes())
 
 
 def evaluate(tmp_path, sandbox, **options):

@@ -65,3 +65,11 @@ async def test_deleting_a_sandbox_closes_its_forwards(box):
         await reader.read(1)
     # Its port is free again.
     socket.create_server((forward.host, forward.port)).close()
+
+
+def test_a_server_that_resets_is_not_taken_for_one_that_closed(box):
+    serve(box, "peer => peer.once('data', () => peer.resetAndDestroy())")
+    with box.forward(8000) as forward, dial(forward) as peer:
+        peer.sendall(b"x")
+        with pytest.raises(ConnectionResetError):
+            peer.recv(1)

@@ -173,6 +173,21 @@ def test_transactions_do_not_change_where_a_plain_rollback_goes(box):
     box.rollback()
     assert get(box) == 1
 
+    put(box, 4)
+    box.fork()[0].delete()
+    with box.transaction():
+        box.run("nonsense")
+    put(box, 5)
+    Sandbox.connect(box.id).rollback()
+    assert get(box) == 4
+
+
+def test_a_call_that_is_cut_short_undoes_its_transaction(box):
+    with box.transaction() as transaction:
+        put(box, 2)
+        box.stream(FOREVER).close()
+    assert (get(box), transaction.rolled_back) == (1, True)
+
 
 def test_a_second_threads_transaction_is_refused(box):
     with box.transaction() as first, ThreadPoolExecutor() as pool:
