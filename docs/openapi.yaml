@@ -5,7 +5,7 @@ info:
   license: {name: Apache-2.0, identifier: Apache-2.0}
   description: >-
     The routes under /v1 of coppice-vmm's Unix socket. In a request, a null is the same as an absent
-    field and an empty body the same as {}. Pages and blocks are 4 KiB. Limits are in api.md.
+    field and an empty body the same as {}. Pages and blocks are 4 KiB. Limits are in limits.md.
 servers: [{url: 'http://localhost'}]
 
 paths:
@@ -182,6 +182,20 @@ paths:
       responses:
         '101': {$ref: '#/components/responses/Stream'}
         default: {$ref: '#/components/responses/Error'}
+  /v1/sandboxes/{id}/network:
+    parameters: [{$ref: '#/components/parameters/Id'}]
+    put:
+      operationId: setNetwork
+      summary: Change what a sandbox may reach, and reset the connections that it no longer may have
+      requestBody:
+        content:
+          application/json:
+            schema: {type: object, additionalProperties: false, required: [network], properties: {network: {$ref: '#/components/schemas/Network'}}}
+      responses:
+        '200':
+          description: The sandbox.
+          content: {application/json: {schema: {$ref: '#/components/schemas/Sandbox'}}}
+        default: {$ref: '#/components/responses/Error'}
   /v1/sandboxes/{id}/lease:
     parameters: [{$ref: '#/components/parameters/Id'}]
     delete:
@@ -278,6 +292,18 @@ paths:
           description: The lease.
           content: {application/json: {schema: {type: object, required: [id], properties: {id: {type: string}}}}}
         default: {$ref: '#/components/responses/Error'}
+  /v1/audit:
+    get:
+      operationId: readAudit
+      summary: Read the end of the audit log
+      parameters:
+        - {name: sandbox, in: query, description: 'An id or a name, even of one that is deleted.', schema: {type: string}}
+        - {name: limit, in: query, schema: {type: integer, minimum: 0, maximum: 10000, default: 1000}}
+      responses:
+        '200':
+          description: Oldest first.
+          content: {application/json: {schema: {$ref: '#/components/schemas/Audit'}}}
+        default: {$ref: '#/components/responses/Error'}
   /v1/images:
     get:
       operationId: listImages
@@ -370,6 +396,15 @@ paths:
       responses:
         '204': {description: Done.}
         default: {$ref: '#/components/responses/Error'}
+  /v1/bases:
+    get:
+      operationId: listBases
+      summary: List the files under the drives of every sandbox and snapshot
+      responses:
+        '200':
+          description: By path.
+          content: {application/json: {schema: {$ref: '#/components/schemas/Bases'}}}
+        default: {$ref: '#/components/responses/Error'}
   /v1/bases/{digest}:
     parameters: [{name: digest, in: path, required: true, schema: {type: string}}]
     get:
@@ -414,6 +449,40 @@ components:
     Name: {type: [string, 'null'], pattern: '^(?!s[bn]-)[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$'}
     Labels: {type: [object, 'null'], maxProperties: 64, additionalProperties: {type: string}}
     Lease: {type: [string, 'null'], description: 'Delete it when this lease ends.', examples: [ls-0123456789abcdef]}
+    Network:
+      description: See network.md.
+      oneOf: [{enum: [none, open]}, {type: array, maxItems: 1024, items: {type: string}}]
+    Audit:
+      type: object
+      required: [entries]
+      properties:
+        entries:
+          type: array
+          items:
+            type: object
+            required: [time_ms, sandbox, sandbox_name, denied, target]
+            properties:
+              time_ms: {type: integer, description: 'Since 1970.'}
+              sandbox: {type: string}
+              sandbox_name: {$ref: '#/components/schemas/Name'}
+              denied: {enum: [read, write, http, socket, tool, dns, network]}
+              target: {type: string}
+              tool: {type: string}
+              reason: {type: string, description: 'Of a network''s denial.'}
+              skipped: {type: integer, description: 'Denials before it that were too many to log.'}
+    Bases:
+      type: object
+      required: [bases]
+      properties:
+        bases:
+          type: array
+          items:
+            type: object
+            required: [path, used, golden]
+            properties:
+              path: {type: string}
+              used: {type: boolean, description: 'By a sandbox, or a snapshot that is not golden.'}
+              golden: {type: array, items: {type: string}, description: 'The golden snapshots over it.'}
     Images:
       type: object
       required: [images]
@@ -445,6 +514,7 @@ components:
         disk_mib: {type: [integer, 'null'], maximum: 16777215, description: 'At least the size of the image''s root disk.'}
         env: {type: [object, 'null'], additionalProperties: {type: [string, 'null']}, description: 'For every call and cell. Forks inherit it.'}
         lease: {$ref: '#/components/schemas/Lease'}
+        network: {anyOf: [{$ref: '#/components/schemas/Network'}, {type: 'null'}], default: none}
         vsock_path: {type: [string, 'null'], description: 'A Unix socket for vsock connections, as Firecracker has them.'}
         taps: {$ref: '#/components/schemas/Taps'}
         name: {$ref: '#/components/schemas/Name'}
@@ -551,6 +621,7 @@ components:
       type: object
       additionalProperties: false
       properties:
+        aside: {type: [boolean, 'null'], description: 'The sandbox goes on standing where it did, so its default rollback stays.'}
         name: {$ref: '#/components/schemas/Name'}
         labels: {$ref: '#/components/schemas/Labels'}
         ttl_ms: {type: [integer, 'null'], minimum: 0, description: 'Delete it after this long.'}
@@ -558,6 +629,7 @@ components:
       type: object
       additionalProperties: false
       properties:
+        aside: {type: [boolean, 'null'], description: 'The sandbox goes on standing where it did, so its default rollback stays.'}
         snapshot: {type: [string, 'null'], description: 'An id or a name. By default the one that it stands on.'}
     ForkRequest:
       type: object
@@ -575,7 +647,7 @@ components:
         suspend_when_busy: {type: [boolean, 'null'], description: 'Suspend when idle even if calls left processes running.'}
     Sandbox:
       type: object
-      required: [id, name, state, stop_reason, snapshot, image, vcpus, memory_mib, disk_mib, leased, labels, expires_in_ms]
+      required: [id, name, state, stop_reason, snapshot, image, vcpus, memory_mib, disk_mib, network, leased, labels, expires_in_ms]
       properties:
         id: {type: string, examples: [sb-0123456789abcdef]}
         name: {$ref: '#/components/schemas/Name'}
@@ -586,6 +658,7 @@ components:
         vcpus: {type: integer}
         memory_mib: {type: integer}
         disk_mib: {type: [integer, 'null'], description: 'Null if the disk is just as its file is.'}
+        network: {$ref: '#/components/schemas/Network'}
         leased: {type: boolean}
         labels: {$ref: '#/components/schemas/Labels'}
         expires_in_ms: {type: [integer, 'null']}
