@@ -1,5 +1,5 @@
 use virtio_bindings::virtio_blk::*;
-use virtio_bindings::virtio_mmio::{VIRTIO_MMIO_CONFIG, VIRTIO_MMIO_DEVICE_FEATURES};
+use virtio_bindings::virtio_mmio::*;
 
 use super::driver::{NEXT, WRITE, descriptor, pattern};
 use super::machine::*;
@@ -142,4 +142,23 @@ fn the_serial_number_is_the_id_padded_or_cut_to_twenty_bytes() {
         let reply = machine.call(REQUESTS, &[&header(VIRTIO_BLK_T_GET_ID, 0)], &[20, 1]);
         assert_eq!(reply, (21, [serial.as_bytes(), &[OK]].concat()));
     }
+}
+
+#[test]
+fn a_write_is_flushed_for_a_driver_that_declines_to_flush() {
+    for declines in [false, true] {
+        let machine = &mut Machine::with(Drive { flush: true, ..drive() }, false);
+        machine.declined = u32::from(declines) << VIRTIO_BLK_F_FLUSH;
+        machine.set_up(BLOCK);
+        machine.driver_ok(BLOCK).unwrap();
+        assert_eq!(status(machine, VIRTIO_BLK_T_OUT, 0, &[1; 512], 0), OK);
+        assert_eq!(status(machine, VIRTIO_BLK_T_WRITE_ZEROES, 0, &range(0, 1, 0), 0), OK);
+        assert_eq!(machine.disk().flushes, if declines { 2 } else { 0 });
+    }
+}
+
+#[test]
+fn a_failed_read_claims_to_have_written_nothing() {
+    let reply = Machine::booted().call(REQUESTS, &[&header(VIRTIO_BLK_T_IN, SECTORS)], &[512, 1]);
+    assert_eq!((reply.0, reply.1[512]), (0, IO_ERROR));
 }

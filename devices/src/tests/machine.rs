@@ -98,6 +98,8 @@ pub struct Machine {
     pub rings: Vec<Ring>,
     pub console: Console,
     pub event_idx: bool,
+    /// Other features that the driver does not take.
+    pub declined: u32,
     /// Whether [`Self::host`] checks the write log, which is slow.
     pub audit: bool,
     pub notifications: usize,
@@ -123,7 +125,17 @@ impl Machine {
         let mut devices = Devices::new(config, ram.clone(), interrupt).unwrap();
         devices.resume().unwrap();
         let rings = (0..QUEUES.len()).map(|ring| new_ring(&ram, ring)).collect();
-        Self { devices, ram, rings, console, event_idx, audit: false, notifications: 0, interrupts }
+        Self {
+            devices,
+            ram,
+            rings,
+            console,
+            event_idx,
+            declined: 0,
+            audit: false,
+            notifications: 0,
+            interrupts,
+        }
     }
 
     pub fn new() -> Self {
@@ -206,7 +218,7 @@ impl Machine {
     pub fn set_up(&mut self, device: usize) {
         self.write(device, VIRTIO_MMIO_STATUS, 0);
         self.write(device, VIRTIO_MMIO_STATUS, 3);
-        for (half, unwanted) in [(0, u32::from(!self.event_idx) << 29), (1, 0)] {
+        for (half, unwanted) in [(0, u32::from(!self.event_idx) << 29 | self.declined), (1, 0)] {
             self.write(device, VIRTIO_MMIO_DEVICE_FEATURES_SEL, half);
             let offered = self.read(device, VIRTIO_MMIO_DEVICE_FEATURES);
             self.write(device, VIRTIO_MMIO_DRIVER_FEATURES_SEL, half);

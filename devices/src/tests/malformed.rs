@@ -218,7 +218,8 @@ fn the_saved_state_keeps_its_field_names() {
     edited(&busy(true).devices.save(), |name, _| {
         names.insert(name.to_owned());
     });
-    let stored = "announced answered asked available channel cid command config_changed consumed control credit descriptors \
+    let stored = "announced answered asked available channel cid command config_changed config_generation \
+        consumed control credit descriptors \
         device device_features_select divisor_high divisor_low driver_features \
         driver_features_select from_guest guest_consumed guest_port guest_window input \
         interrupt_enable interrupt_identification interrupt_status keyboard line_control line_status link \

@@ -205,3 +205,21 @@ fn a_restore_works_before_the_driver_is_ready_and_across_a_reset() {
     machine.driver_ok(RNG).unwrap();
     assert_eq!(machine.rings[ENTROPY].reap().unwrap().0, 16);
 }
+
+#[test]
+fn a_queue_that_its_driver_stops_is_served_no_more() {
+    let machine = &mut Machine::booted();
+    assert!(machine.try_write(BLOCK, VIRTIO_MMIO_QUEUE_READY, 0).is_err());
+    assert_eq!(machine.read(BLOCK, VIRTIO_MMIO_QUEUE_READY), 0);
+    machine.rings[REQUESTS].add(&[&header(VIRTIO_BLK_T_FLUSH, 0)], &[1]);
+    machine.write(BLOCK, VIRTIO_MMIO_QUEUE_NOTIFY, 0);
+    assert_eq!(machine.rings[REQUESTS].reap(), None);
+}
+
+#[test]
+fn a_change_of_configuration_has_a_new_generation() {
+    let machine = &mut Machine::booted();
+    let before = machine.read(BLOCK, VIRTIO_MMIO_CONFIG_GENERATION);
+    machine.devices.replace_disk("root", drive().disk).unwrap();
+    assert_ne!(machine.read(BLOCK, VIRTIO_MMIO_CONFIG_GENERATION), before);
+}

@@ -56,6 +56,8 @@ pub(crate) struct Block<D> {
     drive: Drive<D>,
     pub limiter: Limiter,
     chunk: Vec<u8>,
+    /// The driver declined to flush, and so takes every write to be durable.
+    writes_through: bool,
 }
 
 /// Why a request was not carried out. Only `Broken` stops the device.
@@ -79,7 +81,7 @@ impl From<Fault> for Refusal {
 
 impl<D: Disk> Block<D> {
     pub fn new(drive: Drive<D>) -> Self {
-        Self { limiter: Limiter::new(drive.limit), drive, chunk: Vec::new() }
+        Self { limiter: Limiter::new(drive.limit), drive, chunk: Vec::new(), writes_through: false }
     }
 
     pub fn id(&self) -> &str {
@@ -116,6 +118,10 @@ impl<D: Disk> Block<D> {
             config[offset..offset + 4].copy_from_slice(&value.to_le_bytes());
         }
         config
+    }
+
+    pub(super) fn start(&mut self, features: u64) {
+        self.writes_through = self.drive.flush && features & 1 << VIRTIO_BLK_F_FLUSH == 0;
     }
 
     pub(super) fn serve(
@@ -161,7 +167,8 @@ impl<D: Disk> Block<D> {
             _ => flow.count(bytes),
         }
         self.limiter.charge(bytes);
-        Ok(written + 1)
+        // The status counts only if no byte before it was left out.
+        Ok(written + usize::from(written == room))
     }
 
     /// `room` is the number of writable bytes before the status.
@@ -187,11 +194,12 @@ impl<D: Disk> Block<D> {
                     request.read(HEADER + done, chunk)?;
                     Ok(disk.write(offset, chunk)?)
                 })?;
-                Ok(0)
+                self.end_write()
             }
             VIRTIO_BLK_T_DISCARD => self.zero(request, 0).map(|()| 0),
             VIRTIO_BLK_T_WRITE_ZEROES => {
-                self.zero(request, VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP).map(|()| 0)
+                self.zero(request, VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP)?;
+                self.end_write()
             }
             VIRTIO_BLK_T_FLUSH if self.drive.flush => Ok(self.drive.disk.flush().map(|()| 0)?),
             VIRTIO_BLK_T_GET_ID => {
@@ -203,6 +211,13 @@ impl<D: Disk> Block<D> {
             }
             _ => Err(Refusal::Unsupported),
         }
+    }
+
+    fn end_write(&mut self) -> Result<usize, Refusal> {
+        if self.writes_through {
+            self.drive.disk.flush()?;
+        }
+        Ok(0)
     }
 
     /// Moves `len` bytes by calling `each` with every chunk's offsets on the disk and in the data.

@@ -47,6 +47,9 @@ struct Registers {
     /// The device's configuration has changed, and the driver has yet to be interrupted for it.
     #[serde(default)]
     config_changed: bool,
+    /// Lets the driver see that a change fell between two of its reads.
+    #[serde(default)]
+    config_generation: u32,
 }
 
 impl Registers {
@@ -112,6 +115,7 @@ impl<D: Disk> Transport<D> {
             VIRTIO_MMIO_QUEUE_READY => queue.map_or(0, |queue| queue.ready.into()),
             VIRTIO_MMIO_INTERRUPT_STATUS => registers.interrupt_status,
             VIRTIO_MMIO_STATUS => registers.status,
+            VIRTIO_MMIO_CONFIG_GENERATION => registers.config_generation,
             // A length of all ones says that there is no shared memory.
             VIRTIO_MMIO_SHM_LEN_LOW | VIRTIO_MMIO_SHM_LEN_HIGH => u32::MAX,
             _ => 0,
@@ -134,6 +138,12 @@ impl<D: Disk> Transport<D> {
             VIRTIO_MMIO_QUEUE_SEL => registers.queue_select = value,
             VIRTIO_MMIO_CONFIG.. => self.device.write_config(offset - VIRTIO_MMIO_CONFIG, value),
             _ if registers.status & DRIVER_OK == 0 => self.set_up_queue(offset, value),
+            VIRTIO_MMIO_QUEUE_READY
+                if value == 0 && (registers.queue_select as usize) < self.queues.len() =>
+            {
+                self.set_up_queue(offset, value);
+                return Err(self.fail(Fault::Invalid("its driver stopped a virtqueue in use")));
+            }
             _ => {}
         }
         Ok(None)
@@ -227,6 +237,7 @@ impl<D: Disk> Transport<D> {
     /// Has the driver told, when the device is next served, to read its configuration again.
     pub fn config_changed(&mut self) {
         self.registers.config_changed = true;
+        self.registers.config_generation = self.registers.config_generation.wrapping_add(1);
     }
 
     fn raise(&mut self, reason: u32) {
@@ -273,7 +284,9 @@ impl<D: Disk> Transport<D> {
         self.registers.clone_from(&state.registers);
         self.queues = queues;
         self.started = false;
-        self.registers.config_changed |= self.device.restore(&state.device);
+        if self.device.restore(&state.device) {
+            self.config_changed();
+        }
     }
 }
 

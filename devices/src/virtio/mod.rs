@@ -139,7 +139,8 @@ impl<D: Disk> Device<D> {
             Self::Net(net) => net.start(features)?,
             Self::Balloon(balloon) => balloon.start(features),
             Self::Remote(remote) => remote.start(features, &queues[0])?,
-            Self::Block(_) | Self::Vsock(_) | Self::Rng(_) => {}
+            Self::Block(block) => block.start(features),
+            Self::Vsock(_) | Self::Rng(_) => {}
         }
         Ok(())
     }

@@ -17,8 +17,8 @@ fn disks(user: &User) -> usize {
 }
 
 fn golden_files(user: &User) -> usize {
-    let all = files(&user.home.join("cache/golden"));
-    all.iter().filter(|path| path.extension() != Some("digest".as_ref())).count()
+    let all = fs::read_dir(user.home.join("cache/golden")).unwrap().map(|it| it.unwrap().path());
+    all.filter(|path| path.extension() != Some("digest".as_ref())).count()
 }
 
 #[test]

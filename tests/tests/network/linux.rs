@@ -107,7 +107,8 @@ fn with_no_network_all_fails_at_once_and_a_quiet_guest_costs_nothing() {
         );
         assert!(internet.asked().is_empty() && internet.reached().is_empty());
 
-        sandbox.run("for port in {1..400}; do : 2>/dev/null <>/dev/tcp/192.0.0.1/$port; done; true");
+        sandbox
+            .run("for port in {1..400}; do : 2>/dev/null <>/dev/tcp/192.0.0.1/$port; done; true");
         let last = eventually(|| {
             fetch(&sandbox, UNLISTED);
             let last = audit(&vmm, "limit=1").remove(0);

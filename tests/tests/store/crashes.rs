@@ -133,3 +133,28 @@ fn a_new_store_a_suspend_an_import_and_an_export_each_survive_power_loss() {
         saved.check(&cut(other));
     });
 }
+
+#[test]
+fn a_snapshot_that_is_persisted_while_it_or_its_parent_is_deleted_is_whole_or_gone() {
+    let vmm = with_store().start();
+    let (sandbox, mut survivors) = (vmm.create(), Vec::new());
+    for round in 0..12 {
+        let pair = ["parent", "child"].map(|name| {
+            change(&sandbox, SMALL, 2 * round + name.len() as u64);
+            Saved::new(&sandbox, &format!("{name}-{round}"))
+        });
+        let (doomed, child) = (&pair[round as usize % 2], &pair[1]);
+        std::thread::scope(|scope| {
+            scope.spawn(|| vmm.delete(&doomed.route()));
+            match child.persist(&vmm) {
+                Err(error) => assert!(doomed.id == child.id && error.code() == Some("not_found")),
+                Ok(_) => survivors.extend((doomed.id != child.id).then(|| child.clone())),
+            }
+        });
+    }
+    vmm.signal(rustix::process::Signal::KILL);
+    let vmm = vmm.stop().start();
+    survivors.iter().for_each(|saved| saved.check(&vmm));
+    let names: Vec<_> = vmm.snapshots().iter().map(|it| it["name"].to_string()).collect();
+    assert_eq!(names.iter().filter(|name| name.contains("child")).count(), 6, "{names:?}");
+}

@@ -106,3 +106,20 @@ pub fn set_xsave(host: &Host, vcpu: &VcpuFd, area: &[u8]) -> Result<(), Error> {
     // SAFETY: the area has the size that KVM asked for.
     check("KVM_SET_XSAVE", unsafe { ioctl_with_ptr(vcpu, number::KVM_SET_XSAVE(), area.as_ptr()) })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_larger_xsave_area_is_taken_only_if_its_excess_is_unused() {
+        let host = Host::open().unwrap();
+        let vm = host.create_vm().unwrap();
+        let vcpu = &Host::create_vcpus(&vm, &host.cpu, 1).unwrap()[0];
+        let mut area = get_xsave(&host, vcpu).unwrap();
+        area.extend([0; 4096]);
+        set_xsave(&host, vcpu, &area).unwrap();
+        area.push(1);
+        assert!(matches!(set_xsave(&host, vcpu, &area), Err(Error::Incompatible(_))));
+    }
+}

@@ -14,6 +14,7 @@ mod shared;
 mod slot;
 
 use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -22,7 +23,7 @@ use coppice_snapshot::{Base, Memory, PAGE_SIZE, PageNumber, Placement, Pool, Sla
 use kvm_ioctls::{VcpuFd, VmFd};
 use rustix::mm::MapFlags;
 
-use crate::error::{ErrorKind, Result};
+use crate::error::{ErrorKind, Result, host};
 use dirty::{Bitmap, DirtyLog};
 pub use forecast::Footprint;
 use hot::Hot;
@@ -117,13 +118,14 @@ impl GuestRam {
         self.slots.ram()
     }
 
-    /// Backs new RAM with zeros.
+    /// Backs new RAM with zeros. Until the first capture, which takes all, no write is logged: with
+    /// a log, KVM faults for the first read of a page and again for the first write.
     pub fn map_zeros(&mut self) -> Result<()> {
         self.take_prefaulted(None)?;
         let file = coppice_snapshot::memfd("coppice-ram", self.slots.bytes())?;
         self.slots.map(&file, 0..self.slots.pages(), MapFlags::SHARED)?;
         self.boot_file = Some(file);
-        Ok(())
+        self.slots.log_writes(false)
     }
 
     /// Backs new RAM with `memory`. Returns how many pages that copied. If a page of it turns out
@@ -160,12 +162,19 @@ impl GuestRam {
     }
 
     /// The pages that the guest or a device may have written since the last capture or revert.
-    /// Asking changes nothing, and is allowed while the VM runs.
-    pub fn dirty(&mut self) -> Result<Vec<PageNumber>> {
+    fn dirty(&mut self) -> Result<Vec<PageNumber>> {
         self.log_discards();
         let dirty = self.log.read()?;
         self.private.add(&dirty);
         Ok(dirty)
+    }
+
+    /// Brings [`Self::private_bytes`] up to date. It is allowed while the VM runs.
+    pub fn measure(&mut self) -> Result<()> {
+        let Some(file) = &self.boot_file else { return self.dirty().map(drop) };
+        let blocks = file.metadata().map_err(host("measure the guest's memory"))?.blocks();
+        self.private.set_bytes(blocks * 512);
+        Ok(())
     }
 
     /// The first capture of a booted VM. Nothing is copied: the memfd under it becomes a base.
@@ -173,13 +182,15 @@ impl GuestRam {
         let file = self.boot_file.as_ref().map(File::try_clone);
         let file =
             file.ok_or_else(|| ErrorKind::Host.because("the VM has no memory of its own"))?;
-        let file = file.map_err(crate::error::host("keep the guest's memory"))?;
-        let dirty = self.dirty()?;
+        let file = file.map_err(host("keep the guest's memory"))?;
+        self.slots.log_writes(true)?;
+        self.dirty()?;
         let memory = Memory::new(Base::seal(file)?, pool.clone())?;
         self.slots.map(memory.base().file(), 0..self.slots.pages(), MapFlags::PRIVATE)?;
         self.boot_file = None;
         self.log.clear([].into_iter())?;
-        self.private.remove(&dirty);
+        self.private.set = Bitmap::new(self.slots.pages());
+        self.private.set_bytes(0);
         Ok(memory)
     }
 
@@ -326,19 +337,22 @@ struct Private {
 impl Private {
     fn add(&mut self, pages: &[PageNumber]) {
         let added = pages.iter().filter(|&&page| self.set.set(page, true)).count();
-        self.bytes += (added * PAGE_SIZE) as u64;
-        self.common.private_bytes.fetch_add((added * PAGE_SIZE) as u64, Ordering::Relaxed);
+        self.set_bytes(self.bytes + (added * PAGE_SIZE) as u64);
     }
 
     fn remove(&mut self, pages: &[PageNumber]) {
         let removed = pages.iter().filter(|&&page| self.set.set(page, false)).count();
-        self.bytes -= (removed * PAGE_SIZE) as u64;
-        self.common.private_bytes.fetch_sub((removed * PAGE_SIZE) as u64, Ordering::Relaxed);
+        self.set_bytes(self.bytes - (removed * PAGE_SIZE) as u64);
+    }
+
+    fn set_bytes(&mut self, bytes: u64) {
+        let change = bytes.wrapping_sub(std::mem::replace(&mut self.bytes, bytes));
+        self.common.private_bytes.fetch_add(change, Ordering::Relaxed);
     }
 }
 
 impl Drop for Private {
     fn drop(&mut self) {
-        self.common.private_bytes.fetch_sub(self.bytes, Ordering::Relaxed);
+        self.set_bytes(0);
     }
 }

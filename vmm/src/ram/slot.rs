@@ -79,6 +79,14 @@ impl Slots {
         PageNumber(self.pages()).offset()
     }
 
+    /// Sets whether KVM logs the guest's writes, as it does at first.
+    pub fn log_writes(&self, log: bool) -> Result<()> {
+        let flags = if log { KVM_MEM_LOG_DIRTY_PAGES } else { 0 };
+        self.iter().zip([0, HIGH_START]).try_for_each(|(Slot { number, region, .. }, address)| {
+            register(&self.vm, *number, address, region, region.size(), flags)
+        })
+    }
+
     /// Maps these pages of `file` as the same pages of RAM.
     pub fn map(&mut self, file: &File, pages: Range<u32>, sharing: MapFlags) -> Result<()> {
         let prot = ProtFlags::READ | ProtFlags::WRITE;

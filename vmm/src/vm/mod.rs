@@ -151,7 +151,7 @@ impl Vm {
 
     /// Brings [`Self::private_bytes`] up to date, without pausing.
     pub fn measure(&mut self) -> Result<u64> {
-        self.parts.ram.dirty().map(|_| self.private_bytes())
+        self.parts.ram.measure().map(|()| self.private_bytes())
     }
 
     /// Ends the guest and its calls for good. What is left is slow to drop, and safe to anywhere.
