@@ -22,7 +22,7 @@ use crate::tenant::Shared;
 /// A sandbox may add this many lines to the audit log at once, and then one for each interval.
 const BURST: u32 = 100;
 const INTERVAL: Duration = Duration::from_secs(1);
-const ABSENT: &str = "this monitor has no network: it was started with --no-network, or without coppice-net beside it";
+const ABSENT: &str = "this monitor has no network: it was started with --no-network, or found no coppice-net beside it that would run";
 const ENDED: &str =
     "coppice-net has ended: no sandbox has a network until the monitor is restarted";
 
@@ -36,7 +36,8 @@ impl NetworkHelper {
     pub fn start(program: &Path) -> Result<Self> {
         let start = || {
             let (ours, theirs) = link::pair()?;
-            Command::new(program).env_clear().stdin(theirs).stdout(Stdio::null()).spawn()?;
+            // Its stdout is a pipe that nobody reads, since a jail has no /dev/null.
+            Command::new(program).env_clear().stdin(theirs).stdout(Stdio::piped()).spawn()?;
             io::Result::Ok(Self(Arc::new(ours)))
         };
         start().map_err(host(&format!("run {program:?}")))

@@ -149,3 +149,9 @@ fn links_left_in_the_root_never_lead_the_jailer_to_a_file_outside() {
     assert_eq!(fs::read_to_string(&outside).unwrap(), "untouched");
     assert_eq!(outside.metadata().unwrap().uid(), 0);
 }
+
+#[test]
+fn a_jailed_monitor_starts_its_network_helper() {
+    let jail = Jail::of(FIRST).start();
+    assert_eq!(children_of(jail.pid()).len(), 1, "{}", jail.log());
+}

@@ -35,8 +35,10 @@ def assert_all_described(value, schema):
         for item in value:
             assert_all_described(item, schema.get("items", {}))
     elif isinstance(value, dict) and "properties" in schema:
+        parts = [schema, *map(resolve, schema.get("allOf", []))]
+        fields = {name: field for part in parts for name, field in part["properties"].items()}
         for name, field in value.items():
-            assert_all_described(field, schema["properties"][name])
+            assert_all_described(field, fields[name])
 
 
 class Api:
