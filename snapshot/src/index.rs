@@ -104,40 +104,19 @@ impl Index {
     /// The same for neighbouring pages, all or none.
     pub(crate) fn set_run(&mut self, first: PageNumber, contents: &[Page]) -> Result<(), Error> {
         let pool = self.pool.clone();
-        for (page, kept) in (first.0..).zip(pool.keep(&contents.iter().collect::<Vec<_>>())?) {
-            self.insert(PageNumber(page), kept);
-        }
+        let kept = pool.keep(&contents.iter().collect::<Vec<_>>())?;
+        self.insert((first.0..).map(PageNumber).zip(kept));
         Ok(())
     }
 
-    pub(crate) fn insert(&mut self, page: PageNumber, contents: Kept<'_>) {
-        self.put(page, contents.into_entry(&self.pool));
-    }
-
-    fn put(&mut self, page: PageNumber, entry: Entry) {
-        if entry == Entry::ZERO && self.entry(page) == Entry::ZERO {
-            return;
-        }
-        let (mut link, mut level) = (&mut self.root, self.height);
-        let leaf = loop {
-            let node = link.get_or_insert_with(|| {
-                Arc::new(match level {
-                    0 => Node::Leaf(Leaf {
-                        pool: self.pool.clone(),
-                        entries: [Entry::BASE; FAN_OUT],
-                    }),
-                    _ => Node::Branch(Default::default()),
-                })
-            });
-            match Arc::make_mut(node) {
-                Node::Leaf(leaf) => break leaf,
-                Node::Branch(children) => link = &mut children[digit(page, level)],
-            }
-            level -= 1;
-        };
-        match std::mem::replace(&mut leaf.entries[digit(page, 0)], entry) {
-            Entry::BASE => self.len += 1,
-            old => self.pool.release(&[old]),
+    /// Replaces ascending pages.
+    pub(crate) fn insert<'a>(&mut self, pages: impl Iterator<Item = (PageNumber, Kept<'a>)>) {
+        let mut pages: Vec<_> =
+            pages.map(|(page, kept)| (page, kept.into_entry(&self.pool))).collect();
+        assert!(pages.is_sorted_by(|a, b| a.0 < b.0), "a page is listed twice");
+        pages.retain(|&(page, entry)| entry != Entry::ZERO || self.entry(page) != Entry::ZERO);
+        if !pages.is_empty() {
+            self.len += put(&self.pool, &mut self.root, self.height, &pages);
         }
     }
 
@@ -167,6 +146,28 @@ impl Index {
     }
 }
 
+/// Copies each shared node on the way once. Returns how many of the pages had been the base's.
+fn put(pool: &Arc<Pool>, link: &mut Link, level: u32, pages: &[(PageNumber, Entry)]) -> usize {
+    let empty = || match level {
+        0 => Node::Leaf(Leaf { pool: pool.clone(), entries: [Entry::BASE; FAN_OUT] }),
+        _ => Node::Branch(Default::default()),
+    };
+    match Arc::make_mut(link.get_or_insert_with(|| Arc::new(empty()))) {
+        Node::Branch(children) => pages
+            .chunk_by(|a, b| digit(a.0, level) == digit(b.0, level))
+            .map(|run| put(pool, &mut children[digit(run[0].0, level)], level - 1, run))
+            .sum(),
+        Node::Leaf(leaf) => {
+            let replaced = &mut [Entry::BASE; FAN_OUT][..pages.len()];
+            for (old, &(page, entry)) in replaced.iter_mut().zip(pages) {
+                *old = std::mem::replace(&mut leaf.entries[digit(page, 0)], entry);
+            }
+            pool.release(replaced);
+            replaced.iter().filter(|&&old| old == Entry::BASE).count()
+        }
+    }
+}
+
 /// `prefix` is the digits of the path so far.
 fn diff(a: Option<&Node>, b: Option<&Node>, prefix: u32, pages: &mut Vec<PageNumber>) {
     fn child(node: Option<&Node>, digit: usize) -> Option<&Node> {
@@ -175,23 +176,24 @@ fn diff(a: Option<&Node>, b: Option<&Node>, prefix: u32, pages: &mut Vec<PageNum
             Node::Leaf(_) => None,
         }
     }
-    fn entry(node: Option<&Node>, digit: usize) -> Entry {
+    fn entries(node: Option<&Node>) -> &[Entry; FAN_OUT] {
         match node {
-            Some(Node::Leaf(leaf)) => leaf.entries[digit],
-            _ => Entry::BASE,
+            Some(Node::Leaf(leaf)) => &leaf.entries,
+            _ => &[Entry::BASE; FAN_OUT],
         }
     }
 
     if a.map(std::ptr::from_ref) == b.map(std::ptr::from_ref) {
         return;
     }
-    let leaves = matches!(a.or(b), Some(Node::Leaf(_)));
-    for digit in 0..FAN_OUT {
-        let path = prefix << BITS | digit as u32;
-        if !leaves {
-            diff(child(a, digit), child(b, digit), path, pages);
-        } else if entry(a, digit) != entry(b, digit) {
-            pages.push(PageNumber(path));
-        }
+    let first = prefix << BITS;
+    if let Some(Node::Branch(_)) = a.or(b) {
+        return (0..FAN_OUT).for_each(|n| diff(child(a, n), child(b, n), first | n as u32, pages));
+    }
+    let pairs = entries(a).iter().zip(entries(b)).rev();
+    let mut differing = pairs.fold(0_u32, |bits, (a, b)| bits << 1 | u32::from(a != b));
+    while differing != 0 {
+        pages.push(PageNumber(first | differing.trailing_zeros()));
+        differing &= differing - 1;
     }
 }

@@ -83,10 +83,11 @@ impl Drop for Mapping {
     }
 }
 
-/// Has the CPU translate an address and start to fetch its cache line.
+/// Has the CPU translate an address and start to fetch its cache line. The second level can wait
+/// for more lines at once than the first.
 #[inline(always)]
 pub fn prefetch(address: *const u8) {
-    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+    use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
     // SAFETY: a prefetch has no effect but on timing, whatever the address.
-    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) };
+    unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) };
 }

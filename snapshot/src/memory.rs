@@ -26,7 +26,7 @@ struct Golden {
     base: Arc<Base>,
     mapping: Mapping,
     lazy: Option<Lazy>,
-    /// A bit for each window that [`Memory::is_far`] has been asked about.
+    /// A bit for each window that [`Memory::visit_far`] has been asked about.
     visited: Box<[AtomicU64]>,
 }
 
@@ -136,9 +136,9 @@ impl Memory {
         Ok(unsafe { &*self.golden.mapping.page(page.0) })
     }
 
-    /// Whether the page is better read from the base's file than through [`Self::page`]. A fault
-    /// there maps 64 KiB, which pays only once a second page of those is wanted.
-    pub fn is_far(&self, page: PageNumber) -> bool {
+    /// Notes that the page is wanted, and says whether it is better read from the base's file than
+    /// through [`Self::page`]. A fault there maps 64 KiB, which pays only for a second page of those.
+    pub fn visit_far(&self, page: PageNumber) -> bool {
         let window = page.0 / WINDOW;
         let (word, bit) = (&self.golden.visited[window as usize / 64], 1 << (window % 64));
         word.load(Relaxed) & bit == 0
@@ -170,10 +170,10 @@ impl Memory {
         self.index.pool()
     }
 
-    /// Replaces the page with one that is in its [pool](Self::pool) already, where several threads
-    /// can put pages at once.
-    pub fn insert(&mut self, page: PageNumber, contents: Kept<'_>) {
-        self.index.insert(page, contents);
+    /// Replaces ascending pages with ones that are in its [pool](Self::pool) already, where several
+    /// threads can put pages at once.
+    pub fn insert<'a>(&mut self, pages: impl Iterator<Item = (PageNumber, Kept<'a>)>) {
+        self.index.insert(pages);
     }
 
     /// Stores every page of `delta`.

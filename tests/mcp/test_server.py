@@ -97,14 +97,20 @@ class Server(unittest.IsolatedAsyncioTestCase):
             await model.ok("rollback", checkpoint="start")
             self.assertEqual(await model.sh("ls /srv"), "")
             tree = await model.ok("tree")
-            for line in ["- draft, after start", "- ruin, after draft", "main, on start"]:
+            for line in [
+                "- draft, after start",
+                "- ruin, after draft",
+                "main, on start",
+            ]:
                 self.assertIn(line, tree)
 
     async def test_a_failure_is_a_result_and_an_atomic_one_is_undone(self):
         async with session(mode="legacy") as model:
             script = "touch /srv/x; cat; echo bad >&2; exit 3"
             text = await model.fails("run", command=script, stdin="in", atomic=True)
-            self.assertRegex(text, r"^in\n\[stderr]\nbad\n\[exit code 3]\n\[rolled back")
+            self.assertRegex(
+                text, r"^in\n\[stderr]\nbad\n\[exit code 3]\n\[rolled back"
+            )
             self.assertEqual(await model.sh("ls", cwd="/srv"), "")
             text = await model.fails("run", command="sleep 9999", timeout_seconds=0.2)
             self.assertIn("timed out", text)
@@ -232,7 +238,9 @@ class Server(unittest.IsolatedAsyncioTestCase):
         async with session("--image", "absent", "--network", "a.example") as model:
             self.assertIn("a.example", model.client.instructions)
             tools = (await model.client.list_tools()).tools
-            names = "run run_code read_file write_file checkpoint rollback fork remove tree"
+            names = (
+                "run run_code read_file write_file checkpoint rollback fork remove tree"
+            )
             self.assertEqual([tool.name for tool in tools], names.split())
             for tool in tools:
                 self.assertTrue(tool.description)
@@ -247,7 +255,9 @@ class Server(unittest.IsolatedAsyncioTestCase):
         # The monitor's start, with all its notices, then falls within the call.
         coppice("down")
         pipe = subprocess.PIPE
-        server = subprocess.Popen(["coppice", "mcp"], stdin=pipe, stdout=pipe, text=True)
+        server = subprocess.Popen(
+            ["coppice", "mcp"], stdin=pipe, stdout=pipe, text=True
+        )
         self.enterContext(server)
         self.addCleanup(server.kill)
         for message in [

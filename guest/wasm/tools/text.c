@@ -93,12 +93,15 @@ const char *check(const char *at, const char *start, const char *what) {
 // It has been checked, so only its quotes and brackets matter.
 static const char *end_of(Json at) {
     if (*at != '"' && *at != '[' && *at != '{') return scan_value(&at, 0), at;
-    int depth = 0;
+    // A table, since branches on such short runs are mostly guessed wrong.
+    static const signed char nesting[256] = {['['] = 1, ['{'] = 1, [']'] = -1, ['}'] = -1};
+    int depth = 0, quoted = 0;
     do {
-        if (*at == '"') while (*++at != '"') at += *at == '\\';
-        else depth += (*at == '[' || *at == '{') - (*at == ']' || *at == '}');
-        at++;
-    } while (depth);
+        unsigned char byte = *at++;
+        if (__builtin_expect(byte == '\\', 0)) at++;
+        quoted ^= byte == '"';
+        depth += nesting[byte] & (quoted - 1);
+    } while (depth | quoted);
     return at;
 }
 
@@ -173,6 +176,8 @@ Json member(Json object, Text key) {
 static Text plain(const char *text) { return (Text){(char *)text, strlen(text)}; }
 
 void read_request(Field *fields) {
+    // Or the C library would ask whether it is a terminal.
+    setvbuf(stdout, NULL, _IOFBF, 0);
     size_t length = 0, room = 1024;
     char *input = resize(NULL, room);
     for (ssize_t count; (count = read(0, input + length, room - length - 1));) {

@@ -63,7 +63,7 @@ impl Update for Memory {
     fn update(&mut self, page: PageNumber, contents: &Page) -> Result<bool, Error> {
         let (before, changed) = (self.clone(), self.page(page)? != contents);
         if changed {
-            self.insert(page, before.pool().keep(&[contents])?.remove(0));
+            self.insert([page].into_iter().zip(before.pool().keep(&[contents])?));
         }
         Ok(changed)
     }

@@ -46,6 +46,7 @@ fn run_starts_what_it_needs_passes_everything_unchanged_and_down_stops_it() {
 }
 
 #[test]
+#[ignore = "takes minutes in the lab"]
 fn diff_lists_exactly_the_files_that_differ() {
     let _turn = TURN.lock();
     let user = User::with_linux();

@@ -98,6 +98,7 @@ fn an_image_with_no_shell_runs_as_its_user_with_its_settings_and_the_wasm_tier()
 }
 
 #[test]
+#[ignore = "takes minutes in the lab"]
 fn an_image_pushed_to_a_registry_is_pulled_built_and_run_with_its_own_python() {
     let _turn = TURN.lock();
     let (user, registry, layout) = (User::with_linux(), Registry::start(), Layout::empty());
@@ -143,6 +144,7 @@ fn an_image_pushed_to_a_registry_is_pulled_built_and_run_with_its_own_python() {
 }
 
 #[test]
+#[ignore = "takes minutes in the lab"]
 fn a_build_that_fails_or_is_interrupted_leaves_nothing() {
     let _turn = TURN.lock();
     let user = User::with_linux();

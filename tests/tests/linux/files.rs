@@ -76,7 +76,7 @@ fn a_file_request_that_cannot_work_names_the_cause_and_changes_nothing() {
         assert_refused(client.get_bytes(&route), code, cause);
     }
     for (route, cause) in [
-        (sandbox.file("/etc"), "regular"),
+        (sandbox.file("/etc"), "folder"),
         (sandbox.file("a") + "&mode=rwx", "octal"),
         (sandbox.file("/tmp") + "&format=tar", "archive"),
     ] {

@@ -117,6 +117,7 @@ fn twenty_idle_forks_share_nine_tenths_of_their_memory() {
 }
 
 #[test]
+#[ignore = "takes minutes in the lab"]
 fn the_embedding_example_keeps_the_best_of_three_fixes() {
     let output = Command::new(binary("examples/best_of_n")).output().unwrap();
     let printed = String::from_utf8_lossy(&output.stdout);

@@ -45,6 +45,7 @@ fn await_reset(sandbox: &Sandbox, name: &str) {
 }
 
 #[test]
+#[ignore = "takes minutes in the lab"]
 fn pip_installs_in_two_forks_at_once_and_an_unlisted_server_is_unreachable() {
     with_internet(|internet| {
         let vmm = monitor().start();

@@ -16,13 +16,13 @@ from inspect_ai.util import (
     SandboxUnavailableError,
     override_sandbox_output_limit,
 )
+from inspect_ai.util._sandbox import self_check
 from inspect_ai.util._sandbox.self_check import *  # noqa: F403
 
 from coppice_vm import BadRequest, Monitor
 from coppice_vm.inspect import CoppiceConfig, CoppiceSandboxEnvironment
 
-# Each moves 50 MiB.
-LONG = {"test_read_and_write_large_file_binary", "test_exec_input_large"}
+LONG = set(vars(self_check))
 
 
 async def sample(config):

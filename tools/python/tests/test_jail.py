@@ -48,7 +48,9 @@ def import_image(name, folder):
     manifest = [{"Config": "config.json", "RepoTags": [f"{name}:latest"], "Layers": ["layer.tar"]}]
     files = {"config.json": config, "manifest.json": manifest}
     saved = folder / "saved.tar"
-    saved.write_bytes(tar({n: json.dumps(f).encode() for n, f in files.items()} | {"layer.tar": layer}))
+    saved.write_bytes(
+        tar({n: json.dumps(f).encode() for n, f in files.items()} | {"layer.tar": layer})
+    )
     subprocess.run([BUILT / "coppice", "image", "import", saved, "--name", name], check=True)
 
 

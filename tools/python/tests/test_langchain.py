@@ -27,6 +27,7 @@ def outdated(request):
         request.applymarker(pytest.mark.xfail(reason=f"since deepagents 0.7, {change}"))
 
 
+@pytest.mark.long
 class TestCoppiceSandbox(SandboxIntegrationTests):
     @pytest.fixture(scope="class")
     @classmethod

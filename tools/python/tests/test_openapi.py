@@ -94,7 +94,9 @@ def test_every_operation_answers_as_it_is_described(box, tmp_path, request):
     api.call("exportDrive", {"path": "a"}, status=404, **on, drive="absent")
     layers = [layer["id"] for layer in api.call("listLayers", **saved)["layers"]]
     api.call("getLayer", layer=layers[0])
-    api.call("stageLayer", api.call("readLayer", layer=layers[0], offset=0), layer="0" * 32, offset=0)
+    api.call(
+        "stageLayer", api.call("readLayer", layer=layers[0], offset=0), layer="0" * 32, offset=0
+    )
     api.call("importSnapshot", {"layers": layers[:1], "name": "copy"})
     api.call("findBase", status=404, digest="0" * 64)
     for name in "listSandboxes listSnapshots listImages readAudit lease metrics".split():

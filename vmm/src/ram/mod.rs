@@ -125,6 +125,7 @@ impl GuestRam {
         let file = coppice_snapshot::memfd("coppice-ram", self.slots.bytes())?;
         self.slots.map(&file, 0..self.slots.pages(), MapFlags::SHARED)?;
         self.boot_file = Some(file);
+        self.slots.allow_huge_pages();
         self.slots.log_writes(false)
     }
 
@@ -218,12 +219,8 @@ impl GuestRam {
         laps.end(Phase::Copy);
 
         let (mut memory, mut changed) = (since.clone(), Vec::with_capacity(dirty.len()));
-        for (&page, stored) in
-            dirty.iter().zip(jobs).filter_map(|(page, job)| Some((page, job.stored?)))
-        {
-            memory.insert(page, stored);
-            changed.push(page);
-        }
+        let stored = dirty.iter().zip(jobs).filter_map(|(&page, job)| Some((page, job.stored?)));
+        memory.insert(stored.inspect(|(page, _)| changed.push(*page)));
         let count = changed.len();
         self.hot.end_interval(changed);
         laps.end(Phase::Index);
@@ -246,7 +243,7 @@ impl GuestRam {
         let stale = union(since.diff(target), &dirty);
         let pages = self.slots.pages_mut(&stale).zip(&stale);
         let jobs = pages.map(|(page, &n)| {
-            let in_file = target.is_far(n).then(|| (target.base().file(), n.offset()));
+            let in_file = target.visit_far(n).then(|| (target.base().file(), n.offset()));
             Ok(Job { page, wanted: target.page(n)?, in_file, changed: false })
         });
         let mut jobs = jobs.collect::<Result<Vec<_>>>()?;

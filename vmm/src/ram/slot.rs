@@ -119,6 +119,12 @@ impl Slots {
         self.advise(pages, Advice::LinuxPopulateWrite).map_err(host("copy the guest's RAM"))
     }
 
+    /// A memfd gets them only if the host's `shmem_enabled` is `advise` or more.
+    pub fn allow_huge_pages(&mut self) {
+        // It fails on a kernel that has none.
+        let _ = self.advise(0..self.pages(), Advice::LinuxHugepage);
+    }
+
     /// Lets these pages fall back to the file that is mapped under them.
     pub fn drop_copies(&mut self, pages: Range<u32>) -> Result<()> {
         self.advise(pages, Advice::LinuxDontNeed).map_err(host("give back the guest's RAM"))

@@ -66,17 +66,22 @@ fn pool() -> PoolingAllocationConfig {
 /// Advances the epoch while calls run. Otherwise it sleeps for good, so an idle guest stays idle.
 pub struct Ticker(Thread);
 
+/// How many ticks it goes on for after the last call. To wake it costs as much as a short call does.
+const LINGER: u32 = 3;
+
 static RUNNING: AtomicUsize = AtomicUsize::new(0);
 
 impl Ticker {
     pub fn start() -> Result<Self> {
         let tick = || {
             loop {
-                if RUNNING.load(Ordering::Acquire) == 0 {
-                    thread::park();
+                thread::park();
+                let mut left = LINGER;
+                while left > 0 {
+                    thread::sleep(TICK);
+                    ENGINES.iter().filter_map(OnceLock::get).for_each(Engine::increment_epoch);
+                    left = if RUNNING.load(Ordering::Acquire) > 0 { LINGER } else { left - 1 };
                 }
-                thread::sleep(TICK);
-                ENGINES.iter().filter_map(OnceLock::get).for_each(Engine::increment_epoch);
             }
         };
         Ok(Self(thread::Builder::new().name("epoch".into()).spawn(tick)?.thread().clone()))

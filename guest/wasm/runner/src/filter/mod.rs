@@ -19,7 +19,6 @@ use crate::state::{REPEATABLE, START, exposed};
 use wasi::Io;
 
 const PAGE: usize = 4096;
-static ZEROS: [u8; PAGE] = [0; PAGE];
 /// Beyond this, comparing a memory takes longer than a new instance does.
 const MAX_MEMORY: usize = 512 << 10;
 
@@ -82,7 +81,7 @@ impl Filter {
         let globals = exposed(&mut store, instance).0.into_iter().filter_map(Extern::into_global);
         let globals = globals.map(|global| (global, global.get(&mut store))).collect();
         let pages = memory.data(&store).chunks(PAGE);
-        let pages = pages.map(|page| (page != ZEROS).then(|| page.into())).collect();
+        let pages = pages.map(|page| (!is_blank(page)).then(|| page.into())).collect();
         let bytes = memory_bytes - store.data().allowance.0;
         Ok(Box::new(Instance { store, entries, memory, pages, globals, bytes }))
     }
@@ -97,12 +96,26 @@ impl Instance {
             return None;
         }
         for (page, first) in memory.chunks_mut(PAGE).zip(&self.pages) {
-            let first = first.as_deref().unwrap_or(&ZEROS);
             // Writing a page that is right would dirty it for the guest's next snapshot.
-            if page != first {
-                page.copy_from_slice(first);
+            match first.as_deref() {
+                Some(first) if page != first => page.copy_from_slice(first),
+                None if !is_blank(page) => page.fill(0),
+                _ => {}
             }
         }
         self.globals.iter().try_for_each(|(global, first)| global.set(&mut self.store, *first).ok())
     }
+}
+
+fn is_blank(page: &[u8]) -> bool {
+    #[inline(always)]
+    fn scan(page: &[u8]) -> bool {
+        page.as_chunks().0.iter().fold(0, |any, &word| any | u64::from_ne_bytes(word)) == 0
+    }
+    #[target_feature(enable = "avx2")]
+    fn with_avx2(page: &[u8]) -> bool {
+        scan(page)
+    }
+    // SAFETY: the CPU has it.
+    if is_x86_feature_detected!("avx2") { unsafe { with_avx2(page) } } else { scan(page) }
 }
