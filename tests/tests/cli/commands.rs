@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixListener;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 
 use coppice_tests::{Ran, User, Vmm, json, number, text, wait_until};
 use rustix::process::{Pid, Signal, kill_process};
@@ -135,7 +135,14 @@ fn run_removes_its_sandbox_however_it_ends() {
     user.try_run("run -- crash").ends(255, "the guest failed");
     assert!(vmm.sandboxes().is_empty());
     for signal in [Signal::INT, Signal::TERM, Signal::KILL] {
-        let mut run = user.command("run -- sleep 0xffffffffffff").spawn().unwrap();
+        let mut run = user.command("run -- sleep 0xffffffffffff");
+        // SAFETY: `signal` is safe after a fork. A shell has a background job ignore this one.
+        let heed = || unsafe {
+            libc::signal(libc::SIGINT, libc::SIG_DFL);
+            Ok(())
+        };
+        // SAFETY: as above.
+        let mut run = unsafe { run.pre_exec(heed) }.spawn().unwrap();
         wait_until("its sandbox", || !vmm.sandboxes().is_empty());
         kill_process(Pid::from_child(&run), signal).unwrap();
         assert_eq!(run.wait().unwrap().signal(), Some(signal.as_raw()));
