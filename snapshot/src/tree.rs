@@ -228,14 +228,12 @@ impl<T> Tree<T> {
     /// Moves the sandbox to a node, and frees the one that it left if nothing else holds that. If
     /// the node has just been removed, the sandbox is displaced as if it had got there first.
     pub fn stand(&mut self, sandbox: SandboxId, id: SnapshotId, hold: Hold) -> Option<T> {
+        if hold == Hold::ForLife {
+            self.keep(sandbox, id);
+        }
         let cursor = self.cursors.entry(sandbox).or_default();
         cursor.displaced = !self.nodes.contains_key(&id);
-        let node = self.nodes.get_mut(&id)?;
-        node.standing.insert(sandbox);
-        if hold == Hold::ForLife {
-            node.keepers.insert(sandbox);
-            cursor.kept.insert(id);
-        }
+        self.nodes.get_mut(&id)?.standing.insert(sandbox);
         let left = cursor.at.replace(id).filter(|&left| left != id)?;
         self.nodes.get_mut(&left)?.standing.remove(&sandbox);
         self.collect(left)

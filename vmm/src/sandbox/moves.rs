@@ -71,8 +71,12 @@ impl Sandbox {
 
         let mut registry = self.tenant.registry.lock();
         let id = registry.add_snapshot(self.id(), snapshot.clone(), &tags)?;
-        registry.tree.keep(self.id(), id);
-        let left = stand.then(|| registry.tree.stand(self.id(), id, Hold::ForLife));
+        let left = if stand {
+            registry.tree.stand(self.id(), id, Hold::ForLife)
+        } else {
+            registry.tree.keep(self.id(), id);
+            None
+        };
         let parent = registry.tree.get(id).and_then(|node| node.parent());
         drop(registry);
 

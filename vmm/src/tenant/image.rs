@@ -128,7 +128,8 @@ impl File {
         }
         opened.take(MAX_FILE).read_to_end(&mut text).map_err(|error| invalid(&error))?;
         let mut file: Self = crate::json::parse(&text).map_err(|error| invalid(&error))?;
-        if crate::json::parse(&text).is_ok_and(|all: serde_json::Map<_, _>| all.is_empty()) {
+        let is_empty = |all: serde_json::Map<_, _>| all.is_empty();
+        if file.kernel.is_none() && crate::json::parse(&text).is_ok_and(is_empty) {
             return Err(invalid(&"it is empty"));
         }
         if file.kernel.is_none() && name != DEFAULT {
