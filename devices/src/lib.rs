@@ -5,10 +5,10 @@
 //! the call that announces it. So nothing is ever in flight: whoever holds the [`Devices`] while
 //! the vCPUs are stopped can save or restore them.
 //!
-//! Guest RAM is written only through `vm-memory`, so the [`WriteLog`] has every page that KVM's
-//! own log misses.
+//! Guest RAM is written only through `vm-memory` and one small module, which both keep the
+//! [`WriteLog`]. So that has every page that KVM's own log misses.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod bus;
 mod counters;

@@ -86,9 +86,13 @@ impl Limiter {
 
     /// Pays for one request.
     pub fn charge(&mut self, bytes: usize) {
-        for (level, tokens) in [(&mut self.bandwidth, bytes as u64), (&mut self.ops, 1)] {
-            level.iter_mut().for_each(|level| level.take(tokens, Instant::now()));
-        }
+        self.ops.iter_mut().for_each(|level| level.take(1, Instant::now()));
+        self.charge_bytes(bytes as u64);
+    }
+
+    /// Pays for more bytes of that request.
+    pub fn charge_bytes(&mut self, bytes: u64) {
+        self.bandwidth.iter_mut().for_each(|level| level.take(bytes, Instant::now()));
     }
 
     /// When to serve again what was held back since the last call.

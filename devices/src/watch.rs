@@ -2,10 +2,11 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
@@ -18,6 +19,7 @@ pub(crate) const EDGES: EventFlags = EventFlags::IN.union(EventFlags::ET);
 pub(crate) struct Watch {
     epoll: OwnedFd,
     timer: OwnedFd,
+    bells: Vec<OwnedFd>,
     /// When the timer goes off, if it is still to.
     alarm: Option<Instant>,
 }
@@ -27,7 +29,7 @@ impl Watch {
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
         let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
         epoll::add(&epoll, &timer, EventData::new_u64(TIMER), EDGES)?;
-        Ok(Self { epoll, timer, alarm: None })
+        Ok(Self { epoll, timer, bells: Vec::new(), alarm: None })
     }
 
     pub fn descriptor(&self) -> io::Result<OwnedFd> {
@@ -36,6 +38,13 @@ impl Watch {
 
     pub fn add(&self, source: impl AsFd, device: usize, events: EventFlags) -> io::Result<()> {
         Ok(epoll::add(&self.epoll, source, EventData::new_u64(device as u64), events)?)
+    }
+
+    /// A new eventfd, each signal of which is input for the device. Its count is never read.
+    pub fn add_bell(&mut self, device: usize) -> io::Result<BorrowedFd<'_>> {
+        let bell = self.bells.push_mut(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        epoll::add(&self.epoll, &*bell, EventData::new_u64(device as u64), EDGES)?;
+        Ok(OwnedFd::as_fd(bell))
     }
 
     /// As [`Self::add`], for a source that may have been added before.

@@ -1,15 +1,19 @@
 //! The host's side of the devices: waiting for their input, and changing them while they run.
 
-use std::os::fd::OwnedFd;
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::time::Instant;
 
 use coppice_uplink::Policy;
 use rustix::event::epoll::EventFlags;
+use virtio_bindings::virtio_mmio::VIRTIO_MMIO_QUEUE_NOTIFY;
 
 use super::Devices;
+use crate::layout::{VIRTIO_BASE, VIRTIO_SIZE};
 use crate::virtio::mmio::Transport;
+use crate::virtio::net::TX_QUEUE;
 use crate::virtio::uplink::Uplink;
 use crate::virtio::{Device, Wake};
 use crate::watch::{EDGES, Watch};
@@ -53,6 +57,23 @@ impl<D: Disk> Devices<D> {
         let sockets = vsock.users.attach(listener, path).map_err(Error::Watch)?;
         // The registration outlives this copy of the descriptor.
         self.watched()?.add(sockets, index, EventFlags::IN).map_err(Error::Watch)
+    }
+
+    /// Has whoever [watches](Self::watch) send each link's frames, so that the guest can add more
+    /// meanwhile. `connect` must have an eventfd signalled when the guest writes a value to an address.
+    pub fn install_doorbells(
+        &mut self,
+        connect: impl Fn(BorrowedFd<'_>, u64, u32) -> io::Result<()>,
+    ) -> Result<(), Error> {
+        for index in 0..self.virtio.len() {
+            if matches!(&self.virtio[index].device, Device::Net(net) if net.link().is_some()) {
+                let address =
+                    VIRTIO_BASE + index as u64 * VIRTIO_SIZE + u64::from(VIRTIO_MMIO_QUEUE_NOTIFY);
+                let bell = self.watched()?.add_bell(index);
+                bell.and_then(|bell| connect(bell, address, TX_QUEUE)).map_err(Error::Watch)?;
+            }
+        }
+        Ok(())
     }
 
     /// Lets go of the links, so that others can have them.
@@ -172,7 +193,7 @@ impl<D: Disk> Devices<D> {
         Ok(self.watch.insert(watch))
     }
 
-    fn new_watch(&self) -> std::io::Result<Watch> {
+    fn new_watch(&self) -> io::Result<Watch> {
         let watch = Watch::new()?;
         for (index, transport) in self.virtio.iter().enumerate() {
             transport.device.input().map_or(Ok(()), |input| watch.add(input, index, EDGES))?;

@@ -3,7 +3,7 @@ use virtio_bindings::virtio_mmio::*;
 
 use super::driver::{NEXT, WRITE, descriptor, pattern};
 use super::machine::*;
-use crate::Drive;
+use crate::{Bucket, Drive, RateLimit};
 
 const OK: u8 = 0;
 const IO_ERROR: u8 = 1;
@@ -161,4 +161,17 @@ fn a_write_is_flushed_for_a_driver_that_declines_to_flush() {
 fn a_failed_read_claims_to_have_written_nothing() {
     let reply = Machine::booted().call(REQUESTS, &[&header(VIRTIO_BLK_T_IN, SECTORS)], &[512, 1]);
     assert_eq!((reply.0, reply.1[512]), (0, IO_ERROR));
+}
+
+#[test]
+fn zeroes_count_against_the_limit_on_bandwidth_and_discards_do_not() {
+    let bandwidth = Some(Bucket { size: 4096, one_time_burst: 0, refill_ms: 1 << 40 });
+    let limit = RateLimit { bandwidth, ops: None };
+    for (kind, goes_on) in [(VIRTIO_BLK_T_DISCARD, true), (VIRTIO_BLK_T_WRITE_ZEROES, false)] {
+        let machine = &mut Machine::with(Drive { limit, ..drive() }, true).boot();
+        assert_eq!(status(machine, kind, 0, &range(0, 16, 0), 0), OK);
+        machine.rings[REQUESTS].add(&[&header(VIRTIO_BLK_T_IN, 0)], &[513]);
+        machine.notify(REQUESTS).unwrap();
+        assert_eq!(machine.rings[REQUESTS].reap().is_some(), goes_on);
+    }
 }

@@ -167,3 +167,13 @@ fn a_guest_that_takes_no_replies_is_held_back_and_loses_none() {
     let refused = machine.receive().into_iter().map(|packet| (packet.op, packet.guest));
     assert!(refused.eq((0..=stalled.unwrap()).map(|port| (RESET, port))));
 }
+
+#[test]
+fn a_tiny_receive_buffer_fails_the_device() {
+    let (mut machine, _) = opened();
+    machine.devices.channel_send(&pattern(RX_BUFFERS * 4096 + 1000)).unwrap();
+    while machine.rings[RX].reap().is_some() {}
+    machine.rings[RX].add(&[], &[44 + 63]);
+    let error = machine.notify(RX).unwrap_err().to_string();
+    assert!(error.contains("no room for 64 bytes"), "{error}");
+}

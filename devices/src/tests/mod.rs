@@ -5,9 +5,9 @@ mod channel;
 mod driver;
 mod machine;
 mod malformed;
+mod net;
 mod platform;
 mod transport;
-mod uplink;
 mod users;
 
 pub(crate) use malformed::seeded;

@@ -196,9 +196,10 @@ impl<D: Disk> Block<D> {
                 })?;
                 self.end_write()
             }
-            VIRTIO_BLK_T_DISCARD => self.zero(request, 0).map(|()| 0),
+            VIRTIO_BLK_T_DISCARD => self.zero(request, 0).map(|_| 0),
             VIRTIO_BLK_T_WRITE_ZEROES => {
-                self.zero(request, VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP)?;
+                let bytes = self.zero(request, VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP)?;
+                self.limiter.charge_bytes(bytes);
                 self.end_write()
             }
             VIRTIO_BLK_T_FLUSH if self.drive.flush => Ok(self.drive.disk.flush().map(|()| 0)?),
@@ -239,7 +240,8 @@ impl<D: Disk> Block<D> {
         Ok(len)
     }
 
-    fn zero(&mut self, request: &Request, known_flags: u32) -> Result<(), Refusal> {
+    /// Returns how many bytes.
+    fn zero(&mut self, request: &Request, known_flags: u32) -> Result<u64, Refusal> {
         let mut range = [0; size_of::<virtio_blk_discard_write_zeroes>()];
         if request.readable() != HEADER + range.len() {
             return Err(Refusal::Io);
@@ -251,9 +253,10 @@ impl<D: Disk> Block<D> {
             return Err(Refusal::Unsupported);
         }
         let offset = self.locate(sector, count.into())?;
+        let bytes = u64::from(count) * SECTOR;
         match count {
-            0 => Ok(()),
-            1..=MAX_ZERO_SECTORS => Ok(self.drive.disk.zero(offset, u64::from(count) * SECTOR)?),
+            0 => Ok(0),
+            1..=MAX_ZERO_SECTORS => Ok(self.drive.disk.zero(offset, bytes).map(|()| bytes)?),
             _ => Err(Refusal::Io),
         }
     }

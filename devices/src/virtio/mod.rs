@@ -2,6 +2,7 @@
 
 pub(crate) mod balloon;
 pub(crate) mod block;
+mod direct;
 pub(crate) mod mmio;
 pub(crate) mod net;
 mod queue;

@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
-use rustix::io::{Errno, retry_on_intr};
+use rustix::io::{Errno, retry_on_intr, write};
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_net::*;
 
@@ -19,10 +19,13 @@ use crate::limiter::Limiter;
 use crate::{Counters, Fault, Flow, RateLimit};
 
 const RX_QUEUE: u32 = 0;
+pub(crate) const TX_QUEUE: u32 = 1;
 /// The header in front of every frame, for the guest and on the link alike.
 const HEADER: usize = size_of::<virtio_net_hdr_v1>();
 /// An IP packet that has yet to be segmented, behind Ethernet and VLAN headers.
 const MAX_FRAME: usize = 65_536 + 40 + 18;
+/// After a frame this long, the next is read straight into the guest's buffers.
+const LARGE: usize = 16 << 10;
 /// More than a TAP queues by default.
 const MAX_STALE_FRAMES: usize = 4096;
 
@@ -97,6 +100,10 @@ pub(crate) struct Net {
     cut_short: bool,
     /// The driver lets a frame span buffers.
     merges: bool,
+    /// The driver takes our word for checksums.
+    trusts: bool,
+    /// The last frame from the link was [`LARGE`].
+    bulk: bool,
     /// Both are empty until they are needed, which for many guests is never.
     outgoing: Vec<u8>,
     incoming: Vec<u8>,
@@ -122,6 +129,8 @@ impl Net {
             readable: false,
             cut_short: false,
             merges: false,
+            trusts: false,
+            bulk: false,
             outgoing: Vec::new(),
             incoming: Vec::new(),
             held: None,
@@ -173,9 +182,9 @@ impl Net {
     /// Fits the link to the driver's `features`, and drops the frames meant for an earlier one.
     pub(super) fn start(&mut self, features: u64) -> Result<(), Fault> {
         let has = |feature: u32| features & 1 << feature != 0;
-        self.merges = has(VIRTIO_NET_F_MRG_RXBUF);
-        let Some(link) = &self.interface.link else { return Ok(()) };
         let checksum = has(VIRTIO_NET_F_GUEST_CSUM);
+        (self.merges, self.trusts) = (has(VIRTIO_NET_F_MRG_RXBUF), checksum);
+        let Some(link) = &self.interface.link else { return Ok(()) };
         let tcp4 = checksum && has(VIRTIO_NET_F_GUEST_TSO4);
         let tcp6 = checksum && has(VIRTIO_NET_F_GUEST_TSO6);
         link.set_offloads(Offloads { checksum, tcp4, tcp6 }).map_err(Fault::Link)?;
@@ -208,28 +217,38 @@ impl Net {
     /// Returns false if the frame has to wait. One that nobody takes is lost, as on a wire.
     fn transmit(&mut self, request: &Request, flow: &mut Flow) -> Result<bool, Fault> {
         let len = request.readable();
-        let Some(packet) = room(&mut self.outgoing).get_mut(..len).filter(|_| len > HEADER) else {
+        if !(HEADER + 1..=HEADER + MAX_FRAME).contains(&len) {
             self.transmit_limiter.charge(0);
             flow.errors += 1;
             return Ok(true);
-        };
-        request.read(0, packet)?;
-        let (Interface { link, responder, .. }, frame) = (&mut self.interface, &packet[HEADER..]);
-        if let Some(responder) = responder.as_mut().filter(|responder| responder.wants(frame)) {
-            responder.receive(frame);
-            return Ok(true);
         }
-        match (self.uplink.as_mut().map(|uplink| uplink.send(frame)), link) {
-            (Some(false), _) => return Ok(false),
-            (Some(true), _) => flow.count(frame.len()),
-            (None, Some(link)) if retry_on_intr(|| rustix::io::write(&*link, packet)).is_ok() => {
-                flow.count(frame.len());
-                // The host often answers within the write, and one interrupt then does for both.
-                self.readable = true;
+        let Interface { link, responder, .. } = &mut self.interface;
+        let sent = if responder.is_none() && self.uplink.is_none() {
+            let packet = request.source(0, len)?;
+            link.as_ref().is_some_and(|link| packet.write_to(link).is_ok())
+        } else {
+            // What is looked at is copied first, so that the guest cannot change it afterwards.
+            let packet = &mut room(&mut self.outgoing)[..len];
+            request.read(0, packet)?;
+            let frame = &packet[HEADER..];
+            if let Some(responder) = responder.as_mut().filter(|responder| responder.wants(frame)) {
+                responder.receive(frame);
+                return Ok(true);
             }
-            (None, _) => flow.errors += 1,
+            match self.uplink.as_mut().map(|uplink| uplink.send(frame)) {
+                Some(false) => return Ok(false),
+                Some(true) => true,
+                None => link.iter().any(|link| retry_on_intr(|| write(link, packet)).is_ok()),
+            }
+        };
+        if sent {
+            flow.count(len - HEADER);
+            // The host often answers within the write, and one interrupt then does for both.
+            self.readable = link.is_some();
+        } else {
+            flow.errors += 1;
         }
-        self.transmit_limiter.charge(frame.len());
+        self.transmit_limiter.charge(len - HEADER);
         Ok(true)
     }
 
@@ -241,6 +260,9 @@ impl Net {
                 return Ok(());
             }
             let next = self.held.take().or_else(|| self.next_answer());
+            if next.is_none() && self.receive_in_place(rx, flow)? {
+                continue;
+            }
             let Some(len) = next.or_else(|| self.next_from_link(flow)) else { return Ok(()) };
             if self.merges && !rx.gather(len)? {
                 self.held = Some(len);
@@ -259,6 +281,27 @@ impl Net {
         }
         self.cut_short = true;
         Ok(())
+    }
+
+    /// Returns whether it has passed on a frame. A TAP does not say how long its next one is, so
+    /// this needs buffers for the longest, and gathering those pays only if it is large.
+    fn receive_in_place(&mut self, rx: &mut Queue, flow: &mut Flow) -> Result<bool, Fault> {
+        let wanted = self.bulk && self.merges && self.readable && self.receive_limiter.admits();
+        let Some(link) = self.interface.link.as_ref().filter(|_| wanted) else { return Ok(false) };
+        let most = HEADER + MAX_FRAME;
+        let fits = rx.gather(most)? && rx.request().writable() >= most;
+        let read = if fits { rx.request().sink(0, most)?.read_from(link).ok() } else { None };
+        let Some(len) = read.filter(|&len| len >= HEADER) else {
+            // The other way knows what to do about it.
+            return rx.peek().map(|_| false);
+        };
+        rx.keep(len);
+        rx.request().write(HEADER - 2, &rx.request().chains().to_le_bytes())?;
+        rx.complete(len)?;
+        self.bulk = len >= LARGE;
+        self.receive_limiter.charge(len - HEADER);
+        flow.count(len - HEADER);
+        Ok(true)
     }
 
     fn may_have_input(&self) -> bool {
@@ -292,16 +335,20 @@ impl Net {
         // Any other error means that the TAP was deleted, which the guest outlives.
         flow.errors += u64::from(read.is_err_and(|error| error != Errno::AGAIN));
         self.readable = read.is_ok_and(|len| len > 0);
-        read.ok()
+        read.ok().inspect(|&len| self.bulk = len >= LARGE)
     }
 
     fn next_from_uplink(&mut self) -> Option<usize> {
         let (header, frame) = room(&mut self.incoming).split_at_mut(HEADER);
         header.fill(0);
-        header[0] = VIRTIO_NET_HDR_F_DATA_VALID as u8;
         let uplink = self.uplink.as_mut()?;
         let len = uplink.next_frame(frame);
         self.cut_short |= len.is_none() && uplink.has_input();
+        if self.trusts {
+            header[0] = VIRTIO_NET_HDR_F_DATA_VALID as u8;
+        } else {
+            uplink::fill_checksum(&mut frame[..len?]);
+        }
         Some(HEADER + len?)
     }
 

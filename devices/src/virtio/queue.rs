@@ -8,6 +8,7 @@ use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
 use virtio_queue::{QueueOwnedT, QueueState, QueueT};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryResult};
 
+use super::direct::Span;
 use crate::error::require;
 use crate::{Fault, Ram};
 
@@ -140,6 +141,16 @@ impl Queue {
         Ok(found)
     }
 
+    /// Leaves in the queue the merged requests that `len` bytes do not reach.
+    pub fn keep(&mut self, len: usize) {
+        let mut room = 0;
+        self.request.chains.retain(|&(_, more)| {
+            let reached = room < len;
+            room += more;
+            reached
+        });
+    }
+
     /// Spares the driver from notifying us, until [`Self::peek`] finds nothing.
     pub fn mute(&mut self) -> Result<(), Fault> {
         Ok(self.ring.disable_notification(&self.request.ram)?)
@@ -257,6 +268,16 @@ impl Request {
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Fault> {
         self.writable.copy(offset, bytes.len(), |at, part| self.ram.write_slice(&bytes[part], at))
     }
+
+    /// Some of its readable bytes, where they lie.
+    pub fn source(&self, offset: usize, len: usize) -> Result<Span<'_>, Fault> {
+        self.readable.span(&self.ram, offset, len)
+    }
+
+    /// Some of its writable bytes, where they lie.
+    pub fn sink(&self, offset: usize, len: usize) -> Result<Span<'_>, Fault> {
+        self.writable.span(&self.ram, offset, len)
+    }
 }
 
 #[derive(Default)]
@@ -265,6 +286,14 @@ struct Buffers(Vec<(GuestAddress, usize)>);
 impl Buffers {
     fn len(&self) -> usize {
         self.0.iter().map(|(_, len)| len).sum()
+    }
+
+    fn span<'a>(&self, ram: &'a Ram, skip: usize, len: usize) -> Result<Span<'a>, Fault> {
+        let mut span = Span::default();
+        self.copy(skip, len, |at, part| {
+            ram.get_slices(at, part.len()).try_for_each(|slice| slice.map(|it| span.0.push(it)))
+        })?;
+        Ok(span)
     }
 
     /// Finds the `len` bytes after the first `skip`, and passes on each part with its address.

@@ -15,6 +15,7 @@ use coppice_uplink::link::{Denial, Link, Message, Note};
 use coppice_uplink::{Body, Flow, MAC, MAX_CONNECTIONS, Names, Packet, Policy};
 use rustix::event::epoll::EventFlags;
 use serde::{Deserialize, Serialize};
+use smoltcp::wire::TcpPacket;
 
 use crate::Fault;
 use crate::error::require;
@@ -275,5 +276,14 @@ impl Uplink {
         self.names = state.names.clone();
         self.lost.clone_from(&state.connections);
         self.replies.clear();
+    }
+}
+
+/// Does the TCP checksum of a frame for the guest, which `coppice-net` leaves undone.
+pub(crate) fn fill_checksum(frame: &mut [u8]) {
+    if let Some(Packet { flow, body: Body::Tcp(segment), .. }) = Packet::parse(&frame[ETHERNET..]) {
+        let start = frame.len() - segment.into_inner().len();
+        let [from, to] = [flow.from, flow.to].map(|end| end.ip().into());
+        TcpPacket::new_unchecked(&mut frame[start..]).fill_checksum(&from, &to);
     }
 }

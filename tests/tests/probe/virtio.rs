@@ -146,7 +146,7 @@ fn frames_cross_a_tap_both_ways_after_a_rollback_a_suspension_and_a_load() {
             await_used(sandbox, 0, received + 1);
             assert_eq!(ask(sandbox, &format!("peek {}", BUFFER + 56)), word);
             post(sandbox, 1, BUFFER + 4096, 72, 0);
-            assert_eq!(frames_from_guest("tap0"), sent + 1);
+            wait_until("the frame", || frames_from_guest("tap0") == sent + 1);
         };
         exchange(&sandbox, 11);
         sandbox.verify();
@@ -194,7 +194,7 @@ fn each_fork_has_its_own_tap_or_is_told_that_its_link_is_down() {
         let told = family.map(|sandbox| ask(sandbox, &format!("register {NET} {INTERRUPTS}")));
         assert_eq!(told, [0, 0, 2]);
         children.iter().for_each(|child| post(child, 1, BUFFER, 72, 0));
-        assert_eq!(["tap0", "tap1"].map(frames_from_guest), [0, 1]);
+        wait_until("one frame", || ["tap0", "tap1"].map(frames_from_guest) == [0, 1]);
 
         children[0].delete();
         assert!(link_is_up(&parent.fork_with(json!({"taps": [{"eth0": "tap1"}]}))[0]));

@@ -1,10 +1,12 @@
 //! The calls that kvm-ioctls lacks, or offers only with an allocation.
 
+use std::io;
 use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd};
 
 use kvm_bindings::{
     KVM_VCPU_TSC_CTRL, KVM_VCPU_TSC_OFFSET, KVMIO, kvm_clear_dirty_log, kvm_device_attr,
-    kvm_dirty_log, kvm_pre_fault_memory, kvm_xsave,
+    kvm_dirty_log, kvm_ioeventfd, kvm_ioeventfd_flag_nr_datamatch, kvm_pre_fault_memory, kvm_xsave,
 };
 use kvm_ioctls::{VcpuFd, VmFd};
 use vmm_sys_util::ioctl::{ioctl_with_mut_ptr, ioctl_with_ptr, ioctl_with_ref};
@@ -17,6 +19,7 @@ mod number {
     use super::*;
 
     ioctl_iow_nr!(KVM_GET_DIRTY_LOG, KVMIO, 0x42, kvm_dirty_log);
+    ioctl_iow_nr!(KVM_IOEVENTFD, KVMIO, 0x79, kvm_ioeventfd);
     ioctl_ior_nr!(KVM_GET_XSAVE, KVMIO, 0xa4, kvm_xsave);
     ioctl_iow_nr!(KVM_SET_XSAVE, KVMIO, 0xa5, kvm_xsave);
     ioctl_iowr_nr!(KVM_CLEAR_DIRTY_LOG, KVMIO, 0xc0, kvm_clear_dirty_log);
@@ -61,6 +64,16 @@ pub fn pre_fault(vcpu: &VcpuFd, Range { start, end }: Range<u64>) -> Result<(), 
     let result =
         unsafe { ioctl_with_mut_ptr(vcpu, number::KVM_PRE_FAULT_MEMORY(), &raw mut range) };
     check("KVM_PRE_FAULT_MEMORY", result)
+}
+
+/// Has a write of `value` to `addr` signal an eventfd, without a return from `KVM_RUN`.
+pub fn ioeventfd(vm: &VmFd, eventfd: BorrowedFd<'_>, addr: u64, value: u32) -> io::Result<()> {
+    let (fd, flags, datamatch) =
+        (eventfd.as_raw_fd(), 1 << kvm_ioeventfd_flag_nr_datamatch, value.into());
+    let request = kvm_ioeventfd { addr, len: 4, datamatch, fd, flags, ..Default::default() };
+    // SAFETY: KVM only reads the request.
+    let result = unsafe { ioctl_with_ref(vm, number::KVM_IOEVENTFD(), &request) };
+    check("KVM_IOEVENTFD", result).map_err(io::Error::other)
 }
 
 fn tsc_offset_attribute(address: usize) -> kvm_device_attr {

@@ -95,7 +95,7 @@ impl Channel {
                 link.credit.observe(header);
                 match header.op {
                     op::DATA if self.from_guest.admits(packet.len) => {
-                        packet.append_to(&mut self.from_guest)?;
+                        packet.append_to(&mut self.from_guest, 0)?;
                     }
                     op::CREDIT_UPDATE | op::CREDIT_REQUEST => {}
                     // Any shutdown included: calls need both directions.

@@ -4,11 +4,12 @@ use std::os::fd::OwnedFd;
 
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
-use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
+use rustix::net::{self, SendFlags, Shutdown};
 
 use super::packet::{Header, Packet, Ports, Sender, op, shut};
 use super::stream::{Credit, Fifo};
 use crate::Fault;
+use crate::virtio::direct::Span;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
@@ -89,7 +90,11 @@ impl Connection {
                 }
             }
             (Phase::Open, op::DATA) if sending && self.to_host.admits(packet.len) => {
-                packet.append_to(&mut self.to_host)?;
+                // If this fails then so does the flush, which knows what to do about it.
+                let next = self.to_host.is_empty().then(|| packet.payload()).transpose()?;
+                let sent = next.and_then(|payload| payload.send_to(&self.socket).ok()).unwrap_or(0);
+                self.credit.consume(sent);
+                packet.append_to(&mut self.to_host, sent)?;
             }
             (Phase::Open, op::SHUTDOWN) => self.shut_guest(header.flags & shut::BOTH),
             (Phase::Open | Phase::Answering, op::CREDIT_UPDATE | op::CREDIT_REQUEST) => {}
@@ -154,18 +159,18 @@ impl Connection {
     }
 
     /// Sends the guest at most one packet. Returns false if it has no buffer for that.
-    pub fn deliver(&mut self, sender: &mut Sender, scratch: &mut Vec<u8>) -> Result<bool, Fault> {
+    pub fn deliver(&mut self, sender: &mut Sender) -> Result<bool, Fault> {
         let Some(op) = self.due() else {
             return Ok(true);
         };
         let Some(room) = sender.room()? else {
             return Ok(false);
         };
-        let (mut payload, mut flags) = (&[][..], 0);
+        let (mut len, mut flags) = (0, 0);
         match op {
             op::DATA => {
-                payload = self.read(room.min(self.credit.available()), scratch);
-                if payload.is_empty() {
+                len = self.read(&sender.payload(room.min(self.credit.available()))?);
+                if len == 0 {
                     return Ok(true);
                 }
             }
@@ -175,19 +180,17 @@ impl Connection {
             op::RESET => self.phase = Phase::Draining,
             _ => {}
         }
-        sender
-            .send(Header { flags, ..self.credit.stamp(self.ports, op, payload.len()) }, payload)?;
+        sender.seal(Header { flags, ..self.credit.stamp(self.ports, op, len) }, len)?;
         Ok(true)
     }
 
-    /// Reads up to `len` bytes from the host. If there are none, it notes why.
-    fn read<'a>(&mut self, len: usize, scratch: &'a mut Vec<u8>) -> &'a [u8] {
-        scratch.resize(len.max(scratch.len()), 0);
-        match net::recv(&self.socket, &mut scratch[..len], RecvFlags::empty()) {
+    /// Reads from the host, and returns how many bytes. If there are none, it notes why.
+    fn read(&mut self, into: &Span<'_>) -> usize {
+        match into.read_from(&self.socket) {
             Err(Errno::AGAIN) => self.readable = false,
-            Ok((0, _)) | Err(_) => self.host_shut |= shut::SEND,
-            Ok((len, _)) => return &scratch[..len],
+            Ok(0) | Err(_) => self.host_shut |= shut::SEND,
+            Ok(len) => return len,
         }
-        &[]
+        0
     }
 }

@@ -4,12 +4,15 @@ use serde::{Deserialize, Serialize};
 
 use super::stream::Fifo;
 use crate::error::require;
+use crate::virtio::direct::Span;
 use crate::virtio::queue::{Queue, Request, field};
 use crate::{Fault, Flow};
 
 const HEADER: usize = 44;
 /// Linux drops longer packets.
 const MAX_PAYLOAD: usize = 64 << 10;
+/// With less, a guest that refilled its queue from another vCPU could keep us at it for a minute.
+const MIN_ROOM: usize = 64;
 const HOST_CID: u64 = 2;
 const TYPE_STREAM: u16 = 1;
 
@@ -79,8 +82,13 @@ impl<'a> Packet<'a> {
         Ok((u64_at(0) == u64::from(cid) && u64_at(8) == HOST_CID).then_some(packet))
     }
 
-    pub fn append_to(&self, fifo: &mut Fifo) -> Result<(), Fault> {
-        self.request.read(HEADER, fifo.grow(self.len))
+    pub fn payload(&self) -> Result<Span<'_>, Fault> {
+        self.request.source(HEADER, self.len)
+    }
+
+    /// Appends its payload, less the first `skip` bytes.
+    pub fn append_to(&self, fifo: &mut Fifo, skip: usize) -> Result<(), Fault> {
+        self.request.read(HEADER + skip, fifo.grow(self.len - skip))
     }
 }
 
@@ -98,27 +106,38 @@ impl Sender<'_> {
         let Some(buffer) = self.queue.peek()? else {
             return Ok(None);
         };
-        require(buffer.writable() > HEADER, "a receive buffer has no room for data")?;
+        let fits = buffer.writable() >= HEADER + MIN_ROOM;
+        require(fits, "a receive buffer has no room for 64 bytes of data")?;
         Ok(Some(MAX_PAYLOAD.min(buffer.writable() - HEADER)))
     }
 
-    /// Sends a packet in the buffer that [`Self::room`] has just found.
+    /// Where a payload goes in the buffer that [`Self::room`] has just found.
+    pub fn payload(&self, len: usize) -> Result<Span<'_>, Fault> {
+        self.queue.request().sink(HEADER, len)
+    }
+
+    /// Sends a packet in that buffer.
     pub fn send(&mut self, header: Header, payload: &[u8]) -> Result<(), Fault> {
+        self.queue.request().write(HEADER, payload)?;
+        self.seal(header, payload.len())
+    }
+
+    /// The same for one whose `len` bytes of payload are there already.
+    pub fn seal(&mut self, header: Header, len: usize) -> Result<(), Fault> {
         let mut bytes = [0; HEADER];
         let mut put = |at: usize, field: &[u8]| bytes[at..at + field.len()].copy_from_slice(field);
         put(0, &HOST_CID.to_le_bytes());
         put(8, &u64::from(self.cid).to_le_bytes());
         put(16, &header.ports.host.to_le_bytes());
         put(20, &header.ports.guest.to_le_bytes());
-        put(24, &(payload.len() as u32).to_le_bytes());
+        put(24, &(len as u32).to_le_bytes());
         put(28, &TYPE_STREAM.to_le_bytes());
         put(30, &header.op.to_le_bytes());
         put(32, &header.flags.to_le_bytes());
         put(36, &header.window.to_le_bytes());
         put(40, &header.consumed.to_le_bytes());
         self.queue.request().write(0, &bytes)?;
-        self.queue.request().write(HEADER, payload)?;
-        self.flow.count(payload.len());
-        self.queue.complete(HEADER + payload.len())
+        self.flow.count(len);
+        self.queue.complete(HEADER + len)
     }
 }

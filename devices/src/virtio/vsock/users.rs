@@ -28,7 +28,6 @@ pub(crate) struct Users {
     last: Ports,
     /// Counts from [`FIRST_PORT`].
     pub(super) next_port: u32,
-    scratch: Vec<u8>,
 }
 
 impl Users {
@@ -122,7 +121,7 @@ impl Users {
                 return Ok(());
             };
             if let Some(connection) = self.connections.get_mut(&ports)
-                && !connection.deliver(sender, &mut self.scratch)?
+                && !connection.deliver(sender)?
             {
                 return Ok(());
             }
