@@ -3,10 +3,12 @@
 use std::fmt::Display;
 use std::fs::File;
 use std::io::Read;
+use std::ops::Range;
 use std::path::Path;
 
 use coppice_devices::Ram;
 use coppice_snapshot::Base;
+use linux_loader::elf::{Elf64_Ehdr, Elf64_Phdr, PT_LOAD};
 use linux_loader::loader::bootparam::{XLF_KERNEL_64, setup_header};
 use linux_loader::loader::{BzImage, Elf, KernelLoader};
 use vm_memory::{ByteValued, GuestAddress};
@@ -24,6 +26,8 @@ pub struct Kernel<'a> {
     file: File,
     /// A bzImage's; an ELF file has none.
     header: Option<setup_header>,
+    /// Where it will lie, as far as can be told before it runs.
+    pub extent: Option<Range<u64>>,
 }
 
 pub struct Loaded {
@@ -40,7 +44,8 @@ impl<'a> Kernel<'a> {
         let mut head = Vec::new();
         (&file).take(1024).read_to_end(&mut head).map_err(|error| refuse(path, error))?;
         let header = recognise(&head, size).map_err(|why| refuse(path, why))?;
-        Ok(Self { path, file, header })
+        let extent = header.is_none().then(|| elf_extent(&head)).flatten();
+        Ok(Self { path, file, header, extent })
     }
 
     /// Loads it into RAM that ends at `limit`.
@@ -106,6 +111,21 @@ fn recognise(head: &[u8], size: u64) -> Result<Option<setup_header>, &'static st
         return Err("it is truncated");
     }
     Ok(Some(header))
+}
+
+fn elf_extent(head: &[u8]) -> Option<Range<u64>> {
+    fn copy<T: ByteValued + Default>(bytes: &[u8]) -> Option<T> {
+        let mut value = T::default();
+        value.as_mut_slice().copy_from_slice(bytes.get(..size_of::<T>())?);
+        Some(value)
+    }
+    let elf: Elf64_Ehdr = copy(head)?;
+    let table = head.get(elf.e_phoff as usize..)?.chunks(size_of::<Elf64_Phdr>());
+    let segments = table.take(elf.e_phnum.into()).filter_map(copy::<Elf64_Phdr>);
+    segments
+        .filter(|segment| segment.p_type == PT_LOAD)
+        .map(|segment| segment.p_paddr..segment.p_paddr.saturating_add(segment.p_memsz))
+        .reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))
 }
 
 fn refuse(path: &Path, why: impl Display) -> Error {

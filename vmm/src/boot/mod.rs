@@ -5,6 +5,7 @@ mod kernel;
 mod legacy;
 mod long_mode;
 
+use std::ops::Range;
 use std::path::PathBuf;
 
 use coppice_devices::Ram;
@@ -54,6 +55,19 @@ impl BootSource {
             return Err(ErrorKind::BadRequest.because("the kernel's command line contains a NUL"));
         }
         Ok(())
+    }
+
+    /// The parts of `bytes` of RAM that Linux fills as it boots: its first allocations, itself,
+    /// and at the top a 64th of all to describe the pages. None for a small program.
+    pub(crate) fn busy_ranges(&self, bytes: u64) -> Vec<Range<u64>> {
+        const MIB: u64 = 1 << 20;
+        match Kernel::open(&self.kernel).ok().and_then(|kernel| kernel.extent) {
+            Some(Range { start, end }) if end <= bytes && end - start >= 8 * MIB => {
+                let itself = start..bytes.min(end.next_multiple_of(2 * MIB));
+                vec![0..start.min(10 * MIB), itself, bytes - bytes / 64 - 4 * MIB..bytes]
+            }
+            _ => Vec::new(),
+        }
     }
 }
 

@@ -14,6 +14,7 @@ mod shared;
 mod slot;
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -119,13 +120,15 @@ impl GuestRam {
     }
 
     /// Backs new RAM with zeros. Until the first capture, which takes all, no write is logged: with
-    /// a log, KVM faults for the first read of a page and again for the first write.
-    pub fn map_zeros(&mut self) -> Result<()> {
+    /// a log, KVM faults for the first read of a page and again for the first write. The `busy`
+    /// ranges of bytes are about to be filled, and are spared most of their faults.
+    pub fn map_zeros(&mut self, busy: &[Range<u64>]) -> Result<()> {
         self.take_prefaulted(None)?;
         let file = coppice_snapshot::memfd("coppice-ram", self.slots.bytes())?;
         self.slots.map(&file, 0..self.slots.pages(), MapFlags::SHARED)?;
         self.boot_file = Some(file);
         self.slots.allow_huge_pages();
+        busy.iter().for_each(|bytes| self.slots.make_huge_pages(bytes));
         self.slots.log_writes(false)
     }
 

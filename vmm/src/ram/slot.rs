@@ -125,6 +125,20 @@ impl Slots {
         let _ = self.advise(0..self.pages(), Advice::LinuxHugepage);
     }
 
+    /// Puts huge pages under these bytes whatever that says, if Linux is 6.1 or later and has any.
+    pub fn make_huge_pages(&mut self, bytes: &Range<u64>) {
+        const HUGE: u64 = 2 << 20;
+        const PAGES: u32 = (HUGE / PAGE_SIZE as u64) as u32;
+        let _ = (bytes.start / HUGE..bytes.end / HUGE).try_for_each(|index| {
+            let first = index as u32 * PAGES;
+            // The kernel makes one only where there is a page already.
+            self.advise(first..first + 1, Advice::LinuxPopulateWrite).ok()?;
+            let (start, len, _) = self.stretches(first..first + PAGES).next()?;
+            // SAFETY: the range lies in a region of ours, and its contents do not change.
+            (unsafe { libc::madvise(start.cast(), len, libc::MADV_COLLAPSE) } == 0).then_some(())
+        });
+    }
+
     /// Lets these pages fall back to the file that is mapped under them.
     pub fn drop_copies(&mut self, pages: Range<u32>) -> Result<()> {
         self.advise(pages, Advice::LinuxDontNeed).map_err(host("give back the guest's RAM"))

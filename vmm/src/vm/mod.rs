@@ -26,6 +26,7 @@ use crate::kvm::Host;
 use crate::machine::{Machine, Shape};
 use crate::ram::{self, Footprint, GuestRam};
 use crate::snapshot::{Pools, Snapshot};
+use crate::store::LayerId;
 pub use board::Board;
 pub use channel::{End, Finished};
 use events::{EventThread, HostSocket};
@@ -90,7 +91,7 @@ impl Spare {
     ) -> Result<Vm> {
         let drives = machine.config.own_drives().map(|drive| Drive::open(drive, &pools.disk));
         let drives = drives.collect::<Result<_>>()?;
-        self.ram.map_zeros()?;
+        self.ram.map_zeros(&source.busy_ranges(machine.shape.memory_bytes()))?;
         let mut vm = self.equip(&machine, drives, wiring)?;
         vm.pause().prepare(|ram, fd, vcpus| boot::load(source, &machine, ram, fd, vcpus))?;
         Ok(vm)
@@ -124,6 +125,11 @@ impl Vm {
 
     pub fn board(&self) -> &Arc<Board> {
         &self.board
+    }
+
+    /// The snapshot that its next capture is measured from.
+    pub fn anchor(&self) -> Option<LayerId> {
+        self.anchor.as_ref().map(|anchor| anchor.id)
     }
 
     /// Whether [`Paused::restore`] can take it there. Rate limits need the devices' thread.
