@@ -13,7 +13,7 @@ use crate::tree::{Body, Change, Node, Tree};
 use crate::{Image, shown};
 
 /// Part of a disk's name. It must change whenever an image would come out as other bytes.
-const FORMAT: &str = "1";
+const FORMAT: &str = "2";
 /// Names and attributes may take a byte of memory for this many of the limit, and at most 4 GiB.
 const BYTES_PER_BYTE_OF_NAMES: u64 = 64;
 

@@ -45,6 +45,16 @@ struct Entry {
     layer: usize,
 }
 
+/// Why a path is followed.
+#[derive(Clone, Copy, PartialEq)]
+enum Aim {
+    Find,
+    /// Folders that are missing are made, and those on the way count as this layer's.
+    Create,
+    /// A whiteout speaks of the lower layers, so a link that its own has made leads nowhere.
+    Hide,
+}
+
 /// What a member of a layer puts at its path, unless that is a whiteout's.
 pub enum Change {
     Add(Node),
@@ -134,7 +144,7 @@ impl Tree {
 
     /// Creates a folder and those above it, where they are missing.
     pub fn make_folders(&mut self, path: &[u8]) -> Result<()> {
-        self.walk(&steps(path), true).map(drop)
+        self.walk(&steps(path), Aim::Create).map(drop)
     }
 
     fn change(&mut self, steps: &[&[u8]], change: Change) -> Result<()> {
@@ -150,14 +160,14 @@ impl Tree {
             return Ok(());
         }
         if let Some(hidden) = name.strip_prefix(WHITEOUT) {
-            match self.walk(above, false)? {
+            match self.walk(above, Aim::Hide)? {
                 Some(folder) if name == OPAQUE => self.clear(folder),
                 Some(folder) => self.hide(folder, hidden),
                 None => {}
             }
             return Ok(());
         }
-        let folder = self.walk(above, true)?.context("what it is in is not a folder")?;
+        let folder = self.walk(above, Aim::Create)?.context("what it is in is not a folder")?;
         let old = self.find(folder, name).map(|entry| entry.node);
         let node = match (change, old) {
             (Change::Link(target), _) => self.link_target(&target)?,
@@ -173,15 +183,15 @@ impl Tree {
     fn link_target(&mut self, target: &[u8]) -> Result<usize> {
         let mut steps = steps(target);
         let name = steps.pop().unwrap_or_default();
-        let found = self.walk(&steps, false)?.and_then(|folder| self.find(folder, name));
+        let found = self.walk(&steps, Aim::Find)?.and_then(|folder| self.find(folder, name));
         let found = found.map(|entry| entry.node).filter(|&node| !self.nodes[node].is_folder());
         found
             .with_context(|| format!("it links to {}, which is missing or a folder", shown(target)))
     }
 
-    /// Follows steps to a folder, through symbolic links as the guest would. With `create`, it makes
-    /// the folders that are missing, and counts those on the way as this layer's.
-    fn walk(&mut self, steps: &[&[u8]], create: bool) -> Result<Option<usize>> {
+    /// Follows steps to a folder, through symbolic links as the guest would.
+    fn walk(&mut self, steps: &[&[u8]], aim: Aim) -> Result<Option<usize>> {
+        let create = aim == Aim::Create;
         let mut ahead: Vec<Vec<u8>> = steps.iter().rev().map(|&step| step.into()).collect();
         let (mut behind, mut symlinks) = (Vec::new(), 0);
         loop {
@@ -196,6 +206,11 @@ impl Tree {
                 _ => {}
             }
             let node = match self.find(here, &step) {
+                Some(Entry { node, layer })
+                    if aim == Aim::Hide && layer == self.layer && !self.nodes[node].is_folder() =>
+                {
+                    return Ok(None);
+                }
                 Some(entry) => entry.node,
                 None if create => {
                     self.room = self.room_after(2 * OVERHEAD + step.len() as u64)?;

@@ -47,6 +47,15 @@ fn h1_whiteouts_and_opaque_folders_hide_only_what_lower_layers_made() {
 }
 
 #[test]
+fn h1_a_whiteout_does_not_follow_a_link_of_its_own_layer() {
+    let lower = Layer::new().file("lib/x", "1").file("usr/x", "2").file("usr/y", "3");
+    let upper = Layer::new().symlink("lib", "usr").file("lib/.wh.x", "");
+    let (disk, _user) = flatten(&[lower, upper, Layer::new().file("lib/.wh.y", "")]);
+    let tree = disk.tree();
+    assert!(tree.ends_with("/usr/ /usr/x=2"), "{tree}");
+}
+
+#[test]
 fn h1_hard_links_cross_layers_and_a_new_name_replaces_whatever_had_it() {
     let lower = Layer::new()
         .file("shared", "1")
