@@ -4,7 +4,9 @@
 //! node can go at any time, and nothing here recurses.
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::{SandboxId, SnapshotId};
@@ -33,18 +35,28 @@ pub enum Hold {
 pub struct Node<T> {
     /// What the snapshot is.
     pub value: T,
-    parent: Option<SnapshotId>,
+    parent: Parent,
     lifetime: Lifetime,
     order: u64,
-    children: BTreeSet<SnapshotId>,
+    children: Brood,
     standing: BTreeSet<SandboxId>,
     keepers: BTreeSet<SandboxId>,
+}
+
+/// Siblings share one, so that they can all pass to another parent in one step.
+type Parent = Arc<Mutex<Option<SnapshotId>>>;
+
+/// A node's children, and what they know of it.
+#[derive(Default)]
+struct Brood {
+    ids: BTreeSet<SnapshotId>,
+    parent: Parent,
 }
 
 impl<T> Node<T> {
     /// Its nearest ancestor that is still there.
     pub fn parent(&self) -> Option<SnapshotId> {
-        self.parent
+        *self.parent.lock()
     }
 
     /// When it was added, relative to the others.
@@ -59,7 +71,7 @@ impl<T> Node<T> {
 
     /// Whether it has children.
     pub fn has_children(&self) -> bool {
-        !self.children.is_empty()
+        !self.children.ids.is_empty()
     }
 
     /// The sandboxes that stand on it.
@@ -187,14 +199,14 @@ impl<T> Tree<T> {
             }
             self.names.insert(name.clone(), id);
         }
-        let parent = parent.filter(|parent| self.nodes.contains_key(parent));
-        if let Some(parent) = self.node_mut(parent) {
-            parent.children.insert(id);
-        }
+        let parent = self.node_mut(parent).map_or_else(Parent::default, |parent| {
+            parent.children.ids.insert(id);
+            parent.children.parent.clone()
+        });
         let order = if order == 0 { self.inserted + 1 } else { order };
         self.inserted = self.inserted.max(order);
-        let (children, standing, keepers) = Default::default();
-
+        let (ids, standing, keepers) = Default::default();
+        let children = Brood { ids, parent: Arc::new(Some(id).into()) };
         self.nodes.insert(id, Node { value, parent, lifetime, order, children, standing, keepers });
         Ok(id)
     }
@@ -268,23 +280,29 @@ impl<T> Tree<T> {
         if let Some(name) = node.name() {
             self.names.remove(name);
         }
-        for &child in &node.children {
-            if let Some(child) = self.nodes.get_mut(&child) {
-                child.parent = node.parent;
-            }
-        }
+        let above = node.parent();
         for sandbox in node.keepers.union(&node.standing) {
             if let Some(cursor) = self.cursors.get_mut(sandbox) {
                 cursor.kept.remove(&id);
                 if cursor.at == Some(id) {
-                    (cursor.at, cursor.displaced) = (node.parent, true);
+                    (cursor.at, cursor.displaced) = (above, true);
                 }
             }
         }
-        if let Some(parent) = self.node_mut(node.parent) {
-            parent.children.remove(&id);
-            parent.children.extend(node.children);
+        let mut orphans = node.children;
+        *orphans.parent.lock() = above;
+        if let Some(parent) = self.node_mut(above) {
             parent.standing.extend(node.standing);
+            parent.children.ids.remove(&id);
+            // The fewer join the more, or cutting a trunk down from its top would be quadratic.
+            if orphans.ids.len() > parent.children.ids.len() {
+                std::mem::swap(&mut orphans, &mut parent.children);
+            }
+            parent.children.ids.extend(&orphans.ids);
+            let shared = parent.children.parent.clone();
+            for id in orphans.ids {
+                self.nodes.entry(id).and_modify(|child| child.parent = shared.clone());
+            }
         }
         Some(node.value)
     }
