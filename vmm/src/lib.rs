@@ -24,6 +24,7 @@ mod drive;
 mod error;
 mod json;
 mod kvm;
+mod line;
 mod machine;
 mod network;
 mod ram;

@@ -88,8 +88,12 @@ impl Snapshot {
     pub fn difference(&self, other: &Self) -> Option<Moved> {
         self.is_related(other).then(|| Moved {
             pages: self.memory.diff(&other.memory).len(),
-            blocks: self.drives.iter().zip(&other.drives).map(|(a, b)| a.diff(b).len()).sum(),
+            blocks: self.blocks_unlike(other),
         })
+    }
+
+    pub fn blocks_unlike(&self, other: &Self) -> usize {
+        self.drives.iter().zip(&other.drives).map(|(a, b)| a.diff(b).len()).sum()
     }
 
     /// Writes it out, with the names of its sandbox's vsock socket and TAPs. With `since`, the

@@ -139,3 +139,21 @@ fn requests_mangled_at_random_never_harm_the_monitor() {
     }
     assert_eq!(sandbox.run("echo alive"), "alive");
 }
+
+#[test]
+fn large_bodies_together_are_bounded_and_small_ones_still_get_through() {
+    let vmm = Vmm::probe().start();
+    let promise = || {
+        let mut wire = Wire::open(&vmm);
+        wire.send("POST /v1/sandboxes HTTP/1.1\r\nExpect: 100-continue\r\n");
+        let reply = wire.send(format!("Content-Length: {}\r\n\r\n", 32 * MIB)).reply();
+        (wire, reply)
+    };
+    let mut stalled: Vec<_> = (0..32).map(|_| promise()).collect();
+    assert!(stalled.iter().all(|(_, (status, _))| *status == 100));
+    let (status, fault) = promise().1;
+    assert!(status == 429 && text(&fault["fault_message"]).contains("1 GiB"), "{fault}");
+    assert_eq!(vmm.create().run("echo alive"), "alive");
+    stalled.pop();
+    wait_until("room for another", || promise().1.0 == 100);
+}

@@ -147,3 +147,25 @@ fn a_call_queues_while_every_vm_is_busy() {
     assert_eq!(Output::from(queued.receive().unwrap()).success(), "at last");
     assert_eq!([&first, &second].map(Sandbox::state), ["suspended", "running"]);
 }
+
+#[test]
+fn a_request_that_waits_is_dropped_when_its_client_hangs_up() {
+    let vmm = Vmm::probe().flag("--max-running", 1).start();
+    let sandbox = vmm.create();
+    let snapshot = sandbox.checkpoint().id;
+    let call = start_call(&sandbox, "echo", WAIT, true);
+    let (before, snapshots) = (vmm.usage(), vmm.snapshots().len());
+    let mut waiting: Vec<_> = ["checkpoint", "fork", "suspend", "verify"]
+        .map(|action| sandbox.begin(action, json!({})))
+        .into();
+    for body in [json!({}), json!({"snapshot": snapshot})] {
+        waiting.push(vmm.connect());
+        waiting.last_mut().unwrap().send("POST", "/v1/sandboxes", Some(&body)).unwrap();
+    }
+    wait_until("both to queue", || vmm.sandboxes().len() == 3);
+    drop(waiting);
+    wait_for_usage(&vmm, before, |now| now.threads <= before.threads);
+    drop(call);
+    sandbox.run("echo");
+    assert_eq!((vmm.sandboxes().len(), vmm.snapshots().len()), (1, snapshots));
+}

@@ -1,12 +1,16 @@
 //! As much of HTTP/1.1 as the control socket needs.
 
 use std::io::{self, Read, Write};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use percent_encoding::percent_decode_str;
 
 const MAX_HEAD: usize = 16 << 10;
 const MAX_HEADERS: usize = 64;
 const MAX_BODY: usize = 32 << 20;
+/// The most that the bodies of all requests under way may take, other than small ones.
+const MAX_BODIES: usize = 1 << 30;
+const SMALL_BODY: usize = 64 << 10;
 pub const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 
 #[derive(Debug, PartialEq)]
@@ -27,6 +31,27 @@ pub struct Extras {
     pub expects_continue: bool,
     /// Its body is an upload, and is left to be read as it arrives.
     pub unread: Option<Length>,
+    _share: Share,
+}
+
+/// A request's part of [`MAX_BODIES`].
+#[derive(Debug, Default)]
+struct Share(usize);
+
+static SHARED_OUT: AtomicUsize = AtomicUsize::new(0);
+
+impl Share {
+    fn take(body_len: usize) -> Result<Self, End> {
+        let len = if body_len > SMALL_BODY { body_len } else { 0 };
+        let add = |sum| Some(sum + len).filter(|&sum| sum <= MAX_BODIES);
+        SHARED_OUT.fetch_update(Relaxed, Relaxed, add).map(|_| Self(len)).map_err(|_| End::Busy)
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        SHARED_OUT.fetch_sub(self.0, Relaxed);
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -50,6 +75,8 @@ pub enum End {
     Closed,
     /// The stream cannot be followed past this, so the reply is the last.
     Refused(String),
+    /// The same, for a body that there is no room for just now.
+    Busy,
 }
 
 /// Takes requests off a stream, however they are cut up or run together.
@@ -71,7 +98,7 @@ impl Reader {
                 }
             }
         };
-        let end = head.len + head.body_len;
+        let (end, _share) = (head.len + head.body_len, Share::take(head.body_len)?);
         if head.extras.expects_continue && self.buffer.len() < end {
             stream.write_all(CONTINUE).map_err(|_| End::Closed)?;
         }
@@ -81,7 +108,7 @@ impl Reader {
         let rest = self.buffer.split_off(end);
         let mut body = std::mem::replace(&mut self.buffer, rest);
         body.drain(..head.len);
-        Ok((Request { body, ..head.request }, head.extras))
+        Ok((Request { body, ..head.request }, Extras { _share, ..head.extras }))
     }
 
     /// Reads what follows the last request.

@@ -118,6 +118,10 @@ fn converse(api: &Api, mut stream: &UnixStream) -> std::io::Result<()> {
             Err(End::Refused(why)) => {
                 return stream.write_all(&Response::fault(400, "bad_request", &why).encode(false));
             }
+            Err(End::Busy) => {
+                let why = "the bodies of the requests under way would be over the limit of 1 GiB";
+                return stream.write_all(&(HTTP.refusal)(why));
+            }
         };
         let probed = Cell::new(false);
         let response = if extras.upgrade && extras.unread.is_none() {

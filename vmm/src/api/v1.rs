@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use coppice_vmm::{AutoSuspend, Image, Lease, LeaseId, NetworkPolicy, Options, Sandbox, Tags};
 use serde::Deserialize;
 use serde_json::json;
 
 use super::{Api, Request, Response, Result, bad, body, calls, json};
+
+/// Until then nobody looks for a hang-up, so a quick request is carried out whoever listens.
+const QUICK: Duration = Duration::from_millis(40);
 
 type Strings = Option<BTreeMap<String, String>>;
 
@@ -86,10 +89,11 @@ impl Api {
         path: &[&str],
         hung_up: &dyn Fn() -> bool,
     ) -> Result {
-        let tenant = &self.tenant;
+        let (tenant, began) = (&self.tenant, Instant::now());
+        let gave_up = &|| began.elapsed() > QUICK && hung_up();
         let nothing = || body::<Nothing>(request);
         match (request.method.as_str(), path) {
-            ("POST", ["sandboxes"]) => json(&self.create(body(request)?)?.info()?),
+            ("POST", ["sandboxes"]) => json(&self.create(body(request)?, gave_up)?.info()?),
             ("GET", ["sandboxes"]) => {
                 let all: Vec<_> =
                     tenant.sandboxes().iter().filter_map(|sandbox| sandbox.info().ok()).collect();
@@ -105,10 +109,7 @@ impl Api {
             ("POST", ["sandboxes", id, "checkpoint"]) => {
                 let Checkpoint { name, labels, ttl_ms, aside } = body(request)?;
                 let (sandbox, tags) = (tenant.sandbox(id)?, tags(name, labels, ttl_ms));
-                match aside {
-                    Some(true) => json(&sandbox.checkpoint_aside(tags)?),
-                    _ => json(&sandbox.checkpoint(tags)?),
-                }
+                json(&sandbox.checkpoint_unless(tags, aside == Some(true), gave_up)?)
             }
             ("POST", ["sandboxes", id, "rollback"]) => match body(request)? {
                 Rollback { snapshot: Some(snapshot), aside: Some(true) } => {
@@ -118,12 +119,15 @@ impl Api {
                     json(&tenant.sandbox(id)?.rollback(snapshot.as_deref())?)
                 }
             },
-            ("POST", ["sandboxes", id, "fork"]) => fork(&tenant.sandbox(id)?, body(request)?),
-            ("POST", ["sandboxes", id, "suspend"]) => {
-                nothing().and(tenant.sandbox(id))?.suspend().map(|()| Response::empty())
+            ("POST", ["sandboxes", id, "fork"]) => {
+                fork(&tenant.sandbox(id)?, body(request)?, gave_up)
             }
+            ("POST", ["sandboxes", id, "suspend"]) => nothing()
+                .and(tenant.sandbox(id))?
+                .suspend_unless(gave_up)
+                .map(|()| Response::empty()),
             ("POST", ["sandboxes", id, "verify"]) => {
-                json(&nothing().and(tenant.sandbox(id))?.verify()?)
+                json(&nothing().and(tenant.sandbox(id))?.verify_unless(gave_up)?)
             }
             ("POST", ["sandboxes", id, "drives", drive, "export"]) => {
                 let Export { path } = body(request)?;
@@ -160,7 +164,7 @@ impl Api {
         json(&json!({"id": held.get_or_insert_with(|| self.tenant.lease()).id()}))
     }
 
-    fn create(&self, create: Create) -> Result<Sandbox> {
+    fn create(&self, create: Create, gave_up: &dyn Fn() -> bool) -> Result<Sandbox> {
         let Create { image, snapshot, vcpus, memory_mib, disk_mib, .. } = create;
         let tags = tags(create.name, create.labels, create.ttl_ms);
         let mut options = options(tags, create.suspended, create.suspend_when_busy);
@@ -173,17 +177,17 @@ impl Api {
             Some(_) if vcpus.is_some() || memory_mib.or(disk_mib).is_some() => Err(bad(
                 "a snapshot keeps its machine, so vcpus, memory_mib and disk_mib go only with an image",
             )),
-            Some(snapshot) => self.tenant.create_from(&snapshot, options),
+            Some(snapshot) => self.tenant.create_from_unless(&snapshot, options, gave_up),
             None => {
                 let mut image = Image::named(image.unwrap_or_else(|| "default".into()));
                 (image.vcpus, image.memory_mib, image.disk_mib) = (vcpus, memory_mib, disk_mib);
-                self.tenant.create(&image, options)
+                self.tenant.create_unless(&image, options, gave_up)
             }
         }
     }
 }
 
-fn fork(sandbox: &Sandbox, fork: Fork) -> Result {
+fn fork(sandbox: &Sandbox, fork: Fork, gave_up: &dyn Fn() -> bool) -> Result {
     let listed = fork.vsock_paths.as_ref().map(Vec::len).or(fork.taps.as_ref().map(Vec::len));
     let count = fork.count.or(listed).unwrap_or(1);
     if fork.name.is_some() && count > 1 {
@@ -201,12 +205,13 @@ fn fork(sandbox: &Sandbox, fork: Fork) -> Result {
     let shared =
         options(tags(fork.name, fork.labels, fork.ttl_ms), fork.suspended, fork.suspend_when_busy);
     let mut paths = fork.vsock_paths.into_iter().flatten();
-    let fork = sandbox.fork_with(std::iter::repeat_n(shared, count).map(|mut options| {
+    let children = std::iter::repeat_n(shared, count).map(|mut options| {
         options.lease = fork.lease;
         options.vsock_path = paths.next().flatten();
         options.taps = taps.next().flatten().unwrap_or_default();
         options
-    }))?;
+    });
+    let fork = sandbox.fork_unless(children, gave_up)?;
     let children: Vec<_> = fork.sandboxes.iter().map(Sandbox::id).collect();
     json(&json!({"snapshot": fork.snapshot, "sandboxes": children}))
 }

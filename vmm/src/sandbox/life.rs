@@ -16,7 +16,12 @@ impl Sandbox {
     /// Gives its VM back, once the calls under way have ended. Its next call wakes it. With a store,
     /// it is durable when this returns.
     pub fn suspend(&self) -> Result<()> {
-        let _turn = self.turn(Access::Exclusive, PATIENT)?;
+        self.suspend_unless(PATIENT)
+    }
+
+    /// As [`Self::suspend`], unless `give_up` says so while it waits.
+    pub fn suspend_unless(&self, give_up: GiveUp<'_>) -> Result<()> {
+        let _turn = self.turn(Access::Exclusive, give_up)?;
         self.tenant.make_room();
         self.suspend_locked(&mut self.core.state.lock())?;
         self.tenant
@@ -62,9 +67,9 @@ impl Sandbox {
     }
 
     /// Gives a new sandbox its first VM, waiting for a place if need be.
-    pub(crate) fn start(&self, held: bool) -> Result<()> {
-        let _turn = self.turn(Access::Shared, PATIENT)?;
-        self.wake_as(PATIENT, held).map(drop)
+    pub(crate) fn start(&self, held: bool, give_up: GiveUp<'_>) -> Result<()> {
+        let _turn = self.turn(Access::Shared, give_up)?;
+        self.wake_as(give_up, held).map(drop)
     }
 
     /// The state of the sandbox, which is not suspended.

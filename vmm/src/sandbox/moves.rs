@@ -7,7 +7,7 @@ use coppice_snapshot::file::Paths;
 use coppice_snapshot::{Hold, Memory, SnapshotId};
 use serde::Serialize;
 
-use super::{Access, Life, Options, PATIENT, Sandbox, State, Tags, deleted};
+use super::{Access, GiveUp, Life, Options, PATIENT, Sandbox, State, Tags, deleted};
 use crate::error::{ErrorKind, Result};
 use crate::snapshot::Moved;
 use crate::store::Contents;
@@ -50,23 +50,30 @@ pub struct Fork {
 impl Sandbox {
     /// Takes a snapshot and stands on it. Waits for an atomic call, but not for others.
     pub fn checkpoint(&self, tags: Tags) -> Result<Checkpoint> {
-        self.take_snapshot(tags, true)
+        self.checkpoint_unless(tags, false, PATIENT)
     }
 
     /// Takes a snapshot, but goes on standing where it did, as an atomic call does. With
     /// [`Self::rollback_aside`] that makes a transaction of several calls.
     pub fn checkpoint_aside(&self, tags: Tags) -> Result<Checkpoint> {
-        self.take_snapshot(tags, false)
+        self.checkpoint_unless(tags, true, PATIENT)
     }
 
-    fn take_snapshot(&self, tags: Tags, stand: bool) -> Result<Checkpoint> {
+    /// Either of those, unless `give_up` says so while it waits.
+    pub fn checkpoint_unless(
+        &self,
+        tags: Tags,
+        aside: bool,
+        give_up: GiveUp<'_>,
+    ) -> Result<Checkpoint> {
         tags.check()?;
-        let _turn = self.turn(Access::Shared, PATIENT)?;
+        let (_turn, stand) = (self.turn(Access::Shared, give_up)?, !aside);
         let timer = self.tenant.metrics.start(Operation::Checkpoint);
         self.tenant.make_room();
         let mut state = self.core.state.lock();
         state.machine.check_can_roll_back()?;
         self.tenant.registry.lock().check_snapshot_fits(&tags)?;
+        let anchor = state.vm().ok().and_then(|vm| vm.anchor());
         let (snapshot, stored) = self.capture(&mut state)?;
 
         let mut registry = self.tenant.registry.lock();
@@ -83,7 +90,12 @@ impl Sandbox {
         let home = if stand { state.home.replace(snapshot.clone()) } else { state.home.clone() };
         self.tenant.note_change(self.id());
         drop((state, left));
-        let moved = home.and_then(|home| snapshot.warm()?.difference(&*home.warm()?));
+        let moved =
+            snapshot.warm().zip(home.and_then(|home| home.warm())).and_then(|(new, old)| {
+                // The capture has counted the pages, unless an atomic call or a wake came between.
+                let counted = || Moved { pages: stored, blocks: new.blocks_unlike(&old) };
+                if anchor == Some(old.id) { Some(counted()) } else { new.difference(&old) }
+            });
         let moved = moved.unwrap_or(Moved { pages: stored, blocks: 0 });
         timer.finish(stored);
         Ok(Checkpoint { id, parent, moved })
@@ -158,10 +170,19 @@ impl Sandbox {
     /// As [`Self::fork`], with options for each child. Either all are made or none. Those for which
     /// no place is free are born suspended.
     pub fn fork_with(&self, children: impl ExactSizeIterator<Item = Options>) -> Result<Fork> {
+        self.fork_unless(children, PATIENT)
+    }
+
+    /// As [`Self::fork_with`], unless `give_up` says so while it waits.
+    pub fn fork_unless(
+        &self,
+        children: impl ExactSizeIterator<Item = Options>,
+        give_up: GiveUp<'_>,
+    ) -> Result<Fork> {
         if children.len() == 0 {
             return Err(ErrorKind::BadRequest.because("a fork needs a count of at least 1"));
         }
-        let turn = self.turn(Access::Shared, PATIENT)?;
+        let turn = self.turn(Access::Shared, give_up)?;
         let timer = self.tenant.metrics.start(Operation::Fork);
         self.tenant.make_room();
         let mut state = self.core.state.lock();
@@ -200,8 +221,13 @@ impl Sandbox {
     /// Pauses it, and compares all its memory and disks with what they were at its last checkpoint
     /// or restore, to find any change that is not tracked.
     pub fn verify(&self) -> Result<Verification> {
-        let _turn = self.turn(Access::Shared, PATIENT)?;
-        self.wake(PATIENT)?.vm()?.pause().verify()
+        self.verify_unless(PATIENT)
+    }
+
+    /// As [`Self::verify`], unless `give_up` says so while it waits.
+    pub fn verify_unless(&self, give_up: GiveUp<'_>) -> Result<Verification> {
+        let _turn = self.turn(Access::Shared, give_up)?;
+        self.wake(give_up)?.vm()?.pause().verify()
     }
 
     /// Writes it to two files, which [`Tenant::load`](crate::Tenant::load) reads. They hold what

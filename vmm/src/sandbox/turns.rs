@@ -1,12 +1,12 @@
 //! Who may use a sandbox now: any number of plain calls, or one atomic call. First come, first served.
 
-use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::{GiveUp, TICK, cancelled};
+use super::{GiveUp, cancelled};
 use crate::error::Result;
+use crate::line::Line;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
@@ -16,12 +16,10 @@ pub enum Access {
 
 pub struct Turns {
     queue: Mutex<Queue>,
-    changed: Condvar,
 }
 
 struct Queue {
-    waiting: VecDeque<u64>,
-    tickets: u64,
+    waiting: Line,
     holders: usize,
     access: Access,
     last_used: Instant,
@@ -35,9 +33,9 @@ pub struct Turn<'a> {
 
 impl Turns {
     pub fn new() -> Self {
-        let (waiting, last_used) = (VecDeque::new(), Instant::now());
-        let queue = Queue { waiting, tickets: 0, holders: 0, access: Access::Shared, last_used };
-        Self { queue: Mutex::new(queue), changed: Condvar::new() }
+        let (waiting, last_used) = (Line::default(), Instant::now());
+        let queue = Queue { waiting, holders: 0, access: Access::Shared, last_used };
+        Self { queue: Mutex::new(queue) }
     }
 
     pub fn take<'a>(
@@ -47,24 +45,23 @@ impl Turns {
         on_end: &'a Condvar,
     ) -> Result<Turn<'a>> {
         let mut queue = self.queue.lock();
-        queue.tickets += 1;
-        let ticket = queue.tickets;
-        queue.waiting.push_back(ticket);
+        let ticket = queue.waiting.join();
         let admitted = loop {
             let fits =
                 queue.holders == 0 || (access, queue.access) == (Access::Shared, Access::Shared);
-            if fits && queue.waiting.front() == Some(&ticket) {
+            let ahead = queue.waiting.ahead(ticket).unwrap_or(0);
+            if fits && ahead == 0 {
                 break true;
             }
-            self.changed.wait_for(&mut queue, TICK);
-            if MutexGuard::unlocked(&mut queue, give_up) {
+            let gave_up = MutexGuard::unlocked(&mut queue, || {
+                Line::wait(ahead);
+                give_up()
+            });
+            if gave_up {
                 break false;
             }
         };
-        if let Ok(place) = queue.waiting.binary_search(&ticket) {
-            queue.waiting.remove(place);
-        }
-        self.changed.notify_all();
+        queue.waiting.leave(ticket);
         if !admitted {
             return Err(cancelled());
         }
@@ -100,7 +97,7 @@ impl Drop for Turn<'_> {
     fn drop(&mut self) {
         let mut queue = self.turns.queue.lock();
         queue.holders -= 1;
-        self.turns.changed.notify_all();
+        queue.waiting.wake_first();
         if let Some(on_end) = self.on_end {
             queue.last_used = Instant::now();
             on_end.notify_all();

@@ -2,13 +2,14 @@
 //!
 //! Every VM in a process makes each copy-on-write fault dearer, since the kernel notifies them all.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use parking_lot::{Condvar, Mutex};
 
 use super::Shared;
 use crate::error::{ErrorKind, Result};
+use crate::line::Line;
 use crate::sandbox::{Core, GiveUp, Sandbox, TICK};
 
 pub struct Fleet(Arc<Seats>);
@@ -16,7 +17,7 @@ pub struct Fleet(Arc<Seats>);
 struct Seats {
     cap: usize,
     state: Mutex<State>,
-    /// Signalled when a seat is freed, or its sandbox may have become idle.
+    /// Tells the first in the queue that a seat is freed, or its sandbox may have become idle.
     vacancy: Condvar,
 }
 
@@ -24,9 +25,7 @@ struct Seats {
 struct State {
     /// By ticket: the sandbox, and the size of its RAM.
     taken: HashMap<u64, (Weak<Core>, u64)>,
-    /// Ascending.
-    waiting: VecDeque<u64>,
-    tickets: u64,
+    waiting: Line,
 }
 
 /// The right to have a VM.
@@ -45,9 +44,7 @@ impl Drop for Seat {
     fn drop(&mut self) {
         let mut state = self.seats.state.lock();
         state.taken.remove(&self.ticket);
-        if let Ok(place) = state.waiting.binary_search(&self.ticket) {
-            state.waiting.remove(place);
-        }
+        state.waiting.leave(self.ticket);
         self.seats.vacancy.notify_all();
     }
 }
@@ -74,24 +71,30 @@ impl Fleet {
 
     /// A seat that is only a place in the queue so far.
     fn join_queue(&self) -> Seat {
-        let mut state = self.0.state.lock();
-        state.tickets += 1;
-        let ticket = state.tickets;
-        state.waiting.push_back(ticket);
-        Seat { seats: self.0.clone(), ticket }
+        Seat { seats: self.0.clone(), ticket: self.0.state.lock().waiting.join() }
     }
 
     /// Whether there was room, or `None` if others are ahead.
     fn try_sit(&self, seat: &Seat, core: &Arc<Core>) -> Option<bool> {
         let mut state = self.0.state.lock();
-        let ahead = state.waiting.binary_search(&seat.ticket).ok()?;
+        let ahead = state.waiting.ahead(seat.ticket)?;
         if state.taken.len() + ahead >= self.0.cap {
             return (ahead == 0).then_some(false);
         }
-        state.waiting.remove(ahead);
+        state.waiting.leave(seat.ticket);
         state.taken.insert(seat.ticket, (Arc::downgrade(core), 0));
-        self.0.vacancy.notify_all();
         Some(true)
+    }
+
+    fn wait(&self, seat: &Seat) {
+        let mut state = self.0.state.lock();
+        if let Some(ahead @ 1..) = state.waiting.ahead(seat.ticket) {
+            drop(state);
+            Line::wait(ahead);
+        } else {
+            // A signal since it looked is missed, so it soon looks again.
+            self.0.vacancy.wait_for(&mut state, TICK / 10);
+        }
     }
 }
 
@@ -116,12 +119,7 @@ impl Shared {
                 Some(true) => return Ok(Some(seat)),
                 _ if give_up() => return Ok(None),
                 Some(false) if self.evict()? => {}
-                // A signal since we looked is missed, so the first in the queue soon looks again.
-                _ => {
-                    let mut state = self.fleet.0.state.lock();
-                    let is_first = state.waiting.front() == Some(&seat.ticket);
-                    self.fleet.0.vacancy.wait_for(&mut state, TICK / if is_first { 10 } else { 1 });
-                }
+                _ => self.fleet.wait(&seat),
             }
         }
     }

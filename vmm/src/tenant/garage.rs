@@ -19,6 +19,8 @@ const SHAPES: usize = 4;
 const WRECKERS: usize = 4;
 /// Whoever would add to a longer queue of VMs to destroy waits instead.
 const MAX_SCRAP: usize = 8;
+/// Building a VM locks all our mappings, which would stall the first faults of the one just taken.
+const HEAD_START: Duration = Duration::from_millis(3);
 /// How long a footprint is kept, and with it prefaulted memory and the file under that.
 const FOOTPRINTS_LAST: Duration = Duration::from_secs(60);
 
@@ -197,6 +199,10 @@ impl Yard {
                 (shape, MutexGuard::unlocked(&mut state, prefault))
             } else {
                 self.wanted.wait(&mut state);
+                // Whoever takes another meanwhile ends the wait, so a burst does not run dry.
+                if state.shelves.iter().all(|shelf| !shelf.spares.is_empty()) {
+                    self.wanted.wait_for(&mut state, HEAD_START);
+                }
                 continue;
             };
             let closed = state.closed;

@@ -29,7 +29,7 @@ use crate::error::{ErrorKind, Result, host};
 use crate::kvm::Host;
 use crate::machine::{Machine, MachineConfig};
 use crate::network::NetworkHelper;
-use crate::sandbox::{Core, Options, Sandbox, Tags, millis_until};
+use crate::sandbox::{Core, GiveUp, Options, PATIENT, Sandbox, Tags, cancelled, millis_until};
 use crate::snapshot::{Moved, Pools, Snapshot};
 use crate::store::{Contents, Store};
 use crate::threads::Role;
@@ -170,15 +170,38 @@ impl Tenant {
     /// A new sandbox at an image's golden snapshot. The first use of an image in a machine shape
     /// boots it, to make that snapshot.
     pub fn create(&self, image: &Image, options: Options) -> Result<Sandbox> {
+        self.create_unless(image, options, PATIENT)
+    }
+
+    /// As [`Self::create`], unless `give_up` says so after that boot, or while it waits for a place.
+    pub fn create_unless(
+        &self,
+        image: &Image,
+        options: Options,
+        give_up: GiveUp<'_>,
+    ) -> Result<Sandbox> {
         options.tags.check()?;
         let (id, snapshot) = self.0.golden(image)?;
-        self.start(Some(id), snapshot, options, false)
+        if give_up() {
+            return Err(cancelled());
+        }
+        self.start(Some(id), snapshot, options, false, give_up)
     }
 
     /// A new sandbox at a snapshot, given by id or name.
     pub fn create_from(&self, snapshot: &str, options: Options) -> Result<Sandbox> {
+        self.create_from_unless(snapshot, options, PATIENT)
+    }
+
+    /// As [`Self::create_from`], unless `give_up` says so while it waits for a place.
+    pub fn create_from_unless(
+        &self,
+        snapshot: &str,
+        options: Options,
+        give_up: GiveUp<'_>,
+    ) -> Result<Sandbox> {
         let (id, snapshot) = self.0.registry.lock().snapshot(snapshot)?;
-        self.start(Some(id), snapshot, options, false)
+        self.start(Some(id), snapshot, options, false, give_up)
     }
 
     /// A new sandbox that boots a kernel. It can be checkpointed and forked whatever it runs.
@@ -238,7 +261,8 @@ impl Tenant {
     ) -> Result<Sandbox> {
         options.fall_back_on(plugs);
         let memory = snapshot.memory.clone();
-        let sandbox = self.start(None, Contents::new(Arc::new(snapshot)), options, paused)?;
+        let sandbox =
+            self.start(None, Contents::new(Arc::new(snapshot)), options, paused, PATIENT)?;
         sandbox.mark_saved(memory);
         Ok(sandbox)
     }
@@ -249,13 +273,14 @@ impl Tenant {
         snapshot: Arc<Contents>,
         options: Options,
         paused: bool,
+        give_up: GiveUp<'_>,
     ) -> Result<Sandbox> {
         self.0.check_network(options.network.as_ref(), &snapshot.machine)?;
         let (timer, suspended) = (self.0.metrics.start(Operation::Create), options.suspended);
         let sandbox =
             self.add(Core::new(&self.0, options, snapshot.machine.clone(), Some(snapshot))?, at)?;
         if !suspended {
-            sandbox.start(paused).inspect_err(|_| sandbox.discard())?;
+            sandbox.start(paused, give_up).inspect_err(|_| sandbox.discard())?;
         }
         timer.finish(0);
         Ok(sandbox)
