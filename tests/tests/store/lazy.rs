@@ -112,3 +112,18 @@ fn transparent_huge_pages_expose_no_page_before_it_is_filled() {
     user.lab().arg("down").status().unwrap();
     assert!(ran.ends(0, "").stdout.contains("2 passed"), "{ran:#?}");
 }
+
+#[test]
+fn a_long_chain_of_large_layers_wakes_with_few_descriptors() {
+    let vmm = with_store().start();
+    let sandbox = vmm.create();
+    let chain: Vec<_> = (1..=200).map(|value| Saved::persisted(&sandbox, 1100, value)).collect();
+    let mut setup = vmm.stop();
+    for _ in ["paged in", "read whole"] {
+        let vmm = setup.start();
+        chain[199].check(&vmm);
+        assert!(vmm.usage().descriptors < 128, "{:?}", vmm.usage());
+        [100, 3].into_iter().for_each(|index| chain[index].check(&vmm));
+        setup = vmm.stop().switch("--no-uffd");
+    }
+}

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use coppice_snapshot::SnapshotId;
+use coppice_snapshot::{Base, SnapshotId};
 use serde::Serialize;
 
 use super::Store;
@@ -68,10 +68,18 @@ impl Store {
         let roots = roots.collect::<Result<Vec<_>>>()?;
         drop(layers);
         let drives = roots.iter().flat_map(|root| root.machine.drives.iter().zip(&root.bases));
-        let moved = drives.filter_map(|(drive, wanted)| {
-            let now = self.base_of(tenant, drive, wanted).ok()?.path().canonicalize().ok()?;
-            (now != drive.path).then(|| (drive.path.clone(), now))
-        });
-        Ok(moved.collect())
+        let mut moved = Vec::new();
+        for (drive, wanted) in drives {
+            let found = self.base_of(tenant, drive, wanted).ok();
+            match found.and_then(|base| base.path().canonicalize().ok()) {
+                Some(now) => moved.extend((now != drive.path).then(|| (drive.path.clone(), now))),
+                // It may be a disk that cannot be read just now, which is not to pass for unused.
+                None => tenant
+                    .root_disks()
+                    .filter(|path| !matches!(path.try_exists(), Ok(false)))
+                    .try_for_each(|path| Base::open(&path).map(drop))?,
+            }
+        }
+        Ok(moved)
     }
 }

@@ -100,14 +100,17 @@ impl Policy {
             tools.insert(text.clone(), entry.tool()?);
         }
         // Precompiled code is native, and runs with all of the runner's rights.
+        let mut writers = BTreeMap::new();
+        for (name, tool) in tools.iter().rev() {
+            writers.extend(tool.write.iter().map(|folder| (Path::new(folder), name)));
+        }
         for module in entries.values().filter_map(|entry| entry.module.as_ref()) {
             let path = absolute(module)?;
-            let mut writers = tools.iter().filter(|(_, tool)| {
-                path.ends_with(".cwasm")
-                    && !Path::new(&path).starts_with("/run/coppice")
-                    && tool.write.iter().any(|folder| Path::new(&path).starts_with(folder))
-            });
-            if let Some((name, _)) = writers.next() {
+            if path.ends_with(".cwasm")
+                && !Path::new(&path).starts_with("/run/coppice")
+                && let Some(name) =
+                    Path::new(&path).ancestors().find_map(|above| writers.get(above))
+            {
                 return wrong(
                     module,
                     format!("{path} is native code, which `{name}` could rewrite"),
