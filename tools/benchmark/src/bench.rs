@@ -35,19 +35,27 @@ impl Bench {
         setrlimit(Resource::Nofile, files).context("cannot raise the limit on open files")?;
         let mut programs = env::current_exe().context("cannot find this program")?;
         programs.pop();
-        Ok(Self {
-            programs,
-            firecracker: firecracker.map(find).transpose()?,
-            qemu,
-            scratch: TempDir::with_prefix("coppice-bench.")
-                .context("cannot make a scratch folder")?,
-            names: Cell::new(0),
-        })
+        let scratch =
+            TempDir::with_prefix("coppice-bench.").context("cannot make a scratch folder")?;
+        let mut firecracker = firecracker.map(find).transpose()?;
+        // The lab reads the checkout anew each time, but not the cache. So both start from a copy.
+        if crate::lab::is_here() {
+            let copy = |from: &Path, name: &str| {
+                let to = scratch.path().join(name);
+                fs::copy(from, &to).with_context(|| format!("cannot copy {from:?}")).map(|_| to)
+            };
+            firecracker = firecracker.map(|path| copy(&path, "firecracker")).transpose()?;
+            for name in ["coppice-vmm", "coppice-net"] {
+                copy(&programs.join(name), name)?;
+            }
+        }
+        Ok(Self { programs, firecracker, qemu, scratch, names: Cell::new(0) })
     }
 
     /// A program of this workspace.
     pub fn program(&self, name: &str) -> PathBuf {
-        self.programs.join(name)
+        let copy = self.scratch.path().join(name);
+        if copy.exists() { copy } else { self.programs.join(name) }
     }
 
     /// A script in the checkout's `tools`.
