@@ -7,6 +7,7 @@ use std::net::{Shutdown, TcpStream};
 use std::process::Child;
 use std::sync::Mutex;
 use std::thread;
+use std::time::Duration;
 
 use coppice_tests::{Ran, User, json, text};
 
@@ -80,6 +81,9 @@ if os.fork():
     os._exit(0)
 while True:
     with server.accept()[0] as client:
+        if client.recv(1, socket.MSG_PEEK) == b'!':
+            client.sendall(client.recv(1) * 1000000)
+            continue
         while data := client.recv(65536):
             client.sendall(data)
         client.sendall(os.environ['LAST'].encode())
@@ -128,6 +132,15 @@ fn forward_carries_whole_connections_and_resets_those_that_break() {
         (&whole).read_to_end(&mut heard).unwrap();
     });
     assert!(heard == [&sent[..], b"b=ye"].concat());
+
+    // The guest closes first, and the peer speaks again before it has read the reply.
+    let (mut late, mut heard) = (TcpStream::connect(&echo).unwrap(), vec![0; 990_000]);
+    late.write_all(b"!").and_then(|()| late.read_exact(&mut heard)).unwrap();
+    for _ in 0..2 {
+        thread::sleep(Duration::from_secs(1));
+        let _ = late.write_all(b"more");
+    }
+    assert_eq!(late.read_to_end(&mut heard).unwrap(), 10_000);
 
     user.run("rm box");
     let _last = TcpStream::connect(&echo).unwrap();

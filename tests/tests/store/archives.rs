@@ -246,3 +246,17 @@ fn absurd_sizes_bombs_and_paths_outside_are_refused() {
     assert!(!outside.exists() && !exported.vmm.folder().join("outside").exists());
     assert!(exported.vmm.usage().resident_bytes < 64 * MIB);
 }
+
+#[test]
+fn an_import_relies_on_no_base_image_that_another_may_yet_take_back() {
+    let Exported { file, user, vmm: _vmm, .. } = Exported::new("");
+    let import = format!("import {}", file.display());
+    user.run(&import);
+    let other = fs::File::open(user.home.join("bases")).unwrap();
+    other.lock().unwrap();
+    let mut ours = user.command(&import).spawn().unwrap();
+    std::thread::sleep(scaled(0.5));
+    assert_eq!(ours.try_wait().unwrap(), None);
+    other.unlock().unwrap();
+    assert!(ours.wait().unwrap().success());
+}

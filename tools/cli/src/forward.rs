@@ -18,6 +18,9 @@ use crate::{monitor, sandbox};
 /// How long to leave a listener alone after an error, such as a lack of descriptors.
 const RESPITE: Duration = Duration::from_millis(200);
 
+/// How long a peer may go on sending once the guest has closed.
+const LINGER: Duration = Duration::from_secs(5);
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Ports {
     /// 0 for any that is free.
@@ -98,8 +101,9 @@ impl Target {
 /// Returns whether the guest closed the connection in good order, and the peer heard all of it.
 fn relay(mut stream: Stream, mut peer: &TcpStream) -> Result<bool, Error> {
     thread::scope(|scope| {
-        let input = stream.input();
-        let sender = thread::Builder::new().spawn_scoped(scope, move || send(peer, input));
+        let (input, (sending, sent)) = (stream.input(), mpsc::channel::<()>());
+        let sender =
+            thread::Builder::new().spawn_scoped(scope, move || (send(peer, input), drop(sending)));
         if sender.is_err() {
             return Ok(false);
         }
@@ -113,19 +117,24 @@ fn relay(mut stream: Stream, mut peer: &TcpStream) -> Result<bool, Error> {
                 Err(error) => break Err(error),
             }
         };
-        // The sender is waiting on one or the other.
+        // The sender is waiting on this or on the peer.
         drop(stream);
+        if matches!(ended, Ok(true)) {
+            // Closing with input unread would reset the connection, and lose the end of the reply.
+            let _ = peer.shutdown(Shutdown::Write);
+            let _ = sent.recv_timeout(LINGER);
+        }
         let _ = peer.shutdown(Shutdown::Read);
         ended
     })
 }
 
-/// Fails only once the connection is over.
+/// Reads all that the peer sends, even what the guest no longer takes.
 fn send(mut peer: &TcpStream, mut input: Input) -> io::Result<()> {
     let _ = peer.set_nodelay(true);
     match io::copy(&mut peer, &mut input) {
         Ok(_) => input.close(),
-        Err(_) => input.abort(),
+        Err(_) => input.abort().and(io::copy(&mut peer, &mut io::sink()).map(drop)),
     }
 }
 

@@ -208,6 +208,8 @@ impl Build<'_> {
 
     /// A golden snapshot goes by its image's name, so the image has that name while it is tried.
     fn publish(self, image: &Description) -> Result<()> {
+        // From here on a sandbox may lie over the new disk, which only `prune` can tell.
+        self.undo.keep();
         let (library, name) = (self.library.clone(), self.name.to_owned());
         let (old, old_text) = (library.read(&name).ok(), fs::read(library.path(&name)).ok());
         // Should nothing be taken back, as after SIGKILL, the old image is still there by this name.

@@ -55,21 +55,19 @@ pub fn run(mut source: impl Source, arrival: &Arrival) -> Result<Moved> {
     let config: Config = serde_json::from_slice(&config).context("its config is not valid")?;
     let client = &mut monitor::connect_or_start(None)?;
 
-    let (mut tally, mut unclaimed) = (Tally::default(), None);
+    let (mut tally, mut unclaimed) = (Tally::default(), Unclaimed::new()?);
     let mut bases = BTreeMap::new();
     for part in &manifest.bases {
         let missing = !exists(client, &format!("/v1/bases/{}", part.id))?;
         if missing {
-            let unclaimed = match &mut unclaimed {
-                Some(unclaimed) => unclaimed,
-                none => none.insert(Unclaimed::new()?),
-            };
-            let path = unpack(&mut source, &part.blob, unclaimed)
+            let path = unpack(&mut source, &part.blob, &mut unclaimed)
                 .with_context(|| format!("cannot unpack the base image {}", part.blob.digest))?;
             bases.insert(&part.id, path);
         }
         tally.count(&part.blob, missing);
     }
+    // Whatever the store had while we held the lock is there to stay.
+    let mut unclaimed = (!bases.is_empty()).then_some(unclaimed);
     let (present, missing) = manifest.layers.split_at(first_missing(client, &manifest.layers)?);
     present.iter().for_each(|part| tally.count(&part.blob, false));
     let total = missing.iter().map(|part| part.blob.size).fold(0, u64::saturating_add);
