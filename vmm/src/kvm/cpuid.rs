@@ -3,8 +3,7 @@
 use std::arch::x86_64::__cpuid;
 
 use kvm_bindings::{
-    CpuId, KVM_CAP_ENFORCE_PV_FEATURE_CPUID, KVM_CPUID_FLAG_SIGNIFCANT_INDEX,
-    KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2, kvm_enable_cap,
+    CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2,
 };
 use kvm_ioctls::{Kvm, VcpuFd};
 use serde::{Deserialize, Serialize};
@@ -25,8 +24,6 @@ const DROPPED_LEAVES: [u32; 7] = [0xa, 0xb, 0x12, 0x1f, 0x8000_000a, 0x8000_001e
 /// clock. Asynchronous page faults are left out, since one that is outstanding at a checkpoint
 /// would never be answered, and so is steal time, which would dirty an idle guest.
 const KVM_FEATURES: u32 = 1 << 1 | 1 << 3 | 1 << 6 | 1 << 7 | 1 << 11 | 1 << 24;
-/// Those of them that have a register in a snapshot.
-const SAVED_KVM_FEATURES: u32 = 1 << 3 | 1 << 6;
 
 /// The registers, by leaf and subleaf, whose bits are features that a guest may have come to use.
 const FEATURES: [(u32, u32, &[usize]); 11] = [
@@ -125,13 +122,6 @@ impl CpuModel {
         let cpuid = CpuId::from_entries(&entries.collect::<Vec<_>>())
             .map_err(|_| Error::Incompatible("it has too many CPUID leaves".into()))?;
         vcpu.set_cpuid2(&cpuid).map_err(failed("KVM_SET_CPUID2"))?;
-        // KVM would otherwise let a guest use what it is not offered. With this it refuses us the
-        // same, so it is no good where a template hides something that we save.
-        if self.registers(0x4000_0001, 0)[EAX] & SAVED_KVM_FEATURES == SAVED_KVM_FEATURES {
-            let (cap, args) = (KVM_CAP_ENFORCE_PV_FEATURE_CPUID, [1, 0, 0, 0]);
-            let enforce = kvm_enable_cap { cap, args, ..Default::default() };
-            vcpu.enable_cap(&enforce).map_err(failed("KVM_ENABLE_CAP"))?;
-        }
         msrs::set(vcpu, &[&msrs::INITIAL[..], &self.msrs].concat())
     }
 

@@ -28,10 +28,6 @@ const SKIPPED: [RangeInclusive<u32>; 4] = [
     0x4b56_4d00..=0x4b56_4d00,
 ];
 
-/// Those of KVM's own features that no guest is offered. A snapshot may still list them.
-pub(super) const HIDDEN: [RangeInclusive<u32>; 2] =
-    [0x4b56_4d02..=0x4b56_4d03, 0x4b56_4d05..=0x4b56_4d08];
-
 /// Performance counters, which are inert where KVM lets us turn them off.
 const COUNTERS: [RangeInclusive<u32>; 6] = [
     0xc1..=0xd2,
@@ -45,18 +41,15 @@ const COUNTERS: [RangeInclusive<u32>; 6] = [
 /// The registers that this host can both read and write. After this, any refusal is an error.
 pub(super) fn probe(kvm: &Kvm, vcpu: &VcpuFd, has_pmu: bool) -> Result<Vec<u32>, Error> {
     let listed = kvm.get_msr_index_list().map_err(failed("KVM_GET_MSR_INDEX_LIST"))?;
+    let among =
+        |ranges: &[RangeInclusive<u32>], msr| ranges.iter().any(|range| range.contains(&msr));
     let mut msrs = listed.as_slice().to_vec();
     msrs.extend(UNLISTED.into_iter().flatten());
-    msrs.retain(|&msr| !among(&SKIPPED, msr) && !among(&HIDDEN, msr));
-    msrs.retain(|&msr| has_pmu || !among(&COUNTERS, msr));
+    msrs.retain(|&msr| !among(&SKIPPED, msr) && (has_pmu || !among(&COUNTERS, msr)));
     msrs.sort_unstable();
     msrs.dedup();
     msrs.retain(|&msr| get(vcpu, &[msr]).and_then(|value| set(vcpu, &value)).is_ok());
     Ok(msrs)
-}
-
-pub(super) fn among(ranges: &[RangeInclusive<u32>], msr: u32) -> bool {
-    ranges.iter().any(|range| range.contains(&msr))
 }
 
 /// Reads registers, as pairs of index and value.
@@ -100,14 +93,6 @@ mod tests {
         for vcpu in Host::create_vcpus(&host.create_vm().unwrap(), &cpu, 2).unwrap() {
             assert_eq!(get(&vcpu, &[0x2ff]).unwrap(), [(0x2ff, 1 << 11)]);
         }
-    }
-
-    #[test]
-    fn a_feature_that_is_not_offered_cannot_be_turned_on() {
-        const STEAL_TIME: u32 = 0x4b56_4d03;
-        let host = Host::open().unwrap();
-        let vcpu = &Host::create_vcpus(&host.create_vm().unwrap(), &host.cpu, 1).unwrap()[0];
-        assert!(matches!(set(vcpu, &[(STEAL_TIME, 0x1001)]), Err(Error::Msr(STEAL_TIME))));
     }
 
     #[test]

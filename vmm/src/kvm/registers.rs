@@ -73,7 +73,6 @@ impl Registers {
         stale.retain(|msr| msr.0 == msrs::TSC_DEADLINE || present.binary_search(msr).is_err());
         // One that only the snapshot's host had is no loss, unless the guest has used it.
         stale.retain(|(index, value)| *value != 0 || host.msrs.binary_search(index).is_ok());
-        stale.retain(|&(index, _)| !msrs::among(&msrs::HIDDEN, index));
         msrs::set(vcpu, &stale)?;
 
         // Last, since setting the registers drops a pending exception and can unhalt the vCPU.
