@@ -2,8 +2,8 @@
 //! vsock, rng and balloon.
 //!
 //! There is no KVM, thread or lock in here. A request is served, and its interrupt raised, within
-//! the call that announces it. So nothing is ever in flight: whoever holds the [`Devices`] while
-//! the vCPUs are stopped can save or restore them.
+//! one call: that which announces it, or answers its doorbell. So nothing is ever in flight: whoever
+//! holds the [`Devices`] while the vCPUs are stopped can save or restore them.
 //!
 //! Guest RAM is written only through `vm-memory` and one small module, which both keep the
 //! [`WriteLog`]. So that has every page that KVM's own log misses.

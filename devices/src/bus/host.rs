@@ -66,7 +66,7 @@ impl<D: Disk> Devices<D> {
         connect: impl Fn(BorrowedFd<'_>, u64, u32) -> io::Result<()>,
     ) -> Result<(), Error> {
         for index in 0..self.virtio.len() {
-            if matches!(&self.virtio[index].device, Device::Net(net) if net.link().is_some()) {
+            if self.has_link(index) {
                 let address =
                     VIRTIO_BASE + index as u64 * VIRTIO_SIZE + u64::from(VIRTIO_MMIO_QUEUE_NOTIFY);
                 let bell = self.watched()?.add_bell(index);
@@ -74,6 +74,18 @@ impl<D: Disk> Devices<D> {
             }
         }
         Ok(())
+    }
+
+    /// Sends the frames that the guest has rung for. Call it before a [`pause`](Self::pause), or
+    /// they would be lost with their timeline, or be sent again by every other.
+    pub fn answer_doorbells(&mut self) -> Result<(), Error> {
+        (0..self.virtio.len()).try_for_each(|index| {
+            if self.has_link(index) { self.serve(index, Wake::Notified(TX_QUEUE)) } else { Ok(()) }
+        })
+    }
+
+    fn has_link(&self, index: usize) -> bool {
+        matches!(&self.virtio[index].device, Device::Net(net) if net.link().is_some())
     }
 
     /// Lets go of the links, so that others can have them.

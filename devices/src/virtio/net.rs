@@ -290,8 +290,9 @@ impl Net {
         let Some(link) = self.interface.link.as_ref().filter(|_| wanted) else { return Ok(false) };
         let most = HEADER + MAX_FRAME;
         let fits = rx.gather(most)? && rx.request().writable() >= most;
-        let read = if fits { rx.request().sink(0, most)?.read_from(link).ok() } else { None };
-        let Some(len) = read.filter(|&len| len >= HEADER) else {
+        let read = if fits { rx.request().sink(0, most)?.read_from(link) } else { Ok(0) };
+        self.readable = read != Err(Errno::AGAIN);
+        let Ok(len @ HEADER..) = read else {
             // The other way knows what to do about it.
             return rx.peek().map(|_| false);
         };

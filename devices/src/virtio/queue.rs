@@ -35,7 +35,7 @@ impl Default for Setup {
 
 pub(super) struct Queue {
     ring: virtio_queue::Queue,
-    /// The request last peeked at. Its lists are reused, so that serving allocates nothing.
+    /// The request last peeked at. Its lists are reused.
     request: Request,
     /// How many entries were used since the driver was last considered for an interrupt.
     completed: usize,

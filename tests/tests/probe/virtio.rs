@@ -174,6 +174,24 @@ fn frames_cross_a_tap_both_ways_after_a_rollback_a_suspension_and_a_load() {
 }
 
 #[test]
+fn a_frame_is_sent_once_whether_a_checkpoint_or_a_rollback_follows_it() {
+    with_taps(&["tap0"], || {
+        let vmm = Vmm::probe().start();
+        configure_default(&vmm);
+        add_interface(&vmm);
+        let sandbox = start_default(&vmm);
+        sandbox.run(&format!("attach {NET} 2 0"));
+        for round in 1..=100 {
+            post(&sandbox, 1, BUFFER, 72, 0);
+            sandbox.checkpoint();
+            post(&sandbox, 1, BUFFER, 72, 0);
+            sandbox.rollback();
+            assert_eq!(frames_from_guest("tap0"), 2 * round);
+        }
+    });
+}
+
+#[test]
 fn each_fork_has_its_own_tap_or_is_told_that_its_link_is_down() {
     with_taps(&["tap0", "tap1"], || {
         let vmm = Vmm::probe().start();

@@ -125,7 +125,8 @@ impl Slots {
         let _ = self.advise(0..self.pages(), Advice::LinuxHugepage);
     }
 
-    /// Puts huge pages under these bytes whatever that says, if Linux is 6.1 or later and has any.
+    /// Puts huge pages under these bytes whatever that says, if the host has any and has
+    /// aligned the region for them, as Linux does from 6.7.
     pub fn make_huge_pages(&mut self, bytes: &Range<u64>) {
         const HUGE: u64 = 2 << 20;
         const PAGES: u32 = (HUGE / PAGE_SIZE as u64) as u32;

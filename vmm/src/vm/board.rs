@@ -103,6 +103,14 @@ impl Board {
         }
     }
 
+    /// Lets the devices finish what the guest has asked of them, and holds back the rest.
+    pub(super) fn pause(&self, circuit: &mut Circuit) {
+        if let Err(error) = circuit.devices.answer_doorbells() {
+            self.stop_locked(circuit, Stop::failed(error));
+        }
+        circuit.devices.pause();
+    }
+
     /// Fails if a page of the guest's memory could not be read, at any time so far.
     pub(super) fn check_memory(&self) -> Result<()> {
         self.throttle.ruined().map_or(Ok(()), |reason| Err(ErrorKind::Host.because(reason)))
@@ -116,6 +124,10 @@ impl Board {
         self.throttle.close();
         if circuit.stopped.is_some() {
             return;
+        }
+        if !failed {
+            // It stops whatever comes of this.
+            let _ = circuit.devices.answer_doorbells();
         }
         circuit.devices.pause();
         if !circuit.channel.has_atomic_call() {
@@ -133,7 +145,7 @@ impl Board {
     pub(super) fn shut_down(&self, end: End) {
         let mut circuit = self.lock();
         self.throttle.close();
-        circuit.devices.pause();
+        self.pause(&mut circuit);
         circuit.devices.unplug();
         circuit.channel.end_all(&end);
         circuit.stopped.get_or_insert_with(|| "its VM is gone".into());

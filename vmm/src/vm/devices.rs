@@ -45,7 +45,6 @@ impl Spare {
             let _ = fd.set_irq_line(line, true).and_then(|()| fd.set_irq_line(line, false));
         });
         let mut devices = Devices::new(config, self.ram.for_devices().clone(), interrupt)?;
-        // A ring that a pause holds up is not lost, since every queue is looked at on resuming.
         devices.install_doorbells(|bell, at, value| ioctl::ioeventfd(&self.fd, bell, at, value))?;
         let board = Arc::new(Board::new(devices, self.vcpus.throttle(), wiring.clone()));
         let socket = wiring.plugs.vsock_path.as_deref().map(|path| HostSocket::bind(path, &board));

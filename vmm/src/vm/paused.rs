@@ -84,7 +84,7 @@ impl<'a> Paused<'a> {
         let mut laps = common.phases.start();
         let (board, vcpus) = (&*board, vcpus.stop());
         let mut circuit = board.lock();
-        circuit.devices.pause();
+        board.pause(&mut circuit);
         laps.end(Phase::Pause);
         Self { vcpus, circuit, board, ram, fd, host, machine, anchor, since: Instant::now() }
     }
