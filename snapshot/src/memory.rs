@@ -14,6 +14,9 @@ use crate::sparse::Sparse;
 use crate::store::{Delta, DeltaWriter, WINDOW, Window, Writer};
 use crate::{Base, Error, Kept, PAGE_SIZE, Page, PageNumber, Pool, ZERO_PAGE, memfd};
 
+/// Memory that would keep more files open to be paged in from is read whole.
+const MAX_OPEN_FILES: usize = 64;
+
 /// The contents of RAM: a base, and the pages that differ from it. Clones are independent, and
 /// take constant time.
 #[derive(Clone)]
@@ -76,6 +79,8 @@ impl Memory {
                 levels.extend_from_slice(&lazy.source.0);
             }
         }
+        let files = levels.iter().filter(|level| matches!(level, Level::Stored(_))).count();
+        let how = if files > MAX_OPEN_FILES { Load::Eagerly } else { how };
         Self::from_source(Source(levels), bytes, how, pool)
     }
 
@@ -132,7 +137,8 @@ impl Memory {
             }
             lazy.fill(mapping, page.0 / WINDOW)?;
         }
-        // SAFETY: the mapping lives as long as `self`, and a base's page never changes.
+        // SAFETY: the mapping lives as long as `self`, and we never write a filled page. Like every
+        // program that maps a file, we must trust others not to write or shorten it under us.
         Ok(unsafe { &*self.golden.mapping.page(page.0) })
     }
 

@@ -123,7 +123,7 @@ fn a_long_chain_of_large_layers_wakes_with_few_descriptors() {
         let vmm = setup.start();
         chain[199].check(&vmm);
         assert!(vmm.usage().descriptors < 128, "{:?}", vmm.usage());
-        [100, 3].into_iter().for_each(|index| chain[index].check(&vmm));
+        [3, 64, 100].into_iter().for_each(|index| chain[index].check(&vmm));
         setup = vmm.stop().switch("--no-uffd");
     }
 }

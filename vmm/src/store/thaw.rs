@@ -16,8 +16,6 @@ use crate::tenant::Shared;
 /// A layer of up to this many pages is read whole, onto its base's memory, so that the two share
 /// pages and a VM can move between them in place. A larger one gets a base of its own, paged in.
 const SMALL: usize = 1024;
-/// Each of those takes a descriptor, so of a longer chain the older ones are read whole after all.
-const PAGED: usize = 64;
 /// A whole chain can be far larger than its last snapshot, and than memory.
 const ANCESTORS: usize = 8;
 pub(super) const WORKING_SET: Tag = Tag(*b"wset", 0);
@@ -36,17 +34,13 @@ impl Store {
     fn thaw(&self, tenant: &Shared, id: LayerId) -> Result<Arc<Snapshot>> {
         let mut layers = self.layers.lock();
         let (mut cold, mut snapshot) = (Vec::new(), None);
-        // A base that is not paged in is a copy of all memory, so one is enough.
-        let mut bases = if self.lazy { PAGED } else { 1 };
         for layer in layers.chain(id) {
             snapshot = layer.contents.warm().or_else(|| layer.live.upgrade());
             // One over a golden file that has since been changed is read again.
             if snapshot.take_if(|snapshot| snapshot.check().is_err()).is_some()
                 || snapshot.is_none()
             {
-                let own_base = layer.own.pages > SMALL && (bases > 0 || layer.base.is_none());
-                bases = bases.saturating_sub(own_base.into());
-                cold.push((layer.contents.id, own_base));
+                cold.push(layer.contents.id);
             } else {
                 break;
             }
@@ -54,8 +48,8 @@ impl Store {
 
         // Its origin and nearest ancestors stay warm too, for its siblings and for rollbacks.
         let mut related: Vec<Arc<Snapshot>> = snapshot.clone().into_iter().collect();
-        for (id, own_base) in cold.into_iter().rev() {
-            let next = Arc::new(self.read(tenant, id, snapshot.as_ref(), own_base)?);
+        for id in cold.into_iter().rev() {
+            let next = Arc::new(self.read(tenant, id, snapshot.as_ref())?);
             if next.origin.is_none() {
                 related.clear();
             } else if related.len() > ANCESTORS {
@@ -73,13 +67,7 @@ impl Store {
             .ok_or_else(|| ErrorKind::NotFound.because(format_args!("the store has no layer {id}")))
     }
 
-    fn read(
-        &self,
-        tenant: &Shared,
-        id: LayerId,
-        base: Option<&Arc<Snapshot>>,
-        own_base: bool,
-    ) -> Result<Snapshot> {
+    fn read(&self, tenant: &Shared, id: LayerId, base: Option<&Arc<Snapshot>>) -> Result<Snapshot> {
         let file = LayerFile::open(&self.layer_path(id), id)?;
         let (machine, mut drives) = match base {
             Some(base) => (file.machine(&base.machine)?, base.drives.clone()),
@@ -92,7 +80,7 @@ impl Store {
 
         let (delta, bytes, pool) =
             (file.memory(&machine)?, machine.shape.memory_bytes(), tenant.pools.memory.clone());
-        let (memory, origin) = if own_base {
+        let (memory, origin) = if delta.pages() > SMALL {
             let how =
                 if self.lazy { Load::Lazily(self.working_set(tenant, id)) } else { Load::Eagerly };
             (Memory::load(delta, base.map(|base| &base.memory), bytes, how, pool)?, None)
