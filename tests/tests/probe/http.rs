@@ -157,3 +157,15 @@ fn large_bodies_together_are_bounded_and_small_ones_still_get_through() {
     stalled.pop();
     wait_until("room for another", || promise().1.0 == 100);
 }
+
+#[test]
+fn a_client_that_only_stops_sending_gets_one_reply_to_a_request_that_waits() {
+    let vmm = Vmm::probe().start();
+    let (sandbox, mut wire) = (vmm.create(), Wire::open(&vmm));
+    let call = start_call(&sandbox, "echo", WAIT, true);
+    wire.send(format!("POST {}/checkpoint HTTP/1.0\r\n\r\n", sandbox.path()));
+    wire.0.shutdown(Shutdown::Write).unwrap();
+    linger();
+    drop(call);
+    assert_eq!(wire.reply().0, 200);
+}

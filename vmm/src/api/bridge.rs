@@ -10,6 +10,7 @@ use std::time::Duration;
 use coppice_vmm::Call;
 
 use super::Api;
+use super::http::{BUSY, Share};
 use super::server::{Protocol, has_closed};
 
 pub const BRIDGE: Protocol = Protocol { converse, refusal };
@@ -32,6 +33,9 @@ fn converse(api: &Api, mut stream: &UnixStream) -> io::Result<()> {
         if length > MAX_MESSAGE {
             return stream.write_all(&refusal("the request is over the limit of 32 MiB"));
         }
+        let Ok(_share) = Share::take(length as usize) else {
+            return stream.write_all(&refusal(BUSY));
+        };
         let mut message = Vec::new();
         if stream.take(length.into()).read_to_end(&mut message)? < length as usize {
             return stream.write_all(&refusal("the request is incomplete"));

@@ -11,6 +11,7 @@ const MAX_BODY: usize = 32 << 20;
 /// The most that the bodies of all requests under way may take, other than small ones.
 const MAX_BODIES: usize = 1 << 30;
 const SMALL_BODY: usize = 64 << 10;
+pub const BUSY: &str = "the bodies of the requests under way would be over the limit of 1 GiB";
 pub const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 
 #[derive(Debug, PartialEq)]
@@ -36,12 +37,12 @@ pub struct Extras {
 
 /// A request's part of [`MAX_BODIES`].
 #[derive(Debug, Default)]
-struct Share(usize);
+pub struct Share(usize);
 
 static SHARED_OUT: AtomicUsize = AtomicUsize::new(0);
 
 impl Share {
-    fn take(body_len: usize) -> Result<Self, End> {
+    pub fn take(body_len: usize) -> Result<Self, End> {
         let len = if body_len > SMALL_BODY { body_len } else { 0 };
         let add = |sum| Some(sum + len).filter(|&sum| sum <= MAX_BODIES);
         SHARED_OUT.fetch_update(Relaxed, Relaxed, add).map(|_| Self(len)).map_err(|_| End::Busy)

@@ -13,6 +13,7 @@ mod store;
 mod tools;
 mod v1;
 
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
@@ -72,10 +73,10 @@ impl Api {
         Ok(api)
     }
 
-    fn handle(&self, request: &Request, hung_up: &dyn Fn() -> bool) -> Response {
+    fn handle(&self, request: &Request, client: &UnixStream) -> Response {
         let path: Vec<_> = request.path.iter().map(String::as_str).collect();
         let (result, ours) = match path.as_slice() {
-            ["v1", rest @ ..] => (self.v1(request, rest, hung_up), true),
+            ["v1", rest @ ..] => (self.v1(request, rest, client), true),
             path => (self.serve_firecracker(request, path), false),
         };
         result.unwrap_or_else(|error| fault(&error, ours))

@@ -14,7 +14,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::Mode;
 use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 
-use super::http::{CONTINUE, End, Reader, Response};
+use super::http::{BUSY, CONTINUE, End, Reader, Response};
 use super::{Api, fault, files, frames, tools};
 use crate::Exit;
 
@@ -118,12 +118,8 @@ fn converse(api: &Api, mut stream: &UnixStream) -> std::io::Result<()> {
             Err(End::Refused(why)) => {
                 return stream.write_all(&Response::fault(400, "bad_request", &why).encode(false));
             }
-            Err(End::Busy) => {
-                let why = "the bodies of the requests under way would be over the limit of 1 GiB";
-                return stream.write_all(&(HTTP.refusal)(why));
-            }
+            Err(End::Busy) => return stream.write_all(&(HTTP.refusal)(BUSY)),
         };
-        let probed = Cell::new(false);
         let response = if extras.upgrade && extras.unread.is_none() {
             match api.start_stream(&request) {
                 Ok(call) => return frames::converse(call, stream, reader.into_rest()),
@@ -136,6 +132,7 @@ fn converse(api: &Api, mut stream: &UnixStream) -> std::io::Result<()> {
             }
             return Ok(());
         } else if let Some(tool) = tools::target_of(&request) {
+            let probed = Cell::new(false);
             let done = api.tool(tool, (&request.body, &extras.query), &|| hung_up(stream, &probed));
             done.unwrap_or_else(|error| fault(&error, true))
         } else if request.method == "GET" && request.path == ["v1", "audit"] {
@@ -143,7 +140,7 @@ fn converse(api: &Api, mut stream: &UnixStream) -> std::io::Result<()> {
         } else if request.method == "POST" && request.path == ["v1", "leases"] {
             api.lease(&request, &mut lease).unwrap_or_else(|error| fault(&error, true))
         } else {
-            api.handle(&request, &|| hung_up(stream, &probed))
+            api.handle(&request, stream)
         };
         let sent = stream.write_all(&response.encode(request.keep_alive));
         if response.last {

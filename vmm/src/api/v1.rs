@@ -1,6 +1,8 @@
 //! Our own routes, which `docs/openapi.yaml` describes. A null is the same as an absent field.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,6 +11,7 @@ use coppice_vmm::{AutoSuspend, Image, Lease, LeaseId, NetworkPolicy, Options, Sa
 use serde::Deserialize;
 use serde_json::json;
 
+use super::server::{has_closed, hung_up};
 use super::{Api, Request, Response, Result, bad, body, calls, json};
 
 /// Until then nobody looks for a hang-up, so a quick request is carried out whoever listens.
@@ -83,14 +86,9 @@ struct Export {
 pub struct Nothing {}
 
 impl Api {
-    pub(super) fn v1(
-        &self,
-        request: &Request,
-        path: &[&str],
-        hung_up: &dyn Fn() -> bool,
-    ) -> Result {
+    pub(super) fn v1(&self, request: &Request, path: &[&str], client: &UnixStream) -> Result {
         let (tenant, began) = (&self.tenant, Instant::now());
-        let gave_up = &|| began.elapsed() > QUICK && hung_up();
+        let gave_up = &|| began.elapsed() > QUICK && has_closed(client);
         let nothing = || body::<Nothing>(request);
         match (request.method.as_str(), path) {
             ("POST", ["sandboxes"]) => json(&self.create(body(request)?, gave_up)?.info()?),
@@ -104,7 +102,10 @@ impl Api {
                 tenant.sandbox(id)?.delete().map(|()| Response::empty())
             }
             (_, ["sandboxes", id, "exec" | "code" | "processes", ..]) => {
-                calls::serve(&tenant.sandbox(id)?, request, &path[2..], hung_up)
+                let probed = Cell::new(false);
+                calls::serve(&tenant.sandbox(id)?, request, &path[2..], &|| {
+                    hung_up(client, &probed)
+                })
             }
             ("POST", ["sandboxes", id, "checkpoint"]) => {
                 let Checkpoint { name, labels, ttl_ms, aside } = body(request)?;
