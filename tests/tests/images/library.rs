@@ -70,9 +70,9 @@ fn an_imported_snapshot_keeps_the_disk_that_it_found_among_the_images() {
     let disk = user.home.join("images").join(text(&user.description("ours")["rootfs"]));
     let aside = disk.with_extension("aside");
     fs::rename(&disk, &aside).and_then(|()| std::os::unix::fs::symlink(&disk, &disk)).unwrap();
-    user.try_run("image prune").ends(1, "cannot open");
+    user.try_run("image rm ours").ends(1, "cannot open");
     fs::rename(&aside, &disk).unwrap();
-    user.try_run("image rm ours").ends(0, "lie over");
+    user.try_run("image prune").ends(0, "lie over");
     user.run("down");
     user.run("up --from moved --name box");
     user.run("verify box");

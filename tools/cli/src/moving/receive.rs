@@ -6,7 +6,7 @@ use std::io::Read;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use coppice_client::{Client, Error, folders};
 use coppice_rootfs::{Blob, read_document};
 use serde_json::json;
@@ -32,8 +32,9 @@ struct Unclaimed {
 impl Unclaimed {
     fn new() -> Result<Self> {
         let folder = folders::home()?.join("bases");
-        DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
-        let lock = File::open(folder)?;
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
+        let lock = made.and_then(|()| File::open(&folder));
+        let lock = lock.with_context(|| format!("cannot keep base images in {folder:?}"))?;
         with_progress("waiting for another import", || lock.lock())?;
         Ok(Self { paths: Vec::new(), _alone: lock })
     }
@@ -55,19 +56,21 @@ pub fn run(mut source: impl Source, arrival: &Arrival) -> Result<Moved> {
     let config: Config = serde_json::from_slice(&config).context("its config is not valid")?;
     let client = &mut monitor::connect_or_start(None)?;
 
-    let (mut tally, mut unclaimed) = (Tally::default(), Unclaimed::new()?);
+    // A client with no home can still bring layers, so the error waits until a base is missing.
+    let (mut tally, mut unclaimed) = (Tally::default(), Unclaimed::new());
     let mut bases = BTreeMap::new();
     for part in &manifest.bases {
         let missing = !exists(client, &format!("/v1/bases/{}", part.id))?;
         if missing {
-            let path = unpack(&mut source, &part.blob, &mut unclaimed)
+            let unclaimed = unclaimed.as_mut().map_err(|error| anyhow!("{error:#}"))?;
+            let path = unpack(&mut source, &part.blob, unclaimed)
                 .with_context(|| format!("cannot unpack the base image {}", part.blob.digest))?;
             bases.insert(&part.id, path);
         }
         tally.count(&part.blob, missing);
     }
     // Whatever the store had while we held the lock is there to stay.
-    let mut unclaimed = (!bases.is_empty()).then_some(unclaimed);
+    let mut unclaimed = unclaimed.ok().filter(|_| !bases.is_empty());
     let (present, missing) = manifest.layers.split_at(first_missing(client, &manifest.layers)?);
     present.iter().for_each(|part| tally.count(&part.blob, false));
     let total = missing.iter().map(|part| part.blob.size).fold(0, u64::saturating_add);
