@@ -1,6 +1,7 @@
 //! The machine, as ring 3 sees it: memory, ports, interrupts, and the gates into `boot.s`.
 
 use core::arch::{asm, global_asm};
+use core::ops::Add;
 use core::sync::atomic::{AtomicBool, Ordering};
 
 const MAPPED_GIB: u64 = 64;
@@ -43,9 +44,9 @@ unsafe extern "C" {
 }
 
 /// Reads memory or a device's register. An unmapped address crashes the guest.
-pub fn load<T: Copy + Into<u64>>(address: u64) -> T {
-    // SAFETY: `T` is an integer, so any bits will do. Callers align the address, and a volatile
-    // access may go outside of Rust's allocations, even to address 0.
+pub fn load<T: Copy + Add + Into<u64>>(address: u64) -> T {
+    // SAFETY: the bounds leave only integers, so any bits will do. Callers align the address, and
+    // a volatile access may go outside of Rust's allocations, even to address 0.
     unsafe { (address as *const T).read_volatile() }
 }
 

@@ -1,6 +1,7 @@
 //! Virtio over MMIO, with split queues, in the window where Coppice puts its devices.
 
 use core::cell::UnsafeCell;
+use core::ops::Add;
 use core::sync::atomic::{Ordering, fence};
 
 use crate::cpu::{load, set_register, store};
@@ -60,7 +61,7 @@ impl Shared {
         unsafe { store(self.address(offset), value) }
     }
 
-    pub fn get<T: Copy + Into<u64>>(&self, offset: u64) -> T {
+    pub fn get<T: Copy + Add + Into<u64>>(&self, offset: u64) -> T {
         load(self.address(offset))
     }
 

@@ -162,7 +162,8 @@ impl Slots {
 
     /// A page of a paused VM.
     pub fn page(&self, page: PageNumber) -> &Page {
-        // SAFETY: the page is mapped, and neither vCPUs nor devices run while the VM is paused.
+        // SAFETY: the page is mapped, and nothing writes it: every caller works for a `Paused`, or
+        // on a VM that has yet to run or has retired.
         unsafe { &*self.address(page) }
     }
 
@@ -219,7 +220,7 @@ fn register(
     let (memory_size, userspace_addr) = (size as u64, region.as_ptr() as u64);
     let slot =
         kvm_userspace_memory_region { slot, flags, guest_phys_addr, memory_size, userspace_addr };
-    // SAFETY: the range lies in the region, which outlives the vCPUs: see the order of `Vm`'s fields.
+    // SAFETY: the range lies in the region, which outlives the vCPUs: see the order in `Spare`.
     Ok(unsafe { vm.set_user_memory_region(slot) }
         .map_err(kvm::failed("KVM_SET_USER_MEMORY_REGION"))?)
 }

@@ -31,17 +31,23 @@ impl Sandbox {
     /// As [`Self::exec`], asking `give_up` every so often whether the caller still waits. If not,
     /// the call is killed, and rolled back if it is atomic.
     pub fn exec_unless(&self, call: &Call, give_up: &dyn Fn() -> bool) -> Result<Outcome> {
-        self.fulfil(call, call.to_order(None)?, give_up)
+        self.exec_order(call, call.to_order(None)?, give_up)
     }
 
-    pub(super) fn fulfil(&self, call: &Call, order: Order, give_up: GiveUp<'_>) -> Result<Outcome> {
+    /// As [`Self::exec_unless`], given what is to be sent to init.
+    pub(super) fn exec_order(
+        &self,
+        call: &Call,
+        order: Order,
+        give_up: GiveUp<'_>,
+    ) -> Result<Outcome> {
         let give_up = || give_up() || self.tenant.is_closing();
         let outcome = self.transact(call, order, &give_up, self.tenant.scaled(SILENCE_LIMIT));
         outcome.or_else(|error| self.tenant.check_open().and(Err(error)))
     }
 
     /// As [`Self::exec_unless`], with a limit of its own on the guest's silence.
-    pub(crate) fn run(
+    pub(crate) fn exec_with_silence(
         &self,
         call: &Call,
         give_up: GiveUp<'_>,
@@ -61,7 +67,7 @@ impl Sandbox {
         let turn =
             self.turn(if call.atomic { Access::Exclusive } else { Access::Shared }, give_up)?;
         self.tenant.make_room();
-        let mut state = self.wait_for_init(give_up)?;
+        let mut state = self.wake_to_init(give_up)?;
         if let Task::Run(exec, _) = &mut order.task {
             state.machine.config.defaults.complete(exec, call.trusted.then_some(&self.core.env));
         }
@@ -105,11 +111,11 @@ impl Sandbox {
 
     /// Waits until a guest that has just booted has started our init.
     pub(crate) fn await_boot(&self) -> Result<()> {
-        self.wait_for_init(PATIENT).map(drop)
+        self.wake_to_init(PATIENT).map(drop)
     }
 
-    /// The state of the sandbox, which is running and has an init to take calls.
-    fn wait_for_init(&self, give_up: GiveUp<'_>) -> Result<MutexGuard<'_, State>> {
+    /// Wakes the sandbox if need be, and returns its state once it has an init to take calls.
+    fn wake_to_init(&self, give_up: GiveUp<'_>) -> Result<MutexGuard<'_, State>> {
         let (started, limit) = (Instant::now(), self.tenant.scaled(BOOT_LIMIT));
         loop {
             let mut state = self.wake(give_up)?;

@@ -48,7 +48,7 @@ impl Sandbox {
         let order = call.to_order(Some(link.clone()))?;
         let (sandbox, theirs, flag) = (self.clone(), link.clone(), cancelled.clone());
         let runner = Role::Control.spawn("call", move || {
-            let outcome = sandbox.fulfil(&call, order, &|| flag.load(Ordering::Relaxed));
+            let outcome = sandbox.exec_order(&call, order, &|| flag.load(Ordering::Relaxed));
             let dropped = theirs.end();
             outcome.and_then(|it| judge(Outcome { truncated: it.truncated || dropped, ..it }))
         });

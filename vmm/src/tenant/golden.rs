@@ -211,7 +211,7 @@ impl Shared {
     fn run_warm(&self, sandbox: &Sandbox, mut call: Call) -> Result<()> {
         let limit = self.scaled(WARM_LIMIT);
         call.timeout = Some(limit);
-        let outcome = sandbox.run(&call, PATIENT, limit)?;
+        let outcome = sandbox.exec_with_silence(&call, PATIENT, limit)?;
         if outcome.success() {
             return Ok(());
         }
