@@ -141,9 +141,21 @@ impl Throttle {
 
     fn serve(&self, index: usize) {
         unblock_kicks();
+        self.warm_up(&self.vcpus[index]);
         while let Some(board) = self.wait_to_run() {
             run(&mut self.vcpus[index].fd.lock(), &board);
             self.ruined().into_iter().for_each(|reason| board.fail(reason));
+        }
+    }
+
+    /// A VM's first `KVM_RUN` starts a thread of KVM's own. This one does so and enters no guest.
+    fn warm_up(&self, vcpu: &Vcpu) {
+        // Others take these two in the other order, so the second is only tried.
+        if let Order::Wait = &*self.order.lock()
+            && let Some(mut fd) = vcpu.fd.try_lock()
+        {
+            vcpu.set_immediate_exit(true);
+            let _ = fd.run();
         }
     }
 
