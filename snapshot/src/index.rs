@@ -6,7 +6,7 @@
 use std::sync::{Arc, Weak};
 
 use crate::pool::{Entry, Kept, Pool};
-use crate::{Error, LINE, Page, PageNumber, prefetch};
+use crate::{Error, Page, PageNumber};
 
 /// Scattered writes copy a leaf each, so narrow nodes keep a checkpoint near the cost of its pages.
 const BITS: u32 = 5;
@@ -153,15 +153,10 @@ fn put(pool: &Arc<Pool>, link: &mut Link, level: u32, pages: &[(PageNumber, Entr
         _ => Node::Branch(Default::default()),
     };
     match Arc::make_mut(link.get_or_insert_with(|| Arc::new(empty()))) {
-        Node::Branch(children) => {
-            let runs = pages.chunk_by(|a, b| digit(a.0, level) == digit(b.0, level));
-            // The copying of pages has just pushed them out of the caches.
-            for child in runs.clone().filter_map(|run| children[digit(run[0].0, level)].as_ref()) {
-                let counts = Arc::as_ptr(child).cast::<u8>().wrapping_sub(2 * size_of::<usize>());
-                (0..4).for_each(|line| prefetch(counts.wrapping_add(line * LINE)));
-            }
-            runs.map(|run| put(pool, &mut children[digit(run[0].0, level)], level - 1, run)).sum()
-        }
+        Node::Branch(children) => pages
+            .chunk_by(|a, b| digit(a.0, level) == digit(b.0, level))
+            .map(|run| put(pool, &mut children[digit(run[0].0, level)], level - 1, run))
+            .sum(),
         Node::Leaf(leaf) => {
             let replaced = &mut [Entry::BASE; FAN_OUT][..pages.len()];
             for (old, &(page, entry)) in replaced.iter_mut().zip(pages) {
