@@ -20,7 +20,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use coppice_devices::{Ram, WriteLog};
-use coppice_snapshot::{Base, Memory, PAGE_SIZE, PageNumber, Placement, Pool, Slab, union};
+use coppice_snapshot::{Base, Memory, PAGE_SIZE, Page, PageNumber, Placement, Pool, Slab, union};
 use kvm_ioctls::{VcpuFd, VmFd};
 use rustix::mm::MapFlags;
 
@@ -157,9 +157,12 @@ impl GuestRam {
         laps.end(Phase::Map);
         // Written without being read: a page that was never mapped is copied without the kernel
         // having to tell every VM in the process.
-        for (page, &n) in self.slots.pages_mut(&placement.copy).zip(&placement.copy) {
-            *page = *memory.page(n)?;
-        }
+        let pages = self.slots.pages_mut(&placement.copy).zip(&placement.copy);
+        let pairs = pages.map(|(page, &n)| Ok((page, memory.page(n)?)));
+        let copy = |pairs: &mut [(&mut Page, &Page)]| {
+            pairs.iter_mut().for_each(|(to, from)| to.copy_from_slice(*from));
+        };
+        common.second_hand.share(&mut pairs.collect::<Result<Vec<_>>>()?, BATCH, copy, || ());
         self.private.add(&placement.copy);
         laps.end(Phase::Copy);
         Ok(placement.copy.len())
