@@ -21,15 +21,15 @@ impl Span<'_> {
     pub fn write_to(&self, fd: impl AsFd) -> Result<usize> {
         let fd = fd.as_fd().as_raw_fd();
         // SAFETY: the kernel only reads, and only the list and the RAM that we borrow.
-        self.pass(|list| unsafe { libc::writev(fd, list.as_ptr(), list.len() as _) })
+        self.pass(|list, count| unsafe { libc::writev(fd, list, count.into()) })
     }
 
     /// As [`Self::write_to`] for a socket, without a signal if its peer has gone.
     pub fn send_to(&self, socket: impl AsFd) -> Result<usize> {
         // SAFETY: all zeros are a valid `msghdr`, and the rest is as in `write_to`.
-        self.pass(|list| unsafe {
+        self.pass(|list, count| unsafe {
             let mut message: libc::msghdr = std::mem::zeroed();
-            (message.msg_iov, message.msg_iovlen) = (list.as_ptr().cast_mut(), list.len() as _);
+            (message.msg_iov, message.msg_iovlen) = (list.cast_mut(), count.into());
             libc::sendmsg(socket.as_fd().as_raw_fd(), &raw const message, libc::MSG_NOSIGNAL)
         })
     }
@@ -38,7 +38,7 @@ impl Span<'_> {
     pub fn read_from(&self, fd: impl AsFd) -> Result<usize> {
         let fd = fd.as_fd().as_raw_fd();
         // SAFETY: the kernel writes only the RAM that we borrow, to which there is no reference.
-        let read = self.pass(|list| unsafe { libc::readv(fd, list.as_ptr(), list.len() as _) });
+        let read = self.pass(|list, count| unsafe { libc::readv(fd, list, count.into()) });
         let mut left = read.unwrap_or_else(|error| if error == Errno::AGAIN { 0 } else { !0 });
         for slice in &self.0 {
             slice.bitmap().mark_dirty(0, left.min(slice.len()));
@@ -47,13 +47,14 @@ impl Span<'_> {
         read
     }
 
-    fn pass(&self, call: impl Fn(&[libc::iovec]) -> isize) -> Result<usize> {
+    fn pass(&self, call: impl Fn(*const libc::iovec, u16) -> isize) -> Result<usize> {
         let list = self.0.iter().map(|slice| libc::iovec {
             iov_base: slice.ptr_guard_mut().as_ptr().cast(),
             iov_len: slice.len(),
         });
         let list: Vec<_> = list.collect();
+        let count = list.len().try_into().map_err(|_| Errno::INVAL)?;
         let errno = || Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO);
-        retry_on_intr(|| usize::try_from(call(&list)).map_err(|_| errno()))
+        retry_on_intr(|| usize::try_from(call(list.as_ptr(), count)).map_err(|_| errno()))
     }
 }
