@@ -68,7 +68,7 @@ fn an_imported_snapshot_keeps_the_disk_that_it_found_among_the_images() {
     user.run(&format!("import {}", file.display()));
     user.run("down");
     let disk = user.home.join("images").join(text(&user.description("ours")["rootfs"]));
-    let aside = disk.with_extension("aside");
+    let aside = user.home.join("aside");
     fs::rename(&disk, &aside).and_then(|()| std::os::unix::fs::symlink(&disk, &disk)).unwrap();
     user.try_run("image rm ours").ends(1, "cannot open");
     fs::rename(&aside, &disk).unwrap();
