@@ -162,7 +162,14 @@ fn a_build_that_fails_or_is_interrupted_leaves_nothing() {
     kill_process(Pid::from_child(&build), Signal::TERM).unwrap();
     assert!(!build.wait().unwrap().success());
     wait_until("its sandbox to go", || user.json("ls")["sandboxes"] == json!([]));
-    assert_eq!((user.files(), &user.json("tree")["snapshots"]), (before, &json!([])));
+    assert_eq!((&user.files(), &user.json("tree")["snapshots"]), (&before, &json!([])));
+
+    // Someone may have made a sandbox of it during the warm-up.
+    let failed = user.try_with("image build new --from small", &["--run=:", "--warm=exit 4"]);
+    failed.ends(1, "exit code 4");
+    assert_eq!(user.files().iter().filter(|path| path.starts_with("disks/")).count(), 2);
+    user.run("image prune");
+    assert_eq!(user.files(), before);
 
     let old = user.description("small");
     let mut build = user.command("image build small --from small");

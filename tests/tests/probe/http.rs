@@ -142,7 +142,7 @@ fn requests_mangled_at_random_never_harm_the_monitor() {
 
 #[test]
 fn large_bodies_together_are_bounded_and_small_ones_still_get_through() {
-    let vmm = Vmm::probe().start();
+    let vmm = Vmm::probe().flag("--bridge-sock", "bridge").start();
     let promise = || {
         let mut wire = Wire::open(&vmm);
         wire.send("POST /v1/sandboxes HTTP/1.1\r\nExpect: 100-continue\r\n");
@@ -153,6 +153,11 @@ fn large_bodies_together_are_bounded_and_small_ones_still_get_through() {
     assert!(stalled.iter().all(|(_, (status, _))| *status == 100));
     let (status, fault) = promise().1;
     assert!(status == 429 && text(&fault["fault_message"]).contains("1 GiB"), "{fault}");
+    let mut bridge = UnixStream::connect(vmm.folder().join("bridge")).unwrap();
+    bridge.write_all(&(MIB as u32).to_le_bytes()).unwrap();
+    bridge.set_read_timeout(Some(scaled(30.0))).unwrap();
+    let reply: (u32, i32, String, String) = bincode::deserialize_from(bridge).unwrap();
+    assert!(reply.1 == 125 && reply.3.contains("1 GiB"), "{reply:?}");
     assert_eq!(vmm.create().run("echo alive"), "alive");
     stalled.pop();
     wait_until("room for another", || promise().1.0 == 100);

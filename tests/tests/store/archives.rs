@@ -138,6 +138,20 @@ fn an_export_with_no_base_needs_a_host_that_has_the_image() {
 }
 
 #[test]
+fn an_import_needs_a_home_only_for_a_base_image_that_the_monitor_lacks() {
+    let Exported { saved, file, vmm: bare, user: _user } = Exported::new("");
+    let import = |vmm: &Vmm| {
+        let mut import = User::of(vmm).command("import");
+        import.env_clear().env("COPPICE_SOCKET", vmm.socket());
+        Ran::from(import.arg(&file).output().unwrap())
+    };
+    import(&bare).ends(1, "set COPPICE_HOME or HOME");
+    let stocked = with_store().start();
+    import(&stocked).ends(0, "");
+    saved.check(&stocked);
+}
+
+#[test]
 fn an_archive_that_tar_has_packed_anew_still_imports_and_starts_a_monitor() {
     let exported = Exported::new("");
     let user = User::with_probe("home");

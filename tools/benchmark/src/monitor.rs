@@ -87,7 +87,7 @@ impl Monitor {
                 format!("{name} {:.0}", (after - before) * 1e6 / count)
             })
             .collect();
-        eprintln!("bench: mean us a {operation}: {}", means.join(", "));
+        eprintln!("bench: mean us per {operation}: {}", means.join(", "));
         Ok(measured)
     }
 

@@ -94,11 +94,13 @@ pub fn atomic(bench: &Bench) -> Result<Measured> {
     let (images, reload) = prepare(bench)?;
     let monitor = images.serve()?;
     let sandbox = monitor.create(LINUX)?;
-    alternate(reload.baseline(), ROUNDS, |_| {
-        // The timed call then waits for all that the guest does after a rollback.
-        call(&sandbox, true)?;
-        let ours = sample(time(|| call(&sandbox, true))?);
-        Ok((ours, reload.time(SHELL_CALL.0, SHELL_CALL.1)?))
+    monitor.profile("exec", || {
+        alternate(reload.baseline(), ROUNDS, |_| {
+            // The timed call then waits for all that the guest does after a rollback.
+            call(&sandbox, true)?;
+            let ours = sample(time(|| call(&sandbox, true))?);
+            Ok((ours, reload.time(SHELL_CALL.0, SHELL_CALL.1)?))
+        })
     })
 }
 
@@ -106,15 +108,17 @@ pub fn fork(bench: &Bench) -> Result<Measured> {
     let (images, reload) = prepare(bench)?;
     let monitor = images.serve()?;
     let parent = monitor.create(LINUX)?;
-    alternate(reload.baseline(), ROUNDS, |_| {
-        let (ours, children) = from_rest(&monitor, || {
-            let children = parent.fork(&json!({"count": 1}))?;
-            call(&children[0], false).map(|_| children)
-        })?;
-        children.into_iter().try_for_each(Sandbox::delete)?;
-        // Prefaulting the next spare is not to slow the baseline.
-        settle();
-        monitor.await_spares()?;
-        Ok((ours, reload.time(SHELL_CALL.0, SHELL_CALL.1)?))
+    monitor.profile("fork", || {
+        alternate(reload.baseline(), ROUNDS, |_| {
+            let (ours, children) = from_rest(&monitor, || {
+                let children = parent.fork(&json!({"count": 1}))?;
+                call(&children[0], false).map(|_| children)
+            })?;
+            children.into_iter().try_for_each(Sandbox::delete)?;
+            // Prefaulting the next spare is not to slow the baseline.
+            settle();
+            monitor.await_spares()?;
+            Ok((ours, reload.time(SHELL_CALL.0, SHELL_CALL.1)?))
+        })
     })
 }
