@@ -159,8 +159,10 @@ fn sabotage(world: &World, vmm: &Vmm, mount: &Mount, rng: &mut Rng, busy: impl F
         world.during_fault(|| {
             if rng.below(2) == 0 {
                 let room = rustix::fs::statvfs(mount.path()).unwrap();
+                // A size of 0 would mean no limit, for good.
+                let blocks = (room.f_blocks - room.f_bfree + rng.below(8)).max(1);
                 // It fails if more has been written since.
-                let _ = resize(&((room.f_blocks - room.f_bfree + rng.below(8)) * 4096).to_string());
+                let _ = resize(&(blocks * 4096).to_string());
                 wait_for(20);
                 resize(DISK).unwrap();
             } else {
