@@ -33,6 +33,9 @@ digest() { sha256sum | cut -c1-16; }
 # Prints a list file without its comments and blank lines.
 entries() { sed -E 's/\r$//; s/^[[:space:]]*(#.*)?//; /^$/d' -- "$@"; }
 
+# Whether this host has a KVM that we may use. Even one in software runs the probe.
+has_kvm() { [[ -c /dev/kvm && -r /dev/kvm && -w /dev/kvm ]]; }
+
 as_root() {
     if ((EUID == 0)); then
         "$@"

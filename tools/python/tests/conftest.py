@@ -1,12 +1,7 @@
-import json
-import os
-import subprocess
-from pathlib import Path
-
 import pytest
-from support import BUILT, eventually
+from probes import LabProbe, Probe, has_kvm
 
-from coppice_vm import Monitor, Sandbox
+from coppice_vm import Sandbox
 
 
 def pytest_addoption(parser):
@@ -35,38 +30,10 @@ def box():
         yield sandbox
 
 
-class Probe:
-    """A monitor on this host, whose guest is the probe. It answers in milliseconds."""
-
-    def __init__(self, folder: Path):
-        # Too long for a socket's address.
-        self.folder = folder / ("long " * 24)
-        self.folder.joinpath("images").mkdir(parents=True)
-        image = {"kernel": str(BUILT / "coppice-probe"), "memory_mib": 32}
-        self.folder.joinpath("images/default.json").write_text(json.dumps(image))
-        self.socket = self.folder / "api.sock"
-        self.monitor = Monitor(self.socket)
-
-    def start(self):
-        folders = {"COPPICE_HOME": str(self.folder), "COPPICE_CACHE": str(self.folder)}
-        command = [BUILT / "coppice-vmm", "--api-sock", "api.sock", "--store", "store"]
-        self.process = subprocess.Popen(
-            command, cwd=self.folder, env=os.environ | folders, stdin=subprocess.DEVNULL
-        )
-        eventually(self.socket.exists)
-
-    def stop(self):
-        self.process.terminate()
-        self.process.wait(60)
-
-    def ids(self):
-        return {sandbox.id for sandbox in self.monitor.sandboxes()}
-
-
 @pytest.fixture
 def probe(tmp_path, monkeypatch):
-    """Makes that monitor the one of this test, and of the programs that it starts."""
-    probe = Probe(tmp_path)
+    """Makes a probe's monitor the one of this test, and of the programs that it starts."""
+    probe = (Probe if has_kvm() else LabProbe)(tmp_path)
     probe.start()
     monkeypatch.setenv("COPPICE_SOCKET", str(probe.socket))
     yield probe

@@ -1,6 +1,7 @@
 """Checkpoints, forks and transactions. The probe's `state` starts with the last value written."""
 
 import asyncio
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
@@ -64,9 +65,7 @@ def test_a_suspended_sandbox_wakes_at_its_next_call(box):
 
 def test_a_persisted_snapshot_survives_a_killed_monitor(probe, box):
     saved = box.checkpoint(persist=True)
-    probe.process.kill()
-    probe.process.wait()
-    probe.socket.unlink()
+    probe.stop(signal.SIGKILL)
     probe.start()
     assert get(Sandbox.create(snapshot=saved)) == 1
 
