@@ -5,6 +5,7 @@
 //! difference of two skips all that they share. The [`Tree`] gives them names and lifetimes.
 
 mod base;
+mod descriptors;
 mod disk;
 pub mod file;
 mod id;
@@ -24,6 +25,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 pub use base::Base;
+pub use descriptors::held_descriptors;
 pub use disk::Disk;
 pub use id::{BadId, LeaseId, SandboxId, SnapshotId};
 pub use lazy::{External, Pager, Paging, check_userfaultfd};

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustix::mm::{Advice, madvise};
 
+use crate::descriptors::Held;
 use crate::index::Index;
 use crate::lazy::{External, Lazy, Level, Source};
 use crate::mapping::Mapping;
@@ -31,12 +32,14 @@ struct Golden {
     lazy: Option<Lazy>,
     /// A bit for each window that [`Memory::visit_far`] has been asked about.
     visited: Box<[AtomicU64]>,
+    _held: Held,
 }
 
 impl Golden {
     fn new(base: Base, mapping: Mapping, lazy: Option<Lazy>) -> Self {
         let visited = (0..base.pages().div_ceil(WINDOW * 64)).map(|_| AtomicU64::new(0)).collect();
-        Self { base: Arc::new(base), mapping, lazy, visited }
+        let _held = Held::new(1 + u64::from(lazy.is_some()));
+        Self { base: Arc::new(base), mapping, lazy, visited, _held }
     }
 }
 

@@ -22,6 +22,7 @@ pub struct Builder {
     flags: Vec<OsString>,
     program: PathBuf,
     unread_stdout: bool,
+    descriptors: Option<u64>,
 }
 
 impl Builder {
@@ -67,10 +68,20 @@ impl Builder {
         self
     }
 
+    /// Limits the monitor's descriptors, as a jailer does.
+    pub fn descriptors(mut self, limit: u64) -> Self {
+        self.descriptors = Some(limit);
+        self
+    }
+
     /// Starts the monitor, and waits until it is ready.
     pub fn start(self) -> Vmm {
         let log = self.folder().join("vmm.log");
         let mut command = Command::new(&self.program);
+        if let Some(limit) = self.descriptors {
+            command = Command::new("prlimit");
+            command.arg(format!("--nofile={limit}")).arg(&self.program);
+        }
         command
             .args(&self.flags)
             .current_dir(self.folder())
@@ -146,6 +157,7 @@ impl Vmm {
             flags: Vec::new(),
             program: binary("coppice-vmm"),
             unread_stdout: false,
+            descriptors: None,
         }
     }
 

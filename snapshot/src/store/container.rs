@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
+use crate::descriptors::Held;
 use crate::{Base, Error};
 
 const MAGIC: [u8; 8] = *b"COPSTORE";
@@ -133,13 +134,15 @@ pub struct Container {
     path: PathBuf,
     bytes: u64,
     table: Vec<Section>,
+    _held: Held,
 }
 
 impl Container {
     /// Checks the magic, the version, the size and the table's checksum, in that order.
     pub fn open(path: &Path) -> Result<Self, Error> {
         let (file, bytes) = Base::open_seekable(path, false)?;
-        let mut this = Self { file, path: path.into(), bytes, table: Vec::new() };
+        let mut this =
+            Self { file, path: path.into(), bytes, table: Vec::new(), _held: Held::new(1) };
         let mut header = Header::new_zeroed();
         if this.file.read_exact_at(header.as_mut_bytes(), 0).is_err() || header.magic != MAGIC {
             return Err(this.damaged("it does not start as a file of a Coppice store does"));

@@ -5,7 +5,6 @@ use std::io::Write;
 use std::path::Path;
 use std::process::{Command, Output, Stdio};
 
-use coppice_client::VmmProcess;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::*;
@@ -146,16 +145,8 @@ fn what_coppice_lacks_is_refused_by_name() {
 
 #[test]
 fn the_cap_on_running_sandboxes_follows_the_limit_on_descriptors() {
-    let builder = Vmm::probe();
-    let mut command = Command::new("prlimit");
-    command.arg("--nofile=256:256").arg(binary("coppice-vmm")).current_dir(builder.folder());
-    command.args(["--images", "images", "--golden", "golden"]).stderr(Stdio::null());
-    let socket = builder.folder().join("api.sock");
-    let (_process, mut client) = VmmProcess::spawn(&mut command, &socket, scaled(30.0)).unwrap();
-    let mut post = |path: &str, body| client.request("POST", path, Some(&body)).unwrap();
-    let ids: Vec<_> = (0..80).map(|_| text(&post("/v1/sandboxes", json!({}))["id"])).collect();
-    for id in &ids {
-        let reply = post(&format!("/v1/sandboxes/{id}/exec"), json!({"command": "echo here"}));
-        assert_eq!(reply["stdout"], "here\n");
+    let vmm = Vmm::probe().descriptors(256).start();
+    for sandbox in (0..80).map(|_| vmm.create()).collect::<Vec<_>>() {
+        assert_eq!(sandbox.run("echo here"), "here");
     }
 }

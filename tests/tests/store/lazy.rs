@@ -1,6 +1,6 @@
 //! Memory that is paged in from the store as the guest touches it.
 
-use std::{env, thread};
+use std::{env, fs, thread};
 
 use crate::support::*;
 
@@ -125,5 +125,70 @@ fn a_long_chain_of_large_layers_wakes_with_few_descriptors() {
         assert!(vmm.usage().descriptors < 128, "{:?}", vmm.usage());
         [3, 64, 100].into_iter().for_each(|index| chain[index].check(&vmm));
         setup = vmm.stop().switch("--no-uffd");
+    }
+}
+
+/// Snapshots that each differ from where the sandbox stands by a layer that is paged in.
+fn branches(sandbox: &Sandbox, count: u64) -> Vec<Saved> {
+    let trunk = sandbox.checkpoint();
+    let branch = |value| {
+        sandbox.rollback_to(&trunk.id);
+        Saved::persisted(sandbox, 1100, 1000 + value)
+    };
+    (0..count).map(branch).collect()
+}
+
+#[test]
+fn branches_of_one_trunk_open_each_of_its_files_once() {
+    let vmm = with_store().start();
+    let sandbox = vmm.create();
+    (1..=10).for_each(|value| drop(Saved::persisted(&sandbox, 1100, value)));
+    let branches = branches(&sandbox, 8);
+    let vmm = vmm.stop().start();
+    branches.iter().for_each(|branch| branch.check(&vmm));
+
+    let open = files(format!("/proc/{}/fd", vmm.pid()).as_ref());
+    let open = open.iter().filter_map(|descriptor| fs::read_link(descriptor).ok());
+    let layers = open.filter(|file| file.starts_with(vmm.folder().join("store/layers"))).count();
+    // Besides, the root's may be open, and the store may be writing.
+    assert!((18..24).contains(&layers), "{layers}");
+}
+
+#[test]
+fn a_branch_is_whole_after_a_merge_has_replaced_a_file_that_its_sibling_has_open() {
+    let vmm = with_store().start();
+    let sandbox = vmm.create();
+    // The second replaces most of the first, but not all.
+    sandbox.run("dirty 1200 1 1");
+    let merged = Saved::new(&sandbox, "merged");
+    sandbox.run("dirty 1100 1 2");
+    Saved::new(&sandbox, "trunk");
+    let branches = branches(&sandbox, 2);
+    let layer = merged.layer(&vmm);
+    let vmm = vmm.stop().start();
+    vmm.sandboxes().iter().for_each(|it| vmm.sandbox(&text(&it["id"])).delete());
+
+    let first = branches[0].open(&vmm);
+    vmm.delete(&merged.route());
+    wait_until("the merge", || !layer.exists());
+    branches[1].check(&vmm);
+    assert_eq!(contents(&first), branches[0].contents);
+}
+
+#[test]
+fn more_can_be_paged_in_than_there_are_descriptors_for() {
+    let vmm = with_store().start();
+    let branches = branches(&vmm.create(), 70);
+    let mut setup = vmm.stop().descriptors(192);
+    let by_creating = |vmm: &Vmm| branches.iter().for_each(|branch| branch.open(vmm).suspend());
+    let by_rolling_back = |vmm: &Vmm| {
+        let sandbox = branches[0].open(vmm);
+        branches.iter().for_each(|branch| drop(sandbox.rollback_to(&branch.id)));
+    };
+    for page_in in [&by_creating as &dyn Fn(&Vmm), &by_rolling_back] {
+        let vmm = setup.start();
+        page_in(&vmm);
+        branches.iter().step_by(10).for_each(|branch| branch.check(&vmm));
+        setup = vmm.stop();
     }
 }

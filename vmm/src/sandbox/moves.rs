@@ -126,6 +126,7 @@ impl Sandbox {
             ErrorKind::WrongState
                 .because("the sandbox has no snapshot to go back to; checkpoint it first")
         })?;
+        let was_cold = target.warm().is_none();
         self.tenant.thaw(&target)?.check()?;
 
         // From here on the sandbox is at the target, even if it cannot be given a VM there.
@@ -139,6 +140,9 @@ impl Sandbox {
         let moved =
             moved.map_err(|error| error.context("the sandbox is rolled back, but suspended"))?;
         drop((state, left, home));
+        if was_cold {
+            self.tenant.make_room();
+        }
         timer.finish(moved.pages);
         Ok(Rollback { snapshot, moved })
     }

@@ -1,6 +1,6 @@
 //! Reclaiming disk: removing records and layers, and merging away deleted ones inside a chain.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use super::layer::LayerFile;
 use super::{HINTS, LAYERS, Layer, LayerId, Records, SANDBOXES, SNAPSHOTS, Store};
@@ -116,6 +116,7 @@ impl Store {
         let mut layers = self.layers.lock();
         if let Some(layer) = layers.all.get_mut(&child) {
             (layer.base, layer.own, layer.bytes) = (head.base, head.own, bytes);
+            layer.file = Weak::new();
         }
         layers.all.entry(id).and_modify(|layer| layer.children.clear());
         head.base

@@ -84,7 +84,10 @@ pub struct LayerFile {
 
 impl LayerFile {
     pub fn open(path: &Path, id: LayerId) -> Result<Self> {
-        let container = Arc::new(Container::open(path)?);
+        Self::of(Arc::new(Container::open(path)?), id)
+    }
+
+    pub fn of(container: Arc<Container>, id: LayerId) -> Result<Self> {
         let head: Head = container.decode(HEAD)?;
         if head.id != id {
             return Err(container.damaged(format!("it is the layer {}", head.id)).into());

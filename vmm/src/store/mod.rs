@@ -25,8 +25,9 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::sync::{Arc, Weak};
 
-use coppice_snapshot::store::Folder;
+use coppice_snapshot::store::{Container, Folder};
 use parking_lot::Mutex;
+use rustix::process::{Resource, getrlimit};
 
 use crate::error::{ErrorKind, Result, host};
 use crate::snapshot::{Moved, Snapshot};
@@ -42,11 +43,15 @@ const SNAPSHOTS: &str = "snapshots";
 const SANDBOXES: &str = "sandboxes";
 const HINTS: &str = "hints";
 const BASES: &str = "bases";
+/// Memory that is loaded takes a mapping too, and a process gets 65,530.
+const MAX_DESCRIPTORS: u64 = 16 << 10;
 
 pub struct Store {
     folder: Folder,
     /// Whether large layers are paged in, rather than read whole.
     lazy: bool,
+    /// The budget of those that snapshots keep open: half of the process's.
+    descriptors: u64,
     /// Held by whoever changes the folder.
     writing: Mutex<Records>,
     /// Held too while layers are read, so that none is merged away from under the reader.
@@ -73,6 +78,8 @@ struct Layer {
     own: Moved,
     /// Its snapshot, while anything at all still has that in memory.
     live: Weak<Snapshot>,
+    /// Its file, while any snapshot is paged in from that.
+    file: Weak<Container>,
     /// The size of its working set on disk.
     hinted: usize,
 }
@@ -81,7 +88,9 @@ impl Store {
     pub fn open(folder: &Path, lazy: bool) -> Result<Self> {
         let folder = Folder::open(folder, &[LAYERS, SNAPSHOTS, SANDBOXES, HINTS, BASES])?;
         let (writing, layers, doomed, unsaved, bases) = Default::default();
-        Ok(Self { folder, lazy, writing, layers, doomed, unsaved, bases })
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let descriptors = (limit / 2).min(MAX_DESCRIPTORS);
+        Ok(Self { folder, lazy, descriptors, writing, layers, doomed, unsaved, bases })
     }
 
     /// A file with no name for written blocks that do not fit in memory, and the room that it may
@@ -126,6 +135,7 @@ impl Layer {
             bytes,
             own: head.own,
             live,
+            file: Weak::new(),
             hinted: 0,
         }
     }

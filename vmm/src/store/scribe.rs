@@ -1,11 +1,11 @@
-//! What the store does by itself: writing behind, and keeping memory under its budget.
+//! What the store does by itself: writing behind, and keeping within memory and descriptors.
 
 use std::collections::HashSet;
 use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use coppice_snapshot::SandboxId;
+use coppice_snapshot::{SandboxId, held_descriptors};
 use parking_lot::Mutex;
 
 use super::persist::Wanted;
@@ -15,7 +15,7 @@ use crate::error::Result;
 use crate::sandbox::Sandbox;
 use crate::tenant::Shared;
 
-/// Snapshots start to leave memory above this share of the budget, in tenths, and stop below that.
+/// Snapshots start to leave memory above this share of either budget, in tenths, and stop below that.
 const HIGH: u64 = 7;
 const LOW: u64 = 5;
 /// How many sandboxes are written with one sync.
@@ -57,8 +57,8 @@ impl Shared {
         }
     }
 
-    /// Before a request that needs memory, and with no sandbox's state locked: if the budget is
-    /// running out, moves snapshots to the store. If that fails, the request meets the budget.
+    /// Before a request that needs memory, and with no sandbox's state locked: if that or descriptors
+    /// run short, moves snapshots to the store. If that fails, the request meets the budget.
     pub fn make_room(self: &Arc<Self>) {
         if let Some(store) = &self.store {
             let _ = store.relieve(self);
@@ -123,7 +123,10 @@ impl Store {
     }
 
     fn relieve(&self, tenant: &Arc<Shared>) -> Result<()> {
-        let above = |tenths| tenant.used_bytes() > tenant.limits.max_memory_bytes / 10 * tenths;
+        let memory_above =
+            |tenths| tenant.used_bytes() > tenant.limits.max_memory_bytes / 10 * tenths;
+        let above =
+            |tenths| memory_above(tenths) || held_descriptors() > self.descriptors / 10 * tenths;
         if !above(HIGH)
             || self
                 .unsaved
@@ -148,9 +151,10 @@ impl Store {
 
         let mut freed = false;
         for (_, contents) in warm.into_iter().take_while(|_| above(LOW)) {
-            // A mapped golden file is the page cache's to drop.
+            // A mapped golden file is the page cache's to drop, and pages over it hold no descriptor.
             if contents.warm().is_some_and(|snapshot| {
-                snapshot.origin.is_some() || snapshot.memory.base().is_in_memory()
+                snapshot.memory.base().is_in_memory()
+                    || (snapshot.origin.is_some() && memory_above(LOW))
             }) {
                 freed = true;
                 if contents.cool().is_some_and(|snapshot| snapshot.origin.is_none()) {

@@ -6,7 +6,7 @@ use coppice_snapshot::store::{Container, Tag};
 use coppice_snapshot::{Base, Load, Memory, memfd};
 
 use super::layer::LayerFile;
-use super::{Contents, HINTS, LayerId, Store};
+use super::{Contents, HINTS, LayerId, Layers, Store};
 use crate::drive::Drive;
 use crate::error::{ErrorKind, Result};
 use crate::machine::Machine;
@@ -49,7 +49,8 @@ impl Store {
         // Its origin and nearest ancestors stay warm too, for its siblings and for rollbacks.
         let mut related: Vec<Arc<Snapshot>> = snapshot.clone().into_iter().collect();
         for id in cold.into_iter().rev() {
-            let next = Arc::new(self.read(tenant, id, snapshot.as_ref())?);
+            let file = self.open_shared(&mut layers, id)?;
+            let next = Arc::new(self.read(tenant, &file, snapshot.as_ref())?);
             if next.origin.is_none() {
                 related.clear();
             } else if related.len() > ANCESTORS {
@@ -67,11 +68,26 @@ impl Store {
             .ok_or_else(|| ErrorKind::NotFound.because(format_args!("the store has no layer {id}")))
     }
 
-    fn read(&self, tenant: &Shared, id: LayerId, base: Option<&Arc<Snapshot>>) -> Result<Snapshot> {
+    /// All that are paged in from a layer do with one descriptor of it.
+    fn open_shared(&self, layers: &mut Layers, id: LayerId) -> Result<LayerFile> {
+        if let Some(open) = layers.all.get(&id).and_then(|layer| layer.file.upgrade()) {
+            return LayerFile::of(open, id);
+        }
         let file = LayerFile::open(&self.layer_path(id), id)?;
+        layers.all.entry(id).and_modify(|layer| layer.file = Arc::downgrade(&file.container));
+        Ok(file)
+    }
+
+    fn read(
+        &self,
+        tenant: &Shared,
+        file: &LayerFile,
+        base: Option<&Arc<Snapshot>>,
+    ) -> Result<Snapshot> {
+        let id = file.head.id;
         let (machine, mut drives) = match base {
             Some(base) => (file.machine(&base.machine)?, base.drives.clone()),
-            None => self.equip(tenant, &file)?,
+            None => self.equip(tenant, file)?,
         };
         for (index, disk) in drives.iter_mut().filter_map(Drive::overlay_mut).enumerate() {
             disk.apply(&file.drive(index, disk.bytes())?)?;
