@@ -5,7 +5,7 @@
 
 use std::fs::{File, Permissions};
 use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
@@ -86,6 +86,13 @@ fn folder(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
+/// Unlike `NamedTempFile::new_in` it keeps the errno, which tells a full disk from a wrong path.
+pub(crate) fn temporary(folder: &Path) -> io::Result<NamedTempFile> {
+    let mut options = File::options();
+    options.read(true).write(true).create_new(true).mode(0o600);
+    tempfile::Builder::new().make_in(folder, |path| options.open(path))
+}
+
 fn stage(
     path: &Path,
     write: impl FnOnce(&File) -> Result<(), Error>,
@@ -93,7 +100,7 @@ fn stage(
     if path.metadata().is_ok_and(|old| !old.is_file()) {
         return Err(Error::invalid(path, "it exists and is not a file"));
     }
-    let file = NamedTempFile::new_in(folder(path)).map_err(Error::file("write", path))?;
+    let file = temporary(folder(path)).map_err(Error::file("write", path))?;
     write(file.as_file())?;
     let sealed = file.as_file().set_permissions(Permissions::from_mode(0o400));
     sealed.and_then(|()| file.as_file().sync_all()).map_err(Error::file("write", path))?;

@@ -86,7 +86,7 @@ impl Drive {
             ErrorKind::WrongState.because("it writes through, so its own file has all of it")
         })?;
         let failed = |error| {
-            ErrorKind::BadRequest
+            ErrorKind::blame(&error)
                 .because(format_args!("cannot write the new file {path:?}: {error}"))
         };
         let file =

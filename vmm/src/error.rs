@@ -37,6 +37,15 @@ impl ErrorKind {
     pub fn because(self, message: impl ToString) -> Error {
         Error { kind: self, message: message.to_string() }
     }
+
+    /// Whose fault it is that a file or socket which a request names cannot be used.
+    pub(crate) fn blame(cause: &std::io::Error) -> Self {
+        use libc::{EDQUOT, EIO, EMFILE, ENFILE, ENOMEM, ENOSPC};
+        match cause.raw_os_error() {
+            Some(EMFILE | ENFILE | ENOMEM | ENOSPC | EDQUOT | EIO) => Self::Host,
+            _ => Self::BadRequest,
+        }
+    }
 }
 
 impl Error {
@@ -61,14 +70,11 @@ pub(crate) fn host<E: std::fmt::Display>(action: &str) -> impl FnOnce(E) -> Erro
 impl From<coppice_snapshot::Error> for Error {
     fn from(error: coppice_snapshot::Error) -> Self {
         use coppice_snapshot::Error::{Allocate, BaseChanged, File, Full, Invalid, Paging};
-        let exhausted =
-            [libc::EMFILE, libc::ENFILE, libc::ENOMEM, libc::ENOSPC, libc::EDQUOT, libc::EIO]
-                .map(Some);
         match &error {
             Full { .. } => ErrorKind::OverBudget,
             BaseChanged { .. } => ErrorKind::WrongState,
-            File { cause, .. } if exhausted.contains(&cause.raw_os_error()) => ErrorKind::Host,
-            Invalid { .. } | File { .. } => ErrorKind::BadRequest,
+            File { cause, .. } => ErrorKind::blame(cause),
+            Invalid { .. } => ErrorKind::BadRequest,
             Allocate(_) | Paging(_) => ErrorKind::Host,
         }
         .because(error)
@@ -77,7 +83,11 @@ impl From<coppice_snapshot::Error> for Error {
 
 impl From<coppice_devices::Error> for Error {
     fn from(error: coppice_devices::Error) -> Self {
-        ErrorKind::BadRequest.because(error)
+        match error {
+            coppice_devices::Error::Watch(_) => ErrorKind::Host,
+            _ => ErrorKind::BadRequest,
+        }
+        .because(error)
     }
 }
 

@@ -5,10 +5,11 @@ use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use tempfile::{NamedTempFile, TempPath};
+use tempfile::TempPath;
 
 use super::Writer;
 use crate::Error;
+use crate::file::temporary;
 
 const SCRATCH: &str = "tmp";
 /// Up to this many files are synced one by one; beyond it, the whole file system at once.
@@ -117,8 +118,8 @@ impl Batch<'_> {
         fill: impl FnOnce(&mut Writer<'_>) -> Result<T, E>,
     ) -> Result<(T, u64), E> {
         let path = self.folder.path(shelf, &name);
-        let file = NamedTempFile::new_in(self.folder.root.join(SCRATCH))
-            .map_err(Error::file("write", &path))?;
+        let file =
+            temporary(&self.folder.root.join(SCRATCH)).map_err(Error::file("write", &path))?;
         let mut writer = Writer::new(file.as_file(), &path)?;
         let written = (fill(&mut writer)?, writer.finish()?);
         self.files.push((file.into_temp_path(), shelf, name));

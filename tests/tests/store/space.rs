@@ -1,9 +1,9 @@
-//! Disk and memory: running out of them, and getting them back.
+//! Disk, memory and descriptors: running out of them, and getting them back.
 
 use std::fs::{self, File};
 use std::io;
 
-use rustix::process::Signal;
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, prlimit};
 
 use crate::mounts::Mount;
 use crate::support::*;
@@ -52,6 +52,26 @@ fn a_full_disk_is_a_clear_error_and_loses_nothing() {
         new.check(&vmm);
         vmm.delete(&new.route());
     });
+}
+
+#[test]
+fn with_no_descriptor_left_the_host_is_blamed_and_nothing_is_lost() {
+    let vmm = with_store().start();
+    let sandbox = vmm.create();
+    Saved::persisted(&sandbox, SMALL, 1);
+    change(&sandbox, SMALL, 2);
+    let saved = Saved::new(&sandbox, "new");
+    let pid = Pid::from_raw(vmm.pid().cast_signed());
+    let none = Rlimit { current: Some(3), ..getrlimit(Resource::Nofile) };
+    let usual = prlimit(pid, Resource::Nofile, none).unwrap();
+    let export = json!({"path": vmm.folder().join("drive.raw")});
+    for result in [saved.persist(&vmm), sandbox.try_post("drives/rootfs/export", export)] {
+        assert_eq!(result.as_ref().unwrap_err().code(), Some("internal"), "{result:?}");
+        assert_names(result, "Too many open files");
+    }
+    prlimit(pid, Resource::Nofile, usual).unwrap();
+    saved.persist(&vmm).unwrap();
+    saved.check(&vmm.stop().start());
 }
 
 #[test]

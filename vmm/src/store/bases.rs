@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 
 use super::layer::Fingerprint;
 use super::{BASES, Store};
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::machine::DriveConfig;
 use crate::tenant::Shared;
 
@@ -98,6 +98,11 @@ impl Store {
             self.bases.open.lock().get(digest)?.try_clone().ok().filter(|base| base.check().is_ok())
         };
         found.or_else(|| self.find_base(tenant, digest, Some(*bytes))).or_else(kept).ok_or_else(|| {
+            // With no descriptor left, every file seems to be missing.
+            let refusal = Base::open(&drive.path).err().map(Error::from);
+            if let Some(refusal) = refusal.filter(|refusal| refusal.kind() == ErrorKind::Host) {
+                return refusal;
+            }
             ErrorKind::WrongState.because(format_args!(
                 "the drive {:?} needs the base image with the digest {digest:.64?}, which was at {:?}; \
                  no file there, in the store or among the images has that digest",

@@ -61,7 +61,7 @@ impl Spare {
                 .share()
                 .and_then(|(file, extents)| VhostDrive::connect(path, file, extents));
             let backend = backend.map_err(|error| {
-                ErrorKind::BadRequest.because(format_args!(
+                ErrorKind::blame(&error).because(format_args!(
                     "drive {id:?}: cannot use the vhost-user backend at {path:?}: {error}"
                 ))
             })?;

@@ -33,7 +33,7 @@ struct Server {
 impl HostSocket {
     pub fn bind(path: &Path, board: &Board) -> Result<Self> {
         let listener = UnixListener::bind(path).map_err(|error| {
-            ErrorKind::BadRequest
+            ErrorKind::blame(&error)
                 .because(format_args!("cannot create the vsock socket {path:?}: {error}"))
         })?;
         let this = Self(path.into());

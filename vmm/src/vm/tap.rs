@@ -29,7 +29,9 @@ impl Tap {
         }
         let mut options = OpenOptions::new();
         let file = options.read(true).write(true).custom_flags(libc::O_NONBLOCK).open(CLONE_DEVICE);
-        let tap = Self(file.map_err(|error| refuse(&format_args!("{CLONE_DEVICE}: {error}")))?);
+        let tap = Self(file.map_err(|error| {
+            ErrorKind::blame(&error).because(refuse(&format_args!("{CLONE_DEVICE}: {error}")))
+        })?);
         tap.attach(name).map_err(|error| match error.raw_os_error() {
             Some(libc::EBUSY) => refuse(&"another sandbox or process has it open"),
             Some(libc::EPERM) => refuse(&"it does not exist, or belongs to another user"),

@@ -1,8 +1,8 @@
 //! Several clients do random operations at once, while the disk fills, descriptors run out and the
 //! monitor is killed. Every answer is compared with a simple model.
 //!
-//! A request may fail only during one of those faults. The seed fixes each client's choices, but not
-//! how they interleave.
+//! A request may fail only during one of those faults, and must then blame the host. The seed fixes
+//! each client's choices, but not how they interleave.
 
 mod client;
 mod guest;
@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread;
 
 use rustix::mount::{MountFlags, mount_remount};
-use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, prlimit};
+use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
 
 use crate::mounts::Mount;
 use crate::support::*;
@@ -24,6 +24,8 @@ const CLIENTS: u64 = 3;
 /// Fewer than the clients have sandboxes, so that they take each other's places.
 const MAX_RUNNING: usize = 5;
 const DISK: &str = "3g";
+/// Few, so that requests fail if the monitor leaks or hoards them.
+const DESCRIPTORS: u64 = 512;
 
 struct Snapshot {
     state: State,
@@ -65,6 +67,7 @@ impl World {
                 before % 2 == 1 || self.faults.load(SeqCst) != before,
                 "for no reason: {error:?}"
             );
+            assert!(matches!(error.code(), None | Some("internal")), "the wrong code: {error:?}");
             self.failures.fetch_add(1, SeqCst);
         };
         reply.inspect_err(excuse).ok()
@@ -166,9 +169,9 @@ fn sabotage(world: &World, vmm: &Vmm, mount: &Mount, rng: &mut Rng, busy: impl F
                 wait_for(20);
                 resize(DISK).unwrap();
             } else {
-                let usual = getrlimit(Resource::Nofile);
                 let current = Some(vmm.usage().descriptors as u64 - 4 + rng.below(8));
-                let old = prlimit(pid, Resource::Nofile, Rlimit { current, ..usual }).unwrap();
+                let short = Rlimit { current, maximum: Some(DESCRIPTORS) };
+                let old = prlimit(pid, Resource::Nofile, short).unwrap();
                 wait_for(20);
                 prlimit(pid, Resource::Nofile, old).unwrap();
             }
@@ -181,8 +184,11 @@ fn agrees_with_the_model(guest: Guest, seed: u64, operations: u64, longest_life:
         let (snapshots, deleted, faults, values, requests, failures) = Default::default();
         let world = &World { guest, snapshots, deleted, faults, values, requests, failures };
         let store = mount.path().join("store");
-        let mut setup =
-            guest.monitor().path_flag("--store", &store).flag("--max-running", MAX_RUNNING);
+        let mut setup = guest
+            .monitor()
+            .descriptors(DESCRIPTORS)
+            .path_flag("--store", &store)
+            .flag("--max-running", MAX_RUNNING);
         let client = |number| Client { rng: Rng(seed * CLIENTS + number), sandboxes: Vec::new() };
         let mut clients: Vec<_> = (0..CLIENTS).map(client).collect();
         let (mut rng, mut crashed, mut ends) = (Rng(seed), false, [0; 2]);
@@ -217,7 +223,7 @@ fn agrees_with_the_model(guest: Guest, seed: u64, operations: u64, longest_life:
                     }
                     workers.into_iter().for_each(|worker| worker.join().unwrap());
                 });
-                assert!(usage.descriptors < 500 && usage.threads < 80, "{usage:?}");
+                assert!(usage.threads < 80, "{usage:?}");
             });
             if !crashed {
                 vmm.signal(Signal::TERM);
