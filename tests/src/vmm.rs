@@ -22,7 +22,7 @@ pub struct Builder {
     flags: Vec<OsString>,
     program: PathBuf,
     unread_stdout: bool,
-    descriptors: Option<u64>,
+    wrapper: Vec<String>,
 }
 
 impl Builder {
@@ -69,8 +69,13 @@ impl Builder {
     }
 
     /// Limits the monitor's descriptors, as a jailer does.
-    pub fn descriptors(mut self, limit: u64) -> Self {
-        self.descriptors = Some(limit);
+    pub fn descriptors(self, limit: u64) -> Self {
+        self.under(&["prlimit", &format!("--nofile={limit}")])
+    }
+
+    /// Starts it through this command, if any, which must become the monitor.
+    pub fn under(mut self, command: &[&str]) -> Self {
+        self.wrapper = command.iter().map(ToString::to_string).collect();
         self
     }
 
@@ -78,9 +83,9 @@ impl Builder {
     pub fn start(self) -> Vmm {
         let log = self.folder().join("vmm.log");
         let mut command = Command::new(&self.program);
-        if let Some(limit) = self.descriptors {
-            command = Command::new("prlimit");
-            command.arg(format!("--nofile={limit}")).arg(&self.program);
+        if let [wrapper, arguments @ ..] = &self.wrapper[..] {
+            command = Command::new(wrapper);
+            command.args(arguments).arg(&self.program);
         }
         command
             .args(&self.flags)
@@ -157,7 +162,7 @@ impl Vmm {
             flags: Vec::new(),
             program: binary("coppice-vmm"),
             unread_stdout: false,
-            descriptors: None,
+            wrapper: Vec::new(),
         }
     }
 

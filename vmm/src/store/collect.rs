@@ -69,12 +69,18 @@ impl Store {
                 .copied()
                 .filter(|_| layer.children.len() == 1 && layer.base.is_some());
             if !layer.children.is_empty() {
+                let is_half_merged =
+                    |id: &LayerId| layers.all.get(id).is_some_and(|it| it.half_merged);
+                let only_child = only_child.filter(|child| !is_half_merged(child));
                 drop(layers);
                 // The layer merely stays if the disk is full or one of the two is damaged.
                 let merged = only_child.map_or(Ok(()), |child| self.merge(id, child));
-                merged.unwrap_or_else(|error| {
-                    tenant.warn(format_args!("cannot merge the layer {id} away: {error}"))
-                });
+                if let Err(error) = merged {
+                    tenant.warn(format_args!("cannot merge the layer {id} away: {error}"));
+                    busy.extend(
+                        self.layers.lock().all.get(&id).filter(|it| it.half_merged).map(|_| id),
+                    );
+                }
                 continue;
             }
             let base = layers.all.remove(&id).and_then(|layer| layer.base);
@@ -112,8 +118,11 @@ impl Store {
         let (head, bytes) = batch
             .write(LAYERS, child.to_string(), |writer| newer.absorb(&older, &machine, writer))?;
         // The new file is as good over the old base as over the new, so a reader needs no lock yet.
-        batch.commit()?;
+        let committed = batch.commit();
         let mut layers = self.layers.lock();
+        // After a failure either file may be in place, so both bases stay until a merge has worked.
+        layers.all.entry(id).and_modify(|layer| layer.half_merged = committed.is_err());
+        committed?;
         if let Some(layer) = layers.all.get_mut(&child) {
             (layer.base, layer.own, layer.bytes) = (head.base, head.own, bytes);
             layer.file = Weak::new();

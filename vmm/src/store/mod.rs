@@ -80,6 +80,8 @@ struct Layer {
     live: Weak<Snapshot>,
     /// Its file, while any snapshot is paged in from that.
     file: Weak<Container>,
+    /// A merge into its child failed halfway, so that child's file may name this layer's base.
+    half_merged: bool,
     /// The size of its working set on disk.
     hinted: usize,
 }
@@ -136,6 +138,7 @@ impl Layer {
             own: head.own,
             live,
             file: Weak::new(),
+            half_merged: false,
             hinted: 0,
         }
     }
