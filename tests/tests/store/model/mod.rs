@@ -223,7 +223,7 @@ fn agrees_with_the_model(guest: Guest, seed: u64, operations: u64, longest_life:
                     }
                     workers.into_iter().for_each(|worker| worker.join().unwrap());
                 });
-                assert!(usage.threads < 80, "{usage:?}");
+                assert!(usage.descriptors < 500 && usage.threads < 80, "{usage:?}");
             });
             if !crashed {
                 vmm.signal(Signal::TERM);
