@@ -9,7 +9,7 @@ use std::sync::Mutex;
 use std::thread;
 
 use coppice_client::{Client, Error, VmmProcess, folders};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -18,6 +18,7 @@ use crate::{Sandbox, binary, eventually, scaled, text};
 /// The flags and images of a monitor that has not started yet.
 #[derive(Debug)]
 pub struct Builder {
+    descriptors: Option<u64>,
     folder: TempDir,
     flags: Vec<OsString>,
     program: PathBuf,
@@ -69,7 +70,8 @@ impl Builder {
     }
 
     /// Limits the monitor's descriptors, as a jailer does.
-    pub fn descriptors(self, limit: u64) -> Self {
+    pub fn descriptors(mut self, limit: u64) -> Self {
+        self.descriptors = Some(limit);
         self.under(&["prlimit", &format!("--nofile={limit}")])
     }
 
@@ -158,6 +160,7 @@ impl Vmm {
 
     fn builder() -> Builder {
         Builder {
+            descriptors: None,
             folder: TempDir::with_prefix("coppice-").unwrap(),
             flags: Vec::new(),
             program: binary("coppice-vmm"),
@@ -188,7 +191,18 @@ impl Vmm {
 
     /// Sends the monitor a signal.
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_raw(self.pid.try_into().unwrap()).unwrap(), signal).unwrap();
+        kill_process(Pid::from_raw(self.pid.cast_signed()).unwrap(), signal).unwrap();
+    }
+
+    /// Lowers one of the monitor's limits while `work` runs.
+    pub fn limited<T>(&self, resource: Resource, limit: u64, work: impl FnOnce() -> T) -> T {
+        let pid = Pid::from_raw(self.pid.cast_signed());
+        let own = self.setup.descriptors.filter(|_| resource == Resource::Nofile);
+        let maximum = own.or(getrlimit(resource).maximum);
+        let usual = prlimit(pid, resource, Rlimit { current: Some(limit), maximum }).unwrap();
+        let outcome = work();
+        prlimit(pid, resource, usual).unwrap();
+        outcome
     }
 
     /// Opens a connection for the caller alone. A reply may take 120 scaled seconds.

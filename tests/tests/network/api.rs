@@ -30,6 +30,20 @@ fn a_policy_is_the_sandboxs_own_through_forks_rollbacks_and_crashes() {
 }
 
 #[test]
+fn a_policy_that_may_not_have_reached_the_store_is_not_acknowledged() {
+    let vmm = Vmm::probe().flag("--store", "store").start();
+    let sandbox = vmm.create_with(json!({"network": "open"}));
+    sandbox.suspend();
+    // Now its record can be neither found nor ruled out.
+    let shelf = vmm.folder().join("store/sandboxes");
+    std::fs::rename(&shelf, shelf.with_extension("aside")).unwrap();
+    std::fs::write(&shelf, "").unwrap();
+    let route = format!("{}/network", sandbox.path());
+    let closed = vmm.try_request("PUT", &route, json!({"network": "none"}));
+    assert_refused(closed, "internal", "has changed, but not in the store");
+}
+
+#[test]
 fn a_mistaken_policy_is_refused_with_its_cause_and_changes_nothing() {
     let vmm = Vmm::probe().start();
     let sandbox = vmm.create_with(json!({"network": ["example.com"]}));

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::{fs, thread};
 
-use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
+use rustix::process::Resource;
 
 use crate::model::Model;
 use crate::support::*;
@@ -141,11 +141,8 @@ fn fork_while_short_of(resource: Resource, in_use: fn(&Vmm) -> u64, headroom: u6
     let vmm = Vmm::probe().start();
     let parent = vmm.create();
     parent.run("dirty 100 1 5");
-    let pid = Pid::from_raw(vmm.pid().try_into().unwrap());
-    let maximum = getrlimit(resource).maximum;
-    let usual = prlimit(pid, resource, Rlimit { current: Some(in_use(&vmm) + headroom), maximum });
-    let outcome = parent.try_post("fork", json!({"count": 40}));
-    prlimit(pid, resource, usual.unwrap()).unwrap();
+    let fork = || parent.try_post("fork", json!({"count": 40}));
+    let outcome = vmm.limited(resource, in_use(&vmm) + headroom, fork);
 
     assert_refused(outcome, "internal", "(os error");
     assert_eq!((vmm.sandboxes().len(), ask(&parent, "state")), (1, 5));

@@ -158,26 +158,3 @@ fn a_snapshot_that_is_persisted_while_it_or_its_parent_is_deleted_is_whole_or_go
     let names: Vec<_> = vmm.snapshots().iter().map(|it| it["name"].to_string()).collect();
     assert_eq!(names.iter().filter(|name| name.contains("child")).count(), 6, "{names:?}");
 }
-
-#[test]
-fn a_merge_that_fails_after_its_rename_loses_nothing_to_the_next() {
-    // The filter would take an injected fault for a forbidden call.
-    let vmm = with_store().switch("--no-seccomp").start();
-    let sandbox = vmm.create();
-    let [first, second, kept] = [1, 2, 3].map(|value| Saved::persisted(&sandbox, 10, value));
-    let layers = [&first, &second].map(|saved| saved.layer(&vmm));
-    sandbox.delete();
-    let setup = vmm.stop();
-
-    // The first time that each thread syncs the folder of layers, that fails.
-    let only = format!("--trace-path={}", layers[0].parent().unwrap().display());
-    let fault = "--inject=fsync:error=EIO:when=1";
-    let vmm = setup.under(&["strace", "-Df", "--output=/dev/null", &only, fault]).start();
-    vmm.delete(&second.route());
-    wait_until("the merge to fail", || vmm.log().contains("cannot merge"));
-    // Its own sync may be the first of another thread.
-    let _ = vmm.try_request("DELETE", &first.route(), Value::Null);
-    wait_until("the older layer to go", || !layers[0].exists());
-    kept.check(&vmm.stop().under(&[]).start());
-    assert!(!layers[1].exists());
-}

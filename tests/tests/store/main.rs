@@ -7,6 +7,7 @@ mod bases;
 mod crashes;
 mod damage;
 mod diffs;
+mod faults;
 mod front;
 mod lazy;
 mod linux;

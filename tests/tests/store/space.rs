@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io;
 
-use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, prlimit};
+use rustix::process::{Resource, Signal};
 
 use crate::mounts::Mount;
 use crate::support::*;
@@ -61,15 +61,20 @@ fn with_no_descriptor_left_the_host_is_blamed_and_nothing_is_lost() {
     Saved::persisted(&sandbox, SMALL, 1);
     change(&sandbox, SMALL, 2);
     let saved = Saved::new(&sandbox, "new");
-    let pid = Pid::from_raw(vmm.pid().cast_signed());
-    let none = Rlimit { current: Some(3), ..getrlimit(Resource::Nofile) };
-    let usual = prlimit(pid, Resource::Nofile, none).unwrap();
     let export = json!({"path": vmm.folder().join("drive.raw")});
-    for result in [saved.persist(&vmm), sandbox.try_post("drives/rootfs/export", export)] {
-        assert_eq!(result.as_ref().unwrap_err().code(), Some("internal"), "{result:?}");
-        assert_names(result, "Too many open files");
+    let digest = "0".repeat(64);
+    let bases = json!({&digest: vmm.folder().join("drive.img")});
+    let results = vmm.limited(Resource::Nofile, 3, || {
+        [
+            saved.persist(&vmm),
+            sandbox.try_post("drives/rootfs/export", export),
+            vmm.try_request("POST", "/v1/snapshots", json!({"layers": [], "bases": bases})),
+            vmm.try_request("GET", &format!("/v1/bases/{digest}"), Value::Null),
+        ]
+    });
+    for result in results {
+        assert_refused(result, "internal", "Too many open files");
     }
-    prlimit(pid, Resource::Nofile, usual).unwrap();
     saved.persist(&vmm).unwrap();
     saved.check(&vmm.stop().start());
 }

@@ -58,31 +58,48 @@ impl Store {
         Ok(())
     }
 
-    /// Opens the file if it has this digest, and this size where that is known.
+    /// Opens the file if it has this digest, and this size where that is known. Only a failure of
+    /// the host is an error, since that says nothing about the file.
     pub(super) fn open_base(
         &self,
         tenant: &Shared,
         path: &Path,
         digest: &str,
         bytes: Option<u64>,
-    ) -> Option<Base> {
-        let base =
-            Base::open(path).ok().filter(|base| bytes.is_none_or(|bytes| bytes == base.bytes()))?;
-        (self.fingerprint(tenant, &base).ok()?.digest == digest).then_some(base)
+    ) -> Result<Option<Base>> {
+        let opened = Base::open(path).map_err(Error::from).and_then(|base| {
+            let matches = bytes.is_none_or(|bytes| bytes == base.bytes())
+                && self.fingerprint(tenant, &base)?.digest == digest;
+            Ok(matches.then_some(base))
+        });
+        opened.or_else(|error| if error.kind() == ErrorKind::Host { Err(error) } else { Ok(None) })
     }
 
-    /// Looks among the images that came with imports, and then among the tenant's own.
+    /// Looks at `likely`, among the images that came with imports, and then among the tenant's own.
+    /// A failure of the host counts only if no other file will do.
     pub(super) fn find_base(
         &self,
         tenant: &Shared,
+        likely: Option<&Path>,
         digest: &str,
         bytes: Option<u64>,
-    ) -> Option<Base> {
-        let copy = Some(self.folder.path(BASES, digest)).filter(|_| is_digest(digest))?;
-        let pointer = Container::open(&copy.with_extension("path"))
-            .and_then(|file| file.decode::<PathBuf>(PATH));
-        let mut paths = [copy].into_iter().chain(pointer).chain(tenant.root_disks());
-        paths.find_map(|path| self.open_base(tenant, &path, digest, bytes))
+    ) -> Result<Option<Base>> {
+        let others = is_digest(digest)
+            .then(|| self.folder.path(BASES, digest))
+            .into_iter()
+            .flat_map(|copy| {
+                let pointer = Container::open(&copy.with_extension("path"))
+                    .and_then(|file| file.decode::<PathBuf>(PATH));
+                [copy].into_iter().chain(pointer).chain(tenant.root_disks())
+            });
+        let mut outcome = Ok(None);
+        for path in likely.map(PathBuf::from).into_iter().chain(others) {
+            match self.open_base(tenant, &path, digest, bytes) {
+                Ok(Some(base)) => return Ok(Some(base)),
+                other => outcome = outcome.and(other),
+            }
+        }
+        outcome
     }
 
     /// The file that a stored drive lies over: where it was, or wherever else it is.
@@ -93,21 +110,18 @@ impl Store {
         wanted: &Fingerprint,
     ) -> Result<Base> {
         let Fingerprint { digest, bytes } = wanted;
-        let found = self.open_base(tenant, &drive.path, digest, Some(*bytes));
-        let kept = || {
-            self.bases.open.lock().get(digest)?.try_clone().ok().filter(|base| base.check().is_ok())
+        let failure = match self.find_base(tenant, Some(&drive.path), digest, Some(*bytes)) {
+            Ok(Some(base)) => return Ok(base),
+            other => other.err(),
         };
-        found.or_else(|| self.find_base(tenant, digest, Some(*bytes))).or_else(kept).ok_or_else(|| {
-            // With no descriptor left, every file seems to be missing.
-            let refusal = Base::open(&drive.path).err().map(Error::from);
-            if let Some(refusal) = refusal.filter(|refusal| refusal.kind() == ErrorKind::Host) {
-                return refusal;
-            }
+        let kept = self.bases.open.lock().get(digest).and_then(|base| base.try_clone().ok());
+        let missing = || {
             ErrorKind::WrongState.because(format_args!(
                 "the drive {:?} needs the base image with the digest {digest:.64?}, which was at {:?}; \
                  no file there, in the store or among the images has that digest",
                 drive.id, drive.path
             ))
-        })
+        };
+        kept.filter(|base| base.check().is_ok()).ok_or_else(|| failure.unwrap_or_else(missing))
     }
 }

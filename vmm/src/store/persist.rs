@@ -10,7 +10,7 @@ use super::layer::{self, Root, Under};
 use super::records::{Key, SANDBOX, SNAPSHOT, SandboxRecord, Settings, SnapshotRecord};
 use super::{Contents, LAYERS, Layer, LayerId, Records, Store};
 use crate::drive::Drive;
-use crate::error::Result;
+use crate::error::{Result, host};
 use crate::sandbox::Sandbox;
 use crate::snapshot::Snapshot;
 use crate::tenant::{Registry, Shared, missing};
@@ -51,7 +51,7 @@ impl Shared {
         let (records, key) = (store.writing.lock(), Key::Sandbox(sandbox.id()));
         let (shelf, name) = key.file();
         let path = store.folder.path(shelf, &name);
-        if !path.exists() {
+        if !path.try_exists().map_err(host(&format!("examine {path:?}")))? {
             return Ok(());
         }
         let mut record: SandboxRecord = Container::open(&path)?.decode(SANDBOX)?;

@@ -145,7 +145,7 @@ impl Tenant {
 
     /// Whether a disk image with this digest is in the store or among the images.
     pub fn has_base_image(&self, digest: &str) -> Result<bool> {
-        Ok(self.0.store()?.find_base(&self.0, digest, None).is_some())
+        Ok(self.0.store()?.find_base(&self.0, None, digest, None)?.is_some())
     }
 
     /// Checks staged layers in full, and adds their snapshot to the tree, durable. Whatever the
@@ -246,7 +246,7 @@ impl Store {
         for (digest, path) in bases {
             if !is_digest(digest)
                 || !path.is_absolute()
-                || self.open_base(tenant, path, digest, None).is_none()
+                || self.open_base(tenant, path, digest, None)?.is_none()
             {
                 return Err(ErrorKind::BadRequest.because(format_args!(
                     "{path:?} is not the absolute path of a base image with the digest {digest:.64?}"

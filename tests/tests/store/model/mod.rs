@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread;
 
 use rustix::mount::{MountFlags, mount_remount};
-use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
+use rustix::process::{Resource, Signal};
 
 use crate::mounts::Mount;
 use crate::support::*;
@@ -147,7 +147,6 @@ impl World {
 
 /// Fills the disk or takes the descriptors, now and then, until `busy` says no more.
 fn sabotage(world: &World, vmm: &Vmm, mount: &Mount, rng: &mut Rng, busy: impl Fn() -> bool) {
-    let pid = Pid::from_raw(vmm.pid().cast_signed());
     let resize =
         |size: &str| mount_remount(mount.path(), MountFlags::empty(), format!("size={size}"));
     let wait_for = |requests: u64| {
@@ -169,11 +168,8 @@ fn sabotage(world: &World, vmm: &Vmm, mount: &Mount, rng: &mut Rng, busy: impl F
                 wait_for(20);
                 resize(DISK).unwrap();
             } else {
-                let current = Some(vmm.usage().descriptors as u64 - 4 + rng.below(8));
-                let short = Rlimit { current, maximum: Some(DESCRIPTORS) };
-                let old = prlimit(pid, Resource::Nofile, short).unwrap();
-                wait_for(20);
-                prlimit(pid, Resource::Nofile, old).unwrap();
+                let limit = vmm.usage().descriptors as u64 - 4 + rng.below(8);
+                vmm.limited(Resource::Nofile, limit, || wait_for(20));
             }
         });
     }
