@@ -6,21 +6,17 @@ from coppice_vm import Sandbox
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the slow tests too")
-    parser.addoption("--browser", metavar="TAR", help="run the browser example on this image")
 
 
 def pytest_collection_modifyitems(config, items):
-    wanted = {"long": config.getoption("long"), "browser": config.getoption("browser")}
-
-    def is_left_out(item):
-        marks = {mark.name for mark in item.iter_markers()}
+    def is_long(item):
         # The checks that others wrote cannot be marked.
-        if item.originalname in getattr(item.module, "LONG", ()):
-            marks.add("long")
-        return any(mark in marks and not asked for mark, asked in wanted.items())
+        listed = item.originalname in getattr(item.module, "LONG", ())
+        return listed or item.get_closest_marker("long")
 
-    config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
-    items[:] = [item for item in items if not is_left_out(item)]
+    if not config.getoption("long"):
+        config.hook.pytest_deselected(items=[item for item in items if is_long(item)])
+        items[:] = [item for item in items if not is_long(item)]
 
 
 @pytest.fixture

@@ -33,11 +33,12 @@ def test_best_of_n_keeps_the_patch_that_passes_every_test():
     ]
 
 
-@pytest.mark.browser
+@pytest.mark.long
 @pytest.mark.timeout(3600)
-def test_the_browsers_page_comes_back_as_it_was(request):
-    archive = request.config.getoption("browser")
-    subprocess.run([BUILT / "coppice", "image", "import", archive, "--name", "browser"], check=True)
+def test_the_browsers_page_comes_back_as_it_was():
+    archive = subprocess.check_output([PACKAGE / "tests/browser"], text=True).removesuffix("\n")
+    flags = ["--name", "browser", "--memory", "2G"]
+    subprocess.run([BUILT / "coppice", "image", "import", archive, *flags], check=True)
     assert lines(PACKAGE / "examples/browser.py") == [
         "checkpointed: ['pear']",
         "left the page: None",
