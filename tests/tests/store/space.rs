@@ -2,6 +2,8 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::PathBuf;
 
 use rustix::process::{Resource, Signal};
 
@@ -137,4 +139,24 @@ fn cold_snapshots_leave_memory_under_the_budget_and_come_back() {
         saved.check(&vmm);
         wait_until("the oldest to leave again", || resident() <= 70.0);
     }
+}
+
+#[test]
+fn looking_at_all_of_ram_fills_no_hole_of_a_golden_file_on_a_tmpfs() {
+    Mount::tmpfs("32m", |mount| {
+        let builder = with_store();
+        symlink(mount.path(), builder.folder().join("golden")).unwrap();
+        let vmm = builder.start();
+        let sandbox = vmm.create_with(json!({"memory_mib": 256}));
+        change(&sandbox, SMALL, 1);
+        let saved = sandbox.checkpoint();
+        let is_memory = |path: &PathBuf| path.extension().is_some_and(|end| end == "memory");
+        let golden = files(&mount.path()).into_iter().find(is_memory).unwrap();
+        let blocks = || golden.metadata().unwrap().blocks();
+        let before = blocks();
+        sandbox.verify();
+        let export = format!("export {} {}", saved.id, vmm.folder().join("all.tar").display());
+        user_of(&vmm).run(&export);
+        assert_eq!(blocks(), before);
+    });
 }

@@ -22,6 +22,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use coppice_devices::{Ram, WriteLog};
 use coppice_snapshot::{Base, Memory, PAGE_SIZE, Page, PageNumber, Placement, Pool, Slab, union};
 use kvm_ioctls::{VcpuFd, VmFd};
+use rustix::fs::{FsWord, fstatfs};
 use rustix::mm::MapFlags;
 
 use crate::error::{ErrorKind, Result, host};
@@ -274,10 +275,12 @@ impl GuestRam {
     pub fn untracked(&mut self, since: &Memory) -> Result<(Vec<PageNumber>, usize)> {
         let dirty = self.dirty()?;
         let (mut untracked, mut is_blank) = (Vec::new(), since.blanks());
+        let home = fstatfs(since.base().file()).map_err(host("examine the guest's memory"))?;
+        let on_tmpfs = home.f_type == libc::TMPFS_MAGIC as FsWord;
         for page in (0..self.slots.pages()).map(PageNumber) {
-            // Any access fills a memfd's hole, so one that is still there proves that there was
-            // none. To look would be to allocate all of RAM.
-            if since.base().is_in_memory() && is_blank(page) && !self.is_on_slab(page) {
+            // On a tmpfs, where memfds are too, any access fills a hole, so one that is still there
+            // proves that there was none. To look would be to allocate all of RAM.
+            if on_tmpfs && is_blank(page) && !self.is_on_slab(page) {
                 continue;
             }
             if since.page(page)? != self.slots.page(page) && dirty.binary_search(&page).is_err() {
