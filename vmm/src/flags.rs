@@ -64,6 +64,9 @@ pub struct Flags {
     #[command(flatten)]
     pub lacking: Lacking,
 
+    /// Print, as JSON, whether this host's KVM has what the monitor needs
+    #[arg(long)]
+    pub check_kvm: bool,
     /// The folder of images [default: images in COPPICE_HOME]
     #[arg(long, value_name = "DIR")]
     pub images: Option<PathBuf>,

@@ -46,7 +46,7 @@ pub use coppice_protocol::{Process, Resource, Size};
 pub use coppice_snapshot::{LeaseId, SandboxId, SnapshotId};
 pub use coppice_uplink::{Policy as NetworkPolicy, PolicyError as NetworkPolicyError};
 pub use error::{Error, ErrorKind};
-pub use kvm::CpuTemplate;
+pub use kvm::{CpuTemplate, KvmReport};
 pub use machine::{DriveConfig, InterfaceConfig, MachineConfig};
 pub use network::NetworkHelper;
 pub use sandbox::{

@@ -15,7 +15,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 
 use anyhow::Context;
 use clap::Parser;
-use coppice_vmm::{Dispatcher, NetworkHelper, Role, Tenant};
+use coppice_vmm::{Dispatcher, KvmReport, NetworkHelper, Role, Tenant};
 
 use api::Api;
 use flags::Flags;
@@ -51,6 +51,11 @@ fn main() -> ExitCode {
             format!("Firecracker v{theirs}\n\nThis is Coppice {ours}, which follows that API.");
         let _ = writeln!(std::io::stdout(), "{text}");
         return ExitCode::SUCCESS;
+    }
+    if flags.check_kvm {
+        let report = KvmReport::of_host();
+        let _ = writeln!(std::io::stdout(), "{}", serde_json::json!(report));
+        return u8::from(report.error.is_some()).into();
     }
     if let Err(why) = flags.lacking.check() {
         return fail(BAD_FLAGS, why);

@@ -1,8 +1,8 @@
 //! `doctor`: what this host lacks, and how to get it. It changes nothing.
 
+mod kvm;
 mod security;
 
-use std::io::ErrorKind;
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -34,7 +34,7 @@ pub fn run(out: Output) -> Result<ExitCode> {
     let mut findings = Vec::new();
     // A monitor that the user named has its own host, folders and images.
     if monitor::named_socket().is_none() {
-        findings.extend(virtualisation(&installation)?);
+        findings.extend(kvm::findings(&installation)?);
         findings.extend([
             ("home", writable(&home, "COPPICE_HOME").into()),
             ("cache", writable(&folders::cache()?, "COPPICE_CACHE").into()),
@@ -58,41 +58,6 @@ pub fn run(out: Output) -> Result<ExitCode> {
     }
     out.result(&json!({"ok": healthy, "checks": checks}), table(&rows))?;
     Ok(if healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
-}
-
-fn virtualisation(installation: &Installation) -> Result<Vec<(&'static str, Finding)>> {
-    if !installation.lab_needed()? || installation.check_kvm_access().is_err() {
-        return Ok(vec![("kvm", hardware_kvm().into())]);
-    }
-    let kvm = hardware_kvm().map_or_else(|lack| Finding::Note(format!("{lack:#}")), Finding::Ok);
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let has_qemu =
-        std::env::split_paths(&path).any(|folder| folder.join("qemu-system-x86_64").is_file());
-    let lab = if has_qemu {
-        Finding::Note(
-            "sandboxes run in the lab, an emulated host, far slower than on hardware".into(),
-        )
-    } else {
-        let remedy = installation.remedy();
-        Finding::Missing(format!("the lab stands in for hardware KVM, and needs QEMU: {remedy}"))
-    };
-    Ok(vec![("kvm", kvm), ("lab", lab)])
-}
-
-fn hardware_kvm() -> Result<String> {
-    ensure!(
-        installation::cpu_virtualises(),
-        "the CPU shows neither VT-x nor AMD-V: turn it on in the firmware, or, in a virtual \
-         machine, turn on nested virtualisation"
-    );
-    installation::open_kvm().map_err(|error| {
-        let remedy = match error.kind() {
-            ErrorKind::PermissionDenied => installation::JOIN_KVM,
-            _ => "load kvm_intel or kvm_amd with modprobe, or give the container --device /dev/kvm",
-        };
-        anyhow::anyhow!("cannot open /dev/kvm ({error}): {remedy}")
-    })?;
-    Ok("/dev/kvm has hardware virtualisation".into())
 }
 
 fn writable(folder: &Path, variable: &str) -> Result<String> {

@@ -4,27 +4,17 @@ use std::arch::x86_64::__cpuid;
 use std::sync::Arc;
 
 use kvm_bindings::{
-    KVM_CAP_ADJUST_CLOCK, KVM_CAP_IMMEDIATE_EXIT, KVM_CAP_IRQCHIP,
     KVM_CAP_MANUAL_DIRTY_LOG_PROTECT2, KVM_CAP_PMU_CAPABILITY, KVM_CAP_SMALLER_MAXPHYADDR,
-    KVM_CAP_TSC_DEADLINE_TIMER, KVM_CAP_VCPU_ATTRIBUTES, KVM_CAP_X86_TRIPLE_FAULT_EVENT,
-    KVM_CAP_XSAVE2, KVM_DIRTY_LOG_MANUAL_PROTECT_ENABLE, KVM_PMU_CAP_DISABLE, kvm_enable_cap,
-    kvm_xsave,
+    KVM_CAP_X86_TRIPLE_FAULT_EVENT, KVM_CAP_XSAVE2, KVM_DIRTY_LOG_MANUAL_PROTECT_ENABLE,
+    KVM_PMU_CAP_DISABLE, kvm_enable_cap, kvm_xsave,
 };
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 
+use super::capabilities::{self, extension};
 use super::{CpuModel, CpuTemplate, Error, failed, msrs};
 
 /// Three pages below 4 GiB and outside RAM, which Intel's KVM needs for real mode.
 const TSS_ADDRESS: usize = 0xfffb_d000;
-
-const REQUIRED: [(u32, &str); 6] = [
-    (KVM_CAP_IRQCHIP, "KVM_CAP_IRQCHIP"),
-    (KVM_CAP_ADJUST_CLOCK, "KVM_CAP_ADJUST_CLOCK"),
-    (KVM_CAP_TSC_DEADLINE_TIMER, "KVM_CAP_TSC_DEADLINE_TIMER"),
-    (KVM_CAP_IMMEDIATE_EXIT, "KVM_CAP_IMMEDIATE_EXIT"),
-    (KVM_CAP_MANUAL_DIRTY_LOG_PROTECT2, "KVM_CAP_MANUAL_DIRTY_LOG_PROTECT2"),
-    (KVM_CAP_VCPU_ATTRIBUTES, "KVM_CAP_VCPU_ATTRIBUTES"),
-];
 
 /// `/dev/kvm`, and the facts about it that every VM needs.
 pub struct Host {
@@ -40,7 +30,7 @@ pub struct Host {
 impl Host {
     pub fn open() -> Result<Self, Error> {
         let kvm = Kvm::new().map_err(Error::Open)?;
-        if let Some((_, name)) = REQUIRED.iter().find(|(cap, _)| extension(&kvm, *cap) == 0) {
+        if let Some((name, _)) = capabilities::required(&kvm).find(|(_, present)| !present) {
             return Err(Error::Lacks(name));
         }
 
@@ -98,10 +88,6 @@ impl Host {
         };
         (0..count).map(create).collect()
     }
-}
-
-fn extension(kvm: &Kvm, cap: u32) -> usize {
-    kvm.check_extension_raw(cap.into()).try_into().unwrap_or(0)
 }
 
 fn create_vm(kvm: &Kvm) -> Result<VmFd, Error> {

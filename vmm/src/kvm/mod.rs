@@ -1,11 +1,13 @@
 //! KVM itself: what this host offers, and the state that it keeps for a VM outside guest RAM.
 
+mod capabilities;
 mod chips;
 mod cpuid;
 mod host;
 pub mod ioctl;
 mod msrs;
 mod registers;
+mod report;
 #[cfg(test)]
 mod speculation;
 mod template;
@@ -17,6 +19,7 @@ use chips::{Clocks, Interrupts};
 pub use cpuid::CpuModel;
 pub use host::Host;
 use registers::Registers;
+pub use report::KvmReport;
 pub use template::CpuTemplate;
 
 /// Why KVM could not be used.
