@@ -40,6 +40,17 @@ const FEATURES: [(u32, u32, &[usize]); 11] = [
     (0x8000_0021, 0, &[EAX]),
 ];
 
+/// Bits of [`FEATURES`] that only say that string instructions are fast, so no guest needs them.
+fn speed_hints(leaf: u32, subleaf: u32, register: usize) -> u32 {
+    match (leaf, subleaf, register) {
+        // ERMS; FSRM; FZRM, FSRS and FSRC.
+        (7, 0, EBX) => 1 << 9,
+        (7, 0, EDX) => 1 << 4,
+        (7, 1, EAX) => 0b111 << 10,
+        _ => 0,
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Leaf {
     leaf: u32,
@@ -142,13 +153,17 @@ impl CpuModel {
             return Err("it is for another vendor's CPU".into());
         }
         for (leaf, subleaf, registers) in FEATURES {
-            let (needed, offered) = (self.registers(leaf, subleaf), host.registers(leaf, subleaf));
-            if let Some(&register) = registers.iter().find(|&&r| needed[r] & !offered[r] != 0) {
-                let (name, bits) =
-                    (REGISTER_NAMES[register], needed[register] & !offered[register]);
-                return Err(format!(
-                    "the CPU lacks CPUID {leaf:#x}.{subleaf} {name} bits {bits:#x}"
-                ));
+            let needed = self.registers(leaf, subleaf);
+            let offered = host.registers(leaf, subleaf);
+            for &register in registers {
+                let bits =
+                    needed[register] & !offered[register] & !speed_hints(leaf, subleaf, register);
+                if bits != 0 {
+                    let name = REGISTER_NAMES[register];
+                    return Err(format!(
+                        "the CPU lacks CPUID {leaf:#x}.{subleaf} {name} bits {bits:#x}"
+                    ));
+                }
             }
         }
         Ok(())
@@ -241,6 +256,11 @@ mod tests {
     #[test]
     fn a_snapshot_runs_wherever_its_features_exist() {
         assert!(model(0b01, 2_600_000).check_runs_on(&model(0b11, 2_600_900)).is_ok());
+    }
+
+    #[test]
+    fn a_snapshot_runs_where_string_instructions_are_not_said_to_be_fast() {
+        assert!(model(1 << 9 | 1, 2_600_000).check_runs_on(&model(1, 2_600_000)).is_ok());
     }
 
     #[test]
