@@ -51,7 +51,7 @@ _start:
     push rax
     iretq                               # to main(boot_params, has_avx)
 
-# Ring 3 comes in by int3, the one software interrupt that PVM delivers. rsi: the gate.
+# Ring 3 comes in by int3, the one software interrupt that software KVM delivers. rsi: the gate.
 .globl breakpoint
 breakpoint:
     jmp rsi
@@ -170,7 +170,7 @@ task_state:
     .quad kernel_stack
     .fill 90, 1, 0
     .word 104
-    .fill 256, 1, 0                     # opens the ports below 0x800, since PVM ignores IOPL
+    .fill 256, 1, 0                     # opens the ports below 0x800, since software KVM ignores IOPL
     .byte 0xff
 
 # The two stacks meet in one page, so that a request dirties fewer.
