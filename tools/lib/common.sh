@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2034 # The scripts that source this file use its variables.
-# What the build and lab scripts share: folders, messages, Debian packages and the build cache.
+# What the build and lab scripts share: folders, messages and the build cache.
 
 set -euo pipefail
 shopt -s inherit_errexit
@@ -9,16 +9,10 @@ checkout=$(realpath -- "$(dirname -- "${BASH_SOURCE[0]}")/../..")
 cache=$(realpath -m -- "${COPPICE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/coppice}")
 home=$(realpath -m -- "${COPPICE_HOME:-${XDG_DATA_HOME:-$HOME/.local/share}/coppice}")
 readonly checkout cache home
+PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
 
-# Debian packages that the host needs, by purpose. The kernel's source comes first in its list.
-readonly base_packages=(cpio gcc jq libc6-dev libclang-dev)
-readonly kernel_packages=(linux-source-6.12 bc bison flex gcc libc6-dev libelf-dev make xz-utils)
-readonly rootfs_packages=(e2fsprogs mmdebstrap)
-readonly wasm_packages=(clang-14 libclang-rt-14-dev-wasm32 wasi-libc)
-readonly lab_packages=(
-    busybox-static cpio erofs-utils kmod mmdebstrap mount openssh-client qemu-system-common
-    qemu-system-x86 xz-utils
-)
+# shellcheck source=tools/lib/packages.sh
+source "$checkout/tools/lib/packages.sh"
 
 say() { printf 'coppice: %s\n' "$*" >&2; }
 
@@ -44,12 +38,6 @@ as_root() {
     else
         die "this step needs root, and sudo is not installed: $*"
     fi
-}
-
-# obtain_root [ADVICE]: asks for sudo's password now, before a step's progress line can hide the prompt.
-obtain_root() {
-    ((EUID == 0)) || { command -v sudo >/dev/null && sudo -- true; } ||
-        die "${1:-building a Debian image needs root: run this as a user who has sudo}"
 }
 
 # step LABEL LOG CMD...: runs CMD with its output in LOG, showing progress, and LOG's tail if it fails.
@@ -79,41 +67,32 @@ step() {
     say "$label: done in $((SECONDS - start)) s"
 }
 
-# Shows the last line of a log while its owner lives: in place on a terminal, else every 20 seconds.
+# Shows the last line of a log while its owner lives: in place on a terminal, else every 30 seconds.
 show_progress() {
-    local log=$1 owner=$2 seconds=0 line
+    local log=$1 owner=$2 name=${1##*/} seconds=0 line
     while sleep 1 2>/dev/null && kill -0 "$owner" 2>/dev/null; do
         seconds=$((seconds + 1))
-        [[ -t 2 ]] || ((seconds % 20 == 0)) || continue
+        [[ -t 2 ]] || ((seconds % 30 == 0)) || continue
         line=$(tail -n 1 -- "$log" | tr -cd '[:print:]')
         if [[ -t 2 ]]; then
             printf '\r\033[K%5d s  %.68s' "$seconds" "$line" >&2
         else
-            printf '%5d s  %.100s\n' "$seconds" "$line" >&2
+            printf '%5d s  %s: %.90s\n' "$seconds" "${name%.log}" "$line" >&2
         fi
     done
 }
 
-# Installs those of the named Debian packages that are missing. Calls apt only if there are any.
-need_packages() {
-    local installed package missing=()
-    command -v dpkg-query >/dev/null ||
-        die "the set-up needs Debian 12 or later (a container will do), for these packages: $*"
-    installed=$(dpkg-query -W -f '${db:Status-Status} ${Package}\n' -- "$@" 2>/dev/null) || true
-    for package; do
-        [[ $'\n'$installed$'\n' == *$'\n'"installed $package"$'\n'* ]] || missing+=("$package")
+# together FUNCTION...: runs them all at once, and fails if any did. Their messages pass through a
+# pipe, so that each shows its progress on lines of its own.
+together() {
+    local name job jobs=() status=0
+    for name; do
+        # A shell's background jobs ignore Ctrl-C unless they say otherwise.
+        (trap - INT QUIT && "$name") 2>&1 | cat >&2 &
+        jobs+=($!)
     done
-    ((${#missing[@]})) || return 0
-    obtain_root "packages are missing. As root, run: apt-get install --no-install-recommends ${missing[*]}"
-    step "installing ${missing[*]}" "$cache/logs/apt.log" install_packages "${missing[@]}"
-}
-
-install_packages() {
-    local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=600)
-    # One broken third-party source must not stop an install from Debian's.
-    as_root "${apt[@]}" update || true
-    as_root "${apt[@]}" install -y --no-install-recommends "$@" ||
-        die "apt could not install: $*. Debian 12 has them all, with its security updates enabled."
+    for job in "${jobs[@]}"; do wait "$job" || status=$?; done
+    return "$status"
 }
 
 # python_with NAME PACKAGE...: prints a cached Python that has these packages from PyPI.
@@ -142,8 +121,8 @@ cached() (
         partial=$cache/$1/.partial
         # Not in the cache, whose path may have a space in it: Kbuild refuses those.
         scratch=$(mktemp -d /var/tmp/coppice.XXXXXX)
-        trap 'cd / && discard "$partial" "$scratch"' EXIT
-        discard "$partial"
+        trap 'cd / && rm -rf -- "$partial" "$scratch"' EXIT
+        rm -rf -- "$partial"
         umask 022
         mkdir -- "$partial"
         cd "$scratch"
@@ -153,11 +132,6 @@ cached() (
     fi
     printf '%s\n' "$product"
 )
-
-# Removes scratch folders, which may hold root's files, and mounts left by a killed build.
-discard() {
-    rm -rf --one-file-system -- "$@" 2>/dev/null || as_root rm -rf --one-file-system -- "$@"
-}
 
 # Prints a folder of ours as an initramfs whose bytes depend only on its names, modes and contents.
 pack_cpio() (

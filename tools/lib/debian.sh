@@ -1,43 +1,75 @@
-# shellcheck shell=bash
-# Bootstraps Debian trees from the host's own Debian sources. Needs common.sh.
+# shellcheck shell=bash disable=SC2154 # packages.sh has the lists.
+# Makes trees of Debian's packages, of any release, without root. Needs common.sh.
 
-# The release that the host runs, which is the one that images are made of.
-debian_release() {
+# The lab is the same on every host.
+readonly lab_release=trixie
+
+# The release that guests are made of: the host's own, if that is Debian.
+guest_release() {
     local ID='' VERSION_CODENAME=''
     # shellcheck source=/dev/null
     source /etc/os-release
-    [[ $ID == debian && -n $VERSION_CODENAME ]] ||
-        die "images are built from the host's apt sources, so the host must be Debian 12 (a container will do), not '$ID'"
-    printf '%s\n' "$VERSION_CODENAME"
+    [[ $ID == debian ]] || VERSION_CODENAME=''
+    printf '%s\n' "${VERSION_CODENAME:-$lab_release}"
 }
 
-# Prints the host's apt sources that Debian itself publishes, leaving out third parties'.
-debian_sources() {
-    # shellcheck disable=SC2016 # These are apt's placeholders.
-    apt-get indextargets --format 'deb $(REPO_URI) $(RELEASE) main' \
-        'Origin: Debian' 'Created-By: Packages' 'Component: main' | sort -u
+# Prints the host's mirror of the archive of Debian's that has this label, if it knows one.
+mirror() {
+    # shellcheck disable=SC2016 # This is apt's placeholder.
+    apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' "Label: $1" | sed -n 1p
 }
 
-# bootstrap TREE PACKAGE_LIST [MMDEBSTRAP_OPTION...]: makes a root-owned tree with no documentation.
-bootstrap() {
-    local tree=$1 list=$2 release sources proxies
+# from_debian RELEASE TARGET OPTION...: runs mmdebstrap with the host's mirrors and proxies, if any.
+from_debian() {
+    local release=$1 target=$2 main security sources=() proxies
     shift 2
-    release=$(debian_release)
-    [[ -n $(debian_sources) ]] || as_root apt-get update || true
-    mapfile -t sources < <(debian_sources)
-    ((${#sources[@]})) || die "none of the host's apt sources is Debian's"
+    main=$(mirror Debian)
+    security=$(mirror Debian-Security)
+    if [[ -n $main ]]; then
+        sources=("deb $main $release main" ${security:+"deb $security $release-security main"})
+    fi
     # Proxies travel in the environment, so that none is written into the tree.
     mapfile -t proxies < <(
         apt-config dump --format '%f=%v%n' Acquire | sed -nE 's/^Acquire::(https?)::Proxy=(.)/\1_proxy=\2/Ip'
-        env | grep -E '^(https?|no)_proxy='
     )
-    as_root env "${proxies[@]}" mmdebstrap --mode=root --variant=apt --architectures=amd64 \
-        --include="$(entries "$list" | paste -sd,)" \
+    env "${proxies[@]}" TMPDIR=/var/tmp mmdebstrap --architectures=amd64 "$@" \
+        "$release" "$target" "${sources[@]}" </dev/null
+}
+
+# bootstrap RELEASE PACKAGE_LIST [MMDEBSTRAP_OPTION...]: prints a tar archive of a system that has
+# these packages and no documentation. For anyone but root, mmdebstrap works in a user namespace.
+bootstrap() {
+    local release=$1 list=$2 mode=root
+    shift 2
+    ((EUID == 0)) || mode=unshare
+    # The hooks forget what came from the host: its name, its resolver, any password for a mirror.
+    # shellcheck disable=SC2016 # The hooks' shell expands these.
+    from_debian "$release" - --mode="$mode" --format=tar --variant=apt \
+        --include="$(entries "$list" | paste -sd,)" --dpkgopt=force-unsafe-io \
         --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-include=/usr/share/doc/*/copyright' \
         --dpkgopt='path-exclude=/usr/share/info/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
         --dpkgopt='path-exclude=/usr/share/man/*' --dpkgopt='path-include=/usr/share/man/man[1-9]' \
-        "$@" "$release" "$tree" "${sources[@]}"
-    # Forget what came from the host: its name, its resolver and any password in a source's address.
-    as_root truncate -s 0 "$tree"/etc/{hostname,resolv.conf,machine-id}
-    as_root sed -i -E 's|://[^/@]*@|://|' "$tree/etc/apt/sources.list"
+        --customize-hook='cd "$1" && truncate -s 0 etc/hostname etc/resolv.conf etc/machine-id' \
+        --customize-hook='sed -i -E "s|://[^/@]*@|://|" "$1/etc/apt/sources.list"' \
+        --customize-hook='sed -i /force-unsafe-io/d "$1/etc/dpkg/dpkg.cfg.d/99mmdebstrap"' \
+        "$@"
+}
+
+# with_tree CMD...: unpacks the archive on stdin as `tree`, for a command that sees its true owners.
+with_tree() {
+    mkdir tree
+    fakeroot -- sh -ec 'tar -x --numeric-owner -C tree && exec "$@"' sh "$@"
+}
+
+# extract RELEASE FOLDER PACKAGE...: unpacks these packages alone, and installs nothing. A package
+# may be one of apt's patterns.
+extract() {
+    local release=$1 folder=$2 package
+    shift 2
+    mkdir -p -- "$folder/debs"
+    # shellcheck disable=SC2016 # The hook's shell expands these.
+    DEBS=$PWD/$folder/debs PACKAGES=$* from_debian "$release" /dev/null \
+        --mode=chrootless --skip=check/chrootless --variant=extract \
+        --extract-hook='cd "$DEBS" && set -f && APT_CONFIG=$MMDEBSTRAP_APT_CONFIG apt-get download $PACKAGES'
+    for package in "$folder"/debs/*.deb; do dpkg-deb --extract "$package" "$folder"; done
 }

@@ -1,7 +1,6 @@
 # shellcheck shell=bash disable=SC2154 # common.sh sets the folders.
 # What the builds of Wasm tools share. Needs common.sh.
 
-PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
 readonly runner=$checkout/guest/wasm/runner
 
 # runner_cargo COMMAND [ARG...]: its products go to the cache, so that Wasmtime is compiled once for
@@ -19,7 +18,7 @@ rust_linkers() { printf '%s\n' "$(rustc --print target-libdir)/../bin"; }
 
 # Compiles C for WASI preview 1. With the stack first in memory, overflowing it is a trap.
 wasm_cc() {
-    PATH=$(rust_linkers)/gcc-ld:$PATH clang-14 --target=wasm32-wasi --sysroot=/usr -O2 \
+    PATH=$(rust_linkers)/gcc-ld:$PATH clang --target=wasm32-wasi --sysroot=/usr -O2 \
         -fuse-ld="${wasm_linker:-$(rust_linkers)/gcc-ld/wasm-ld}" -Wl,--stack-first,--strip-all "$@"
 }
 

@@ -18,13 +18,12 @@ pub struct Bench {
     /// Where cargo left our programs.
     programs: PathBuf,
     pub firecracker: Option<PathBuf>,
-    pub qemu: Option<PathBuf>,
     scratch: TempDir,
     names: Cell<u64>,
 }
 
 impl Bench {
-    pub fn new(firecracker: Option<PathBuf>, qemu: Option<PathBuf>) -> Result<Self> {
+    pub fn new(firecracker: Option<PathBuf>) -> Result<Self> {
         let find = |path: PathBuf| {
             ensure!(path.is_file(), "--firecracker: {} is not a file", path.display());
             Ok(fs::canonicalize(path)?)
@@ -49,7 +48,7 @@ impl Bench {
                 copy(&programs.join(name), name)?;
             }
         }
-        Ok(Self { programs, firecracker, qemu, scratch, names: Cell::new(0) })
+        Ok(Self { programs, firecracker, scratch, names: Cell::new(0) })
     }
 
     /// A program of this workspace.

@@ -48,7 +48,7 @@ pub fn run(bench: &Bench, rows: &[&Spec]) -> Result<Report> {
     let mut lab = Command::new(bench.script("lab"));
     lab.args(["run", "--"]).arg(bench.program("coppice-bench"));
     lab.args(["--json", "--only", &names.join(",")]);
-    // The lab sees the cache, but not wherever Firecracker or QEMU is.
+    // The lab sees the cache, but not wherever Firecracker is.
     let cache = folders::cache()?;
     fs::create_dir_all(&cache)?;
     let visible = TempDir::with_prefix_in("bench.", cache)?;
@@ -56,8 +56,6 @@ pub fn run(bench: &Bench, rows: &[&Spec]) -> Result<Report> {
         let copy = visible.path().join("firecracker");
         fs::copy(firecracker, &copy).context("cannot copy Firecracker for the lab")?;
         lab.arg("--firecracker").arg(copy);
-    } else {
-        lab.arg("--qemu").arg(crate::rival::copy_qemu(visible.path())?);
     }
     let output = lab.stderr(Stdio::inherit()).output().context("cannot run tools/lab")?;
     serde_json::from_slice(&output.stdout)

@@ -49,9 +49,6 @@ struct Options {
     /// Run no row, but print an SVG of rollback time against pages dirtied
     #[arg(long, conflicts_with_all = ["json", "only"])]
     plot: bool,
-    /// A copy of QEMU with its libraries and firmware beside it, as the lab is given
-    #[arg(long, hide = true)]
-    qemu: Option<PathBuf>,
 }
 
 fn main() -> ExitCode {
@@ -62,7 +59,7 @@ fn main() -> ExitCode {
 }
 
 fn run(options: Options) -> Result<ExitCode> {
-    let bench = Bench::new(options.firecracker, options.qemu)?;
+    let bench = Bench::new(options.firecracker)?;
     if options.plot {
         write!(io::stdout(), "{}", plot::draw(&bench)?)?;
         return Ok(ExitCode::SUCCESS);

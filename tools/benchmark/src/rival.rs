@@ -2,11 +2,10 @@
 //!
 //! Every guest has the same kernel, disk and arguments, and a bare shell for init.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use coppice_client::VmmProcess;
 use serde_json::json;
 
@@ -17,18 +16,12 @@ use crate::report::Baseline;
 use crate::rows::linux::{Image, PROMPT};
 
 const QEMU: &str = "qemu-system-x86_64";
-const QEMU_FIRMWARE: [&str; 4] = [
-    "/usr/share/seabios/bios-microvm.bin",
-    "/usr/share/qemu/pvh.bin",
-    "/usr/share/qemu/linuxboot_dma.bin",
-    "/usr/share/qemu/kvmvapic.bin",
-];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Vmm<'a> {
     Coppice,
     Firecracker(&'a Path),
-    Qemu(&'a Path),
+    Qemu,
 }
 
 /// A device beyond the root disk.
@@ -58,10 +51,7 @@ impl<'a> Vmm<'a> {
     pub fn rival(bench: &'a Bench) -> (Self, Baseline) {
         match &bench.firecracker {
             Some(path) => (Self::Firecracker(path), Baseline::new("Firecracker")),
-            None => {
-                let path = bench.qemu.as_deref().unwrap_or(QEMU.as_ref());
-                (Self::Qemu(path), Baseline::new("QEMU microvm"))
-            }
+            None => (Self::Qemu, Baseline::new("QEMU microvm")),
         }
     }
 
@@ -87,7 +77,7 @@ impl<'a> Vmm<'a> {
                 &arguments,
                 device,
             ),
-            Self::Qemu(path) => qemu(path, image, &arguments, device),
+            Self::Qemu => qemu(image, &arguments, device),
         }?;
         booted.console.answer()?;
         Ok(booted)
@@ -134,7 +124,7 @@ fn by_api(
     Ok(Booted { console: Console::new(&mut process, PROMPT)?, _process: Some(process), qemu: None })
 }
 
-fn qemu(path: &Path, image: &Image, arguments: &str, device: Option<Device<'_>>) -> Result<Booted> {
+fn qemu(image: &Image, arguments: &str, device: Option<Device<'_>>) -> Result<Booted> {
     let drive = |id: &str, path: &Path, mode: &str| {
         let file = text(path)?.replace(',', ",,");
         let backend = format!("id={id},if=none,format=raw,{mode},file={file}");
@@ -145,10 +135,7 @@ fn qemu(path: &Path, image: &Image, arguments: &str, device: Option<Device<'_>>)
             format!("virtio-blk-device,drive={id}"),
         ])
     };
-    let mut command = Command::new(path);
-    if let Some(folder) = path.parent().filter(|_| path.is_absolute()) {
-        command.env("LD_LIBRARY_PATH", folder).arg("-L").arg(folder);
-    }
+    let mut command = Command::new(QEMU);
     command.args(["-machine", "microvm", "-accel", "kvm", "-cpu", "host", "-no-reboot"]);
     command.args(["-nodefaults", "-no-user-config", "-display", "none", "-serial", "stdio"]);
     command.args(["-smp", &image.vcpus.to_string(), "-m", &image.memory_mib.to_string()]);
@@ -164,22 +151,8 @@ fn qemu(path: &Path, image: &Image, arguments: &str, device: Option<Device<'_>>)
         None => &mut command,
     };
     let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
-    let mut qemu = spawned
-        .with_context(|| format!("cannot run {path:?}: install it, or pass --firecracker"))?;
+    let mut qemu =
+        spawned.with_context(|| format!("cannot run {QEMU}: install it, or pass --firecracker"))?;
     let console = Console::on(qemu.stdin.take(), qemu.stdout.take(), PROMPT)?;
     Ok(Booted { console, _process: None, qemu: Some(qemu) })
-}
-
-/// Copies this host's QEMU into `folder`, with all that it needs to run in the lab.
-pub fn copy_qemu(folder: &Path) -> Result<PathBuf> {
-    let (program, copy) = (Path::new("/usr/bin").join(QEMU), folder.join(QEMU));
-    let listed = Command::new("ldd").arg(&program).output().context("cannot run ldd")?;
-    ensure!(listed.status.success(), "cannot list the libraries of {program:?}");
-    let listed = String::from_utf8_lossy(&listed.stdout);
-    let libraries = listed.split_whitespace().filter(|word| word.starts_with('/'));
-    for file in libraries.chain(QEMU_FIRMWARE).map(Path::new).chain([program.as_path()]) {
-        let to = folder.join(file.file_name().unwrap_or_default());
-        fs::copy(file, to).with_context(|| format!("cannot copy {file:?} for the lab"))?;
-    }
-    Ok(copy)
 }

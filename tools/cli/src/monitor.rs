@@ -209,7 +209,8 @@ fn lab_command(installation: &Installation, socket: &Path) -> Result<Command> {
     installation::run(installation.tool("lab")?.arg("up"))?;
     installation::run(installation.tool("lab")?.arg("forward").arg(socket).arg(LAB_SOCKET))?;
     let mut command = installation.tool("lab")?;
-    command.args(["run", "--", "sh", "-c", r#"rm -f -- "$1" && exec "$0" --api-sock "$@""#]);
+    command.args(["run", "--network", "--"]);
+    command.args(["sh", "-c", r#"rm -f -- "$1" && exec "$0" --api-sock "$@""#]);
     command.arg(&installation.monitor).arg(LAB_SOCKET);
     if folders::from_env("COPPICE_TIME_SCALE").is_none() {
         command.env("COPPICE_TIME_SCALE", LAB_TIME_SCALE);

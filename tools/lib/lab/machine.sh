@@ -2,6 +2,9 @@
 # The lab's processes on the host. These functions run in the lab's state folder and use relative
 # names, so no user's path has to fit in a socket address or survive QEMU's and SSH's parsers.
 
+# The lab's image brings its own programs for the host, with their libraries.
+readonly bundled=(image/host/ld-linux-x86-64.so.2 --library-path image/host)
+
 # Prints the folders that the lab sees, parents first.
 shares() { printf '%s\n' "$checkout" "$cache" "$home" | LC_ALL=C sort -u; }
 
@@ -22,7 +25,7 @@ write_initrd() {
     ssh-keygen -q -t ed25519 -N '' -C '' -f key
     echo "lab $(<key.pub)" >known_hosts
     install -m 755 "$checkout/tools/lib/lab/init" boot/init
-    cp key key.pub "$checkout"/tools/lib/lab/{main,call,sshd_config} boot/lab/
+    cp key key.pub "$checkout"/tools/lib/lab/{main,call,network,sshd_config} boot/lab/
     shares >boot/lab/shares
     pwd >boot/lab/state
     { cat image/base.cpio && pack_cpio boot; } >initrd
@@ -45,29 +48,54 @@ share() {
         mount -n -t tmpfs run /run
         mkdir /run/share
         mount -n --rbind "$1" /run/share
-        exec /usr/lib/qemu/virtiofsd --socket-path="$2" --rlimit-nofile=0 \
-            -o "source=/run/share,sandbox=chroot,cache=always,$3,log_level=warn"
-    ' sh "$1" "$2" "$options"
+        shift
+        exec "$@"
+    ' sh "$1" "${bundled[@]}" image/host/virtiofsd --socket-path="$2" --rlimit-nofile=0 \
+        -o "source=/run/share,sandbox=chroot,cache=always,$options,log_level=warn"
+}
+
+own_addresses() { ip -4 -oneline address | sed -nE '/ inet 127\./d; s/.* inet ([0-9.]+).*/\1/p'; }
+
+# Tells the lab this host's names and addresses, if they have changed.
+mirror_network() {
+    local now
+    now=$(own_addresses && { cksum /etc/{hosts,resolv.conf} 2>&1 || true; })
+    [[ ! -e mirrored || $(<mirrored) != "$now" ]] || return 0
+    tar -c --dereference --ignore-failed-read -C /etc hosts resolv.conf 2>/dev/null |
+        "${ssh[@]}" lab "bash /run/lab/network $(own_addresses | xargs)" &&
+        printf '%s\n' "$now" >mirrored
 }
 
 # Runs the lab until any part of it ends, then ends the rest. Must lead its own process group.
 #
 # QEMU is the SSH master's proxy command: the connection runs over its stdio to a virtio serial
-# port. The lab thus has no network device, and the host no listening port. Bytes on that port can
-# be left waiting until more follow, so the connection is never quiet for more than a second.
+# port. The host thus has no listening port. Bytes on that port can be left waiting until more
+# follow, so the connection is never quiet for more than a second.
 # A lab that has not answered for two minutes is taken for dead.
 run_machine() {
     local folder index=0 memory=6G
+    local arguments=(console=ttyS0 quiet panic=-1 tsc=reliable no_timer_check)
+    # The lab guards nothing, and each of these defences costs emulated instructions.
+    arguments+=(mitigations=off hardened_usercopy=off randomize_kstack_offset=off lsm=landlock no5lvl)
+    # virtiofsd fills pages behind QEMU's back. Only the zeroing of a page before that makes QEMU
+    # forget the code that it held last.
+    arguments+=(init_on_alloc=1)
+    # Only CPUs 1 and 2 do any work: see `main`.
+    arguments+=(irqaffinity=1-2)
+    # QEMU moves strings a byte at a time, so the CPU does not claim that to be fast.
     # KVM never hears an emulated guest set XCR0, so the CPU has only the state that all kernels use.
-    # There is one CPU: with two, QEMU 7.2 hangs or corrupts the lab's kernel every ten minutes or so.
+    # QEMU's gateway is the host's loopback, so its network lies in a range that every policy closes.
     # shellcheck disable=SC2054 # The commas are QEMU's.
     local qemu=(
-        qemu-system-x86_64 -nodefaults -no-user-config -display none -no-reboot
-        -accel tcg -cpu max,pku=off -smp 1 -m "$memory"
+        "${bundled[@]}" image/host/qemu-system-x86_64 -L image/host
+        -nodefaults -no-user-config -display none -no-reboot
+        -accel tcg,thread=multi -cpu max,pku=off,erms=off,fsrm=off -smp 3 -m "$memory"
         -object "memory-backend-memfd,id=ram,size=$memory,share=on" -machine pc,memory-backend=ram
         -kernel image/vmlinuz -initrd initrd
-        -append "'console=ttyS0 quiet panic=-1 tsc=reliable mitigations=off no_timer_check'"
+        -append "'${arguments[*]}'"
         -drive file=image/root.erofs,format=raw,if=virtio,readonly=on
+        -nic user,model=virtio-net-pci,ipv6=off,net=192.0.0.64/26,host=192.0.0.66,dns=192.0.0.67,dhcpstart=192.0.0.79
+        -global virtio-net-pci.romfile=
         -serial file:console.log -device virtio-rng-pci
         -device virtio-serial-pci -chardev stdio,id=ssh,signal=off -device virtserialport,chardev=ssh,name=ssh
     )
@@ -85,5 +113,6 @@ run_machine() {
         -o ServerAliveInterval=1 -o ServerAliveCountMax=120 \
         -o StrictHostKeyChecking=yes -o UserKnownHostsFile=known_hosts \
         -o KexAlgorithms=curve25519-sha256 -c aes128-ctr -m umac-64-etm@openssh.com root@lab &
+    while sleep 2; do [[ ! -e ready ]] || mirror_network || true; done &
     wait -n
 }

@@ -13,9 +13,10 @@ const GRACE: Duration = Duration::from_secs(2);
 /// The most characters of the guest's that go into a message.
 const MAX_QUOTE: usize = 1000;
 
-// As a shell reports a command that timed out, was refused, aborted or was killed.
+// As a shell reports a command that timed out, was refused, was not found, aborted or was killed.
 const TIMED_OUT: i32 = 124;
 const REFUSED: i32 = 126;
+const NOT_FOUND: i32 = 127;
 const ABORTED: i32 = 134;
 const KILLED: i32 = 137;
 
@@ -79,6 +80,12 @@ impl Wasm {
             Ok(reply) => reply,
             Err(_) if outcome.halted.is_some() => {
                 return Ok(ToolOutcome { stdout: Vec::new(), ..outcome });
+            }
+            Err(_) if outcome.exit_code == NOT_FOUND => {
+                return Err(ErrorKind::WrongState.because(
+                    "this sandbox's image has no Wasm runner, which tools/quickstart leaves out: \
+                     run tools/setup, then make a new sandbox",
+                ));
             }
             Err(why) => {
                 let (code, said) = (outcome.exit_code, String::from_utf8_lossy(&outcome.stderr));
