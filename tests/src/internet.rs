@@ -46,7 +46,7 @@ pub struct Internet {
 }
 
 /// Runs `test`, a closure written directly in a test function, in a copy of this program that has
-/// an [`Internet`] for its network, and an `/etc` of nothing but its resolver's files.
+/// an [`Internet`] for its network, and an `/etc` of only its resolver's files and one user.
 pub fn with_internet<T: FnOnce(&Internet)>(test: T) {
     if !is_inside::<T>() {
         return;
@@ -59,6 +59,7 @@ pub fn with_internet<T: FnOnce(&Internet)>(test: T) {
     ip(&format!("address add {PRIVATE_V6} dev lo nodad"));
     mount("etc", "/etc", "tmpfs", MountFlags::empty(), c"mode=755").unwrap();
     fs::write("/etc/hosts", HOSTS).unwrap();
+    fs::write("/etc/passwd", "root:x:0:0::/root:/bin/sh\n").unwrap();
     fs::write("/etc/resolv.conf", "nameserver 127.0.0.1\noptions timeout:30\n").unwrap();
 
     let internet = Arc::new(Internet::default());

@@ -12,7 +12,9 @@ mod sandbox;
 mod user;
 mod vmm;
 
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -25,18 +27,30 @@ pub use serde_json::{Value, json};
 pub use user::{Ran, User};
 pub use vmm::{Builder, Usage, Vmm};
 
-/// A program built by this workspace, such as `coppice-vmm`.
+/// A program of this workspace as `tools/setup` builds it, such as `coppice-vmm`.
 #[track_caller]
 pub fn binary(name: &str) -> PathBuf {
-    let test = env::current_exe().unwrap();
-    let path = test.ancestors().nth(2).unwrap().join(name);
+    let path = checkout().join("target/release").join(name);
     assert!(path.is_file(), "{} is not built: run tools/setup", path.display());
     path
 }
 
 /// The checkout in which the tests were built.
 pub fn checkout() -> PathBuf {
-    binary("coppice").ancestors().nth(3).unwrap().into()
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().into()
+}
+
+/// How often to repeat something: `full` times, or `emulated` in the lab, unless this is a long run.
+///
+/// `tools/test` lists the tests that were shortened, from the file that it names.
+pub fn rounds<T>(full: T, emulated: T) -> T {
+    let Some(list) = env::var_os("COPPICE_TEST_SHORTENED") else {
+        return full;
+    };
+    let mut list = File::options().create(true).append(true).open(list).unwrap();
+    let line = format!("{}\n", thread::current().name().unwrap_or("a helper thread"));
+    list.write_all(line.as_bytes()).unwrap();
+    emulated
 }
 
 /// A time limit, stretched by `COPPICE_TIME_SCALE` for a slow host.

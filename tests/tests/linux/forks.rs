@@ -5,17 +5,17 @@ use std::process::Command;
 use std::time::Duration;
 use std::{fs, thread};
 
-use coppice_tests::{Vmm, binary, json, scaled, scaled_ms, wait_until};
+use coppice_tests::{Vmm, binary, json, rounds, scaled, scaled_ms, wait_until};
 
 use crate::support::{Guest, monitor, sandbox, sandbox_with};
 
 #[test]
-fn eight_forks_share_a_past_and_nothing_after_it() {
+fn forks_share_a_past_and_nothing_after_it() {
     let vmm = monitor();
     let parent = sandbox(&vmm);
     parent.start_server();
     parent.ask("len(data := bytearray([1]) * (8 * MIB))");
-    let children = parent.fork(8);
+    let children = parent.fork(rounds(8, 3));
     let family: Vec<_> = children.iter().chain([&parent]).collect();
 
     for (index, member) in family.iter().enumerate() {
@@ -38,11 +38,31 @@ fn eight_forks_share_a_past_and_nothing_after_it() {
     assert_eq!(identities.lines().collect::<HashSet<_>>().len(), 3 * family.len(), "{identities}");
 
     parent.delete();
-    children[..7].iter().for_each(|child| child.delete());
-    assert_own(7);
-    assert!(children[7].atomic("rm /root/7; pkill -x python3; false").rolled_back);
-    assert_own(7);
-    children[7].verify();
+    let last = children.len() - 1;
+    children[..last].iter().for_each(|child| child.delete());
+    assert_own(last);
+    assert!(children[last].atomic("rm /root/*; pkill -x python3; false").rolled_back);
+    assert_own(last);
+    children[last].verify();
+}
+
+#[test]
+fn forks_and_rollbacks_catch_two_busy_vcpus_at_one_instant() {
+    let vmm = monitor();
+    let parent = sandbox_with(&vmm, json!({"vcpus": 2}));
+    parent.install("relay", include_str!("guest/relay.c"));
+    parent.run("relay start");
+    for _ in 0..rounds(10, 2) {
+        let child = parent.fork(1).remove(0);
+        for member in [&child, &parent] {
+            assert_eq!(member.run("relay check"), "in step");
+            member.rollback();
+            assert_eq!(member.run("relay check"), "in step");
+            member.verify();
+        }
+        child.assert_quiet_kernel();
+        child.delete();
+    }
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Random work, checkpoints and rollbacks under traffic, against a model.
 
-use coppice_tests::{Rng, assert_refused, json};
+use coppice_tests::{Rng, assert_refused, json, rounds};
 
 use crate::support::{Connection, Guest, assert_no_complaint, finish, monitor, served_sandbox};
 
@@ -30,7 +30,7 @@ impl Model {
     }
 }
 
-fn soak(rounds: usize, vcpus: u64, seed: u64) {
+fn soak(count: usize, vcpus: u64, seed: u64) {
     let vmm = monitor();
     let sandbox = served_sandbox(&vmm, vcpus);
     let mut guest = Connection::open(&vmm);
@@ -38,7 +38,7 @@ fn soak(rounds: usize, vcpus: u64, seed: u64) {
     let (mut rng, mut model) = (Rng(seed), Model::default());
     let mut nodes = vec![(sandbox.checkpoint().id, model.clone())];
 
-    for round in 0..rounds {
+    for round in 0..count {
         let (flag, line) = (format!("/run/streaming.{round}"), format!("{round:0200}"));
         let command =
             format!(": >{flag}; echo {line}; while [[ -e {flag} ]]; do echo {line}; done");
@@ -79,7 +79,7 @@ fn soak(rounds: usize, vcpus: u64, seed: u64) {
             assert!(whole && !output.stdout.is_empty(), "round {round}");
         }
         model.assert_matches(&mut guest, round);
-        if round % 10 == 9 {
+        if round % 10 == 9 || round + 1 == count {
             guest.ask("drop_caches()");
             model.assert_matches(&mut guest, round);
         }
@@ -91,9 +91,9 @@ fn soak(rounds: usize, vcpus: u64, seed: u64) {
 }
 
 #[test]
-fn ten_rounds_under_traffic_match_the_model_on_one_vcpu_and_on_two() {
-    soak(10, 1, 3);
-    soak(10, 2, 4);
+fn rounds_under_traffic_match_the_model_on_one_vcpu_and_on_two() {
+    soak(rounds(10, 4), 1, 3);
+    soak(rounds(10, 4), 2, 4);
 }
 
 #[test]

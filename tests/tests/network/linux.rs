@@ -3,7 +3,7 @@
 use std::sync::Barrier;
 use std::{fs, thread};
 
-use base64::Engine;
+use base64::prelude::*;
 
 use crate::support::*;
 
@@ -18,16 +18,11 @@ fn sandbox(vmm: &Vmm, network: Value) -> Sandbox<'_> {
     vmm.create_with(json!({"memory_mib": MEMORY_MIB, "network": network, "name": "box"}))
 }
 
-/// The address at which the server was reached, or the end of bash's complaint.
 fn fetch(sandbox: &Sandbox, host: &str) -> String {
-    let script = r#"exec 3<>"/dev/tcp/$0/80" && printf '\r\n' >&3 && tail -n 1 <&3"#;
-    let call = json!({"argv": ["bash", "-c", script, host], "timeout_ms": scaled_ms(10_000)});
+    let call = json!({"argv": ["bash", "-c", FETCH, host], "timeout_ms": scaled_ms(10_000)});
     let Output { stdout, stderr, .. } = sandbox.exec(call);
-    stdout + stderr.lines().next().and_then(|line| line.rsplit(": ").next()).unwrap_or("")
+    fetched(&stdout, &stderr)
 }
-
-const REFUSED: &str = "Connection refused";
-const UNKNOWN: &str = "Name or service not known";
 
 fn address_of(sandbox: &Sandbox, name: &str) -> String {
     sandbox.run(&format!("getent ahostsv4 {name}")).split(' ').next().unwrap().into()
@@ -50,25 +45,17 @@ fn pip_installs_in_two_forks_at_once_and_an_unlisted_server_is_unreachable() {
     with_internet(|internet| {
         let vmm = monitor().start();
         let parent = sandbox(&vmm, json!(["index.test:8080"]));
-        let wheel = parent.run(
-            r"mkdir -p /tmp/w/leaf-1.dist-info && cd /tmp/w && echo 'print(6 * 7)' >leaf.py &&
-            printf 'Metadata-Version: 2.1\nName: leaf\nVersion: 1\n' >leaf-1.dist-info/METADATA &&
-            printf 'Wheel-Version: 1.0\nRoot-Is-Purelib: true\n' >leaf-1.dist-info/WHEEL &&
-            touch leaf-1.dist-info/RECORD && python3 -Sm zipfile -c ../w.zip * && base64 -w 0 ../w.zip",
-        );
-        let wheel = base64::engine::general_purpose::STANDARD.decode(wheel).unwrap();
+        let wheel = BASE64_STANDARD.decode(parent.run(MAKE_WHEEL)).unwrap();
         // Neither gets the wheel until both have asked for it.
         let both = Barrier::new(2);
         serve_pages(8080, move |_, path| match path {
-            "/simple/leaf/" => br#"<a href="/leaf-1-py3-none-any.whl">leaf</a>"#.into(),
+            "/simple/leaf/" => WHEEL_INDEX.into(),
             _ => (both.wait(), wheel.clone()).1,
         });
         let forks = parent.fork(2);
-        let install = "pip install --no-cache-dir --disable-pip-version-check --timeout 600 \
-            --trusted-host index.test --index-url http://index.test:8080/simple leaf >&2 && python3 -m leaf";
         thread::scope(|scope| {
             for fork in &forks {
-                scope.spawn(|| assert_eq!(fork.run(install), "42"));
+                scope.spawn(|| assert_eq!(fork.run(INSTALL_WHEEL), "42"));
             }
         });
 

@@ -6,5 +6,6 @@
 
 mod api;
 mod helper;
+mod lab;
 mod linux;
 mod support;

@@ -79,14 +79,15 @@ fn atomic_calls_leave_no_snapshot_and_no_memory_behind() {
     let sandbox = vmm.create();
     let own = sandbox.checkpoint();
     let snapshots = vmm.snapshots().len();
-    for round in 1..=1000 {
+    let calls = rounds(1000, 60);
+    for round in 1..=calls {
         let output = sandbox.atomic(&format!("exit {} 100 1 {round}", round % 2));
         assert_eq!(output.rolled_back, round % 2 == 1);
     }
     assert_eq!(vmm.snapshots().len(), snapshots);
     wait_until("the calls' pages to be freed", || snapshot_bytes(&vmm) < 4 * MIB);
 
-    assert_eq!(ask(&sandbox, "state"), 1000);
+    assert_eq!(ask(&sandbox, "state"), calls);
     assert_eq!(sandbox.rollback().id, own.id);
     assert_eq!(ask(&sandbox, "state"), 0);
 }
@@ -96,14 +97,15 @@ fn a_failing_atomic_call_loses_no_other_calls_acknowledged_work() {
     let vmm = Vmm::probe().start();
     let sandbox = vmm.create();
     let address = |slot: u64| 4 * MIB + 4096 * slot;
+    let slots = rounds(200, 30);
     thread::scope(|scope| {
-        scope.spawn(|| (0..200).for_each(|_| assert!(sandbox.atomic("exit 1").rolled_back)));
-        for slot in 0..200 {
+        scope.spawn(|| (0..slots).for_each(|_| assert!(sandbox.atomic("exit 1").rolled_back)));
+        for slot in 0..slots {
             let command = format!("poke {} 1", address(slot));
             sandbox.exec(json!({"command": command, "atomic": slot % 2 == 0})).success();
         }
     });
-    for slot in 0..200 {
+    for slot in 0..slots {
         assert_eq!(ask(&sandbox, &format!("peek {}", address(slot))), 1, "slot {slot}");
     }
 }

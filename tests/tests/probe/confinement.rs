@@ -127,7 +127,7 @@ fn the_allocator_can_grow_and_trim_its_heaps_and_threads_can_end() {
     let sandbox = vmm.create();
     let before = vmm.usage();
     // Output is gathered on the vCPU's thread, and there are more of those than heaps.
-    for child in sandbox.fork(24) {
+    for child in sandbox.fork(rounds(24, 6)) {
         assert!(child.run("write 1 1; print 300000").len() > 300_000);
         child.delete();
     }

@@ -1,5 +1,8 @@
 //! The vCPU across pauses and restores.
 
+use std::arch::x86_64::{_fxrstor64, _fxsave64};
+use std::thread;
+
 use crate::support::*;
 
 #[test]
@@ -27,12 +30,12 @@ fn a_register_read_in_flight_is_never_lost_or_given_to_another_timeline() {
 fn a_pause_never_hangs_on_a_halted_or_a_spinning_guest() {
     let vmm = Vmm::probe().start();
     let sandbox = vmm.create_with(json!({"vcpus": 2}));
-    for _ in 0..500 {
+    for _ in 0..rounds(500, 50) {
         sandbox.checkpoint();
         sandbox.rollback();
     }
     let call = start_call(&sandbox, "dirty 1 1 9", "spin 0xffffffffffff", false);
-    for _ in 0..500 {
+    for _ in 0..rounds(500, 50) {
         sandbox.checkpoint();
     }
     drop(call);
@@ -57,7 +60,7 @@ fn a_timer_that_was_set_at_the_checkpoint_fires_after_every_restore() {
 fn the_guests_clock_never_reads_earlier_than_its_own_past() {
     let vmm = Vmm::probe().start();
     let sandbox = vmm.create_with(json!({"vcpus": 2}));
-    for round in 0..100 {
+    for round in 0..rounds(100, 20) {
         let before = ask(&sandbox, "tsc");
         sandbox.checkpoint();
         sandbox.rollback();
@@ -93,7 +96,7 @@ fn no_interrupt_or_halt_of_an_abandoned_timeline_disturbs_the_next() {
     sandbox.run("dirty 5 1 1; read 0; random");
     let (state, mut rng) = (sandbox.run("state"), Rng(2));
     sandbox.checkpoint();
-    for _ in 0..300 {
+    for _ in 0..rounds(300, 40) {
         let command = format!("read 1; random; sleep {}; read 2", rng.below(1_000_000));
         let mut call = sandbox.begin("exec", json!({"command": command}));
         jitter(&mut rng);
@@ -106,6 +109,26 @@ fn no_interrupt_or_halt_of_an_abandoned_timeline_disturbs_the_next() {
         assert_eq!(sandbox.run("state"), state);
     }
     sandbox.verify();
+}
+
+/// In the lab this tends to fail if a guest may run on CPU 0.
+#[test]
+fn guests_are_undisturbed_by_threads_that_keep_loading_their_fpu() {
+    #[repr(align(16))]
+    struct Area([u8; 512]);
+    let vmm = with_drive().start();
+    thread::scope(|scope| {
+        let guest = scope.spawn(|| vmm.create().run("fill; echo alive"));
+        let mut area = Area([0; 512]);
+        while !guest.is_finished() {
+            // SAFETY: the area is aligned and large enough, and the state loaded is the one just saved.
+            unsafe {
+                _fxsave64(area.0.as_mut_ptr());
+                _fxrstor64(area.0.as_ptr());
+            }
+        }
+        assert!(guest.join().unwrap().ends_with("alive"));
+    });
 }
 
 #[test]

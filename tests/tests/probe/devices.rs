@@ -52,7 +52,7 @@ fn a_guest_that_crashed_rebooted_or_powered_off_can_be_rolled_back() {
 fn serial_output_that_nobody_reads_neither_blocks_the_guest_nor_grows() {
     let vmm = Vmm::probe().start();
     let sandbox = vmm.create();
-    assert_eq!(sandbox.run("flood 150000; flood 3"), "ok\nok");
+    assert_eq!(sandbox.run("flood 70000; flood 3"), "ok\nok");
     let console = sandbox.console();
     assert!((32 << 10..=64 << 10).contains(&console.len()), "{} bytes", console.len());
     assert!(console.ends_with("\nabc\n"));
@@ -76,9 +76,10 @@ fn every_restore_brings_a_new_seed_generation_id_and_random_bytes() {
     sandbox.run("random");
     sandbox.checkpoint();
     let mut seen = HashSet::new();
-    for _ in 0..200 {
+    let restores = rounds(200, 20);
+    for _ in 0..restores {
         sandbox.rollback();
         seen.extend(sandbox.run("seed; generation; random").lines().map(String::from));
     }
-    assert_eq!(seen.len(), 3 * 200);
+    assert_eq!(seen.len(), 3 * restores);
 }

@@ -163,7 +163,7 @@ fn a_vhost_user_drive_works_across_a_reset_refuses_snapshots_and_ends_with_its_b
         .args(["--pidfile", "daemon.pid"])
         .current_dir(vmm.folder())
         .spawn();
-    let daemon = Daemon(daemon.expect("qemu-storage-daemon, of Debian's qemu-system-common"));
+    let daemon = Daemon(daemon.expect("qemu-storage-daemon, which tools/test installs"));
     wait_until("the daemon", || vmm.folder().join("daemon.pid").exists());
     let sandbox = boot_with(&vmm, json!({"socket": "blk.sock"}));
     assert_eq!((sectors(&sandbox), ask(&sandbox, "read 9")), (SECTORS, original_sector(9)));

@@ -16,7 +16,8 @@ fn children_start_as_their_parent_and_then_see_nothing_of_each_other() {
     inherited.dirty(&parent, 2000, 1, 100);
     inherited.write(&parent, 0, 100);
 
-    let mut children: Vec<_> = parent.fork(8).into_iter().map(|c| (c, inherited.clone())).collect();
+    let mut children: Vec<_> =
+        parent.fork(rounds(8, 2)).into_iter().map(|c| (c, inherited.clone())).collect();
     for ((child, model), value) in children.iter_mut().zip(1..) {
         model.check_memory(child);
         model.dirty(child, 500, 1, value);
@@ -54,7 +55,7 @@ fn a_reused_vm_keeps_nothing_of_its_last_sandbox() {
     let clean = Model::new(&first);
     let registers = first.run("vector; input; io");
     first.delete();
-    for round in 1..=10 {
+    for round in 1..=rounds(10, 2) {
         let used = vmm.create();
         used.run(&format!("dirty 3000 {round} 1; write 0 1; vector 1; random; io port 9"));
         used.run("remap 0x400000; flood 20");
@@ -79,7 +80,7 @@ fn a_reused_vm_keeps_nothing_of_its_last_sandbox() {
 fn a_snapshot_deleted_while_it_is_being_restored_is_whole_or_not_found() {
     let vmm = with_drive().start();
     let (mover, mut rng) = (vmm.create(), Rng(3));
-    for round in 1..=40 {
+    for round in 1..=rounds(40, 3) {
         let author = vmm.create();
         author.run(&format!("dirty {} 1 {round}", rng.pick(&[100, 5000])));
         let expected = author.run("sum");
@@ -102,26 +103,27 @@ fn a_snapshot_deleted_while_it_is_being_restored_is_whole_or_not_found() {
 
 #[test]
 fn alternate_pages_of_a_gibibyte_fork_a_hundred_ways_and_are_paid_for_once() {
+    let (memory_mib, forks) = rounds((1024, 100), (128, 20));
     let vmm = Vmm::probe().flag("--max-running", 128).start();
-    let parent = vmm.create_with(json!({"memory_mib": 1024}));
+    let parent = vmm.create_with(json!({"memory_mib": memory_mib}));
     parent.run(&format!("stride {} 2 1", ask(&parent, "ram") / 2));
     let expected = parent.run("sum 200 1");
-    for child in parent.fork(100) {
+    for child in parent.fork(forks) {
         assert_eq!(child.run("sum 200 1"), expected);
     }
-    assert_eq!(count_in_state(&vmm, "running"), 101);
+    assert_eq!(count_in_state(&vmm, "running"), forks + 1);
     let usage = vmm.usage();
     assert!(usage.mappings < 60_000, "{usage:?}");
-    assert!(usage.resident_bytes + usage.memfd_bytes < 6 * 1024 * MIB, "{usage:?}");
+    assert!(usage.resident_bytes + usage.memfd_bytes < 6 * memory_mib * MIB, "{usage:?}");
 }
 
 #[test]
 fn a_prefaulted_spare_has_nothing_of_the_sandboxes_that_it_learnt_from() {
-    let vmm = Vmm::probe().start();
+    let vmm = with_drive().start();
     let (fresh, parent) = (vmm.create().run("sum"), vmm.create());
     parent.run("dirty 2000 1 5");
     let changed = parent.run("sum");
-    for round in 0..6 {
+    for round in 0..rounds(6, 3) {
         let child = if round % 3 == 2 { vmm.create() } else { parent.fork(1).remove(0) };
         assert_eq!(&child.run("sum"), if round % 3 == 2 { &fresh } else { &changed });
         child.run(&format!("dirty 3000 1 {round}"));

@@ -124,7 +124,7 @@ fn malformed_http_gets_an_error_and_harms_no_other_connection() {
 fn requests_mangled_at_random_never_harm_the_monitor() {
     let vmm = Vmm::probe().start();
     let (sandbox, mut rng) = (vmm.create(), Rng(6));
-    for _ in 0..500 {
+    for _ in 0..rounds(500, 100) {
         let mut request = echo(&sandbox, "hello");
         for _ in 0..=rng.below(3) {
             let position = rng.below(request.len() as u64) as usize;

@@ -71,7 +71,7 @@ fn what_has_a_time_to_live_goes_when_it_is_up_and_nothing_else_does() {
 
 #[test]
 fn removing_a_sandbox_keeps_only_its_named_snapshots() {
-    let vmm = Vmm::probe().start();
+    let vmm = with_drive().start();
     let sandbox = vmm.create();
     sandbox.run("dirty 10 1 1");
     let unnamed = sandbox.checkpoint();
@@ -91,7 +91,7 @@ fn removing_a_sandbox_keeps_only_its_named_snapshots() {
 fn forking_and_deleting_over_and_over_does_not_grow_the_tree() {
     let vmm = Vmm::probe().start();
     let parent = vmm.create();
-    for value in 0..50 {
+    for value in 0..rounds(50, 5) {
         parent.run(&format!("dirty 10 1 {value}"));
         parent.fork(2).iter().for_each(Sandbox::delete);
     }

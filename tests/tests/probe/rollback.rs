@@ -5,13 +5,13 @@ use std::fs;
 use crate::model::Model;
 use crate::support::*;
 
-fn random_walk(seed: u64, vcpus: u32, rounds: u64) {
+fn random_walk(seed: u64, vcpus: u32, steps: u64) {
     const BUSY_SECTORS: u64 = 24;
     let vmm = with_drive().start();
     let mut sandbox = vmm.create_with(json!({"vcpus": vcpus}));
     let (mut rng, mut model) = (Rng(seed), Model::new(&sandbox));
     let mut saved = vec![(sandbox.checkpoint_with(json!({"name": "start"})).id, model.clone())];
-    for round in 1..=rounds {
+    for round in 1..=steps {
         // Mostly a few pages, and now and then a delta that is large enough to be mapped.
         let most = *rng.pick(&[8, 8, 300, 300, 6000]);
         model.dirty(&sandbox, 1 + rng.below(most), rng.below(5), round);
@@ -44,8 +44,8 @@ fn random_walk(seed: u64, vcpus: u32, rounds: u64) {
 
 #[test]
 fn any_walk_over_the_tree_agrees_with_full_copies() {
-    random_walk(1, 1, 70);
-    random_walk(2, 2, 25);
+    random_walk(1, 1, rounds(70, 10));
+    random_walk(2, 2, rounds(25, 5));
 }
 
 #[test]

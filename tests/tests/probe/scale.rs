@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use crate::support::*;
 
-fn leaves_nothing_behind(rounds: u64) {
+fn leaves_nothing_behind(count: u64) {
     let vmm = with_drive().start();
     let round = |value: u64| {
         let sandbox = vmm.create();
@@ -20,22 +20,22 @@ fn leaves_nothing_behind(rounds: u64) {
     (0..40).for_each(round);
     wait_until("old VMs to go", || vmm.usage().vms <= 2);
     let before = vmm.usage();
-    (0..rounds).for_each(round);
+    (0..count).for_each(round);
     // One spare VM may have been missing at the start. A leak of one a round is far beyond this.
     wait_for_usage(&vmm, before, |now| {
         now.descriptors <= before.descriptors + 8
             && now.threads <= before.threads + 2
             && now.mappings <= before.mappings + 64
-            && now.resident_bytes <= before.resident_bytes + 8 * MIB
+            && now.anonymous_bytes <= before.anonymous_bytes + 8 * MIB
             && now.memfd_bytes <= before.memfd_bytes + MIB
     });
     assert_eq!((vmm.sandboxes().len(), vmm.snapshots().len()), (0, 1));
-    println!("before {rounds} rounds: {before:?}\nafter: {:?}", vmm.usage());
+    println!("before {count} rounds: {before:?}\nafter: {:?}", vmm.usage());
 }
 
 #[test]
 fn creating_and_deleting_leaves_nothing_behind() {
-    leaves_nothing_behind(500);
+    leaves_nothing_behind(rounds(500, 70));
 }
 
 #[test]
@@ -68,7 +68,7 @@ fn suspended_sandboxes_wake_right(count: u64, woken: u64) {
 
 #[test]
 fn many_suspended_sandboxes_each_wake_with_their_own_contents() {
-    suspended_sandboxes_wake_right(2000, 150);
+    suspended_sandboxes_wake_right(rounds(2000, 50), rounds(150, 5));
 }
 
 #[test]
@@ -108,7 +108,7 @@ fn sandboxes_run_at_once(count: usize) {
 
 #[test]
 fn dozens_of_sandboxes_run_at_once() {
-    sandboxes_run_at_once(32);
+    sandboxes_run_at_once(rounds(32, 8));
 }
 
 #[test]
@@ -140,7 +140,7 @@ fn a_chain_is_crossed_and_dropped(depth: u64) {
 
 #[test]
 fn a_deep_chain_is_crossed_and_dropped() {
-    a_chain_is_crossed_and_dropped(5000);
+    a_chain_is_crossed_and_dropped(rounds(5000, 100));
 }
 
 #[test]

@@ -58,7 +58,7 @@ fn calls_that_race_each_other_and_a_suspend_all_reach_one_vm() {
     let sandbox = &vmm.create();
     let barrier = &Barrier::new(4);
     let address = |caller: u64| 4 * MIB + 4096 * caller;
-    for round in 1..=100 {
+    for round in 1..=rounds(100, 16) {
         if round % 2 == 0 {
             sandbox.suspend();
         }
@@ -101,7 +101,7 @@ fn pages_that_a_rollback_copied_are_given_back_once_the_sandbox_is_idle() {
     sandbox.run("dirty 100 1 7");
     let (sum, _) = (sandbox.run("sum"), sandbox.checkpoint());
     let before = vmm.usage();
-    for places in 0..40 {
+    for places in 0..rounds(40, 10) {
         sandbox.run(&format!("dirty 1000 {places} 1"));
         sandbox.rollback();
     }

@@ -181,7 +181,7 @@ fn a_frame_is_sent_once_whether_a_checkpoint_or_a_rollback_follows_it() {
         add_interface(&vmm);
         let sandbox = start_default(&vmm);
         sandbox.run(&format!("attach {NET} 2 0"));
-        for round in 1..=100 {
+        for round in 1..=rounds(100, 20) {
             post(&sandbox, 1, BUFFER, 72, 0);
             sandbox.checkpoint();
             post(&sandbox, 1, BUFFER, 72, 0);

@@ -202,7 +202,7 @@ fn an_export_that_is_cut_or_has_a_flipped_bit_is_refused_by_name() {
         exported.refuses(&sound[..length], "cut short");
     }
     // Headers, padding and the index lie near the two ends.
-    for _ in 0..100 {
+    for _ in 0..rounds(100, 8) {
         exported.refuses(&flipped(&sound, rng.below(1600) as usize), "");
         exported.refuses(&flipped(&sound, end - 1 - rng.below(2600) as usize), "");
     }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use crate::mounts::Mount;
 use crate::support::*;
@@ -31,15 +31,19 @@ impl Ledger {
     }
 }
 
-/// Crashes `rounds` times, and calls `aftermath` after each.
-fn crash_repeatedly(rounds: u64, store: &Path, aftermath: impl Fn()) {
+/// Crashes at `least` so often, and until each request has been both cut short and acknowledged.
+/// Calls `aftermath` after each crash.
+fn crash_repeatedly(least: u64, store: &Path, aftermath: impl Fn()) {
     let mut setup = with_drive().path_flag("--store", store);
-    let (mut ledger, mut rng) = (Ledger::default(), Rng(rounds));
+    let (mut ledger, mut rng) = (Ledger::default(), Rng(least));
     // For persists and for deletes: how late a kill may come. It follows the host's speed, so that
     // about half of the kills come before the reply.
-    let mut windows = [Duration::from_millis(10); 2];
+    let mut windows = [scaled(0.01); 2];
     let mut outcomes = [[0; 2]; 2];
-    for round in 1..=rounds {
+    for round in 1..=least + 100 {
+        if round > least && !outcomes.as_flattened().contains(&0) {
+            break;
+        }
         let vmm = setup.start();
         ledger.audit(&vmm, store);
         let mut client = vmm.connect();
@@ -91,7 +95,7 @@ fn crash_repeatedly(rounds: u64, store: &Path, aftermath: impl Fn()) {
 #[test]
 fn sigkills_lose_nothing_that_was_acknowledged() {
     let folder = tempfile::tempdir().unwrap();
-    crash_repeatedly(60, &folder.path().join("store"), || ());
+    crash_repeatedly(rounds(60, 24), &folder.path().join("store"), || ());
 }
 
 #[test]
@@ -103,7 +107,9 @@ fn two_hundred_sigkills_lose_nothing_that_was_acknowledged() {
 
 #[test]
 fn power_loss_loses_nothing_that_was_acknowledged() {
-    Mount::ext4(|mount| crash_repeatedly(60, &mount.path().join("store"), || mount.lose_power()));
+    Mount::ext4(|mount| {
+        crash_repeatedly(rounds(60, 24), &mount.path().join("store"), || mount.lose_power())
+    });
 }
 
 #[test]
@@ -138,7 +144,7 @@ fn a_new_store_a_suspend_an_import_and_an_export_each_survive_power_loss() {
 fn a_snapshot_that_is_persisted_while_it_or_its_parent_is_deleted_is_whole_or_gone() {
     let vmm = with_store().start();
     let (sandbox, mut survivors) = (vmm.create(), Vec::new());
-    for round in 0..12 {
+    for round in 0..rounds(12, 4) {
         let pair = ["parent", "child"].map(|name| {
             change(&sandbox, SMALL, 2 * round + name.len() as u64);
             Saved::new(&sandbox, &format!("{name}-{round}"))

@@ -125,7 +125,7 @@ fn a_damaged_upload_is_refused_by_name_and_adds_nothing() {
         assert_names(offer(id, &sound[..sound.len() - 1]), id);
         assert_names(offer(id, &read(other)), id);
         assert_names(offer(id, &[&sound[..16], &[0xFF; 4096]].concat()), id);
-        for _ in 0..20 {
+        for _ in 0..rounds(20, 5) {
             assert_names(offer(id, &flipped(&sound, rng.below(sound.len() as u64) as usize)), id);
         }
     }

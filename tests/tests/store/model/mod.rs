@@ -244,7 +244,7 @@ fn agrees_with_the_model(guest: Guest, seed: u64, operations: u64, longest_life:
 
 #[test]
 fn concurrent_clients_under_faults_agree_with_the_model() {
-    agrees_with_the_model(Guest::Probe, 1, 4000, 600);
+    agrees_with_the_model(Guest::Probe, 1, rounds(4000, 600), rounds(600, 200));
 }
 
 #[test]
