@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use coppice_tests::{Sandbox, Value, Vmm, folders, json, text, wait_until};
+use coppice_tests::{Sandbox, Value, Vmm, folders, json, rounds, text, wait_until};
 
 use crate::support::{Guest, MEMORY_MIB, monitor, vsock_path};
 
@@ -171,7 +171,9 @@ fn a_guest_boots_on_from_checkpoints_taken_early_in_boot() {
         wait_until("the boot to go on", || vmm.serial().len() > seen.len());
     }
     assert_eq!(sandbox.run("echo up"), "up");
-    for node in [0, nodes.len() * 3 / 4, nodes.len() - 1] {
+    // Each of these boots the rest of the way again.
+    let (late, last) = (nodes.len() * 3 / 4, nodes.len() - 1);
+    for node in rounds(vec![0, late, last], vec![late]) {
         sandbox.rollback_to(&nodes[node]);
         sandbox.assert_quiet_kernel();
     }

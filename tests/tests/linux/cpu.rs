@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Instant, UNIX_EPOCH};
 
-use coppice_tests::{json, scaled};
+use coppice_tests::{json, rounds, scaled};
 
 use crate::support::{Connection, Guest, monitor, sandbox, served_sandbox};
 
@@ -24,7 +24,7 @@ fn timers_fire_after_every_restore() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
     sandbox.run("mkfifo /run/tick; while sleep 0.1; do echo tick >/run/tick; done &");
-    for round in 0..10 {
+    for round in 0..rounds(10, 4) {
         // The background sleep has just begun, so its timer is pending in the snapshot.
         sandbox.run("read -r </run/tick");
         sandbox.checkpoint();
@@ -41,7 +41,7 @@ fn clocks_agree_on_every_vcpu_after_quick_rollbacks() {
     let vmm = monitor();
     let sandbox = served_sandbox(&vmm, 2);
     sandbox.ask("start_clock_watch()");
-    for _ in 0..20 {
+    for _ in 0..rounds(20, 6) {
         sandbox.checkpoint();
         sandbox.rollback();
         assert_eq!(Connection::open(&vmm).ask("progress()"), "[]");

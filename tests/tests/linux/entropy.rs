@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use coppice_tests::{Sandbox, json, wait_until};
+use coppice_tests::{Sandbox, json, rounds, wait_until};
 
 use crate::support::{Guest, monitor, sandbox};
 
@@ -19,11 +19,13 @@ fn assert_all_differ(sandbox: &Sandbox, rollbacks: usize, read: impl Fn() -> Str
 }
 
 #[test]
-fn two_hundred_rollbacks_give_two_hundred_first_reads_of_getrandom() {
+fn every_rollback_gives_another_first_read_of_getrandom() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
     sandbox.install("first-random", include_str!("guest/first_random.c"));
-    assert_all_differ(&sandbox, 200, || sandbox.exec(json!({"argv": ["first-random"]})).success());
+    assert_all_differ(&sandbox, rounds(200, 15), || {
+        sandbox.exec(json!({"argv": ["first-random"]})).success()
+    });
 }
 
 #[test]

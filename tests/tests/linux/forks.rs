@@ -15,7 +15,7 @@ fn forks_share_a_past_and_nothing_after_it() {
     let parent = sandbox(&vmm);
     parent.start_server();
     parent.ask("len(data := bytearray([1]) * (8 * MIB))");
-    let children = parent.fork(rounds(8, 3));
+    let children = parent.fork(rounds(8, 2));
     let family: Vec<_> = children.iter().chain([&parent]).collect();
 
     for (index, member) in family.iter().enumerate() {
@@ -52,7 +52,7 @@ fn forks_and_rollbacks_catch_two_busy_vcpus_at_one_instant() {
     let parent = sandbox_with(&vmm, json!({"vcpus": 2}));
     parent.install("relay", include_str!("guest/relay.c"));
     parent.run("relay start");
-    for _ in 0..rounds(10, 2) {
+    for _ in 0..rounds(10, 1) {
         let child = parent.fork(1).remove(0);
         for member in [&child, &parent] {
             assert_eq!(member.run("relay check"), "in step");

@@ -92,8 +92,8 @@ fn soak(count: usize, vcpus: u64, seed: u64) {
 
 #[test]
 fn rounds_under_traffic_match_the_model_on_one_vcpu_and_on_two() {
-    soak(rounds(10, 4), 1, 3);
-    soak(rounds(10, 4), 2, 4);
+    soak(rounds(10, 2), 1, 3);
+    soak(rounds(10, 2), 2, 4);
 }
 
 #[test]

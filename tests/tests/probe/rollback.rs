@@ -198,7 +198,7 @@ fn writing_part_of_a_block_keeps_the_rest_and_spares_the_base_image() {
 
 #[test]
 fn pages_that_were_only_read_do_not_bloat_a_snapshot() {
-    let vmm = Vmm::probe().start();
+    let vmm = with_drive().start();
     let sandbox = vmm.create();
     sandbox.run("dirty 5000 1 1");
     sandbox.checkpoint();

@@ -90,9 +90,10 @@ fn sandboxes_run_at_once(count: usize) {
             child.delete();
             time
         };
-        let mut times: Vec<_> = (0..9).map(first_work).collect();
+        let mut times: Vec<_> = (0..rounds(9, 1)).map(first_work).collect();
         times.sort();
-        println!("a fork's first 10 MiB beside {running} running: {:.1?} (median of 9)", times[4]);
+        let median = times[times.len() / 2];
+        println!("a fork's first 10 MiB beside {running} running: {median:.1?} (the median)");
     };
     report(1);
     let crowd = parent.fork(count - 1);
@@ -108,7 +109,7 @@ fn sandboxes_run_at_once(count: usize) {
 
 #[test]
 fn dozens_of_sandboxes_run_at_once() {
-    sandboxes_run_at_once(rounds(32, 8));
+    sandboxes_run_at_once(rounds(32, 6));
 }
 
 #[test]

@@ -115,10 +115,10 @@ fn pages_that_a_rollback_copied_are_given_back_once_the_sandbox_is_idle() {
 #[test]
 fn at_the_cap_idle_sandboxes_give_way_and_all_answer_in_turn() {
     let vmm = Vmm::probe().flag("--max-running", 4).start();
-    let children = vmm.create().fork(50);
+    let children = vmm.create().fork(rounds(50, 12));
     assert!(count_in_state(&vmm, "running") <= 4);
     thread::scope(|scope| {
-        for group in children.chunks(5) {
+        for group in children.chunks(rounds(5, 2)) {
             scope.spawn(move || {
                 let names: Vec<_> = group.iter().map(|child| child.run("hostname")).collect();
                 for (child, value) in group.iter().zip(1..) {

@@ -95,7 +95,7 @@ fn crash_repeatedly(least: u64, store: &Path, aftermath: impl Fn()) {
 #[test]
 fn sigkills_lose_nothing_that_was_acknowledged() {
     let folder = tempfile::tempdir().unwrap();
-    crash_repeatedly(rounds(60, 24), &folder.path().join("store"), || ());
+    crash_repeatedly(rounds(60, 10), &folder.path().join("store"), || ());
 }
 
 #[test]
@@ -108,7 +108,7 @@ fn two_hundred_sigkills_lose_nothing_that_was_acknowledged() {
 #[test]
 fn power_loss_loses_nothing_that_was_acknowledged() {
     Mount::ext4(|mount| {
-        crash_repeatedly(rounds(60, 24), &mount.path().join("store"), || mount.lose_power())
+        crash_repeatedly(rounds(60, 10), &mount.path().join("store"), || mount.lose_power())
     });
 }
 
@@ -144,7 +144,8 @@ fn a_new_store_a_suspend_an_import_and_an_export_each_survive_power_loss() {
 fn a_snapshot_that_is_persisted_while_it_or_its_parent_is_deleted_is_whole_or_gone() {
     let vmm = with_store().start();
     let (sandbox, mut survivors) = (vmm.create(), Vec::new());
-    for round in 0..rounds(12, 4) {
+    let pairs = rounds(12, 2);
+    for round in 0..pairs {
         let pair = ["parent", "child"].map(|name| {
             change(&sandbox, SMALL, 2 * round + name.len() as u64);
             Saved::new(&sandbox, &format!("{name}-{round}"))
@@ -162,5 +163,9 @@ fn a_snapshot_that_is_persisted_while_it_or_its_parent_is_deleted_is_whole_or_go
     let vmm = vmm.stop().start();
     survivors.iter().for_each(|saved| saved.check(&vmm));
     let names: Vec<_> = vmm.snapshots().iter().map(|it| it["name"].to_string()).collect();
-    assert_eq!(names.iter().filter(|name| name.contains("child")).count(), 6, "{names:?}");
+    assert_eq!(
+        names.iter().filter(|name| name.contains("child")).count() as u64,
+        pairs / 2,
+        "{names:?}"
+    );
 }

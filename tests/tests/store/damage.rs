@@ -13,7 +13,7 @@ fn complaint(sandbox: Result<Sandbox, Error>) -> String {
 #[test]
 fn each_damaged_file_is_refused_by_name_and_the_others_still_open() {
     let vmm = with_store().start();
-    let bystander = Saved::persisted(&vmm.create_with(json!({"memory_mib": 16})), SMALL, 1);
+    let bystander = Saved::persisted(&vmm.create_with(json!({"memory_mib": 4})), SMALL, 1);
     let store = vmm.folder().join("store");
     let all = || ["layers", "snapshots", "sandboxes"].map(|kind| files(&store.join(kind))).concat();
     let spared = all();
@@ -33,7 +33,9 @@ fn each_damaged_file_is_refused_by_name_and_the_others_still_open() {
         let end = sound.len();
         let cuts = [0, end / 2, end - 1].map(|length| sound[..length].to_vec());
         let places = [0, 9, end / 2, end - 1, rng.below(end as u64) as usize];
-        for damaged in cuts.into_iter().chain(places.map(|place| flipped(&sound, place))) {
+        let damages = cuts.into_iter().chain(places.map(|place| flipped(&sound, place)));
+        let (first, step) = rounds((0, 1), (1, 4));
+        for damaged in damages.skip(first).step_by(step) {
             replace(&path, &damaged);
             let vmm = setup.start();
             let said = complaint(match name.get(..3) {

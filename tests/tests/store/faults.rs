@@ -4,6 +4,9 @@ use std::fs;
 
 use crate::support::*;
 
+/// Each history reads all of it a dozen times.
+const MEMORY_MIB: u64 = 4;
+
 /// The filter would take an injected fault for a forbidden call.
 fn unfiltered() -> Builder {
     with_store().switch("--no-seccomp")
@@ -14,7 +17,7 @@ fn unfiltered() -> Builder {
 fn history_survives(call: &str, nth: u32) -> bool {
     // The golden snapshot is made beforehand, or the fault would land there.
     let vmm = unfiltered().start();
-    vmm.create().delete();
+    vmm.create_with(json!({"memory_mib": MEMORY_MIB})).delete();
     let setup = vmm.stop();
     let (store, trace) = (setup.folder().join("store"), setup.folder().join("trace"));
     let flags = [
@@ -27,7 +30,7 @@ fn history_survives(call: &str, nth: u32) -> bool {
         result.map_err(|error| assert_refused::<()>(Err(error), "internal", "os error 5")).is_ok()
     };
 
-    let sandbox = vmm.create_with(json!({"name": "box"}));
+    let sandbox = vmm.create_with(json!({"name": "box", "memory_mib": MEMORY_MIB}));
     // Each snapshot, and whether it must be there after the crash, if that was promised.
     let mut promises = [1, 2, 3, 4].map(|value| {
         change(&sandbox, 10, value);
@@ -68,11 +71,12 @@ fn history_survives(call: &str, nth: u32) -> bool {
 
 /// Fails each such call in turn, from the first that a monitor can start without.
 fn sweep(call: &str, first: u32) {
-    let rounds = (first..).take_while(|&nth| {
+    let (step, least) = rounds((1, 5), (4, 2));
+    let histories = (first..).step_by(step).take_while(|&nth| {
         println!("{call} number {nth} fails");
         history_survives(call, nth)
     });
-    assert!(rounds.count() >= 5, "the store hardly uses {call}");
+    assert!(histories.count() >= least, "the store hardly uses {call}");
 }
 
 #[test]

@@ -7,7 +7,7 @@ use crate::support::*;
 /// A new monitor, and in its store a snapshot of 30 MiB and a child that has changed part of it.
 fn cold(setup: Builder) -> (Vmm, [Saved; 2]) {
     let vmm = setup.start();
-    let sandbox = vmm.create();
+    let sandbox = vmm.create_with(json!({"memory_mib": 32}));
     sandbox.run("fill");
     let chain = [Saved::persisted(&sandbox, 1, 1), Saved::persisted(&sandbox, LARGE, 2)];
     (vmm.stop().start(), chain)
@@ -81,12 +81,12 @@ fn moves_over_pages_that_were_never_faulted_in_give_the_right_contents() {
 #[test]
 fn guests_that_fault_on_the_same_pages_while_being_paused_all_go_on() {
     let (vmm, [_, saved]) = cold(with_store());
-    let guests = saved.open(&vmm).fork(6);
+    let guests = saved.open(&vmm).fork(rounds(6, 2));
     thread::scope(|scope| {
         for guest in &guests {
             let reader = scope.spawn(|| assert_eq!(contents(guest), saved.contents));
             scope.spawn(move || {
-                for _ in (0..200).take_while(|_| !reader.is_finished()) {
+                for _ in (0..rounds(200, 20)).take_while(|_| !reader.is_finished()) {
                     guest.checkpoint();
                 }
                 reader.join().unwrap();

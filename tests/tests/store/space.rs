@@ -84,7 +84,7 @@ fn with_no_descriptor_left_the_host_is_blamed_and_nothing_is_lost() {
 #[test]
 fn zeros_take_no_room_and_a_child_takes_only_its_own() {
     let vmm = with_store().start();
-    let sandbox = vmm.create_with(json!({"memory_mib": 512}));
+    let sandbox = vmm.create_with(json!({"memory_mib": rounds(512, 32)}));
     Saved::persisted(&sandbox, LARGE, 1);
     let before = layer_bytes(&vmm);
     assert!(before < 2 * MIB, "{before}");
@@ -96,7 +96,7 @@ fn zeros_take_no_room_and_a_child_takes_only_its_own() {
 #[test]
 fn deleting_gives_the_disk_back_even_in_the_middle_of_a_chain() {
     let vmm = with_store().start();
-    let sandbox = vmm.create();
+    let sandbox = vmm.create_with(json!({"memory_mib": 32}));
     let chain = [1, 2, 3].map(|value| {
         sandbox.run("fill");
         Saved::persisted(&sandbox, 7000, value)
@@ -124,7 +124,7 @@ fn deleting_gives_the_disk_back_even_in_the_middle_of_a_chain() {
 fn cold_snapshots_leave_memory_under_the_budget_and_come_back() {
     let vmm = with_store().flag("--max-memory-mib", 100).start();
     let resident = || vmm.metric(r#"coppice_memory_bytes{kind="snapshots"}"#) / MIB as f64;
-    let saved: Vec<_> = (1..=16)
+    let saved: Vec<_> = (1..=rounds(16, 9))
         .map(|value| {
             let sandbox = vmm.create();
             change(&sandbox, LARGE, value);

@@ -13,12 +13,14 @@ pub const FAULTS: &str = r#"coppice_lazy_pages_total{cause="fault"}"#;
 pub const PREFETCHES: &str = r#"coppice_lazy_pages_total{cause="prefetch"}"#;
 
 /// A monitor with no store, whose default image is the probe with the drive `drive.img`.
+///
+/// Its RAM is small, since [`contents`] takes a fault for each page.
 pub fn with_drive() -> Builder {
     let builder = Vmm::probe();
     let rootfs = builder.folder().join("drive.img");
     write_drive(&rootfs, 1);
     let kernel = binary("coppice-probe");
-    builder.image("default", json!({"kernel": kernel, "rootfs": rootfs, "memory_mib": 32}))
+    builder.image("default", json!({"kernel": kernel, "rootfs": rootfs, "memory_mib": 16}))
 }
 
 /// A drive of 64 MiB, nearly all a hole.

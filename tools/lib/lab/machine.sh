@@ -80,9 +80,8 @@ run_machine() {
     # virtiofsd fills pages behind QEMU's back. Only the zeroing of a page before that makes QEMU
     # forget the code that it held last.
     arguments+=(init_on_alloc=1)
-    # Only CPUs 1 and 2 do any work: see `main`.
-    arguments+=(irqaffinity=1-2)
     # QEMU moves strings a byte at a time, so the CPU does not claim that to be fast.
+    # Only CPUs 1 and 2 run commands: see `main`.
     # KVM never hears an emulated guest set XCR0, so the CPU has only the state that all kernels use.
     # QEMU's gateway is the host's loopback, so its network lies in a range that every policy closes.
     # shellcheck disable=SC2054 # The commas are QEMU's.

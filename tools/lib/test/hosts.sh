@@ -10,9 +10,15 @@ needs() {
     jail/*linux::* | jail/cgroups::*) echo linux+root ;;
     jail/* | probe/*block_device) echo kvm+root ;;
     linux/* | network/linux::* | store/*on_linux*) echo linux ;;
-    cli/* | network/* | probe/* | store/* | vmm/*) echo kvm ;;
+    cli/* | images/library::* | network/* | probe/* | store/* | vmm/*) echo kvm ;;
     *) echo nothing ;;
     esac
+}
+
+# is_slow_in_lab SUITE TEST: these go far past a limit, so fewer rounds would show nothing. In the lab,
+# store/lazy::branches_of_one_trunk_open_each_of_its_files_once counts the store's descriptors.
+is_slow_in_lab() {
+    [[ $1/$2 == store/lazy::@(a_long_chain_of_large_layers|more_can_be_paged_in)* ]]
 }
 
 # Prints `lab`, `root` or `here`, for a need.
@@ -33,7 +39,7 @@ run_root() { as_root env "COPPICE_HOME=$COPPICE_HOME" "COPPICE_TIME_SCALE=${COPP
 # The emulator can die under a suite. The tests that had no verdict by then run in a new lab. A test
 # that has failed never runs again.
 run_lab() {
-    local log=$COPPICE_HOME/lab-suite.log command=("$checkout/tools/lib/test/keep-open") left status
+    local log=$scratch/lab-suite.$BASHPID.log command=("$checkout/tools/lib/test/keep-open") left status
     local -x COPPICE_TIME_SCALE=${COPPICE_TIME_SCALE:-10} RUST_TEST_THREADS=${RUST_TEST_THREADS:-2}
     $long || local -x COPPICE_TEST_SHORTENED=$COPPICE_HOME/shortened
     while [[ $1 != -- ]]; do
@@ -48,7 +54,6 @@ run_lab() {
         [[ $status == 255 && -d $scratch && ! -e $scratch/over ]] || return "$status"
         say "the lab went away. Its console ends:"
         tail -n 30 -- "$COPPICE_HOME/lab/console.log" >&2
-        "$checkout/tools/lab" down
         ! grep -q ' \.\.\. FAILED' -- "$log" || return 1
         mapfile -t left < <(printf '%s\n' "${left[@]}" | grep -vxFf <(sed -nE 's/^test (.*) \.\.\. ok.*/\1/p' -- "$log"))
     done

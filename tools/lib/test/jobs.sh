@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2154 # tools/test sets `scratch`.
-# A queue of jobs, and the workers that empty it. Each worker has a home, and so a lab, of its own.
+# A queue of jobs, and the workers that empty it.
 
 labels=() commands=()
 
@@ -19,10 +19,9 @@ run_job() {
     printf '%6d s  %s  %s\n' $((SECONDS - start)) "$verdict" "$label" >>"$scratch/verdicts"
 }
 
-# work NAME: takes jobs that no other worker has, and prints the output of each in one piece.
+# Takes jobs that no other worker has, and prints the output of each in one piece.
 work() {
     local job
-    export COPPICE_HOME=$scratch/$1
     for job in "${!commands[@]}"; do
         [[ ! -e $scratch/over ]] || return 0
         mkdir -- "$queue/$job" 2>/dev/null || continue
@@ -35,10 +34,9 @@ work() {
 run_jobs_in_pairs() {
     local queue other
     queue=$(mktemp -d "$scratch/queue.XXXXXX")
-    cp -a -- "$scratch/main/images" "$scratch/aside/"
-    work aside &
+    work &
     other=$!
-    (work main)
+    work
     wait "$other"
     labels=() commands=()
 }
