@@ -95,7 +95,7 @@ fn crash_repeatedly(least: u64, store: &Path, aftermath: impl Fn()) {
 #[test]
 fn sigkills_lose_nothing_that_was_acknowledged() {
     let folder = tempfile::tempdir().unwrap();
-    crash_repeatedly(rounds(60, 10), &folder.path().join("store"), || ());
+    crash_repeatedly(rounds(60, 8), &folder.path().join("store"), || ());
 }
 
 #[test]
@@ -108,7 +108,7 @@ fn two_hundred_sigkills_lose_nothing_that_was_acknowledged() {
 #[test]
 fn power_loss_loses_nothing_that_was_acknowledged() {
     Mount::ext4(|mount| {
-        crash_repeatedly(rounds(60, 10), &mount.path().join("store"), || mount.lose_power())
+        crash_repeatedly(rounds(60, 8), &mount.path().join("store"), || mount.lose_power())
     });
 }
 

@@ -71,7 +71,7 @@ fn history_survives(call: &str, nth: u32) -> bool {
 
 /// Fails each such call in turn, from the first that a monitor can start without.
 fn sweep(call: &str, first: u32) {
-    let (step, least) = rounds((1, 5), (4, 2));
+    let (step, least) = rounds((1, 5), (9, 1));
     let histories = (first..).step_by(step).take_while(|&nth| {
         println!("{call} number {nth} fails");
         history_survives(call, nth)

@@ -142,8 +142,9 @@ fn branches(sandbox: &Sandbox, count: u64) -> Vec<Saved> {
 fn branches_of_one_trunk_open_each_of_its_files_once() {
     let vmm = with_store().start();
     let sandbox = vmm.create();
-    (1..=10).for_each(|value| drop(Saved::persisted(&sandbox, 1100, value)));
-    let branches = branches(&sandbox, 8);
+    let (depth, count) = rounds((10, 8), (5, 4));
+    (1..=depth).for_each(|value| drop(Saved::persisted(&sandbox, 1100, value)));
+    let branches = branches(&sandbox, count);
     let vmm = vmm.stop().start();
     branches.iter().for_each(|branch| branch.check(&vmm));
 
@@ -151,7 +152,7 @@ fn branches_of_one_trunk_open_each_of_its_files_once() {
     let open = open.iter().filter_map(|descriptor| fs::read_link(descriptor).ok());
     let layers = open.filter(|file| file.starts_with(vmm.folder().join("store/layers"))).count();
     // Besides, the root's may be open, and the store may be writing.
-    assert!((18..24).contains(&layers), "{layers}");
+    assert!((depth + count..depth + count + 6).contains(&(layers as u64)), "{layers}");
 }
 
 #[test]

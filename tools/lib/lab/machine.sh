@@ -80,15 +80,17 @@ run_machine() {
     # virtiofsd fills pages behind QEMU's back. Only the zeroing of a page before that makes QEMU
     # forget the code that it held last.
     arguments+=(init_on_alloc=1)
-    # QEMU moves strings a byte at a time, so the CPU does not claim that to be fast.
-    # Only CPUs 1 and 2 run commands: see `main`.
     # KVM never hears an emulated guest set XCR0, so the CPU has only the state that all kernels use.
+    # QEMU moves strings a byte at a time, so the CPU does not claim that to be fast.
+    # The family decides some of what KVM offers, and stored sandboxes need all of that.
+    local cpu=max,pku=off,erms=off,fsrm=off,family=15,model=107,stepping=1
+    # Only CPUs 1 and 2 run commands: see `main`.
     # QEMU's gateway is the host's loopback, so its network lies in a range that every policy closes.
     # shellcheck disable=SC2054 # The commas are QEMU's.
     local qemu=(
         "${bundled[@]}" image/host/qemu-system-x86_64 -L image/host
         -nodefaults -no-user-config -display none -no-reboot
-        -accel tcg,thread=multi -cpu max,pku=off,erms=off,fsrm=off -smp 3 -m "$memory"
+        -accel tcg,thread=multi -cpu "$cpu" -smp 3 -m "$memory"
         -object "memory-backend-memfd,id=ram,size=$memory,share=on" -machine pc,memory-backend=ram
         -kernel image/vmlinuz -initrd initrd
         -append "'${arguments[*]}'"
