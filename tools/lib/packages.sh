@@ -7,7 +7,7 @@ readonly kernel_packages=(linux-source-6.12 bc bison flex gcc libc6-dev libelf-d
 readonly bootstrap_packages=(apt debian-archive-keyring dpkg fakeroot mmdebstrap uidmap)
 readonly rootfs_packages=("${bootstrap_packages[@]}" e2fsprogs)
 readonly wasm_packages=(clang libclang-rt-dev-wasm32 wasi-libc)
-readonly lab_packages=("${bootstrap_packages[@]}" cpio erofs-utils iproute2 kmod openssh-client xz-utils)
+readonly lab_packages=("${bootstrap_packages[@]}" cpio erofs-utils iproute2 kmod mount openssh-client xz-utils)
 
 # How another distribution shows that it has a package: by a program, or by any of some files.
 # A package that is not here has a program of its own name.
