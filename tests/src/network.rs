@@ -27,8 +27,9 @@ pub(crate) fn is_inside<T>() -> bool {
         return true;
     }
     let name = std::any::type_name::<T>().trim_end_matches("::{{closure}}");
+    let is_root = rustix::process::geteuid().is_root();
     let output = Command::new("unshare")
-        .args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"))
+        .args(if is_root { &[][..] } else { &["--map-root-user", "--map-auto"] })
         .args(["--net", "--mount"])
         .arg(env::current_exe().unwrap())
         .args(["--exact", "--include-ignored", name.split_once("::").unwrap().1])

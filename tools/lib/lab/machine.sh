@@ -41,7 +41,8 @@ share() {
     # Files in the cache never change, and asking at each read would slow the guests' disks.
     # Labs take turns at building golden snapshots there, so its locks are the host's.
     [[ $1 != "$cache" ]] || options=timeout=1,flock
-    ((EUID == 0)) || namespaces+=(--map-root-user)
+    # virtiofsd drops its groups, which a namespace allows only if it maps subordinate ids too.
+    ((EUID == 0)) || namespaces+=(--map-root-user --map-auto)
     # virtiofsd insists on a pid file under /run, so it gets a /run of its own.
     # shellcheck disable=SC2016 # The inner shell expands these.
     exec unshare "${namespaces[@]}" sh -ec '
