@@ -119,7 +119,7 @@ fn alternate_pages_of_a_gibibyte_fork_a_hundred_ways_and_are_paid_for_once() {
 
 #[test]
 fn a_prefaulted_spare_has_nothing_of_the_sandboxes_that_it_learnt_from() {
-    let vmm = with_drive().start();
+    let vmm = Vmm::probe().start();
     let (fresh, parent) = (vmm.create().run("sum"), vmm.create());
     parent.run("dirty 2000 1 5");
     let changed = parent.run("sum");
