@@ -24,6 +24,11 @@ pub const GENERATION_ID_ADDRESS: u64 = 0x000d_f000;
 /// The interrupt that announces a new generation id.
 pub const GENERATION_ID_IRQ: u32 = 23;
 
+/// Where a guest may write [`BOOTED`], as one byte, to have the time of its boot logged.
+pub const BOOT_TIMER_ADDRESS: u64 = 0xc000_0000;
+/// See [`BOOT_TIMER_ADDRESS`].
+pub const BOOTED: u8 = 123;
+
 /// The registers of the first virtio device. The order is drives, vsock, rng, network
 /// interfaces, balloon.
 pub const VIRTIO_BASE: u64 = 0xd000_0000;

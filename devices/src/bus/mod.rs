@@ -78,6 +78,8 @@ pub struct State {
     virtio: Vec<mmio::State>,
     #[serde(default)]
     keyboard: Keyboard,
+    #[serde(default)]
+    has_processes: Option<bool>,
 }
 
 /// The devices of one machine.
@@ -89,6 +91,9 @@ pub struct Devices<D> {
     virtio: Vec<Transport<D>>,
     watch: Option<Watch>,
     paused: bool,
+    /// What the far end of the call channel last said of the guest's processes, if it says that. It
+    /// is kept here since it must be saved and restored in step with the channel.
+    pub has_processes: Option<bool>,
 }
 
 impl<D: Disk> Devices<D> {
@@ -116,7 +121,16 @@ impl<D: Disk> Devices<D> {
         }
         let serial = Serial::new(config.console, interrupt.clone());
         let keyboard = Keyboard::default();
-        Ok(Self { ram, interrupt, serial, keyboard, virtio, watch: None, paused: true })
+        Ok(Self {
+            ram,
+            interrupt,
+            serial,
+            keyboard,
+            virtio,
+            watch: None,
+            paused: true,
+            has_processes: None,
+        })
     }
 
     /// Reads an I/O port once for each byte of `data`. An unclaimed port reads as `0xff`.
@@ -212,6 +226,7 @@ impl<D: Disk> Devices<D> {
             serial: self.serial.save(),
             virtio: self.virtio.iter().map(Transport::save).collect(),
             keyboard: self.keyboard.clone(),
+            has_processes: self.has_processes,
         }
     }
 
@@ -233,6 +248,7 @@ impl<D: Disk> Devices<D> {
             transport.restore(checked);
         }
         self.keyboard.clone_from(&state.keyboard);
+        self.has_processes = state.has_processes;
         self.paused = true;
         Ok(())
     }

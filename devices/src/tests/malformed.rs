@@ -221,7 +221,7 @@ fn the_saved_state_keeps_its_field_names() {
     let stored = "announced answered asked available channel cid command config_changed config_generation \
         consumed control credit descriptors \
         device device_features_select divisor_high divisor_low driver_features \
-        driver_features_select from_guest guest_consumed guest_port guest_window input \
+        driver_features_select from_guest guest_consumed guest_port guest_window has_processes input \
         interrupt_enable interrupt_identification interrupt_status keyboard line_control line_status link \
         modem_control modem_status next next_host_port output queue_select queues ready registers resets \
         scratch sent serial size status to_guest unannounced used virtio vsock";

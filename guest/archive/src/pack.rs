@@ -2,11 +2,17 @@
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, BufWriter, Read, Write};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use rustix::fs::OFlags;
 use tar::{Builder, Header};
+
+/// The kernel's own files claim no size, or a page. Any that takes no room and claims at most this
+/// is read before its size is written.
+const DOUBTFUL_SIZE: u64 = 64 << 10;
+const LONGEST_UNSIZED: u64 = 128 << 20;
 
 /// Writes `source` and all below it, under its own name, or as `root` if it has none.
 /// Only `source` itself is followed if it is
@@ -58,6 +64,10 @@ fn append(
             Ok(()) => archive.append_data(&mut header, name, io::empty()),
             Err(_) => archive.append_link(&mut header, name, target),
         }
+    } else if metadata.is_file() && metadata.blocks() == 0 && metadata.len() <= DOUBTFUL_SIZE {
+        let contents = read_unsized(path)?;
+        header.set_size(contents.len() as u64);
+        archive.append_data(&mut header, name, contents.as_slice())
     } else if metadata.is_file() {
         let mut contents = File::open(path)?.take(metadata.len());
         archive.append_data(&mut header, name, &mut contents)?;
@@ -68,4 +78,17 @@ fn append(
     } else {
         Ok(())
     }
+}
+
+fn read_unsized(path: &Path) -> io::Result<Vec<u8>> {
+    // One such as the kernel's log could keep a reader waiting for ever.
+    let file = File::options()
+        .read(true)
+        .custom_flags(OFlags::NONBLOCK.bits().cast_signed())
+        .open(path)?;
+    let mut contents = Vec::new();
+    if file.take(LONGEST_UNSIZED + 1).read_to_end(&mut contents)? as u64 > LONGEST_UNSIZED {
+        return Err(io::Error::other("it reports no size, and holds over 128 MiB"));
+    }
+    Ok(contents)
 }

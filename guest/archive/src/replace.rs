@@ -5,8 +5,40 @@ use std::fs::File;
 use std::io::{self, Seek};
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, openat, renameat, unlinkat};
+use rustix::fs::{
+    AtFlags, CWD, FallocateFlags, MemfdFlags, Mode, OFlags, fallocate, linkat, memfd_create,
+    openat, renameat, unlinkat,
+};
 use rustix::io::Errno;
+
+/// Has `write` fill a scratch file, and then copies that into `file`. So the file's other names, and
+/// those who have it open, see the change; and if `write` fails there is none.
+pub fn overwrite(
+    folder: Option<BorrowedFd>,
+    file: &mut File,
+    write: impl FnOnce(&mut File) -> io::Result<()>,
+) -> io::Result<()> {
+    let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+    let mode = Mode::RUSR | Mode::WUSR;
+    // A user may be allowed to write a file, and not its folder.
+    let scratch = folder
+        .ok_or(Errno::ACCESS)
+        .and_then(|folder| openat(folder, ".", flags, mode))
+        .or_else(|_| openat(CWD, std::env::temp_dir(), flags, mode))
+        .or_else(|_| memfd_create("scratch", MemfdFlags::CLOEXEC));
+    let mut scratch = File::from(scratch?);
+    write(&mut scratch)?;
+    let len = scratch.stream_position()?;
+    // Better to find the disk full now than halfway.
+    if let Err(full @ (Errno::NOSPC | Errno::DQUOT)) =
+        fallocate(&*file, FallocateFlags::KEEP_SIZE, 0, len)
+    {
+        return Err(full.into());
+    }
+    scratch.rewind()?;
+    io::copy(&mut scratch, file)?;
+    file.set_len(len)
+}
 
 /// Has `write` fill a new file, which then becomes `name` in `folder`. What was there is replaced,
 /// never written through, unless it is a mount point.

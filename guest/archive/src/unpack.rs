@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Component, Path};
@@ -14,7 +15,7 @@ use rustix::fs::{
 use rustix::io::Errno;
 use tar::{Archive, Entry, EntryType};
 
-use crate::replace;
+use crate::{overwrite, replace};
 
 /// The most that an entry's headers may take, since they are read into memory.
 const LONGEST_HEADERS: u64 = 64 << 10;
@@ -29,25 +30,35 @@ pub struct Destination<'a> {
     /// If set, the archive is of one file or folder, which takes this name whatever its own. With
     /// `.`, what it holds goes straight into the folder.
     pub name: Option<&'a OsStr>,
-    /// The bits of each mode to keep.
-    pub modes: u32,
+    /// Where the archive comes from.
+    pub trust: Trust,
+}
+
+/// How far an archive may reach.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Trust {
+    /// It is the user's. It keeps its modes, and files that exist are written in place, as by `cp`.
+    Ours,
+    /// It is a guest's. It makes no program that runs as its owner, and writes in place only to a
+    /// file that the user has named, never through a symbolic link.
+    Foreign,
 }
 
 impl<'a> Destination<'a> {
     /// Where `cp` puts something called `name`: into `path` if that is a folder, or else at it.
-    pub fn like_cp(path: &'a Path, name: &'a OsStr, modes: u32) -> Result<Self> {
+    pub fn like_cp(path: &'a Path, name: &'a OsStr, trust: Trust) -> Result<Self> {
         if path.is_dir() {
             ensure!(
                 name != ".." && !name.as_encoded_bytes().contains(&b'/'),
                 "{name:?} is no name"
             );
-            return Ok(Self { folder: path, name: Some(name), modes });
+            return Ok(Self { folder: path, name: Some(name), trust });
         }
         let slashed = path.as_os_str().as_encoded_bytes().ends_with(b"/");
         let place = path.parent().zip(path.file_name()).filter(|_| !slashed);
         let (folder, name) = place.with_context(|| format!("there is no folder {path:?}"))?;
         let folder = if folder.as_os_str().is_empty() { Path::new(".") } else { folder };
-        Ok(Self { folder, name: Some(name), modes })
+        Ok(Self { folder, name: Some(name), trust })
     }
 }
 
@@ -80,22 +91,37 @@ fn place(
     if kind == EntryType::XGlobalHeader {
         return Ok(());
     }
-    let mode = Mode::from_raw_mode(entry.header().mode()? & destination.modes & 0o7777);
+    let is_ours = destination.trust == Trust::Ours;
+    let mode = Mode::from_raw_mode(entry.header().mode()? & if is_ours { 0o7777 } else { 0o777 });
     let steps = steps(path, destination.name)?;
     let Some((name, above)) = steps.split_last() else {
         ensure!(kind.is_dir(), "it is no folder");
         return Ok(());
     };
+    let is_named = destination.name.is_some_and(|name| name != ".") && above.is_empty();
     let target = || entry.link_name()?.context("the link has no target");
     match kind {
         EntryType::Directory => cursor.enter(&steps, mode),
         EntryType::Regular | EntryType::Continuous => {
             let folder = cursor.go_to(above)?;
             check_replaceable(folder, name)?;
-            Ok(replace(folder, name, |file| write_file(entry, file, mode))?)
+            let existing =
+                (is_ours || is_named).then(|| open_existing(folder, name, is_ours && is_named));
+            let Some(mut file) = existing.flatten() else {
+                let fill = |file: &mut File| {
+                    write_contents(entry, file).and_then(|()| set_attributes(entry, file, mode))
+                };
+                return Ok(replace(folder, name, fill)?);
+            };
+            overwrite(Some(folder), &mut file, |scratch| write_contents(entry, scratch))?;
+            match set_attributes(entry, &file, mode) {
+                // It is another user's file.
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(()),
+                set => Ok(set?),
+            }
         }
         // The user may name this path again, and would then mean wherever it leads.
-        _ if destination.name.is_some_and(|name| name != ".") && above.is_empty() => {
+        _ if is_named => {
             bail!("it is neither a file nor a folder")
         }
         EntryType::Symlink => {
@@ -131,20 +157,27 @@ fn steps(path: &Path, rename: Option<&OsStr>) -> Result<Vec<OsString>> {
     Ok(steps)
 }
 
-fn write_file(
-    entry: &mut Entry<impl Read>,
-    file: &mut std::fs::File,
-    mode: Mode,
-) -> io::Result<()> {
+/// The regular file of this name, if there is one that can be written.
+fn open_existing(folder: BorrowedFd, name: &OsStr, follow: bool) -> Option<File> {
+    let mut flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    flags.set(OFlags::NOFOLLOW, !follow);
+    let file = File::from(openat(folder, name, flags, Mode::empty()).ok()?);
+    file.metadata().ok()?.is_file().then_some(file)
+}
+
+fn write_contents(entry: &mut Entry<impl Read>, file: &mut File) -> io::Result<()> {
     let mut out = BufWriter::with_capacity(64 << 10, &*file);
     if io::copy(entry, &mut out)? < entry.size() {
         return Err(io::Error::other("the archive ends in the middle of it"));
     }
-    out.flush()?;
+    out.flush()
+}
+
+fn set_attributes(entry: &Entry<impl Read>, file: &File, mode: Mode) -> io::Result<()> {
     let seconds = entry.header().mtime().ok().and_then(|time| time.try_into().ok());
     let time = Timespec { tv_sec: seconds.unwrap_or(0), tv_nsec: 0 };
-    futimens(&*file, &Timestamps { last_access: time, last_modification: time })?;
-    Ok(fchmod(&*file, mode)?)
+    futimens(file, &Timestamps { last_access: time, last_modification: time })?;
+    Ok(fchmod(file, mode)?)
 }
 
 fn check_replaceable(folder: BorrowedFd, name: &OsStr) -> Result<()> {

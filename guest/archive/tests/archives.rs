@@ -7,13 +7,13 @@ use std::io::{self, Read};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
-use coppice_archive::{Destination, pack, unpack};
+use coppice_archive::{Destination, Trust, pack, unpack};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tar::{EntryType, Header};
 
 fn to<'a>(folder: &'a Path, name: Option<&'a str>) -> Destination<'a> {
-    Destination { folder, name: name.map(AsRef::as_ref), modes: 0o777 }
+    Destination { folder, name: name.map(AsRef::as_ref), trust: Trust::Foreign }
 }
 
 /// One entry, with none of the checks that a builder makes.

@@ -1,6 +1,8 @@
 //! Users and groups, from `/etc/passwd` and `/etc/group`. A static binary has no NSS.
 
-use std::path::Path;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
@@ -62,6 +64,22 @@ impl Account {
         groups.dedup();
         Ok(Self { name: name.into(), home: home.into(), uid, gid, groups })
     }
+}
+
+/// Reads a leading `~` or `~USER` as the shell does.
+pub fn expand_home(path: &OsStr, home: &Path) -> PathBuf {
+    let Some(rest) = path.as_bytes().strip_prefix(b"~") else { return path.into() };
+    let (user, below) =
+        rest.split_at(rest.iter().position(|&byte| byte == b'/').unwrap_or(rest.len()));
+    let mut expanded = match Account::look_up(&String::from_utf8_lossy(user)) {
+        _ if user.is_empty() => home.as_os_str().to_owned(),
+        Ok(account) if account.name.as_bytes() == user && id(&account.name).is_none() => {
+            account.home.into()
+        }
+        _ => return path.into(),
+    };
+    expanded.push(OsStr::from_bytes(below));
+    expanded.into()
 }
 
 /// The first `N` fields of each line that has so many.

@@ -15,7 +15,7 @@ use rustix::mount::{
 };
 use rustix::process::{Resource, Rlimit, chdir, chroot, setrlimit, umask};
 
-use crate::{complain, network, sys};
+use crate::{complain, etc, network, sys};
 
 pub const DISK: &str = "/dev/vda";
 /// What the initramfs brings for every image, and where calls find it.
@@ -57,6 +57,7 @@ pub fn set_up() -> Result<()> {
         link_descriptors().context("cannot link /dev/fd"),
         remake(expected).context("cannot make the image's folders in /run"),
         open_up_tmp().context("cannot prepare /tmp"),
+        etc::set_up().context("cannot prepare /etc"),
         sys::loopback_up().context("cannot bring up the loopback interface"),
         network::set_up().context("cannot set up the network"),
     ];

@@ -71,7 +71,14 @@ impl Cgroups {
             Ok((open(&dir, "cgroup.events", OFlags::RDONLY)?, dir))
         });
         let (events, dir) = opened.inspect_err(|_| remove(self.dir.as_fd(), &name))?;
-        Ok(Cgroup { parent: Rc::clone(&self.dir), name, dir, events, fork_events: None })
+        Ok(Cgroup {
+            parent: Rc::clone(&self.dir),
+            name,
+            dir,
+            events,
+            fork_events: None,
+            frozen: false,
+        })
     }
 }
 
@@ -83,6 +90,7 @@ pub struct Cgroup {
     events: OwnedFd,
     /// Counts the forks that its limit refused.
     fork_events: Option<OwnedFd>,
+    frozen: bool,
 }
 
 impl Cgroup {
@@ -122,6 +130,14 @@ impl Cgroup {
         let file = open(&self.dir, "cgroup.procs", OFlags::RDONLY).ok().map(fs::File::from);
         let text = file.and_then(|file| std::io::read_to_string(file).ok()).unwrap_or_default();
         text.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)).collect()
+    }
+
+    /// Once this returns, no frozen process gets back from the kernel to its own code.
+    pub fn set_frozen(&mut self, frozen: bool) {
+        if std::mem::replace(&mut self.frozen, frozen) != frozen {
+            // This fails only if a call has removed the cgroup.
+            let _ = write(&self.dir, "cgroup.freeze", if frozen { "1" } else { "0" });
+        }
     }
 
     pub fn kill(&self) {

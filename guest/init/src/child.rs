@@ -8,6 +8,7 @@ use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use coppice_protocol::{Exec, INIT, Program};
@@ -16,8 +17,8 @@ use rustix::process::{chdir, ioctl_tiocsctty, setsid};
 use rustix::stdio::{self, dup2_stderr, dup2_stdin, dup2_stdout};
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
 
-use crate::accounts::Account;
-use crate::{complain, sys};
+use crate::accounts::{Account, expand_home};
+use crate::{complain, files, sys};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// What even the smallest pipe takes in one write.
@@ -76,7 +77,8 @@ fn prepare(exec: &Exec, ends: &Ends) -> Result<BTreeMap<String, String>> {
     // Without a home, the process stays in init's directory, which is the root.
     let _ = chdir(account.home.as_str());
     if let Some(cwd) = &exec.cwd {
-        chdir(cwd.as_str()).with_context(|| format!("cannot enter the cwd {cwd:?}"))?;
+        chdir(expand_home(cwd.as_ref(), account.home.as_ref()))
+            .with_context(|| format!("cannot enter the cwd {cwd:?}"))?;
     }
 
     let defaults = [
@@ -141,12 +143,44 @@ fn launch(program: &Program, env: &BTreeMap<String, String>) -> Result<i32> {
             }
         }
     };
+    if let Some(why) = diagnose(name, path, &error) {
+        complain(format_args!("cannot run {name:?}: {why}"));
+        return Ok(CANNOT_RUN);
+    }
     if is_absent(&error) {
         complain(format_args!("{name:?}: command not found"));
         return Ok(NOT_FOUND);
     }
     complain(format_args!("cannot run {name:?}: {error}"));
     Ok(CANNOT_RUN)
+}
+
+/// What is wrong with a program that is there, where the kernel's error does not say.
+fn diagnose(name: &str, path: &str, error: &io::Error) -> Option<String> {
+    if !is_absent(error) && error.raw_os_error() != Some(libc::ENOEXEC) {
+        return None;
+    }
+    let folders = if name.contains('/') { "" } else { path };
+    let mut places = folders.split(':').map(|folder| Path::new(folder).join(name));
+    let start = places.find_map(|place| files::read_regular(&place, 256).ok())?;
+    let line = start.split(|&byte| byte == b'\n').next()?;
+    Some(match line.strip_prefix(b"#!") {
+        Some(_) if line.ends_with(b"\r") => {
+            "its lines end with CRLF, so its `#!` line names no program; save it with LF".into()
+        }
+        Some(interpreter) => {
+            let interpreter = String::from_utf8_lossy(interpreter);
+            format!("the interpreter in its `#!` line, {:?}, was not found", interpreter.trim())
+        }
+        None if line.starts_with(b"\xef\xbb\xbf#!") => {
+            "a byte order mark (BOM) comes before its `#!` line; save it without".into()
+        }
+        None if !line.starts_with(b"\x7fELF") => format!("it has no `#!` line: {error}"),
+        None if is_absent(error) => {
+            "its dynamic loader was not found: it was built for another C library".into()
+        }
+        None => format!("it was built for another kind of machine: {error}"),
+    })
 }
 
 /// One that is too long for an argument goes in a file, which the shell is told to read.

@@ -1,7 +1,5 @@
 //! The host's side of one call: how much output it takes, and how much input it may send.
 
-use std::time::Instant;
-
 use coppice_protocol::{Exit, MAX_CHUNK, Reply, Resource};
 
 use crate::channel::{Channel, Key};
@@ -37,9 +35,6 @@ pub struct Client {
     /// The input that it may send without hearing from us. Its first comes unasked.
     granted: i64,
     pub truncated: bool,
-    /// It attached to a process that was there before, which goes on when it leaves.
-    pub visitor: bool,
-    pub leaves_at: Option<Instant>,
 }
 
 impl Client {
@@ -50,8 +45,6 @@ impl Client {
             credit: window.map(Into::into),
             granted: 0,
             truncated: false,
-            visitor: false,
-            leaves_at: None,
         }
     }
 

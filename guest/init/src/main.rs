@@ -1,7 +1,7 @@
 //! PID 1 of a Coppice guest: it mounts the root, reaps orphans and runs the monitor's calls.
 //!
-//! It is one thread around one `poll`. Once booted it never touches the disk, so nothing that a
-//! call does to the files can stop it.
+//! It is one thread around one `poll`. Once booted it needs no file, so nothing that a call does to
+//! the files can stop it.
 
 // Rust's own entry point aborts if there is no console and no /dev/null, as in a bare initramfs,
 // and changes signal dispositions that calls would inherit.
@@ -17,10 +17,12 @@ mod client;
 mod clock;
 mod disk;
 mod entropy;
+mod etc;
 mod exchange;
 mod files;
 mod identity;
 mod interpreter;
+mod log;
 mod network;
 mod pipes;
 mod port;
@@ -31,12 +33,10 @@ mod tasks;
 mod terminal;
 mod transfer;
 
+use coppice_protocol::{ESCAPED_FILES, NO_SUCH_FILE, unescape};
+use rustix::system::{RebootCommand, reboot};
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::path::Path;
-
-use coppice_protocol::NO_SUCH_FILE;
-use rustix::system::{RebootCommand, reboot};
 
 #[cfg_attr(not(test), unsafe(no_mangle))]
 #[cfg_attr(test, allow(dead_code))]
@@ -54,11 +54,8 @@ extern "C" fn main() -> std::ffi::c_int {
     let outcome = match args.unwrap_or_default().as_slice() {
         ["files", "list"] => files::list(),
         ["files", "hash"] => files::hash(),
-        ["files", "read", path] => transfer::read(Path::new(path)),
-        ["files", "write", path, mode, size] => transfer::write(Path::new(path), mode, size),
-        ["files", "pack", path] => transfer::pack(Path::new(path)),
-        ["files", "unpack", folder] => transfer::unpack(Path::new(folder)),
-        ["files", "copy", path, name] => transfer::copy(Path::new(path), name),
+        ["files", words @ ..] => transfer::run(words.iter().map(|word| word.as_bytes().into())),
+        [ESCAPED_FILES, words @ ..] => transfer::run(words.iter().map(|word| unescape(word))),
         ["connect", port] => return port::connect(port),
         ["disk", "grow"] => disk::grow(),
         ["disk", "discard"] => disk::discard(),

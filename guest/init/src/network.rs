@@ -16,7 +16,7 @@ use libc::{
 };
 use rustix::net::{self, AddressFamily, SocketType};
 
-use crate::{files, identity};
+use crate::{etc, files};
 
 const AF_INET: u8 = libc::AF_INET as u8;
 const AF_INET6: u8 = libc::AF_INET6 as u8;
@@ -39,7 +39,7 @@ pub fn set_up() -> Result<()> {
     interface.bring_up()?;
     interface.add_address(GUEST.into(), PREFIX)?;
     interface.add_default_route(AF_INET, &attribute(RTA_GATEWAY, &GATEWAY.octets()))?;
-    identity::cover("resolv.conf", format!("nameserver {GATEWAY}\n").as_bytes())?;
+    etc::keep_in_ram("resolv.conf", |_| format!("nameserver {GATEWAY}\n").into())?;
     if has_ipv6 {
         interface.add_address(GUEST_V6.into(), 128)?;
         interface.add_default_route(AF_INET6, &[])?;

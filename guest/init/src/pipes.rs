@@ -10,8 +10,6 @@ use rustix::pipe::{PipeFlags, pipe_with};
 
 /// The most input that a call can leave unread.
 pub const MAX_INPUT: usize = 32 << 20;
-/// How much of a stream is kept while nobody listens.
-const TAIL: usize = 64 << 10;
 /// More than a terminal's buffers hold.
 const TERMINAL_HOLDS: u64 = 256 << 10;
 const CONTROL_D: u8 = 4;
@@ -110,7 +108,6 @@ impl Input {
 pub struct Output {
     pipe: Option<OwnedFd>,
     medium: Medium,
-    pub tail: Tail,
 }
 
 impl Output {
@@ -123,7 +120,7 @@ impl Output {
 
     /// The descriptor must not block.
     pub fn over(pipe: OwnedFd, medium: Medium) -> Self {
-        Self { pipe: Some(pipe), medium, tail: Tail::default() }
+        Self { pipe: Some(pipe), medium }
     }
 
     pub fn pipe(&self) -> Option<BorrowedFd<'_>> {
@@ -157,22 +154,6 @@ impl Output {
     }
 }
 
-/// The last of what a stream carried while nobody listened.
-#[derive(Default)]
-pub struct Tail {
-    pub bytes: VecDeque<u8>,
-    pub truncated: bool,
-}
-
-impl Tail {
-    pub fn push(&mut self, chunk: &[u8]) {
-        let excess = (self.bytes.len() + chunk.len()).saturating_sub(TAIL);
-        self.bytes.drain(..excess.min(self.bytes.len()));
-        self.bytes.extend(chunk);
-        self.truncated |= excess > 0;
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -185,16 +166,6 @@ mod tests {
         io::write(&call, b"daemon").unwrap();
         assert_eq!(output.read(held).unwrap(), b"call");
         assert!(output.read(0).is_none() && output.pipe().is_some());
-    }
-
-    #[test]
-    fn a_tail_keeps_the_end_and_knows_whether_that_is_all() {
-        let mut tail = Tail::default();
-        tail.push(&[1; TAIL / 2]);
-        tail.push(&[2; TAIL / 2]);
-        assert!(!tail.truncated);
-        tail.push(&[3]);
-        assert!(tail.truncated && tail.bytes.len() == TAIL && tail.bytes.back() == Some(&3));
     }
 
     #[test]

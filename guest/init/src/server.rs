@@ -43,7 +43,7 @@ impl Server {
             tasks: Tasks::set_up()?,
             entropy: Entropy::open()?,
             clock: Clock::default(),
-            identity: Identity::mount(),
+            identity: Identity::set_up(),
             epoch: Err(anyhow!("the host has begun no epoch")),
             channel: Channel::connect().context("cannot reach the host over vsock")?,
         })
@@ -51,6 +51,7 @@ impl Server {
 
     pub fn run(mut self) -> Result<Infallible> {
         loop {
+            self.tasks.advance(&mut self.channel);
             self.channel.flush()?;
             // Each source gets one turn a round, so a chatty call starves no other.
             for event in self.wait()? {
@@ -62,7 +63,6 @@ impl Server {
                     }
                 }
             }
-            self.tasks.advance(&mut self.channel);
         }
     }
 
@@ -77,7 +77,9 @@ impl Server {
                 fds.push(PollFd::from_borrowed_fd(fd, flags));
             }
         }
-        let deadline = self.tasks.calls.iter().filter_map(Call::deadline).min();
+        let owes_output = |call: &Call| call.owes_output(self.channel.takes_output());
+        let now = self.tasks.calls.iter().any(owes_output).then(Instant::now);
+        let deadline = self.tasks.calls.iter().filter_map(Call::deadline).chain(now).min();
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         match poll(&mut fds, left.and_then(|left| Timespec::try_from(left).ok()).as_ref()) {
             Ok(_) | Err(Errno::INTR | Errno::NOMEM) => {}
@@ -90,7 +92,7 @@ impl Server {
     fn serve(&mut self) -> Result<()> {
         let mut requests = self.channel.receive()?.into_iter().peekable();
         while let Some((key, request)) = requests.next() {
-            let call = self.tasks.calls.iter_mut().rfind(|call| call.key == Some(key));
+            let call = self.tasks.calls.iter_mut().rfind(|call| call.answers_to(key));
             match (request, call) {
                 (Request::Begin(_), _)
                     if matches!(requests.peek(), Some((_, Request::Begin(_)))) => {}
@@ -102,15 +104,20 @@ impl Server {
                     );
                 }
                 (Request::Start(start), _) => self.start(key, start),
+                (Request::Freeze, _) => self.tasks.freeze(key, &mut self.channel),
+                (Request::Thaw, _) if self.epoch.as_ref().ok() == Some(&key.epoch) => {
+                    self.tasks.thaw()
+                }
+                (Request::Thaw, _) => {}
                 (Request::Ping, _) => {
                     let busy = self.tasks.calls.iter().any(Call::is_busy);
                     self.channel.send(key, Reply::Hello { version: VERSION });
                     self.channel.send(key, Reply::Pong { busy });
                 }
-                (Request::Stdin(bytes), Some(call)) => call.feed(&bytes, &mut self.channel),
+                (Request::Stdin(bytes), Some(call)) => call.feed(key, &bytes, &mut self.channel),
                 (Request::CloseStdin, Some(call)) => call.close_stdin(),
-                (Request::Kill, Some(call)) => call.cancel(),
-                (Request::Credit(bytes), Some(call)) => call.add_credit(bytes),
+                (Request::Kill, Some(call)) => call.cancel(key),
+                (Request::Credit(bytes), Some(call)) => call.add_credit(key, bytes),
                 (Request::Resize(size), Some(call)) => call.resize(size),
                 (Request::Signal(signal), Some(call)) => call.signal(signal),
                 // The call ended while this was on its way.

@@ -68,6 +68,8 @@ pub struct Service {
     /// The socket's file, which has no name: nothing can delete it, and no other user reach it.
     socket: OwnedFd,
     stat: Option<File>,
+    /// Whether it may, for a user.
+    pub works_between_calls: bool,
     /// A connection that the last call left free.
     pub spare: Option<OwnedFd>,
 }
@@ -82,7 +84,8 @@ impl Service {
         let socket = open(SCRATCH, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
         unlink(SCRATCH)?;
         net::listen(&listener, libc::SOMAXCONN)?;
-        Ok((Self { name, socket, stat: None, spare: None }, listener))
+        let works_between_calls = !name.is_interpreter() && !name.keeps_connections();
+        Ok((Self { name, socket, stat: None, works_between_calls, spare: None }, listener))
     }
 
     pub fn connect(&mut self) -> io::Result<OwnedFd> {

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use coppice_protocol::{Exec, Reply, Setting, Start, Task, pack};
 use rustix::io::Errno;
 
@@ -17,6 +17,8 @@ use crate::service::{Name, Service};
 /// Each may keep some output in init's memory, so there are only so many.
 const MAX_BACKGROUND: usize = 64;
 const MAX_SERVICES: usize = 32;
+/// All logs together take at most one in so many parts of RAM.
+const LOGS_SHARE: u64 = 16;
 
 pub struct Tasks {
     /// Oldest first.
@@ -24,6 +26,10 @@ pub struct Tasks {
     last_id: u64,
     cgroups: Cgroups,
     null: File,
+    log_budget: usize,
+    frozen: bool,
+    /// Whether there are processes to freeze, as the monitor last heard.
+    announced: Option<bool>,
 }
 
 impl Tasks {
@@ -32,6 +38,9 @@ impl Tasks {
             calls: Vec::new(),
             last_id: 0,
             cgroups: Cgroups::set_up().context("cannot set up cgroups")?,
+            log_budget: (rustix::system::sysinfo().totalram / LOGS_SHARE) as usize,
+            frozen: false,
+            announced: None,
             null: File::open("/dev/null").context("cannot open /dev/null")?,
         })
     }
@@ -47,7 +56,8 @@ impl Tasks {
                 client(u64::MAX).conclude(&pack(&all), channel);
                 return Ok(());
             }
-            Task::Attach { process, .. } | Task::Signal { process, .. } | Task::Remove(process) => {
+            Task::Attach { .. } => bail!("this init has `Follow` in place of `Attach`"),
+            Task::Follow { process, .. } | Task::Signal { process, .. } | Task::Remove(process) => {
                 process
             }
         };
@@ -57,10 +67,8 @@ impl Tasks {
                 channel.send(key, Reply::Unknown);
                 return Ok(());
             }
-            (Some(call), Task::Attach { timeout_ms, output_limit, .. }) => {
-                let mut client = client(output_limit);
-                (client.visitor, client.leaves_at) = (true, after(timeout_ms));
-                return call.attach(client, channel);
+            (Some(call), Task::Follow { offsets, timeout_ms, output_limit, .. }) => {
+                return call.attach(client(output_limit), offsets, after(timeout_ms));
             }
             (Some(call), Task::Signal { signal, .. }) => call.signal(signal),
             (Some(call), _) => call.remove(),
@@ -71,6 +79,8 @@ impl Tasks {
 
     /// Moves every call on, and drops those of which nothing is left.
     pub fn advance(&mut self, channel: &mut Channel) {
+        // The monitor may take a snapshot as soon as it hears of a call's end.
+        self.announce(channel);
         self.calls.iter_mut().for_each(|call| call.advance(channel));
         for index in 0..self.calls.len() {
             if let Some((id, socket)) = self.calls[index].free_connection() {
@@ -84,6 +94,40 @@ impl Tasks {
             }
         }
         self.calls.retain(|call| !call.is_gone());
+        self.announce(channel);
+        self.keep_logs_in_budget();
+    }
+
+    pub fn freeze(&mut self, key: Key, channel: &mut Channel) {
+        let called: Vec<_> = self.calls.iter().filter_map(Call::connected_to).collect();
+        for call in &mut self.calls {
+            call.freeze(called.contains(&call.id));
+        }
+        self.frozen = true;
+        self.announce(channel);
+        channel.send(key, Reply::Frozen);
+    }
+
+    pub fn thaw(&mut self) {
+        self.calls.iter_mut().for_each(Call::thaw);
+        self.frozen = false;
+    }
+
+    fn announce(&mut self, channel: &mut Channel) {
+        let any = self.frozen || self.calls.iter().any(Call::runs_unseen);
+        if self.announced.replace(any) != Some(any) {
+            channel.send(Key::default(), Reply::Processes(any));
+        }
+    }
+
+    /// The longest logs pay for it.
+    fn keep_logs_in_budget(&mut self) {
+        let mut kept = self.log_budget;
+        while kept > 0 && self.calls.iter().map(Call::logged_bytes).sum::<usize>() > self.log_budget
+        {
+            kept = kept / 4 * 3;
+            self.calls.iter_mut().for_each(|call| call.trim_logs(kept));
+        }
     }
 
     fn run(&mut self, exec: &Exec, setting: &Setting, client: Client) -> Result<()> {

@@ -1,19 +1,42 @@
 //! The `files` commands that move contents in and out, through stdin and stdout.
 
+use std::ffi::OsStr;
 use std::fs::{self, File, Metadata, Permissions};
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use coppice_archive::{Destination, replace};
-use rustix::fs::{Access, access};
+use anyhow::{Context, Result, bail, ensure};
+use coppice_archive::{Destination, Trust, overwrite, replace};
 use rustix::io::Errno;
-use rustix::process::{getegid, geteuid};
+
+use crate::accounts::expand_home;
+
+/// As many as Linux follows in one path.
+const MOST_LINKS: usize = 40;
+
+/// Runs the command with these words after `files`.
+pub fn run(words: impl Iterator<Item = Vec<u8>>) -> Result<()> {
+    let words: Vec<_> = words.collect();
+    let [verb, path, rest @ ..] = &words[..] else { bail!("`files` needs a verb and a path") };
+    let path = &expand_home(
+        OsStr::from_bytes(path),
+        std::env::var_os("HOME").unwrap_or_default().as_ref(),
+    );
+    match (&verb[..], rest) {
+        (b"read", []) => read(path),
+        (b"write", [mode, size]) => write(path, str::from_utf8(mode)?, str::from_utf8(size)?),
+        (b"pack", []) => coppice_archive::pack(path, unbuffered(io::stdout())?),
+        (b"unpack", []) => unpack(path),
+        (b"copy", [name]) => copy(path, OsStr::from_bytes(name)),
+        _ => bail!("there is no such `files` command"),
+    }
+}
 
 /// `files read PATH`
-pub fn read(path: &Path) -> Result<()> {
+fn read(path: &Path) -> Result<()> {
     let reading = || format!("cannot read {path:?}");
     let metadata = fs::metadata(path).with_context(reading)?;
     check_regular(path, &metadata)?;
@@ -23,12 +46,12 @@ pub fn read(path: &Path) -> Result<()> {
     io::copy(&mut file, &mut unbuffered(io::stdout())?).map(drop).with_context(reading)
 }
 
-/// `files write PATH MODE SIZE`, where the last two may be `-`. A file that is replaced keeps its
-/// owner, and by default its mode.
-pub fn write(path: &Path, mode: &str, size: &str) -> Result<()> {
+/// `files write PATH MODE SIZE`, where the last two may be `-`. It acts as the shell's `>` does,
+/// once the contents are whole.
+fn write(path: &Path, mode: &str, size: &str) -> Result<()> {
     let mode = (mode != "-").then(|| u32::from_str_radix(mode, 8)).transpose()?;
     let size = (size != "-").then(|| size.parse::<u64>()).transpose()?;
-    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+    let path = follow_links(path)?;
     let old = fs::metadata(&path).ok();
     old.iter().try_for_each(|old| check_regular(&path, old))?;
     let (folder, name) = path.parent().zip(path.file_name()).context("the path names no file")?;
@@ -41,12 +64,18 @@ pub fn write(path: &Path, mode: &str, size: &str) -> Result<()> {
         Ok(())
     };
     let set_mode = |file: &File, mode| file.set_permissions(Permissions::from_mode(mode & 0o7777));
-    let put = || match &old {
-        Some(old) if !can_replace(&path, folder, old) => {
-            let mut file = File::create(&path)?;
-            fill(&mut file).and_then(|()| mode.map_or(Ok(()), |mode| set_mode(&file, mode)))
+    let put = || match File::options().write(true).open(&path) {
+        Ok(mut file) => {
+            overwrite(File::open(folder).ok().as_ref().map(AsFd::as_fd), &mut file, fill)?;
+            mode.map_or(Ok(()), |mode| set_mode(&file, mode))
         }
-        _ => {
+        // A program that is running cannot be written, but it can be replaced.
+        Err(error)
+            if matches!(
+                error.kind(),
+                io::ErrorKind::NotFound | io::ErrorKind::ExecutableFileBusy
+            ) =>
+        {
             fs::create_dir_all(folder)?;
             replace(File::open(folder)?.as_fd(), name, |file| {
                 fill(file)?;
@@ -54,15 +83,20 @@ pub fn write(path: &Path, mode: &str, size: &str) -> Result<()> {
                 set_mode(file, mode.or(old.as_ref().map(MetadataExt::mode)).unwrap_or(0o644))
             })
         }
+        Err(error) => Err(error),
     };
     put().with_context(|| format!("cannot write {path:?}"))
 }
 
-/// Whether a new file can take its place and its owner, and this user could have written it.
-fn can_replace(path: &Path, folder: &Path, old: &Metadata) -> bool {
-    let ours = (old.uid(), old.gid()) == (geteuid().as_raw(), getegid().as_raw());
-    let writable = [path, folder].into_iter().all(|path| access(path, Access::WRITE_OK).is_ok());
-    geteuid().is_root() || ours && writable
+/// Where a write to `path` goes, even if there is no file there yet.
+fn follow_links(path: &Path) -> Result<PathBuf> {
+    let mut path = std::path::absolute(path)?;
+    for _ in 0..MOST_LINKS {
+        let Ok(target) = path.read_link() else { return Ok(path) };
+        path.pop();
+        path.push(target);
+    }
+    Err(io::Error::from(Errno::LOOP)).context(format!("cannot write {path:?}"))
 }
 
 fn check_regular(path: &Path, metadata: &Metadata) -> Result<()> {
@@ -74,20 +108,15 @@ fn check_regular(path: &Path, metadata: &Metadata) -> Result<()> {
     Ok(())
 }
 
-/// `files pack PATH`
-pub fn pack(path: &Path) -> Result<()> {
-    coppice_archive::pack(path, unbuffered(io::stdout())?)
-}
-
 /// `files unpack FOLDER`
-pub fn unpack(folder: &Path) -> Result<()> {
+fn unpack(folder: &Path) -> Result<()> {
     fs::create_dir_all(folder).with_context(|| format!("cannot create {folder:?}"))?;
-    receive(Destination { folder, name: None, modes: 0o7777 })
+    receive(Destination { folder, name: None, trust: Trust::Ours })
 }
 
 /// `files copy PATH NAME`: the archive of something called `NAME` goes where `cp` would put it.
-pub fn copy(path: &Path, name: &str) -> Result<()> {
-    receive(Destination::like_cp(path, name.as_ref(), 0o7777)?)
+fn copy(path: &Path, name: &OsStr) -> Result<()> {
+    receive(Destination::like_cp(path, name, Trust::Ours)?)
 }
 
 fn receive(destination: Destination) -> Result<()> {

@@ -12,6 +12,7 @@
 extern crate alloc;
 
 mod cell;
+mod files;
 mod frame;
 pub mod network;
 mod task;
@@ -22,13 +23,14 @@ use alloc::vec::Vec;
 use serde::{Deserialize, Serialize};
 
 pub use cell::{Cell, CellEnd, MAX_CELL_OUTPUT, MAX_CELL_REPORT, pack, unpack};
+pub use files::{ESCAPED_FILES, files_command, unescape};
 pub use frame::{Frame, FrameError};
 pub use task::{Process, Resource, Setting, Size, Start, Task};
 
 /// The host's vsock port for the call channel.
 pub const PORT: u32 = 0xC099_1CE0;
 /// What [`Reply::Hello`] announces.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 /// Init's own program, in any image. A call of `[INIT, "service", ARGV…]` is a connection to the
 /// service `ARGV`, and one of `[INIT, "cell", LANGUAGE]` runs a [`Cell`].
 pub const INIT: &str = "/proc/1/exe";
@@ -68,6 +70,11 @@ pub enum Request {
     Resize(Size),
     /// Sends this signal to every process of the call.
     Signal(u8),
+    /// Stops every process of a user's, ahead of a snapshot, and answers [`Reply::Frozen`]. This and
+    /// the next are only for an init that has sent [`Reply::Processes`].
+    Freeze,
+    /// Lets them go on, unless the frame's epoch could not be begun.
+    Thaw,
 }
 
 /// What makes a restored guest unlike every other copy of its snapshot.
@@ -141,6 +148,13 @@ pub enum Reply {
     Exceeded(Resource),
     /// Ends a [`Task`] whose process does not exist.
     Unknown,
+    /// Whether anything of a user's would run on if no call were under way. From version 3 it comes
+    /// after the hello and at each change, ahead of the end of a call that made it true.
+    Processes(bool),
+    /// No process of a user's takes another step until [`Request::Thaw`].
+    Frozen,
+    /// Comes ahead of the end of a [`Task::Follow`]: where to go on in stdout and in stderr.
+    Offsets([u64; 2]),
 }
 
 /// How a call ended.

@@ -1,4 +1,4 @@
-//! What version 2 adds to a call: flow control, terminals, limits and background processes.
+//! What later versions add to a call: flow control, terminals, limits and background processes.
 
 use alloc::string::String;
 
@@ -22,7 +22,7 @@ pub struct Start {
 pub enum Task {
     /// Runs a program.
     Run(Exec, Setting),
-    /// Takes over a process's input and output, until it ends. A kill only lets go of it.
+    /// What version 2 has for [`Task::Follow`]. It gives each byte to only one client.
     Attach {
         /// Which.
         process: u64,
@@ -42,6 +42,17 @@ pub enum Task {
     },
     /// Kills a process and forgets it.
     Remove(u64),
+    /// Reads a process's log and feeds its input, until it ends. A kill only lets go of it.
+    Follow {
+        /// Which.
+        process: u64,
+        /// How many bytes of its stdout and of its stderr to pass over.
+        offsets: [u64; 2],
+        /// When to let go, and report a timeout.
+        timeout_ms: Option<u64>,
+        /// As [`Exec::output_limit`].
+        output_limit: u64,
+    },
 }
 
 /// How to run a program, beyond what [`Exec`] says.

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use coppice_archive::Destination;
+use coppice_archive::{Destination, Trust};
 use coppice_protocol::{CellEnd, Exit, Frame, MAX_REPLY, Process, Reply, pack, unpack};
 use coppice_uplink::dns::Answer;
 use coppice_uplink::{Flow, GATEWAY, GUEST, Packet};
@@ -44,7 +44,7 @@ fn files(bytes: &[u8]) -> bool {
     let outer = scratch();
     let folder = &outer.path().join("inner");
     fs::create_dir(folder).unwrap();
-    let destination = Destination { folder, name: None, modes: 0o777 };
+    let destination = Destination { folder, name: None, trust: Trust::Foreign };
     let unpacked = coppice_archive::unpack(&crate::layers::mend_checksums(bytes)[..], destination);
     assert_eq!(fs::read_dir(&outer).unwrap().count(), 1);
     unpacked.is_ok()

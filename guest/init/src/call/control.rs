@@ -1,19 +1,27 @@
 //! What the host can do to a call that has started, and ask about it.
 
-use anyhow::{Result, ensure};
-use coppice_protocol::{Process, Reply, Size};
+use coppice_protocol::{Process, Size};
 use rustix::process::{Signal, kill_process};
 
 use super::{Call, KILLED, Role, Stage};
 use crate::cgroup::Cgroup;
-use crate::channel::Channel;
+use crate::channel::{Channel, Key};
 use crate::client::{Client, Stream};
 use crate::exchange::Exchange;
 use crate::pipes::{Input, MAX_INPUT};
 
 impl Call {
-    pub fn feed(&mut self, bytes: &[u8], channel: &mut Channel) {
-        if let Some(client) = &mut self.client {
+    /// Whether requests with this key are for it.
+    pub fn answers_to(&self, key: Key) -> bool {
+        self.key == Some(key) || self.readers.iter().any(|reader| reader.client.key() == key)
+    }
+
+    pub(super) fn clients(&mut self) -> impl Iterator<Item = &mut Client> {
+        self.client.iter_mut().chain(self.readers.iter_mut().map(|reader| &mut reader.client))
+    }
+
+    pub fn feed(&mut self, key: Key, bytes: &[u8], channel: &mut Channel) {
+        if let Some(client) = self.clients().find(|client| client.key() == key) {
             client.note_input(bytes.len());
         }
         if let Some(Exchange { request, .. }) = &mut self.exchange {
@@ -33,8 +41,8 @@ impl Call {
         self.stdin.end();
     }
 
-    pub fn add_credit(&mut self, bytes: u32) {
-        if let Some(client) = &mut self.client {
+    pub fn add_credit(&mut self, key: Key, bytes: u32) {
+        if let Some(client) = self.clients().find(|client| client.key() == key) {
             client.add_credit(bytes);
         }
     }
@@ -73,10 +81,9 @@ impl Call {
     }
 
     /// The host has given up on its request.
-    pub fn cancel(&mut self) {
-        if self.client.take_if(|client| client.visitor).is_some() {
-            self.key = None;
-        } else {
+    pub fn cancel(&mut self, key: Key) {
+        self.readers.retain(|reader| reader.client.key() != key);
+        if self.key == Some(key) {
             self.remove();
         }
     }
@@ -95,29 +102,14 @@ impl Call {
 
     /// Lets the call run on with nobody listening.
     pub fn abandon(&mut self) {
-        let own = self.client.take().is_some_and(|client| !client.visitor);
+        let own = self.client.take().is_some();
+        self.readers.clear();
         if own && matches!(self.role, Role::Port) {
             self.kill();
         } else if own && self.terminal.is_none() {
             self.stdin.end();
         }
         (self.key, self.starter) = (None, None);
-    }
-
-    /// Gives `client` what has been kept of the output, and all that follows.
-    pub fn attach(&mut self, mut client: Client, channel: &mut Channel) -> Result<()> {
-        let free = self.client.as_ref().is_none_or(|client| client.visitor);
-        ensure!(free && self.starter.is_none(), "process {} still has its own caller", self.id);
-        if let Some(former) = self.client.take() {
-            channel.send(former.key(), Reply::Failed("another client has attached".into()));
-        }
-        for stream in Stream::BOTH {
-            let mut tail = std::mem::take(&mut self.outputs[stream as usize].tail);
-            client.send(stream, tail.bytes.make_contiguous(), channel);
-            client.truncated |= tail.truncated;
-        }
-        (self.key, self.client) = (Some(client.key()), Some(client));
-        Ok(())
     }
 
     pub fn is_background(&self) -> bool {
@@ -144,7 +136,7 @@ impl Call {
         let mut process = Process::new(self.id, self.command.clone());
         process.running = !self.has_ended() || self.is_busy();
         process.exit_code = self.has_ended().then_some(self.ending.exit.code);
-        process.attached = self.client.is_some();
+        process.attached = self.client.is_some() || !self.readers.is_empty();
         let listed = match self.role {
             // One that was refused may not have been reaped yet.
             Role::Foreground => process.running && self.ending.refusal.is_none(),

@@ -1,12 +1,14 @@
 //! The life of one call, from its fork until the last trace of it has gone.
 
 mod control;
+mod freezing;
+mod readers;
 mod start;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
-use coppice_protocol::{Exit, Resource, pack};
+use coppice_protocol::{Resource, pack};
 use rustix::event::PollFlags;
 use rustix::process::{Pid, WaitStatus};
 
@@ -15,9 +17,11 @@ use crate::channel::{Channel, Key};
 use crate::child;
 use crate::client::{Client, Ending, Stream};
 use crate::exchange::Exchange;
+use crate::log::Log;
 use crate::pipes::{Input, Output};
 use crate::service::Service;
 use crate::terminal::Terminal;
+use readers::Reader;
 pub use start::after;
 
 const TIMED_OUT: i32 = 124;
@@ -37,7 +41,7 @@ enum Stage {
 
 enum Role {
     Foreground,
-    /// Its ending is kept until somebody has attached and heard it.
+    /// Its ending and its logs are kept until it is removed.
     Background,
     Service(Box<Service>),
     /// It carries a connection to a port, and goes with its client.
@@ -59,8 +63,8 @@ pub type Fate = (Ending, Vec<u8>);
 
 pub struct Call {
     pub id: u64,
-    /// Whose requests reach it.
-    pub key: Option<Key>,
+    /// Whose requests reach it, besides its readers'.
+    key: Option<Key>,
     command: String,
     role: Role,
     stage: Stage,
@@ -71,6 +75,9 @@ pub struct Call {
     cgroup: Option<Cgroup>,
     stdin: Input,
     outputs: [Output; 2],
+    /// The output that no client of its own was there to take.
+    logs: [Log; 2],
+    readers: Vec<Reader>,
     terminal: Option<Terminal>,
     /// For a connection that may serve again.
     exchange: Option<Exchange>,
@@ -85,8 +92,7 @@ pub struct Call {
 
 impl Call {
     pub fn deadline(&self) -> Option<Instant> {
-        let visit = self.client.as_ref().and_then(|client| client.leaves_at);
-        self.deadline.into_iter().chain(visit).min()
+        self.deadline.into_iter().chain(self.readers.iter().filter_map(Reader::deadline)).min()
     }
 
     /// Takes note if `pid` was the call's first process.
@@ -107,7 +113,10 @@ impl Call {
         room: bool,
     ) -> impl Iterator<Item = (Source, BorrowedFd<'_>, PollFlags)> {
         let [stdout, stderr] = Stream::BOTH.map(|stream| {
-            let wanted = self.client.as_ref().is_none_or(|client| client.takes(stream, room));
+            let wanted = match &self.client {
+                Some(client) => client.takes(stream, room),
+                None => self.log_has_room(stream),
+            };
             let pipe = self.outputs[stream as usize].pipe().filter(|_| wanted);
             (Source::Output(stream), pipe, PollFlags::IN)
         });
@@ -128,7 +137,10 @@ impl Call {
     pub fn ready(&mut self, source: Source, channel: &mut Channel) {
         match source {
             Source::Stdin => self.stdin.write(),
-            Source::Output(stream) => drop(self.forward(stream, u64::MAX, channel)),
+            Source::Output(stream) => {
+                self.forward(stream, u64::MAX, channel);
+                self.hear_keeper();
+            }
             Source::Refusal => self.confirm_start(channel),
             Source::Forks => self.check_forks(),
             Source::Population if self.has_ended() => self.drop_cgroup_if_empty(),
@@ -152,14 +164,10 @@ impl Call {
         if let Some(client) = self.client.take_if(|_| ended) {
             client.answer(&self.ending, channel);
             self.key = None;
-            self.forget();
-        } else if let Some(visitor) = self.client.take_if(|client| passed(client.leaves_at)) {
-            let exit = Exit { code: TIMED_OUT, timed_out: true, ..Exit::default() };
-            visitor.answer(&Ending { exit, ..Ending::default() }, channel);
-            self.key = None;
         } else if let Some(client) = &mut self.client {
             client.grant(self.stdin.backlog(), channel);
         }
+        self.serve_readers(channel);
         if ended {
             self.drop_cgroup_if_empty();
         }
@@ -167,7 +175,8 @@ impl Call {
 
     pub fn is_gone(&self) -> bool {
         let silent = self.outputs.iter().all(|output| output.pipe().is_none());
-        self.has_ended() && self.cgroup.is_none() && silent && !self.is_background()
+        let is_wanted = self.is_background() || !self.readers.is_empty();
+        self.has_ended() && self.cgroup.is_none() && silent && !is_wanted
     }
 
     /// The service that it is, while that takes connections.
@@ -201,8 +210,8 @@ impl Call {
         }
         let service = calls.iter().find(|call| call.id == id)?;
         if service.has_ended() {
-            let last_words = &service.outputs[Stream::Stderr as usize].tail.bytes;
-            return Some((service.ending.clone(), last_words.iter().copied().collect()));
+            let last_words = service.logs[Stream::Stderr as usize].to_vec();
+            return Some((service.ending.clone(), last_words));
         }
         let answered = self.outputs[0].pipe().is_none() && !service.as_service()?.is_exiting();
         answered.then(Fate::default)
@@ -225,9 +234,13 @@ impl Call {
             self.output_left -= allowed;
             self.emit(stream, &chunk[..allowed as usize], channel);
             if allowed < len {
-                self.client.iter_mut().for_each(|client| client.truncated = true);
+                self.clients().for_each(|client| client.truncated = true);
                 self.exceed(Resource::Output);
             }
+        } else if self.is_background() && self.output_left >= len {
+            // What it left behind writes to its log.
+            self.output_left -= len;
+            self.emit(stream, &chunk, channel);
         }
         Some(len)
     }
@@ -235,7 +248,7 @@ impl Call {
     fn emit(&mut self, stream: Stream, bytes: &[u8], channel: &mut Channel) {
         match &mut self.client {
             Some(client) => client.send(stream, bytes, channel),
-            None => self.outputs[stream as usize].tail.push(bytes),
+            None => self.logs[stream as usize].push(bytes),
         }
     }
 

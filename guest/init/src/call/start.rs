@@ -105,6 +105,8 @@ impl Call {
             cgroup: None,
             stdin: Input::default(),
             outputs: Default::default(),
+            logs: Default::default(),
+            readers: Vec::new(),
             terminal: None,
             exchange: None,
             refusal: None,

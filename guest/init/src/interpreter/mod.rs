@@ -3,8 +3,10 @@
 //! The keeper is a process apart from the interpreter, so it can collect all output by descriptor,
 //! and still answers when a cell hangs or crashes.
 
+mod environment;
 mod process;
 
+use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -16,7 +18,8 @@ use rustix::event::{PollFd, PollFlags};
 
 use crate::call::after;
 use crate::sys;
-use process::{Event, Interpreter};
+pub use process::ACTIVE;
+use process::{Event, Interpreter, Report};
 
 /// How many interruptions a cell gets before its interpreter is killed.
 const WARNINGS: u32 = 4;
@@ -26,10 +29,11 @@ const ENDLESS: u64 = 64 << 20;
 /// Ends as the interpreter does, which is how init and the host learn of the cause.
 pub fn serve(language: &str) -> Result<()> {
     let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let mut interpreter = Interpreter::start(language)?;
-    // A caller may go at any time. Only now, so that the interpreter does not inherit this.
+    let mut interpreter = Interpreter::start(language, &BTreeMap::new())?;
+    // A caller may go at any time.
     sys::block_only(&[libc::SIGPIPE])?;
     let mut last_epoch = None;
+    let mut has_state = false;
     loop {
         match interpreter.wait(Some(PollFd::new(&listener, PollFlags::IN)), None)? {
             Event::Died(code) => sys::exit(code),
@@ -45,9 +49,26 @@ pub fn serve(language: &str) -> Result<()> {
         // A call with no cell only warms us, and one that was killed may have sent half of one.
         let Some((epoch, cell)) = request.split_first_chunk::<8>() else { continue };
         let Some(cell) = unpack::<Cell>(cell).filter(|_| !has_gone(&caller)) else { continue };
-        interpreter.submit(&cell, last_epoch.replace(*epoch) != Some(*epoch));
-
-        let (report, timed_out) = supervise(&mut interpreter, &cell, &caller)?;
+        let restored = last_epoch.replace(*epoch) != Some(*epoch);
+        // Until its first cell, an interpreter that a new one would differ from can be replaced.
+        if !has_state && environment::is_read_at_start(&cell.env) {
+            interpreter = interpreter.restart(language, &cell.env)?;
+        }
+        has_state = true;
+        let (report, timed_out) = loop {
+            interpreter.submit(&cell, restored);
+            match supervise(&mut interpreter, &cell, &caller)? {
+                (Ok(Report::Outdated), _) => {
+                    interpreter = interpreter.restart(language, &cell.env)?
+                }
+                (Ok(Report::Done { json, state }), timed_out) => {
+                    // Init reads this.
+                    let _ = rustix::io::write(io::stdout(), &[state]);
+                    break (Ok(json), timed_out);
+                }
+                (Err(code), timed_out) => break (Err(code), timed_out),
+            }
+        };
         let ([stdout, stderr], truncated) = interpreter.take_output();
         let (stdout, stderr) = (&stdout, &stderr);
         let end = CellEnd { stdout, stderr, truncated, timed_out, report: report.as_deref().ok() };
@@ -64,7 +85,7 @@ fn supervise(
     interpreter: &mut Interpreter,
     cell: &Cell,
     caller: &UnixStream,
-) -> Result<(Result<String, i32>, bool)> {
+) -> Result<(Result<Report, i32>, bool)> {
     let (mut alarm, mut warnings, mut timed_out) = (after(cell.timeout_ms), 0, false);
     loop {
         let watched = (warnings == 0).then(|| PollFd::new(caller, PollFlags::HUP));

@@ -2,20 +2,37 @@
 // This is the body of a function of `require` and `load`, which is `import()`.
 'use strict';
 
+const asyncHooks = require('async_hooks');
 const crypto = require('crypto');
 const fs = require('fs');
 const inspector = require('inspector');
 const net = require('net');
+const path = require('path');
+const url = require('url');
 const util = require('util');
 const vm = require('vm');
 
 const LONGEST_TEXT = 1 << 19;
 const HANDOVER = 'coppice.handover';
 
-// The generators of V8 and OpenSSL cannot be reseeded, so they would repeat in every fork. These
-// stand-ins read the kernel's, which init reseeds.
+// How long a cell waits for the work that it has set off, and how often it looks.
+const LINGER_MS = 5000;
+const GLANCE_MS = 2;
+const EXITED = Symbol('the cell called process.exit');
+
+function takeVariable(name) {
+  const value = process.env[name];
+  delete process.env[name];
+  return value;
+}
+
+// The generators of OpenSSL and V8 would repeat in every fork. The addon has the first read the
+// kernel's, which init reseeds. Stand-ins do the same for the second, and for Node's own caches.
+const addon = Number(takeVariable('COPPICE_ADDON'));
+process.dlopen({ exports: {} }, `/proc/self/fd/${addon}`);
+fs.closeSync(addon);
 const urandom = fs.openSync('/dev/urandom', 'r');
-const pool = new Uint32Array(1024);
+const pool = new Uint32Array(256);
 let pooled = 0;
 
 function fill(view) {
@@ -41,14 +58,6 @@ function refresh(owner, name, freshen) {
   };
 }
 
-function refill(buffer, _, offset = 0, size) {
-  const width = buffer.BYTES_PER_ELEMENT || 1;
-  const start = offset * width;
-  const length = size === undefined ? buffer.byteLength - start : size * width;
-  fill(new Uint8Array(buffer.buffer || buffer, (buffer.byteOffset || 0) + start, length));
-  return buffer;
-}
-
 function uuid() {
   const bytes = fill(Buffer.alloc(16));
   bytes[6] = (bytes[6] & 0x0f) | 0x40;
@@ -63,18 +72,16 @@ function integer(_, ...bounds) {
 }
 
 Math.random = function random() {
-  if (pooled === 0) pooled = fill(pool).length;
+  if (pooled === 0) {
+    pooled = fill(pool).length;
+    // A snapshot between two callbacks must hold none of what is left.
+    queueMicrotask(() => (pooled = 0));
+  }
   return ((pool[--pooled] >>> 5) * 2 ** 26 + (pool[--pooled] >>> 6)) / 2 ** 53;
 };
-refresh(crypto, 'randomBytes', fill);
-refresh(crypto, 'randomFill', refill);
-refresh(crypto, 'randomFillSync', refill);
 refresh(crypto, 'randomInt', integer);
 refresh(crypto, 'randomUUID', uuid);
-if (crypto.webcrypto) {
-  refresh(crypto.webcrypto, 'getRandomValues', fill);
-  refresh(crypto.webcrypto, 'randomUUID', uuid);
-}
+if (crypto.webcrypto) refresh(crypto.webcrypto, 'randomUUID', uuid);
 
 // Of a bounded length, and with no lone surrogate, which JSON's readers refuse.
 function text(value) {
@@ -115,22 +122,37 @@ function local({ objectId, value, unserializableValue }) {
   return it;
 }
 
-// Code that the inspector runs has no `import()`, so ours stands in. The word is that keyword, and
-// not text or a method's name, wherever another reserved word in its place would not parse.
+const rewriteImports = new Function('session', takeVariable('COPPICE_SYNTAX'))(session);
 Object.defineProperty(globalThis, '$mport', { value: load });
+Object.defineProperty(load, 'meta', {
+  get() {
+    const filename = path.resolve('cell.mjs');
+    return { url: url.pathToFileURL(filename).href, filename, dirname: path.dirname(filename), main: true };
+  },
+});
+require.main = globalThis.module;
+// Node takes this global back when its `-e` script ends.
+process.nextTick(() => (globalThis.module = require.main));
 
-function redirectImports(source) {
-  const parses = (code) => {
-    try {
-      return Boolean(new vm.Script(`async () => {${code}\n}`));
-    } catch {
-      return false;
+// What the running cell has set off, and a script would wait for.
+let work = new Map();
+const FINITE = /^(?:Timeout|Immediate|FSREQ\w+|FILEHANDLE\w+|GET\w+REQWRAP|QUERYWRAP|PROCESSWRAP|ZLIB|TCPWRAP|\w+REQUEST)$/;
+const tracker = asyncHooks.createHook({
+  init: (id, type, _, resource) => FINITE.test(type) && work.set(id, { type, resource }),
+  after: (id) => work.has(id) && /REQUEST$|^ZLIB$/.test(work.get(id).type) && work.delete(id),
+});
+
+function isPending(within) {
+  for (const [id, { type, resource }] of work) {
+    if (type === 'Timeout' || type === 'Immediate') {
+      const isSoon = !resource._repeat && !(resource._idleTimeout > within);
+      if (!resource._destroyed && resource.hasRef() && isSoon) return true;
+      if (resource._destroyed) work.delete(id);
+    } else if (resource.hasRef ? resource.hasRef() : /Job$/.test(resource.constructor.name)) {
+      return true;
     }
-  };
-  return source.replace(/\bimport(?=\s*\()/g, (word, at) => {
-    const probe = `${source.slice(0, at)}enum${source.slice(at + word.length)}`;
-    return parses(probe) || !parses(source) ? word : '$mport';
-  });
+  }
+  return process._getActiveRequests().length > 0;
 }
 
 const keeper = new net.Socket({ fd: 3, readable: true, writable: true });
@@ -143,28 +165,63 @@ function interrupt() {
   if (settle) settle(null, { name: 'Interrupted', message, traceback: message });
 }
 
-function run(source) {
+// A script ends with this when it has succeeded, which must not cost the user their state.
+const exit = process.exit;
+process.exit = (code = process.exitCode) => {
+  if (code || !settle) exit.call(process, code);
+  settle(null, null);
+  throw EXITED;
+};
+
+function countResources() {
+  return process.getActiveResourcesInfo ? process.getActiveResourcesInfo().length : Infinity;
+}
+
+function run(source, timeout) {
+  const began = Date.now();
   const finish = (value, error) => {
     if (settle !== finish) return;
     settle = null;
+    tracker.disable();
+    work = new Map();
     session.post('Runtime.releaseObjectGroup', { objectGroup: 'cell' });
-    keeper.write(`${JSON.stringify({ value, error, figures: [] })}\n`);
+    const state = countResources() === idleResources ? 0 : 1;
+    keeper.write(`${state}${JSON.stringify({ value, error, figures: [] })}\n`);
   };
+  // Servers and intervals go on between cells, and so does whatever takes too long.
+  const linger = (value, until) => {
+    const left = until - Date.now();
+    if (settle === finish && left > 0 && isPending(left)) {
+      setTimeout(linger, GLANCE_MS, value, until).unref();
+    } else {
+      finish(value, null);
+    }
+  };
+  const show = (value) => {
+    const shown = value === undefined ? null : text(util.inspect(value));
+    const until = Math.min(Date.now() + LINGER_MS, began + timeout / 2);
+    // After the promise jobs, which may set off more.
+    process.nextTick(linger, shown, until);
+  };
+  const fail = (thrown) => finish(null, describe(thrown));
   const report = (failure, outcome) => {
     try {
-      if (failure) return setImmediate(finish, null, describe(failure));
+      if (failure) return setImmediate(fail, failure);
       const { result, exceptionDetails } = outcome;
-      if (exceptionDetails) return finish(null, describe(local(exceptionDetails.exception)));
+      if (exceptionDetails) return fail(local(exceptionDetails.exception));
       const value = local(result);
-      return finish(value === undefined ? null : text(util.inspect(value)), null);
+      // A script often ends with a call of its async `main`. A name only shows its promise.
+      const isCalled = util.types.isPromise(value) && /\)[\s;]*(?:\/\/.*\s*)*\}?\s*$/.test(source);
+      return isCalled ? value.then(show).catch(fail) : show(value);
     } catch (error) {
-      return finish(null, describe(error));
+      return fail(error);
     }
   };
   settle = finish;
-  const expression = `${redirectImports(source)}\n//# sourceURL=cell-${++count}`;
+  const expression = `${rewriteImports(source)}\n//# sourceURL=cell-${++count}`;
   const request = { expression, replMode: true, awaitPromise: true, objectGroup: 'cell' };
   slot.start = () => session.post('Runtime.evaluate', request, report);
+  tracker.enable();
   try {
     interruptible.runInThisContext({ breakOnSigint: true });
   } catch {
@@ -176,7 +233,7 @@ let unread = Buffer.alloc(0);
 keeper.on('data', (chunk) => {
   unread = Buffer.concat([unread, chunk]);
   const start = unread.indexOf('\n') + 1;
-  const [restored, changes, length] = unread.toString('latin1', 0, start).split(' ').map(Number);
+  const [restored, changes, length, timeout] = unread.toString('latin1', 0, start).split(' ').map(Number);
   if (start === 0 || unread.length < start + changes + length) return;
   for (const change of unread.toString('utf8', start, start + changes).split('\0').slice(0, -1)) {
     const [name, ...value] = change.split('=');
@@ -186,16 +243,17 @@ keeper.on('data', (chunk) => {
   const source = unread.toString('utf8', start + changes);
   unread = Buffer.alloc(0);
   if (restored) pooled = 0;
-  run(source);
+  run(source, timeout);
 });
-keeper.on('close', () => process.exit());
+keeper.on('close', () => exit.call(process));
 process.on('SIGINT', interrupt);
 // An error in a timer or a stray promise must not cost the user their state.
 for (const event of ['uncaughtException', 'unhandledRejection']) {
-  process.on(event, (error) => process.stderr.write(`Uncaught ${util.inspect(error)}\n`));
+  process.on(event, (error) => error === EXITED || process.stderr.write(`Uncaught ${util.inspect(error)}\n`));
 }
 // Otherwise a cell could end with some of its output still queued in this process.
 for (const { _handle: handle } of [process.stdout, process.stderr]) {
   if (handle && handle.setBlocking) handle.setBlocking(true);
 }
-keeper.write('\n');
+const idleResources = Math.min(countResources(), Number.MAX_VALUE);
+keeper.write('0\n');

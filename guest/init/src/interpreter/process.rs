@@ -1,6 +1,7 @@
 //! An interpreter's process, as its keeper sees it.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -11,13 +12,27 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail};
 use coppice_protocol::{Cell, MAX_CELL_OUTPUT, MAX_CELL_REPORT, MAX_CHUNK};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::{Errno, ioctl_fionread};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, kill_process_group, pidfd_open};
 
 use crate::pipes::Output;
+use crate::sys;
 
 /// The source travels in the environment, so that `ps` and `pgrep -f` do not see it.
 const DRIVER: &str = "COPPICE_DRIVER";
+/// The driver's other part: the source of `notebook.py`, or that of `imports.js`.
+const SYNTAX: &str = "COPPICE_SYNTAX";
+/// The descriptor of the addon, for Node.
+const ADDON: &str = "COPPICE_ADDON";
+const OPENSSL_RANDOM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libopenssl_random.so"));
+
+// The first byte of a report. Any other says that the interpreter is idle.
+/// Threads, timers or servers go on.
+pub const ACTIVE: u8 = b'1';
+/// It has not run the cell, since packages have changed since it started.
+const OUTDATED: u8 = b'R';
+
 const PYTHON: &[&str] = &[
     "python3",
     "-uc",
@@ -35,8 +50,13 @@ const NODE: &[&str] = &[
 const TOO_LONG: &str = r#"{"figures": [], "error": {"name": "OutputError", "traceback": "",
     "message": "the cell ran, but its figures come to over 16 MiB"}}"#;
 
+pub enum Report {
+    Done { json: String, state: u8 },
+    Outdated,
+}
+
 pub enum Event {
-    Report(String),
+    Report(Report),
     /// With this exit code.
     Died(i32),
     Output,
@@ -59,22 +79,24 @@ pub struct Interpreter {
 }
 
 impl Interpreter {
-    /// Returns once it is ready for a cell.
-    pub fn start(language: &str) -> Result<Self> {
-        let (argv, driver) = match language {
-            "python" => (PYTHON, include_str!("python.py")),
-            "node" => (NODE, include_str!("node.js")),
+    /// Returns once it is ready for a cell. `env` is set over the keeper's own.
+    pub fn start(language: &str, env: &BTreeMap<String, String>) -> Result<Self> {
+        let (argv, driver, syntax) = match language {
+            "python" => (PYTHON, include_str!("python.py"), include_str!("notebook.py")),
+            "node" => (NODE, include_str!("node.js"), include_str!("imports.js")),
             _ => bail!("there is no interpreter for {language:?}"),
         };
         let (control, theirs) = UnixStream::pair()?;
         let ((stdout, their_stdout), (stderr, their_stderr)) = (Output::open()?, Output::open()?);
         let mut command = Command::new(argv[0]);
-        command.args(&argv[1..]).env(DRIVER, driver).process_group(0);
+        command.args(&argv[1..]).envs(env).env(DRIVER, driver).env(SYNTAX, syntax).process_group(0);
+        let addon = (language == "node").then(write_addon).transpose()?;
+        command.envs(addon.iter().map(|file| (ADDON, file.as_raw_fd().to_string())));
         command.stdin(Stdio::null()).stdout(their_stdout).stderr(their_stderr);
-        // SAFETY: `dup2` is safe after a fork. Descriptor 3 is our listener, of no use to the child.
+        // SAFETY: both calls are safe after a fork. Descriptor 3 is our listener, of no use to the child.
         unsafe {
             command.pre_exec(move || match libc::dup2(theirs.as_raw_fd(), 3) {
-                3 => Ok(()),
+                3 => sys::block_only(&[]).map(drop),
                 _ => Err(std::io::Error::last_os_error()),
             });
         }
@@ -84,7 +106,7 @@ impl Interpreter {
             death: pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?,
             child,
             control: Some(control),
-            env: BTreeMap::new(),
+            env: env.clone(),
             report: Vec::new(),
             outputs: [stdout, stderr],
             kept: Default::default(),
@@ -103,12 +125,20 @@ impl Interpreter {
         }
     }
 
+    pub fn restart(mut self, language: &str, env: &BTreeMap<String, String>) -> Result<Self> {
+        self.kill();
+        self.child.wait()?;
+        Self::start(language, env)
+    }
+
     /// If it has died, the next [`Self::wait`] says so.
     pub fn submit(&mut self, cell: &Cell, restored: bool) {
         self.take_output();
         let changes = self.change_env(&cell.env);
         if let Some(control) = &mut self.control {
-            let head = format!("{} {} {}\n", u8::from(restored), changes.len(), cell.code.len());
+            let limit = cell.timeout_ms.unwrap_or(u64::MAX);
+            let head =
+                format!("{} {} {} {limit}\n", u8::from(restored), changes.len(), cell.code.len());
             let _ = control.write_all([&*head, &changes, &cell.code].concat().as_bytes());
         }
     }
@@ -198,7 +228,7 @@ impl Interpreter {
         Some(chunk.len() as u64)
     }
 
-    fn read_report(&mut self) -> Option<String> {
+    fn read_report(&mut self) -> Option<Report> {
         let control = self.control.as_mut()?;
         let mut chunk = vec![0; (ioctl_fionread(&*control).ok()? as usize).clamp(1, MAX_CHUNK)];
         let Ok(len @ 1..) = control.read(&mut chunk) else {
@@ -209,9 +239,19 @@ impl Interpreter {
             self.report.extend(&chunk[..len]);
         }
         let report = (chunk[len - 1] == b'\n').then(|| std::mem::take(&mut self.report))?;
-        Some(match report.len() {
-            ..=MAX_CELL_REPORT => String::from_utf8_lossy(&report).into(),
-            _ => TOO_LONG.into(),
+        Some(match report.split_first()? {
+            (&OUTDATED, _) => Report::Outdated,
+            (&state, json) if report.len() <= MAX_CELL_REPORT => {
+                Report::Done { json: String::from_utf8_lossy(json).into(), state }
+            }
+            (&state, _) => Report::Done { json: TOO_LONG.into(), state },
         })
     }
+}
+
+/// In a file that the next child inherits.
+fn write_addon() -> Result<File> {
+    let mut file = File::from(memfd_create("openssl_random.node", MemfdFlags::empty())?);
+    file.write_all(OPENSSL_RANDOM)?;
+    Ok(file)
 }

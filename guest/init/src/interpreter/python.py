@@ -1,11 +1,13 @@
 """Runs cells for its keeper, in whatever Python 3 the image has.
 
-Descriptor 3 brings a line `RESTORED LENGTH LENGTH`, changes to the environment and a cell's source,
-and takes one line of JSON for each. An empty line first says that the interpreter is ready.
+Descriptor 3 brings a line `RESTORED LENGTH LENGTH TIMEOUT`, changes to the environment and a cell's
+source. For each it takes one line: `1` if something runs on or else `0`, and then JSON. A line `0`
+first says that the interpreter is ready, and `R` asks for a new one to run the cell.
 """
 
 import ast
 import base64
+import builtins
 import contextlib
 import functools
 import importlib.util
@@ -14,12 +16,18 @@ import json
 import linecache
 import os
 import signal
+import site
 import sys
+import time
 import traceback
-from types import FrameType, ModuleType
-from typing import Any, Callable, Dict, List, Optional
+from types import CodeType, FrameType, ModuleType
+from typing import Any, Callable, Dict, List, Optional, Set
 
 LONGEST_TEXT = 1 << 19
+CO_COROUTINE = 0x80
+
+notebook: Any = ModuleType("notebook")
+exec(compile(os.environ.pop("COPPICE_SYNTAX"), "<coppice>", "exec"), notebook.__dict__)
 
 
 class Generator:
@@ -75,10 +83,46 @@ class AfterImport:
         return spec
 
 
+class Packages:
+    """The folders of packages, which Python itself looks for only as it starts."""
+
+    def __init__(self) -> None:
+        self.user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+        self.folders = self.user + site.getsitepackages()
+        self.stamps = self.stamp()
+        self.path_files = self.find_path_files()
+
+    def stamp(self) -> List[Optional[int]]:
+        return [
+            os.stat(f).st_mtime_ns if os.path.isdir(f) else None for f in self.folders
+        ]
+
+    def find_path_files(self) -> Set[str]:
+        folders = filter(os.path.isdir, self.folders)
+        paths = (os.path.join(f, name) for f in folders for name in os.listdir(f))
+        return {path for path in paths if path.endswith(".pth")}
+
+    def have_changed(self) -> bool:
+        return self.stamp() != self.stamps
+
+    def refresh(self) -> None:
+        self.stamps = self.stamp()
+        # Each goes ahead of those that a start would have put after it.
+        place = len(sys.path)
+        for folder in filter(os.path.isdir, reversed(self.folders)):
+            if folder not in sys.path:
+                sys.path.insert(place, folder)
+            place = sys.path.index(folder)
+        known, self.path_files = self.path_files, self.find_path_files()
+        for path in sorted(self.path_files - known):
+            site.addpackage(*os.path.split(path), None)
+
+
 class Interpreter:
     def __init__(self) -> None:
         self.running = False
         self.count = 0
+        self.loop: Any = None
         self.figures: List[str] = []
         self.generators: List[Generator] = []
         self.namespace = sys.modules["__main__"].__dict__
@@ -92,6 +136,27 @@ class Interpreter:
             "matplotlib.pyplot": self.replace_show,
         }
         sys.meta_path.insert(0, AfterImport(hooks))
+        vars(builtins).update(__coppice__=notebook, display=self.display)
+
+    def reseed(self) -> None:
+        for generator in self.generators:
+            generator.refresh()
+        if "_ssl" in sys.modules:
+            sys.modules["_ssl"].RAND_add(os.urandom(32), 32)
+        if "tempfile" in sys.modules:
+            vars(sys.modules["tempfile"])["_name_sequence"] = None
+
+    def display(self, *values: Any, **options: Any) -> None:
+        for value in values:
+            if not self.collect_image(value):
+                print(repr(value))
+
+    def collect_image(self, value: Any) -> bool:
+        """Takes a value that can show itself as a PNG, as Pillow's images can."""
+        png = value._repr_png_() if hasattr(type(value), "_repr_png_") else None
+        if isinstance(png, bytes):
+            self.figures.append(base64.b64encode(png).decode())
+        return isinstance(png, bytes)
 
     def interrupt(self, number: int, frame: Optional[FrameType]) -> None:
         if self.running:
@@ -107,28 +172,47 @@ class Interpreter:
         try:
             for number in pyplot.get_fignums():
                 png = io.BytesIO()
-                pyplot.figure(number).savefig(png, format="png")
+                pyplot.figure(number).savefig(png, format="png", bbox_inches="tight")
                 self.figures.append(base64.b64encode(png.getvalue()).decode())
         finally:
             pyplot.close("all")
+
+    def execute(self, code: CodeType) -> Any:
+        """Only a cell that awaits runs in a loop, so that any other can call `asyncio.run`."""
+        result = eval(code, self.namespace)
+        if not code.co_flags & CO_COROUTINE:
+            return result
+        import asyncio
+
+        if self.loop is None or self.loop.is_closed():
+            self.loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self.loop)
+        task = self.loop.create_task(result)
+        try:
+            return self.loop.run_until_complete(task)
+        finally:
+            task.cancel()
 
     def evaluate(self, source: str) -> Optional[str]:
         self.count += 1
         name = f"<cell {self.count}>"
         linecache.cache[name] = (len(source), None, source.splitlines(True), name)
-        tree: Any = compile(source, name, "exec", ast.PyCF_ONLY_AST)
+        tree: Any = notebook.parse(source, name)
         last = (
             tree.body.pop()
             if tree.body and isinstance(tree.body[-1], ast.Expr)
             else None
         )
-        exec(compile(tree, name, "exec"), self.namespace)
+        self.execute(compile(tree, name, "exec", notebook.AWAIT))
         if last is None:
             return None
-        value = eval(compile(ast.Expression(last.value), name, "eval"), self.namespace)
+        value = self.execute(
+            compile(ast.Expression(last.value), name, "eval", notebook.AWAIT)
+        )
         if value is None:
             return None
         self.namespace["_"] = value
+        self.collect_image(value)
         return text(repr(value))
 
     def run(self, source: str) -> Dict[str, Any]:
@@ -145,7 +229,9 @@ class Interpreter:
             finally:
                 self.running = False
         except BaseException as exception:
-            error = describe(exception)
+            # That is how a script says that it has succeeded.
+            if not (isinstance(exception, SystemExit) and exception.code in (None, 0)):
+                error = describe(exception)
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
@@ -161,7 +247,10 @@ def text(string: str) -> str:
 
 def describe(exception: BaseException) -> Dict[str, str]:
     report = traceback.TracebackException.from_exception(exception)
-    report.stack[:] = [frame for frame in report.stack if frame.filename != "<coppice>"]
+    # Our frames come first, with those of the loop that runs a cell that awaits.
+    frames = [frame for frame in report.stack if frame.filename != "<coppice>"]
+    cells = [n for n, frame in enumerate(frames) if frame.filename.startswith("<cell ")]
+    report.stack[:] = frames[cells[0] if cells else 0 :]
     message = "<its str() failed>"
     with contextlib.suppress(BaseException):
         message = str(exception)
@@ -170,6 +259,23 @@ def describe(exception: BaseException) -> Dict[str, str]:
         "message": text(message),
         "traceback": text("".join(report.format())),
     }
+
+
+def change_environment(changes: bytes) -> None:
+    """As far as a running interpreter can. One that has run no cell is started anew instead."""
+    old_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    for change in changes.split(b"\0")[:-1]:
+        variable, is_set, value = change.partition(b"=")
+        if is_set:
+            os.environb[variable] = value
+        else:
+            os.environb.pop(variable, None)
+    new_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if new_path != old_path:
+        dropped = {os.path.abspath(folder) for folder in old_path if folder}
+        sys.path[:] = [folder for folder in sys.path if folder not in dropped]
+        sys.path[1:1] = [os.path.abspath(folder) for folder in new_path if folder]
+    time.tzset()
 
 
 def main() -> None:
@@ -181,23 +287,25 @@ def main() -> None:
             importlib.import_module(name)
     # Only now, so that no file in the working directory has stood in for a module of ours.
     sys.path.insert(0, "")
-    report = ""
+    packages = Packages()
+    report = "0"
     while os.getpid() == pid:
         reports.write(report.encode() + b"\n")
         reports.flush()
-        restored, changes, length = map(int, requests.readline().split())
-        for change in requests.read(changes).split(b"\0")[:-1]:
-            variable, is_set, value = change.partition(b"=")
-            if is_set:
-                os.environb[variable] = value
-            else:
-                os.environb.pop(variable, None)
+        restored, changes, length, _ = map(int, requests.readline().split())
+        change_environment(requests.read(changes))
+        source = requests.read(length).decode("utf-8-sig")
+        if packages.have_changed():
+            if interpreter.count == 0:
+                report = "R"
+                continue
+            packages.refresh()
         if restored:
-            for generator in interpreter.generators:
-                generator.refresh()
+            interpreter.reseed()
         # A cell may have installed a package since the last import.
         importlib.invalidate_caches()
-        report = encode(interpreter.run(requests.read(length).decode("utf-8-sig")))
+        outcome = encode(interpreter.run(source))
+        report = ("1" if len(sys._current_frames()) > 1 else "0") + outcome
     # A cell forked, and this is the child.
     os._exit(0)
 

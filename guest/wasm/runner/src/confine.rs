@@ -1,9 +1,7 @@
 //! The process tier's walls: a root that holds only what is granted, no network, and no privileges.
 
-use std::convert::Infallible;
 use std::fs;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
@@ -14,6 +12,8 @@ use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
 use wasmtime::error::Context;
 use wasmtime::{Result, bail};
 
+use crate::watch::Watch;
+
 /// What any program needs, read-only, as far as the image has it.
 #[rustfmt::skip]
 const SYSTEM: [&str; 13] = [
@@ -23,8 +23,11 @@ const SYSTEM: [&str; 13] = [
 /// Any folder would do to build the root on, since only our own namespace sees it.
 const STAGE: &str = "/dev/shm";
 
-pub fn exec(mut args: &[&str]) -> Result<Infallible> {
-    let (mut folders, mut network) = (Vec::new(), false);
+/// Returns the program's exit code.
+pub fn run(mut args: &[&str]) -> Result<i32> {
+    let mut folders = Vec::new();
+    let mut network = false;
+    let mut halt = false;
     let (program, args) = loop {
         args = match args {
             [flag @ ("--read" | "--write"), folder, rest @ ..] => {
@@ -35,8 +38,14 @@ pub fn exec(mut args: &[&str]) -> Result<Infallible> {
                 network = true;
                 rest
             }
+            ["--halt", rest @ ..] => {
+                halt = true;
+                rest
+            }
             ["--", program, rest @ ..] => break (program, rest),
-            _ => bail!("`confine` takes --read FOLDER, --write FOLDER, --network and -- PROGRAM"),
+            _ => bail!(
+                "`confine` takes --read FOLDER, --write FOLDER, --network, --halt and -- PROGRAM"
+            ),
         }
     };
     let mut spaces = UnshareFlags::NEWNS | UnshareFlags::NEWIPC;
@@ -44,8 +53,10 @@ pub fn exec(mut args: &[&str]) -> Result<Infallible> {
     // SAFETY: the table of descriptors is not among them, and there is no other thread.
     unsafe { thread::unshare_unsafe(spaces) }.context("cannot make namespaces")?;
     enter_root(folders)?;
-    give_up_privileges().context("cannot give up privileges")?;
-    Err(Command::new(program).args(args).exec()).with_context(|| format!("cannot run {program:?}"))
+    let mut command = Command::new(program);
+    command.args(args);
+    let watched = Watch { network: !network, halt }.run(command, give_up_privileges);
+    watched.with_context(|| format!("cannot run {program:?}"))
 }
 
 fn enter_root(mut folders: Vec<(&Path, bool)>) -> Result<()> {

@@ -10,6 +10,7 @@ mod host;
 mod program;
 mod server;
 mod state;
+mod watch;
 
 use std::process::ExitCode;
 
@@ -21,8 +22,8 @@ usage: coppice-wasm precompile [--fuel] IN.wasm OUT.cwasm
            compiles a module or component for any x86-64 guest that has this same runner
        coppice-wasm serve
            answers calls on the listening socket that is its stdin
-       coppice-wasm confine [--read FOLDER | --write FOLDER | --network]... -- PROGRAM [ARG...]
-           runs a program that can reach only these";
+       coppice-wasm confine [--read FOLDER | --write FOLDER | --network | --halt]... -- PROGRAM [ARG...]
+           runs a program that can reach only these, and reports or halts it if it tries more";
 
 /// What a shell answers when it cannot run a program.
 const CANNOT_RUN: u8 = 126;
@@ -34,7 +35,7 @@ fn main() -> ExitCode {
         Some(["serve"]) => server::serve(),
         Some(["precompile", "--fuel", from, to]) => precompile(from, to, true),
         Some(["precompile", from, to]) => precompile(from, to, false),
-        Some(["confine", rest @ ..]) => confine::exec(rest).map(|never| match never {}),
+        Some(["confine", rest @ ..]) => confine::run(rest).map(|code| std::process::exit(code)),
         Some(_) => {
             eprintln!("{USAGE}");
             return 2.into();

@@ -14,6 +14,10 @@ const VERSION: u16 = 1;
 /// The longest message.
 const MAX_MESSAGE: u32 = 32 << 20;
 
+/// Begins the report of a denial in a process tool's stderr. Its kind and its target follow, each
+/// with a NUL after it.
+pub const DENIAL_MARK: &str = "\0coppice-denied\0";
+
 /// One call of a tool.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Request {

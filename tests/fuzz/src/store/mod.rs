@@ -61,7 +61,7 @@ fn layer(bytes: &[u8]) -> Result<()> {
     let (head, data) = rest.split_at(rest.len().min(8));
     let numbers = [data.len() as u32, crc32fast::hash(data)].map(u32::to_le_bytes);
     let root = scratch();
-    let folder = Folder::open(root.path(), &["layers"])?;
+    let folder = Folder::open(root.path(), &["layers"], |_, _| true)?;
     let mut batch = folder.batch();
     batch.write("layers", "a".into(), |writer| {
         writer.put(RECORD, record)?;
