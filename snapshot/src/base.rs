@@ -4,7 +4,9 @@ use std::fs::{File, Metadata};
 use std::io::{Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rustix::fs::{self, Mode, OFlags, SealFlags};
 
 use crate::{Error, PAGE_SIZE, Page, PageNumber, ZERO_PAGE};
@@ -12,12 +14,22 @@ use crate::{Error, PAGE_SIZE, Page, PageNumber, ZERO_PAGE};
 /// A file that must not change while snapshots lie over it.
 ///
 /// One in memory is sealed. One on disk cannot be, so its size and time of change are checked
-/// before each use. Replacing or deleting it is harmless: we keep the file that we opened.
+/// before each use. If only the time has changed, a [known digest](Self::remember_digest) decides.
+/// Replacing or deleting it is harmless: we keep the file that we opened.
 pub struct Base {
     file: File,
     path: PathBuf,
     bytes: u64,
-    stamp: Option<Stamp>,
+    /// `None` for one in memory.
+    known: Option<Arc<Mutex<Known>>>,
+}
+
+/// What a file on disk is known to hold.
+struct Known {
+    stamp: Stamp,
+    digest: Option<String>,
+    /// With this stamp it was found to hold other bytes, so it need not be hashed again.
+    rejected: Option<Stamp>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -37,7 +49,8 @@ impl Base {
     pub fn open(path: &Path) -> Result<Self, Error> {
         let (file, bytes) = Self::open_seekable(path, false)?;
         let stamp = file.metadata().map_err(Error::file("examine", path))?.into();
-        Ok(Self { file, path: path.into(), bytes, stamp: Some(stamp) })
+        let known = Known { stamp, digest: None, rejected: None };
+        Ok(Self { file, path: path.into(), bytes, known: Some(Arc::new(known.into())) })
     }
 
     /// Opens a file or a block device, and measures it. Anything else is refused, without the wait
@@ -72,12 +85,12 @@ impl Base {
     pub(crate) fn in_memory(file: File) -> Result<Self, Error> {
         let path = PathBuf::from("a guest's memory");
         let bytes = file.metadata().map_err(Error::file("measure", &path))?.len();
-        Ok(Self { file, path, bytes, stamp: None })
+        Ok(Self { file, path, bytes, known: None })
     }
 
     /// Whether it takes up memory, rather than disk.
     pub fn is_in_memory(&self) -> bool {
-        self.stamp.is_none()
+        self.known.is_none()
     }
 
     /// Text that changes whenever a file does, even if its time is set back. A block device has none.
@@ -89,7 +102,7 @@ impl Base {
     /// The same open file, with the same idea of what it was.
     pub fn try_clone(&self) -> Result<Self, Error> {
         let file = self.file.try_clone().map_err(Error::file("keep open", &self.path))?;
-        Ok(Self { file, path: self.path.clone(), bytes: self.bytes, stamp: self.stamp })
+        Ok(Self { file, path: self.path.clone(), bytes: self.bytes, known: self.known.clone() })
     }
 
     /// A BLAKE3 hash, in hex, of its size and of each page that is not zeros, with its number. So
@@ -120,14 +133,49 @@ impl Base {
         Ok(hash.finalize().to_string())
     }
 
-    /// Fails if the file has been written since it was opened.
-    pub fn check(&self) -> Result<(), Error> {
-        let Some(stamp) = &self.stamp else { return Ok(()) };
-        let now = self.file.metadata().map_err(Error::file("examine", &self.path))?;
-        if Stamp::from(now) != *stamp {
-            return Err(Error::BaseChanged { path: self.path.clone() });
+    /// The digest that it was [told](Self::remember_digest).
+    pub fn known_digest(&self) -> Option<String> {
+        self.known.as_ref()?.lock().digest.clone()
+    }
+
+    /// Lets it outlast a `touch`. This is not for a file that is mapped: to rewrite that, even with
+    /// the same bytes, discards the private pages of its mappings.
+    pub fn remember_digest(&self, digest: String) {
+        if let Some(known) = &self.known {
+            known.lock().digest = Some(digest);
+        }
+    }
+
+    /// Takes the file as it is now, unless its size has changed. For one that no snapshot lies over.
+    pub fn accept_as_it_is(&self) -> Result<(), Error> {
+        let Some(known) = &self.known else { return Ok(()) };
+        let now = self.stamp()?;
+        let mut known = known.lock();
+        if now != known.stamp && now.bytes == known.stamp.bytes {
+            *known = Known { stamp: now, digest: None, rejected: None };
         }
         Ok(())
+    }
+
+    /// Fails if the file has been written since it was opened.
+    pub fn check(&self) -> Result<(), Error> {
+        let Some(known) = &self.known else { return Ok(()) };
+        let mut known = known.lock();
+        let now = self.stamp()?;
+        if now == known.stamp {
+            return Ok(());
+        }
+        let may_be_same = now.bytes == known.stamp.bytes && known.rejected != Some(now);
+        if may_be_same && known.digest.is_some() && known.digest == Some(self.digest()?) {
+            known.stamp = now;
+            return Ok(());
+        }
+        known.rejected = Some(now);
+        Err(Error::BaseChanged { path: self.path.clone() })
+    }
+
+    fn stamp(&self) -> Result<Stamp, Error> {
+        self.file.metadata().map(Stamp::from).map_err(Error::file("examine", &self.path))
     }
 
     /// The file, to be read or mapped.

@@ -20,6 +20,8 @@ const VERSION: u32 = 1;
 /// The magic, the version, the CRC-32 of all that follows the header, and the body's length.
 const HEADER: u64 = 24;
 const MAX_BODY: u64 = 256 << 20;
+const TEMPORARY_PREFIX: &str = ".tmp";
+const TEMPORARY_LETTERS: usize = 6;
 
 #[derive(Serialize, Deserialize)]
 struct Body<T> {
@@ -86,11 +88,20 @@ fn folder(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
+/// Whether [`temporary`] could have chosen this name.
+pub(crate) fn is_temporary(name: &str) -> bool {
+    let random = name.strip_prefix(TEMPORARY_PREFIX).unwrap_or_default();
+    random.len() == TEMPORARY_LETTERS && random.bytes().all(|byte| byte.is_ascii_alphanumeric())
+}
+
 /// Unlike `NamedTempFile::new_in` it keeps the errno, which tells a full disk from a wrong path.
 pub(crate) fn temporary(folder: &Path) -> io::Result<NamedTempFile> {
     let mut options = File::options();
     options.read(true).write(true).create_new(true).mode(0o600);
-    tempfile::Builder::new().make_in(folder, |path| options.open(path))
+    tempfile::Builder::new()
+        .prefix(TEMPORARY_PREFIX)
+        .rand_bytes(TEMPORARY_LETTERS)
+        .make_in(folder, |path| options.open(path))
 }
 
 fn stage(

@@ -8,12 +8,14 @@ mod base;
 mod descriptors;
 mod disk;
 pub mod file;
+mod holes;
 mod id;
 mod index;
 mod lazy;
 mod mapping;
 mod memory;
 mod pool;
+mod seal;
 mod slab;
 mod sparse;
 pub mod store;
@@ -27,13 +29,15 @@ use serde::{Deserialize, Serialize};
 pub use base::Base;
 pub use descriptors::held_descriptors;
 pub use disk::Disk;
+pub use holes::HoleGuard;
 pub use id::{BadId, LeaseId, SandboxId, SnapshotId};
 pub use lazy::{External, Pager, Paging, check_userfaultfd};
 pub use mapping::{LINE, memfd, prefetch};
 pub use memory::{Load, Memory};
 pub use pool::{Kept, Pool};
+pub use seal::Seal;
 pub use slab::{Placement, Slab, Slabs};
-pub use tree::{Cursor, Hold, Lifetime, Node, Place, Tree};
+pub use tree::{Cursor, Lifetime, Node, Place, Tree};
 
 /// The size of a page of memory, and of a block of disk.
 pub const PAGE_SIZE: usize = 4096;
@@ -90,6 +94,14 @@ pub enum Error {
     /// A file is not what it should be.
     #[error("cannot use {path:?}: {why}")]
     Invalid {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        why: String,
+    },
+    /// A file of a store is no longer what was written.
+    #[error("cannot use {path:?}: it is damaged: {why}")]
+    Damaged {
         /// The file.
         path: PathBuf,
         /// What is wrong with it.

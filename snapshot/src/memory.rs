@@ -13,7 +13,7 @@ use crate::lazy::{External, Lazy, Level, Source};
 use crate::mapping::Mapping;
 use crate::sparse::Sparse;
 use crate::store::{Delta, DeltaWriter, WINDOW, Window, Writer};
-use crate::{Base, Error, Kept, PAGE_SIZE, Page, PageNumber, Pool, ZERO_PAGE, memfd};
+use crate::{Base, Error, HoleGuard, Kept, PAGE_SIZE, Page, PageNumber, Pool, ZERO_PAGE, memfd};
 
 /// Memory that would keep more files open to be paged in from is read whole.
 const MAX_OPEN_FILES: usize = 64;
@@ -28,6 +28,8 @@ pub struct Memory {
 
 struct Golden {
     base: Arc<Base>,
+    /// Ahead of the mapping, so that it is dropped while the addresses are still ours.
+    _holes: Option<HoleGuard>,
     mapping: Mapping,
     lazy: Option<Lazy>,
     /// A bit for each window that [`Memory::visit_far`] has been asked about.
@@ -39,7 +41,10 @@ impl Golden {
     fn new(base: Base, mapping: Mapping, lazy: Option<Lazy>) -> Self {
         let visited = (0..base.pages().div_ceil(WINDOW * 64)).map(|_| AtomicU64::new(0)).collect();
         let _held = Held::new(1 + u64::from(lazy.is_some()));
-        Self { base: Arc::new(base), mapping, lazy, visited, _held }
+        let start = mapping.page(0).addr();
+        let addresses = start..start + mapping.len() * PAGE_SIZE;
+        let _holes = (!base.is_in_memory()).then(|| HoleGuard::new(addresses));
+        Self { base: Arc::new(base), _holes, mapping, lazy, visited, _held }
     }
 }
 

@@ -3,32 +3,23 @@
 //! Parentage is only bookkeeping. A node's contents share pages through their own indexes, so any
 //! node can go at any time, and nothing here recurses.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::{SandboxId, SnapshotId};
+use crate::{LeaseId, SandboxId, SnapshotId};
 
 /// How long a node stays.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Lifetime {
-    /// While a sandbox holds it.
+    /// While a sandbox or a lease holds it.
     Held,
     /// Until it is removed.
     Pinned,
     /// Until it is removed, and under this name.
     Named(String),
-}
-
-/// How long a sandbox holds a node that it stands on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Hold {
-    /// Until it stands elsewhere.
-    WhileThere,
-    /// Until it leaves the tree.
-    ForLife,
 }
 
 /// A snapshot in the tree.
@@ -38,6 +29,8 @@ pub struct Node<T> {
     parent: Parent,
     lifetime: Lifetime,
     order: u64,
+    owner: Option<SandboxId>,
+    leased: bool,
     children: Brood,
     standing: BTreeSet<SandboxId>,
     keepers: BTreeSet<SandboxId>,
@@ -64,6 +57,11 @@ impl<T> Node<T> {
         self.order
     }
 
+    /// The sandbox that took it, among whose names its own is.
+    pub fn owner(&self) -> Option<SandboxId> {
+        self.owner
+    }
+
     /// How long it stays.
     pub fn lifetime(&self) -> &Lifetime {
         &self.lifetime
@@ -79,9 +77,9 @@ impl<T> Node<T> {
         self.standing.iter().copied()
     }
 
-    /// Whether a sandbox holds it.
+    /// Whether a sandbox or a lease holds it.
     pub fn is_held(&self) -> bool {
-        !self.standing.is_empty() || !self.keepers.is_empty()
+        self.leased || !self.standing.is_empty() || !self.keepers.is_empty()
     }
 
     /// Its name.
@@ -102,6 +100,9 @@ pub struct Place {
     pub parent: Option<SnapshotId>,
     /// Higher for later nodes, so always above its parent's.
     pub order: u64,
+    /// The sandbox that took it.
+    #[serde(default)]
+    pub owner: Option<SandboxId>,
 }
 
 /// Where a sandbox is on the tree.
@@ -126,14 +127,22 @@ impl Cursor {
 /// Methods that free nodes return their values, so that the caller can drop them outside its lock.
 pub struct Tree<T> {
     nodes: HashMap<SnapshotId, Node<T>>,
-    names: HashMap<String, SnapshotId>,
+    /// The nodes with each name, by their owners.
+    names: HashMap<String, BTreeMap<Option<SandboxId>, SnapshotId>>,
+    leases: HashMap<LeaseId, BTreeSet<SnapshotId>>,
     cursors: HashMap<SandboxId, Cursor>,
     inserted: u64,
 }
 
 impl<T> Default for Tree<T> {
     fn default() -> Self {
-        Self { nodes: HashMap::new(), names: HashMap::new(), cursors: HashMap::new(), inserted: 0 }
+        Self {
+            nodes: HashMap::new(),
+            names: HashMap::new(),
+            leases: HashMap::new(),
+            cursors: HashMap::new(),
+            inserted: 0,
+        }
     }
 }
 
@@ -148,10 +157,29 @@ impl<T> Tree<T> {
         self.nodes.get(&id)
     }
 
-    /// The node with this id or name.
-    pub fn find(&self, id_or_name: &str) -> Option<(SnapshotId, &Node<T>)> {
-        let id = id_or_name.parse().ok().or_else(|| self.names.get(id_or_name).copied())?;
-        Some((id, self.get(id)?))
+    /// Whether `owner` has a node of this name.
+    pub fn owns_name(&self, owner: Option<SandboxId>, name: &str) -> bool {
+        self.names.get(name).is_some_and(|owners| owners.contains_key(&owner))
+    }
+
+    /// The nodes that a name can mean.
+    ///
+    /// To a sandbox that is its own, or else the nearest that is above it in the tree, or whose
+    /// owner took one that is. Otherwise it is every node of that name.
+    pub fn named(&self, name: &str, asker: Option<SandboxId>) -> Vec<SnapshotId> {
+        let Some(owners) = self.names.get(name) else { return Vec::new() };
+        let inherited = |asker| {
+            let at = self.cursors.get(&asker)?.at;
+            let mut above = std::iter::successors(at, |&id| self.get(id)?.parent());
+            above.find_map(|id| match self.get(id)? {
+                node if node.name() == Some(name) => Some(id),
+                node => owners.get(&Some(node.owner?)).copied(),
+            })
+        };
+        let nearest = asker
+            .filter(|_| owners.len() > 1)
+            .and_then(|asker| owners.get(&Some(asker)).copied().or_else(|| inherited(asker)));
+        nearest.map_or_else(|| owners.values().copied().collect(), |id| vec![id])
     }
 
     /// Every node, oldest first.
@@ -166,8 +194,8 @@ impl<T> Tree<T> {
         self.cursors.get(&sandbox).filter(|cursor| !cursor.displaced)?.at
     }
 
-    /// Adds a node, as a child of the one that `under` stands on. Gives the value back if the name
-    /// is taken. The caller must have a sandbox [stand](Self::stand) on a [`Lifetime::Held`] node.
+    /// Adds a node, as a child of the one that `under` stands on. Gives the value back if that
+    /// owns the name. The caller must have a sandbox [stand](Self::stand) on a [`Lifetime::Held`] node.
     pub fn insert(
         &mut self,
         under: Option<SandboxId>,
@@ -176,7 +204,7 @@ impl<T> Tree<T> {
     ) -> Result<SnapshotId, T> {
         let parent = under.and_then(|sandbox| self.cursors.get(&sandbox)?.at);
         self.insert_at(
-            Place { id: SnapshotId::random(), parent, order: self.inserted + 1 },
+            Place { id: SnapshotId::random(), parent, order: self.inserted + 1, owner: under },
             lifetime,
             value,
         )
@@ -186,7 +214,7 @@ impl<T> Tree<T> {
     /// parent that is not here is no parent. Gives the value back if the name or id is taken.
     pub fn insert_at(
         &mut self,
-        Place { id, parent, order }: Place,
+        Place { id, parent, order, owner }: Place,
         lifetime: Lifetime,
         value: T,
     ) -> Result<SnapshotId, T> {
@@ -194,10 +222,10 @@ impl<T> Tree<T> {
             return Err(value);
         }
         if let Lifetime::Named(name) = &lifetime {
-            if self.names.contains_key(name) {
+            if self.owns_name(owner, name) {
                 return Err(value);
             }
-            self.names.insert(name.clone(), id);
+            self.names.entry(name.clone()).or_default().insert(owner, id);
         }
         let parent = self.node_mut(parent).map_or_else(Parent::default, |parent| {
             parent.children.ids.insert(id);
@@ -205,9 +233,18 @@ impl<T> Tree<T> {
         });
         let order = if order == 0 { self.inserted + 1 } else { order };
         self.inserted = self.inserted.max(order);
-        let (ids, standing, keepers) = Default::default();
-        let children = Brood { ids, parent: Arc::new(Some(id).into()) };
-        self.nodes.insert(id, Node { value, parent, lifetime, order, children, standing, keepers });
+        let node = Node {
+            value,
+            parent,
+            lifetime,
+            order,
+            owner,
+            leased: false,
+            children: Brood { ids: BTreeSet::new(), parent: Arc::new(Some(id).into()) },
+            standing: BTreeSet::new(),
+            keepers: BTreeSet::new(),
+        };
+        self.nodes.insert(id, node);
         Ok(id)
     }
 
@@ -237,12 +274,11 @@ impl<T> Tree<T> {
         self.cursors.insert(sandbox, Cursor { at, displaced, kept });
     }
 
-    /// Moves the sandbox to a node, and frees the one that it left if nothing else holds that. If
-    /// the node has just been removed, the sandbox is displaced as if it had got there first.
-    pub fn stand(&mut self, sandbox: SandboxId, id: SnapshotId, hold: Hold) -> Option<T> {
-        if hold == Hold::ForLife {
-            self.keep(sandbox, id);
-        }
+    /// Moves the sandbox to a node, which it then holds for life, and frees the one that it left if
+    /// nothing holds that. If the node has just been removed, the sandbox is displaced as if it had
+    /// got there first.
+    pub fn stand(&mut self, sandbox: SandboxId, id: SnapshotId) -> Option<T> {
+        self.keep(sandbox, id);
         let cursor = self.cursors.entry(sandbox).or_default();
         cursor.displaced = !self.nodes.contains_key(&id);
         self.nodes.get_mut(&id)?.standing.insert(sandbox);
@@ -257,6 +293,28 @@ impl<T> Tree<T> {
             node.keepers.insert(sandbox);
             self.cursors.entry(sandbox).or_default().kept.insert(id);
         }
+    }
+
+    /// Has a lease hold a node that no other lease does.
+    pub fn lease(&mut self, lease: LeaseId, id: SnapshotId) {
+        if let Some(node) = self.nodes.get_mut(&id) {
+            node.leased = true;
+            let held = self.leases.entry(lease).or_default();
+            held.insert(id);
+            if held.len() > 2 * self.nodes.len() {
+                held.retain(|id| self.nodes.contains_key(id));
+            }
+        }
+    }
+
+    /// Forgets the lease, and frees the nodes that only it held.
+    pub fn end_lease(&mut self, lease: LeaseId) -> Vec<T> {
+        let held = self.leases.remove(&lease).unwrap_or_default();
+        let release = |id| {
+            self.nodes.get_mut(&id)?.leased = false;
+            self.collect(id)
+        };
+        held.into_iter().filter_map(release).collect()
     }
 
     /// Forgets the sandbox, and frees the nodes that only it held.
@@ -277,8 +335,13 @@ impl<T> Tree<T> {
     /// Removes a node, whoever holds it. Its children, and the sandboxes on it, pass to its parent.
     pub fn remove(&mut self, id: SnapshotId) -> Option<T> {
         let node = self.nodes.remove(&id)?;
-        if let Some(name) = node.name() {
-            self.names.remove(name);
+        if let Some(name) = node.name()
+            && let Some(owners) = self.names.get_mut(name)
+        {
+            owners.remove(&node.owner);
+            if owners.is_empty() {
+                self.names.remove(name);
+            }
         }
         let above = node.parent();
         for sandbox in node.keepers.union(&node.standing) {

@@ -7,11 +7,13 @@ mod external;
 mod pager;
 
 use std::ops::Range;
+use std::os::fd::{FromRawFd, IntoRawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
-use rustix::mm::{Advice, madvise};
+use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
+use rustix::mm::{Advice, UserfaultfdFlags, madvise};
 use userfaultfd::{Uffd, UffdBuilder};
 
 use crate::index::Index;
@@ -41,7 +43,29 @@ pub fn check_userfaultfd() -> Result<(), Error> {
 fn new_uffd() -> Result<Uffd, Error> {
     // It is KVM that touches the pages, from the kernel.
     let mut builder = UffdBuilder::new();
-    builder.close_on_exec(true).non_blocking(true).user_mode_only(false).create().map_err(failed)
+    match builder.close_on_exec(true).non_blocking(true).user_mode_only(false).create() {
+        // The builder makes the system call only if the device does not exist.
+        Err(userfaultfd::Error::OpenDevUserfaultfd(closed)) => uffd_by_system_call().map_err(|errno| {
+            Error::Paging(format!(
+                "cannot open /dev/userfaultfd: {closed}; and the userfaultfd call failed: {errno}"
+            ))
+        }),
+        created => created.map_err(failed),
+    }
+}
+
+fn uffd_by_system_call() -> rustix::io::Result<Uffd> {
+    /// The version, the features wanted, and the requests offered.
+    type Handshake = [u64; 3];
+    const UFFD_API: u8 = 0xaa;
+    const UFFDIO_API: Opcode = opcode::read_write::<Handshake>(UFFD_API, 0x3f);
+    let mut handshake: Handshake = [UFFD_API.into(), 0, 0];
+    // SAFETY: the request updates one `Handshake`, and the descriptor has no other owner.
+    unsafe {
+        let fd = rustix::mm::userfaultfd(UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::NONBLOCK)?;
+        ioctl(&fd, Updater::<UFFDIO_API, Handshake>::new(&mut handshake))?;
+        Ok(Uffd::from_raw_fd(fd.into_raw_fd()))
+    }
 }
 
 fn failed(error: userfaultfd::Error) -> Error {

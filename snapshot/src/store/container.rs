@@ -195,7 +195,7 @@ impl Container {
 
     /// An error that names this file.
     pub fn damaged(&self, why: impl std::fmt::Display) -> Error {
-        Error::invalid(&self.path, format!("it is damaged: {why}"))
+        Error::Damaged { path: self.path.clone(), why: why.to_string() }
     }
 
     /// Where a section is, and its checksum.

@@ -112,28 +112,15 @@ impl Delta {
         self.chunks.iter().map(|(chunk, _)| chunk.mask().count_ones() as usize).sum()
     }
 
-    /// How many of them `newer` replaces.
-    pub fn pages_replaced_by(&self, newer: &Self) -> usize {
-        let both = |(chunk, _): &(Chunk, u64)| {
-            Some(chunk.mask() & newer.chunk(chunk.window.get())?.0.mask())
-        };
-        self.chunks.iter().filter_map(both).map(|mask| mask.count_ones() as usize).sum()
-    }
-
     /// Reads and checks every chunk.
     pub fn check(&self) -> Result<(), Error> {
         Self::for_each(&[self], |_, _| Ok(()))
     }
 
-    /// Writes delta `number` as the sum of `older` and `newer`. Returns how many pages that has.
-    pub fn merge(
-        older: &Self,
-        newer: &Self,
-        writer: &mut Writer<'_>,
-        number: u32,
-    ) -> Result<usize, Error> {
+    /// Writes delta `number` as the sum of these, given newest first. Returns how many pages it has.
+    pub fn merge(deltas: &[&Self], writer: &mut Writer<'_>, number: u32) -> Result<usize, Error> {
         let mut out = DeltaWriter::new(writer, number);
-        Self::for_each(&[newer, older], |page, contents| out.push(page, contents))?;
+        Self::for_each(deltas, |page, contents| out.push(page, contents))?;
         out.finish()
     }
 

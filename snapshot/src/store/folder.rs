@@ -5,13 +5,16 @@ use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use tempfile::TempPath;
+use tempfile::{NamedTempFile, TempPath};
 
 use super::Writer;
 use crate::Error;
-use crate::file::temporary;
+use crate::file::{is_temporary, temporary};
 
 const SCRATCH: &str = "tmp";
+const LOCK: &str = "lock";
+/// What file systems, file managers and git leave in a folder that its user calls empty.
+const LITTER: [&str; 5] = ["lost+found", ".DS_Store", "Thumbs.db", ".gitkeep", ".keep"];
 /// Up to this many files are synced one by one; beyond it, the whole file system at once.
 const FEW: usize = 32;
 
@@ -19,12 +22,19 @@ const FEW: usize = 32;
 pub struct Folder {
     root: PathBuf,
     lock: File,
+    is_ours: IsOurs,
 }
+
+type IsOurs = fn(shelf: &str, name: &str) -> bool;
 
 impl Folder {
     /// Creates what is missing, takes the lock, and drops what a crash left half written.
-    pub fn open(root: &Path, shelves: &[&str]) -> Result<Self, Error> {
+    ///
+    /// `is_ours` says, of a shelf and a name, whether the store would make such a file there. Other
+    /// files are never listed or removed, and a folder that has nothing else is refused.
+    pub fn open(root: &Path, shelves: &[&str], is_ours: IsOurs) -> Result<Self, Error> {
         let root = std::path::absolute(root).map_err(Error::file("find", root))?;
+        check_is_store_or_empty(&root, shelves, is_ours)?;
         let create = |path: &Path| {
             DirBuilder::new()
                 .recursive(true)
@@ -34,7 +44,7 @@ impl Folder {
         };
         let missing = root.ancestors().take_while(|folder| !folder.exists()).count();
         create(&root)?;
-        let path = root.join("lock");
+        let path = root.join(LOCK);
         let lock = File::options()
             .create(true)
             .append(true)
@@ -47,11 +57,13 @@ impl Folder {
             TryLockError::Error(error) => Error::file("lock", &path)(error),
         })?;
 
-        let this = Self { root, lock };
+        let this = Self { root, lock, is_ours };
         shelves.iter().chain(&[SCRATCH]).try_for_each(|shelf| create(&this.root.join(shelf)))?;
         this.root.ancestors().take(missing + 1).try_for_each(sync)?;
-        for name in this.list(SCRATCH)? {
-            let _ = fs::remove_file(this.path(SCRATCH, &name));
+        for name in names_in(&this.root.join(SCRATCH))? {
+            if is_temporary(&name) || is_ours(SCRATCH, &name) {
+                let _ = fs::remove_file(this.path(SCRATCH, &name));
+            }
         }
         Ok(this)
     }
@@ -61,18 +73,17 @@ impl Folder {
         self.root.join(shelf).join(name)
     }
 
-    /// Where a file can be put together, until the next start.
-    pub fn scratch(&self, name: &str) -> PathBuf {
-        self.path(SCRATCH, name)
+    /// A new file to put something together in. It goes when it is dropped, or at the next start.
+    pub fn scratch(&self) -> Result<NamedTempFile, Error> {
+        let folder = self.root.join(SCRATCH);
+        temporary(&folder).map_err(Error::file("create a file in", &folder))
     }
 
-    /// The names on a shelf.
+    /// The names of our files on a shelf.
     pub fn list(&self, shelf: &str) -> Result<Vec<String>, Error> {
-        let path = self.root.join(shelf);
-        let names = fs::read_dir(&path).and_then(|entries| {
-            entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
-        });
-        names.map_err(Error::file("list", &path))
+        let mut names = names_in(&self.root.join(shelf))?;
+        names.retain(|name| (self.is_ours)(shelf, name));
+        Ok(names)
     }
 
     /// Starts a set of new files.
@@ -96,6 +107,39 @@ impl Folder {
     /// Makes the names on a shelf durable.
     pub fn sync(&self, shelf: &str) -> Result<(), Error> {
         sync(&self.root.join(shelf))
+    }
+}
+
+fn names_in(folder: &Path) -> Result<Vec<String>, Error> {
+    let names = fs::read_dir(folder).and_then(|entries| {
+        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+    });
+    names.map_err(Error::file("list", folder))
+}
+
+/// A store has all of its parts, or else a file that only a store would have.
+fn check_is_store_or_empty(root: &Path, shelves: &[&str], is_ours: IsOurs) -> Result<(), Error> {
+    let names_on = |shelf: &str| names_in(&root.join(shelf)).unwrap_or_default();
+    let is_complete = shelves.iter().chain(&[LOCK]).all(|part| root.join(part).exists());
+    let holds_ours = |shelf: &&str| names_on(shelf).iter().any(|name| is_ours(shelf, name));
+    if !root.is_dir() || is_complete || shelves.iter().any(holds_ours) {
+        return Ok(());
+    }
+    // A crash can leave some of a new store's parts, all empty.
+    let is_empty_part = |name: &str| match name {
+        LOCK => root.join(LOCK).metadata().is_ok_and(|lock| lock.len() == 0),
+        _ if name == SCRATCH || shelves.contains(&name) => {
+            names_in(&root.join(name)).is_ok_and(|names| names.is_empty())
+        }
+        _ => false,
+    };
+    let mut names = names_in(root)?.into_iter();
+    match names.find(|name| !LITTER.contains(&name.as_str()) && !is_empty_part(name)) {
+        None => Ok(()),
+        Some(name) => {
+            let why = format!("it is not a store, and holds {name:?}: name a new or empty folder");
+            Err(Error::invalid(root, why))
+        }
     }
 }
 
@@ -126,16 +170,9 @@ impl Batch<'_> {
         Ok(written)
     }
 
-    /// Adds a file that was put together at a [scratch](Folder::scratch) path.
-    pub fn adopt(
-        &mut self,
-        scratch: PathBuf,
-        shelf: &'static str,
-        name: String,
-    ) -> Result<(), Error> {
-        let file = TempPath::try_from_path(&scratch).map_err(Error::file("find", &scratch))?;
+    /// Adds a [scratch](Folder::scratch) file.
+    pub fn adopt(&mut self, file: TempPath, shelf: &'static str, name: String) {
         self.files.push((file, shelf, name));
-        Ok(())
     }
 
     /// Puts the files in place, and returns once they would survive power loss. A file's contents

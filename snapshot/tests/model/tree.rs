@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use coppice_snapshot::{Hold, Lifetime, PageNumber, SandboxId, SnapshotId, Tree};
+use coppice_snapshot::{LeaseId, Lifetime, PageNumber, SandboxId, SnapshotId, Tree};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
@@ -13,25 +13,27 @@ const NAMES: &[&str] = &["a", "b", "c"];
 
 #[derive(Clone, Debug)]
 enum Step {
-    Insert(Lifetime, Hold),
+    /// With true, a lease holds it too.
+    Insert(Lifetime, bool),
+    EndLease,
     InsertRoot,
     /// These two pick from every node that there has ever been.
-    Stand(Index, Hold),
+    Stand(Index),
     Remove(Index),
     Leave,
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let hold = || select(&[Hold::WhileThere, Hold::ForLife][..]);
     let lifetime = prop_oneof![
         4 => Just(Lifetime::Held),
         1 => Just(Lifetime::Pinned),
         2 => select(NAMES).prop_map(|name| Lifetime::Named(name.into())),
     ];
     prop_oneof![
-        8 => (lifetime, hold()).prop_map(|(lifetime, hold)| Step::Insert(lifetime, hold)),
+        8 => (lifetime, any::<bool>()).prop_map(|(lifetime, leased)| Step::Insert(lifetime, leased)),
+        1 => Just(Step::EndLease),
         1 => Just(Step::InsertRoot),
-        6 => (any::<Index>(), hold()).prop_map(|(node, hold)| Step::Stand(node, hold)),
+        6 => any::<Index>().prop_map(Step::Stand),
         4 => any::<Index>().prop_map(Step::Remove),
         2 => Just(Step::Leave),
     ]
@@ -42,6 +44,8 @@ struct Node {
     id: SnapshotId,
     born_under: Option<usize>,
     lifetime: Lifetime,
+    owner: Option<usize>,
+    leased: bool,
     alive: bool,
 }
 
@@ -65,17 +69,32 @@ impl Model {
         std::iter::successors(node, |&n| self.nodes[n].born_under).find(|&n| self.nodes[n].alive)
     }
 
-    fn named(&self, name: &str) -> Option<SnapshotId> {
+    fn named(&self, name: &str) -> Vec<usize> {
         let wanted = Lifetime::Named(name.into());
-        self.nodes.iter().find(|node| node.alive && node.lifetime == wanted).map(|node| node.id)
+        self.alive().into_iter().filter(|&n| self.nodes[n].lifetime == wanted).collect()
     }
 
-    fn stand(&mut self, sandbox: usize, node: usize, hold: Hold) {
+    fn owned(&self, name: &str, owner: Option<usize>) -> Option<usize> {
+        self.named(name).into_iter().find(|&n| self.nodes[n].owner == owner)
+    }
+
+    fn meant(&self, name: &str, asker: usize) -> BTreeSet<SnapshotId> {
+        let all = self.named(name);
+        let at = self.nearest_alive(self.cursors[asker].reached);
+        let mut above =
+            std::iter::successors(at, |&n| self.nearest_alive(self.nodes[n].born_under));
+        let nearest = self
+            .owned(name, Some(asker))
+            .or_else(|| above.find_map(|n| self.owned(name, self.nodes[n].owner)));
+        nearest.map_or(all, |n| vec![n]).into_iter().map(|n| self.nodes[n].id).collect()
+    }
+
+    fn stand(&mut self, sandbox: usize, node: usize) {
         let cursor = &mut self.cursors[sandbox];
         cursor.missed = !self.nodes[node].alive;
         if !cursor.missed {
             cursor.reached = Some(node);
-            cursor.kept.extend((hold == Hold::ForLife).then_some(node));
+            cursor.kept.insert(node);
         }
     }
 
@@ -93,7 +112,8 @@ impl Model {
         for n in self.alive() {
             let holds =
                 |c: &Cursor| c.kept.contains(&n) || self.nearest_alive(c.reached) == Some(n);
-            if self.nodes[n].lifetime == Lifetime::Held && !self.cursors.iter().any(holds) {
+            let is_held = self.nodes[n].leased || self.cursors.iter().any(holds);
+            if self.nodes[n].lifetime == Lifetime::Held && !is_held {
                 self.nodes[n].alive = false;
             }
         }
@@ -108,31 +128,39 @@ proptest! {
         steps in prop::collection::vec((0..SANDBOXES, step()), 1..80),
     ) {
         let ids = [(); SANDBOXES].map(|()| SandboxId::random());
+        let lease = LeaseId::random();
         let (mut tree, mut model, mut freed) = (Tree::default(), Model::default(), Vec::new());
 
         for (who, step) in steps {
             let (sandbox, next) = (ids[who], model.nodes.len());
             match step {
-                Step::Insert(lifetime, hold) => {
+                Step::Insert(lifetime, leased) => {
                     let inserted = tree.insert(Some(sandbox), lifetime.clone(), next);
-                    if matches!(&lifetime, Lifetime::Named(name) if model.named(name).is_some()) {
+                    if matches!(&lifetime, Lifetime::Named(name) if model.owned(name, Some(who)).is_some()) {
                         prop_assert_eq!(inserted, Err(next));
                         continue;
                     }
                     let (id, born_under) = (inserted.unwrap(), model.cursors[who].reached);
-                    model.nodes.push(Node { id, born_under, lifetime, alive: true });
-                    freed.extend(tree.stand(sandbox, id, hold));
-                    model.stand(who, next, hold);
+                    model.nodes.push(Node { id, born_under, lifetime, owner: Some(who), leased, alive: true });
+                    if leased {
+                        tree.lease(lease, id);
+                    }
+                    freed.extend(tree.stand(sandbox, id));
+                    model.stand(who, next);
+                }
+                Step::EndLease => {
+                    freed.extend(tree.end_lease(lease));
+                    model.nodes.iter_mut().for_each(|node| node.leased = false);
                 }
                 Step::InsertRoot => {
                     let lifetime = Lifetime::Pinned;
                     let id = tree.insert(None, lifetime.clone(), next).unwrap();
-                    model.nodes.push(Node { id, born_under: None, lifetime, alive: true });
+                    model.nodes.push(Node { id, born_under: None, lifetime, owner: None, leased: false, alive: true });
                 }
                 Step::Stand(..) | Step::Remove(_) if next == 0 => {}
-                Step::Stand(node, hold) => {
-                    freed.extend(tree.stand(sandbox, node.get(&model.nodes).id, hold));
-                    model.stand(who, node.index(next), hold);
+                Step::Stand(node) => {
+                    freed.extend(tree.stand(sandbox, node.get(&model.nodes).id));
+                    model.stand(who, node.index(next));
                 }
                 Step::Remove(node) => {
                     freed.extend(tree.remove(node.get(&model.nodes).id));
@@ -156,12 +184,13 @@ proptest! {
             prop_assert_eq!(&freed, &gone.collect::<Vec<_>>());
             for (who, &sandbox) in ids.iter().enumerate() {
                 prop_assert_eq!(tree.position(sandbox), model.position(who));
-            }
-            for name in NAMES {
-                prop_assert_eq!(tree.find(name).map(|(id, _)| id), model.named(name));
+                for name in NAMES {
+                    prop_assert_eq!(BTreeSet::from_iter(tree.named(name, Some(sandbox))), model.meant(name, who));
+                    prop_assert_eq!(tree.named(name, None).len(), model.named(name).len());
+                }
             }
             for node in &model.nodes {
-                prop_assert_eq!(tree.find(&node.id.to_string()).is_some(), node.alive);
+                prop_assert_eq!(tree.get(node.id).is_some(), node.alive);
             }
         }
     }
@@ -179,7 +208,7 @@ fn a_chain_100_000_deep_is_freed_on_a_small_stack() {
                 let (number, stamp) = (depth / 2 % 2048, u32::from(depth % 100 == 0));
                 memory.update(PageNumber(number), &page(stamp)).unwrap();
                 let id = tree.insert(Some(sandbox), Lifetime::Held, memory.clone()).ok().unwrap();
-                tree.stand(sandbox, id, Hold::ForLife);
+                tree.stand(sandbox, id);
             }
             assert_eq!((tree.count(), pages_in(&pool)), (DEPTH as usize, DEPTH as usize / 100));
             if leave_first {
