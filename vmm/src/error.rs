@@ -35,7 +35,7 @@ pub enum ErrorKind {
 impl ErrorKind {
     /// An error of this kind.
     pub fn because(self, message: impl ToString) -> Error {
-        Error { kind: self, message: message.to_string() }
+        Error { kind: self, message: shorten(message.to_string()) }
     }
 
     /// Whose fault it is that a file or socket which a request names cannot be used.
@@ -60,6 +60,17 @@ impl Error {
     }
 }
 
+/// A message may quote what a client or a guest sent. If that is long, it loses its middle.
+fn shorten(message: String) -> String {
+    const KEPT: usize = 700;
+    if message.len() <= 2 * KEPT {
+        return message;
+    }
+    let head = &message[..message.floor_char_boundary(KEPT)];
+    let tail = &message[message.ceil_char_boundary(message.len() - KEPT)..];
+    format!("{head}…{tail}")
+}
+
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// For `map_err`: the host refused to do `action`.
@@ -69,13 +80,15 @@ pub(crate) fn host<E: std::fmt::Display>(action: &str) -> impl FnOnce(E) -> Erro
 
 impl From<coppice_snapshot::Error> for Error {
     fn from(error: coppice_snapshot::Error) -> Self {
-        use coppice_snapshot::Error::{Allocate, BaseChanged, File, Full, Invalid, Paging};
+        use coppice_snapshot::Error::{
+            Allocate, BaseChanged, Damaged, File, Full, Invalid, Paging,
+        };
         match &error {
             Full { .. } => ErrorKind::OverBudget,
             BaseChanged { .. } => ErrorKind::WrongState,
             File { cause, .. } => ErrorKind::blame(cause),
             Invalid { .. } => ErrorKind::BadRequest,
-            Allocate(_) | Paging(_) => ErrorKind::Host,
+            Allocate(_) | Damaged { .. } | Paging(_) => ErrorKind::Host,
         }
         .because(error)
     }

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Parser;
-use coppice_vmm::Config;
+use clap::builder::BoolishValueParser;
+use coppice_vmm::{Config, CpuBaseline};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::log;
@@ -58,6 +59,9 @@ pub struct Flags {
     /// The CPU time that the jailer used in other processes
     #[arg(long, value_name = "US")]
     pub parent_cpu_time_us: Option<u64>,
+    /// Log the time that the guest took to boot, when it says that it has
+    #[arg(long)]
+    pub boot_timer: bool,
     /// Print the release of Firecracker whose API this follows, and Coppice's own
     #[arg(long, short = 'V')]
     pub version: bool,
@@ -91,6 +95,12 @@ pub struct Flags {
     /// The id or name of the sandbox that runs the bridge's commands
     #[arg(long, value_name = "SANDBOX", default_value = crate::api::DEFAULT, requires = "bridge_sock")]
     pub bridge_sandbox: String,
+    /// The most that new guests see of the CPU: host, x86-64-v2, x86-64-v3 or x86-64-v4
+    #[arg(long, value_name = "LEVEL", env = "COPPICE_CPU_BASELINE", default_value = "host")]
+    cpu_baseline: CpuBaseline,
+    /// Resume a snapshot whose guest saw a feature that this CPU lacks. It fails if it uses that
+    #[arg(long, env = "COPPICE_ALLOW_MISSING_CPU_FEATURES", value_parser = BoolishValueParser::new())]
+    allow_missing_cpu_features: bool,
     /// Read stored memory whole, rather than as guests touch it
     #[arg(long)]
     no_uffd: bool,
@@ -128,8 +138,6 @@ pub struct Lacking {
     #[arg(long, hide = true)]
     enable_pci: bool,
     #[arg(long, hide = true)]
-    boot_timer: bool,
-    #[arg(long, hide = true)]
     seccomp_filter: Option<PathBuf>,
     #[arg(long, hide = true)]
     snapshot_version: bool,
@@ -142,7 +150,6 @@ impl Lacking {
         let own_format = "Coppice's state files are not in Firecracker's format";
         let flags = [
             (self.enable_pci, "--enable-pci", "every device is on virtio-mmio"),
-            (self.boot_timer, "--boot-timer", "there is no boot timer device"),
             (self.seccomp_filter.is_some(), "--seccomp-filter", "the filters are built in"),
             (self.snapshot_version, "--snapshot-version", own_format),
             (self.describe_snapshot.is_some(), "--describe-snapshot", own_format),
@@ -158,6 +165,8 @@ impl Flags {
         let mut config = Config::default();
         (config.store, config.lazy_loading) = (self.store.clone(), !self.no_uffd);
         config.audit_log.clone_from(&self.audit_log);
+        config.cpu_baseline = self.cpu_baseline;
+        config.allow_missing_cpu_features = self.allow_missing_cpu_features;
         config.warn = |trouble| log::warn(format_args!("{trouble}"));
         let mib = |size: u32| u64::from(size) << 20;
         config.images = self.images.clone().unwrap_or(config.images);

@@ -20,6 +20,7 @@
 mod audit;
 mod boot;
 mod confine;
+mod digests;
 mod drive;
 mod error;
 mod json;
@@ -29,6 +30,7 @@ mod machine;
 mod network;
 mod ram;
 mod sandbox;
+mod saved;
 mod snapshot;
 mod store;
 mod tenant;
@@ -46,7 +48,7 @@ pub use coppice_protocol::{Process, Resource, Size};
 pub use coppice_snapshot::{LeaseId, SandboxId, SnapshotId};
 pub use coppice_uplink::{Policy as NetworkPolicy, PolicyError as NetworkPolicyError};
 pub use error::{Error, ErrorKind};
-pub use kvm::{CpuTemplate, KvmReport};
+pub use kvm::{CpuBaseline, CpuTemplate, KvmReport};
 pub use machine::{DriveConfig, InterfaceConfig, MachineConfig};
 pub use network::NetworkHelper;
 pub use sandbox::{

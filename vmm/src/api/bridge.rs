@@ -10,6 +10,7 @@ use std::time::Duration;
 use coppice_vmm::Call;
 
 use super::Api;
+use super::connections::Connection;
 use super::http::{BUSY, Share};
 use super::server::{Protocol, has_closed};
 
@@ -20,8 +21,11 @@ const MAX_MESSAGE: u32 = 32 << 20;
 const NOT_RUN: i32 = 125;
 
 /// Answers each request in turn, until the client has no more.
-fn converse(api: &Api, mut stream: &UnixStream) -> io::Result<()> {
+fn converse(api: &Api, connection: &mut Connection) -> io::Result<()> {
+    let socket = connection.stream.clone();
+    let mut stream = &*socket;
     loop {
+        connection.rest();
         // The stream's timeout applies only inside a request.
         let mut length = [0; 4];
         match stream.read(&mut length[..1]).map_err(|error| error.kind()) {
@@ -39,6 +43,9 @@ fn converse(api: &Api, mut stream: &UnixStream) -> io::Result<()> {
         let mut message = Vec::new();
         if stream.take(length.into()).read_to_end(&mut message)? < length as usize {
             return stream.write_all(&refusal("the request is incomplete"));
+        }
+        if let Err(refusal) = connection.begin(false) {
+            return stream.write_all(&refusal);
         }
         stream.write_all(&match parse(&message) {
             Some(call) => run(api, &call, stream),

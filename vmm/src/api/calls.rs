@@ -37,6 +37,8 @@ struct Tty {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Attach {
+    stdout_offset: Option<u64>,
+    stderr_offset: Option<u64>,
     stdin: Option<String>,
     timeout_ms: Option<u64>,
     encoding: Option<Encoding>,
@@ -100,8 +102,10 @@ pub fn serve(
 /// The call that a request describes.
 pub fn call(request: &Request, path: &[&str]) -> Result<(Call, Encoding)> {
     if let ["processes", id, "attach"] = path {
-        let Attach { stdin, timeout_ms, encoding } = body(request)?;
-        let (mut call, encoding) = (Call::attach(process(id)?), encoding.unwrap_or_default());
+        let Attach { stdout_offset, stderr_offset, stdin, timeout_ms, encoding } = body(request)?;
+        let encoding = encoding.unwrap_or_default();
+        let mut call =
+            Call::attach_from(process(id)?, stdout_offset.unwrap_or(0), stderr_offset.unwrap_or(0));
         call.stdin = stdin.map(|text| encoding.decode(text)).transpose()?;
         call.timeout = timeout_ms.map(Duration::from_millis);
         return Ok((call, encoding));
@@ -127,7 +131,7 @@ pub fn call(request: &Request, path: &[&str]) -> Result<(Call, Encoding)> {
 }
 
 pub fn reply(outcome: &Outcome, encoding: Encoding) -> Value {
-    json!({
+    let mut reply = json!({
         "exit_code": outcome.exit_code,
         "stdout": encoding.encode(&outcome.stdout),
         "stderr": encoding.encode(&outcome.stderr),
@@ -138,7 +142,12 @@ pub fn reply(outcome: &Outcome, encoding: Encoding) -> Value {
         "guest_failure": outcome.guest_failure,
         "rolled_back": outcome.rolled_back,
         "pages": outcome.pages,
-    })
+    });
+    if let Some([stdout, stderr]) = outcome.offsets {
+        reply["stdout_offset"] = stdout.into();
+        reply["stderr_offset"] = stderr.into();
+    }
+    reply
 }
 
 fn code(sandbox: &Sandbox, code: Code, hung_up: &dyn Fn() -> bool) -> Result {

@@ -1,8 +1,11 @@
 //! The `files` routes, whose bodies are of any size and never held in memory.
 
 use std::cell::Cell;
+use std::ffi::OsString;
 use std::io::{self, Read, Write};
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 
 use coppice_vmm::{GuestPath, Upload};
 
@@ -17,7 +20,7 @@ const SHORT: usize = 1 << 20;
 const COURTESY: u64 = 32 << 20;
 
 struct Query {
-    path: String,
+    path: PathBuf,
     user: Option<String>,
     archive: bool,
     mode: Option<u32>,
@@ -86,14 +89,19 @@ impl Api {
 }
 
 fn query(text: &str) -> Result<Query> {
-    let mut query = Query { path: String::new(), user: None, archive: false, mode: None };
+    let mut query = Query { path: PathBuf::new(), user: None, archive: false, mode: None };
     for pair in text.split('&').filter(|pair| !pair.is_empty()) {
         let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
         let value = value.replace('+', " ");
-        let value = percent_encoding::percent_decode_str(&value).decode_utf8();
-        let value = value.map_err(|_| bad(format_args!("the query's {name:?} is not UTF-8")))?;
+        let value = percent_encoding::percent_decode_str(&value);
+        if name == "path" {
+            query.path = OsString::from_vec(value.collect()).into();
+            continue;
+        }
+        let value = value
+            .decode_utf8()
+            .map_err(|_| bad(format_args!("the query's {name:?} is not UTF-8")))?;
         match (name, &*value) {
-            ("path", _) => query.path = value.into(),
             ("user", _) => query.user = Some(value.into()),
             ("format", "raw" | "tar") => query.archive = value == "tar",
             ("format", _) => return Err(bad(format_args!("format is raw or tar, not {value:?}"))),
@@ -107,7 +115,7 @@ fn query(text: &str) -> Result<Query> {
     }
     match query {
         Query { archive: true, mode: Some(_), .. } => Err(bad("an archive has its own modes")),
-        _ if query.path.is_empty() => Err(bad("the query needs a path")),
+        _ if query.path.as_os_str().is_empty() => Err(bad("the query needs a path")),
         _ => Ok(query),
     }
 }

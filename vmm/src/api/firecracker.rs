@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use coppice_vmm::{AutoSuspend, ErrorKind, Event, Options, Sandbox, Status, Tags};
+use parking_lot::Mutex;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::json;
@@ -159,8 +160,15 @@ return json(&self.draft.lock().describe(started.as_ref())?);
         options.tags = Tags::named(DEFAULT);
         options.auto_suspend = AutoSuspend::Never;
         options.vsock_path = vsock_path;
+        let boot_began = Mutex::new(self.boot_timer.then(Instant::now));
         options.observer = Some(Arc::new(move |event| match event {
             Event::Console(bytes) => terminal::print(bytes),
+            Event::Booted => {
+                if let Some(took) = boot_began.lock().take().map(|began| began.elapsed()) {
+                    let (us, ms) = (took.as_micros(), took.as_millis());
+                    log::info(format_args!("Guest-boot-time = {us:>6} us {ms} ms"));
+                }
+            }
             Event::Stopped { reason, failed } => {
                 drop(exit.send(Exit::GuestStopped { reason: reason.into(), failed }))
             }

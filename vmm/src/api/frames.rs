@@ -46,15 +46,17 @@ impl Api {
 }
 
 /// Serves `call` until it ends. `early` is what the client has sent after its request.
-pub fn converse(call: Stream, mut socket: &UnixStream, early: Vec<u8>) -> io::Result<()> {
+pub fn converse(call: Stream, shared: &Arc<UnixStream>, early: Vec<u8>) -> io::Result<()> {
+    let mut socket = &**shared;
     // A user may be reading along, at any pace, and the call holds no thread but its own.
     socket.set_read_timeout(None)?;
     socket.set_write_timeout(None)?;
-    let (call, theirs) = (Arc::new(call), socket.try_clone()?);
+    let call = Arc::new(call);
+    let theirs = shared.clone();
     socket.write_all(SWITCHING)?;
     let listener = call.clone();
     let listener = Role::Control.spawn("input", move || {
-        let input = BufReader::with_capacity(64 << 10, early.as_slice().chain(&theirs));
+        let input = BufReader::with_capacity(64 << 10, early.as_slice().chain(&*theirs));
         let ended = listen(&listener, input, &|| has_stopped_sending(&theirs));
         listener.cancel();
         ended.err().filter(|error| error.kind() == io::ErrorKind::InvalidData)

@@ -4,6 +4,7 @@ mod audit;
 mod body;
 mod bridge;
 mod calls;
+mod connections;
 mod files;
 mod firecracker;
 mod frames;
@@ -24,6 +25,7 @@ use serde::de::DeserializeOwned;
 use crate::Exit;
 use crate::flags::Flags;
 pub use bridge::BRIDGE;
+use connections::Connections;
 pub use firecracker::FIRECRACKER_VERSION;
 use http::{Request, Response};
 pub use server::{HTTP, Socket};
@@ -40,10 +42,12 @@ pub struct Api {
     instance_id: String,
     /// What `default` will be, until it is started.
     draft: parking_lot::Mutex<firecracker::Draft>,
+    boot_timer: bool,
     max_payload: usize,
     max_metadata: usize,
     metadata_turn: parking_lot::Mutex<()>,
     metrics: firecracker::Metrics,
+    connections: Arc<Connections>,
     exit: Sender<Exit>,
 }
 
@@ -60,6 +64,8 @@ impl Api {
             bridge_sandbox: flags.bridge_sandbox.clone(),
             instance_id: flags.id.clone(),
             draft: Default::default(),
+            boot_timer: flags.boot_timer,
+            connections: Arc::new(Connections::within_limits()),
             max_payload: flags.http_api_max_payload_size,
             max_metadata: flags.mmds_size_limit.unwrap_or(flags.http_api_max_payload_size),
             metadata_turn: Default::default(),

@@ -14,11 +14,11 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::Mode;
 use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 
+use super::connections::{Connection, Refusal};
 use super::http::{BUSY, CONTINUE, End, Reader, Response};
 use super::{Api, fault, files, frames, tools};
 use crate::Exit;
 
-const MAX_CONNECTIONS: usize = 4096;
 /// How long a client may stall in the middle of a request or a reply.
 const STALL_LIMIT: Duration = Duration::from_secs(60);
 const MAX_PATH: usize = 107;
@@ -26,9 +26,8 @@ const MAX_PATH: usize = 107;
 /// What is spoken on a socket.
 #[derive(Clone, Copy)]
 pub struct Protocol {
-    pub(super) converse: fn(&Api, &UnixStream) -> std::io::Result<()>,
-    /// How to tell a client why it is turned away.
-    pub(super) refusal: fn(&str) -> Vec<u8>,
+    pub(super) converse: fn(&Api, &mut Connection) -> std::io::Result<()>,
+    pub(super) refusal: Refusal,
 }
 
 pub const HTTP: Protocol =
@@ -90,28 +89,29 @@ fn listen(path: &Path) -> anyhow::Result<UnixListener> {
 }
 
 fn admit(api: &Arc<Api>, protocol: Protocol, stream: UnixStream) {
-    let (api, stream) = (api.clone(), Arc::new(stream));
-    // Every connection's thread holds the `Api`, and so do the main thread and this one.
-    let refusal = if Arc::strong_count(&api) > MAX_CONNECTIONS + 2 {
-        format!("there are already {MAX_CONNECTIONS} connections")
-    } else {
-        let stream = stream.clone();
-        let converse = move || {
-            stream.set_read_timeout(Some(STALL_LIMIT))?;
-            stream.set_write_timeout(Some(STALL_LIMIT))?;
-            (protocol.converse)(&api, &stream)
-        };
-        match Role::Control.spawn("client", converse) {
-            Ok(_) => return,
-            Err(error) => format!("cannot start a thread for this connection: {error}"),
-        }
+    let mut connection = api.connections.admit(stream, protocol.refusal);
+    let stream = connection.stream.clone();
+    let api = api.clone();
+    let converse = move || {
+        connection.stream.set_read_timeout(Some(STALL_LIMIT))?;
+        connection.stream.set_write_timeout(Some(STALL_LIMIT))?;
+        (protocol.converse)(&api, &mut connection)
     };
-    send_now(&stream, &(protocol.refusal)(&refusal));
+    if let Err(error) = Role::Control.spawn("client", converse) {
+        let why = format!("cannot start a thread for this connection: {error}");
+        send_now(&stream, &(protocol.refusal)(&why));
+    }
 }
 
-fn converse(api: &Api, mut stream: &UnixStream) -> std::io::Result<()> {
-    let (mut reader, mut lease) = (Reader::default(), None);
+fn converse(api: &Api, connection: &mut Connection) -> std::io::Result<()> {
+    let socket = connection.stream.clone();
+    let mut stream = &*socket;
+    let mut reader = Reader::default();
+    let mut lease = None;
     loop {
+        if lease.is_none() {
+            connection.rest();
+        }
         let (request, extras) = match reader.next(&mut stream) {
             Ok(request) => request,
             Err(End::Closed) => return Ok(()),
@@ -120,9 +120,14 @@ fn converse(api: &Api, mut stream: &UnixStream) -> std::io::Result<()> {
             }
             Err(End::Busy) => return stream.write_all(&(HTTP.refusal)(BUSY)),
         };
+        // A client asks for the version to learn whether we are there.
+        let is_vital = request.path == ["v1", "shutdown"] || request.path == ["version"];
+        if let Err(refusal) = connection.begin(is_vital) {
+            return stream.write_all(&refusal);
+        }
         let response = if extras.upgrade && extras.unread.is_none() {
             match api.start_stream(&request) {
-                Ok(call) => return frames::converse(call, stream, reader.into_rest()),
+                Ok(call) => return frames::converse(call, &socket, reader.into_rest()),
                 // Frames may be on their way, and are no requests.
                 Err(error) => return stream.write_all(&fault(&error, true).encode(false)),
             }

@@ -37,6 +37,7 @@ struct Create {
     ttl_ms: Option<u64>,
     suspended: Option<bool>,
     suspend_when_busy: Option<bool>,
+    frozen: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -59,6 +60,7 @@ struct Checkpoint {
     name: Option<String>,
     labels: Strings,
     ttl_ms: Option<u64>,
+    lease: Option<LeaseId>,
     aside: Option<bool>,
 }
 
@@ -73,6 +75,7 @@ struct Rollback {
 #[serde(deny_unknown_fields)]
 struct Network {
     network: NetworkPolicy,
+    add: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -108,8 +111,10 @@ impl Api {
                 })
             }
             ("POST", ["sandboxes", id, "checkpoint"]) => {
-                let Checkpoint { name, labels, ttl_ms, aside } = body(request)?;
-                let (sandbox, tags) = (tenant.sandbox(id)?, tags(name, labels, ttl_ms));
+                let Checkpoint { name, labels, ttl_ms, lease, aside } = body(request)?;
+                let sandbox = tenant.sandbox(id)?;
+                let mut tags = tags(name, labels, ttl_ms);
+                tags.lease = lease;
                 json(&sandbox.checkpoint_unless(tags, aside == Some(true), gave_up)?)
             }
             ("POST", ["sandboxes", id, "rollback"]) => match body(request)? {
@@ -120,6 +125,9 @@ impl Api {
                     json(&tenant.sandbox(id)?.rollback(snapshot.as_deref())?)
                 }
             },
+            ("GET", ["sandboxes", id, "snapshots", name]) => {
+                json(&tenant.sandbox(id)?.snapshot(name)?)
+            }
             ("POST", ["sandboxes", id, "fork"]) => {
                 fork(&tenant.sandbox(id)?, body(request)?, gave_up)
             }
@@ -138,8 +146,13 @@ impl Api {
                 Ok(Response::text(tenant.sandbox(id)?.console()))
             }
             ("PUT", ["sandboxes", id, "network"]) => {
-                let (Network { network }, sandbox) = (body(request)?, tenant.sandbox(id)?);
-                json(&sandbox.set_network(network).and_then(|()| sandbox.info())?)
+                let Network { network, add } = body(request)?;
+                let sandbox = tenant.sandbox(id)?;
+                match add {
+                    Some(true) => sandbox.add_network(&network)?,
+                    _ => sandbox.set_network(network)?,
+                }
+                json(&sandbox.info()?)
             }
             ("DELETE", ["sandboxes", id, "lease"]) => {
                 tenant.sandbox(id)?.detach().map(|()| Response::empty())
@@ -172,6 +185,7 @@ impl Api {
         let env = create.env.into_iter().flatten().filter_map(|(name, value)| Some((name, value?)));
         (options.env, options.lease) = (Some(Arc::new(env.collect())), create.lease);
         (options.network, options.vsock_path) = (create.network, create.vsock_path);
+        options.frozen = create.frozen.unwrap_or_default();
         options.taps = create.taps.unwrap_or_default();
         match snapshot {
             Some(_) if image.is_some() => Err(bad("give an image or a snapshot, not both")),

@@ -1,5 +1,5 @@
-//! Describing the machine to a kernel that is booted with `acpi=off`: an MP table for its CPUs and
-//! interrupts, and an argument for each virtio device.
+//! Describing the machine to a kernel that has no ACPI, or has it turned off: an MP table for its CPUs
+//! and interrupts, and an argument for each virtio device. A kernel with ACPI passes over both.
 
 use coppice_devices::{Ram, layout};
 
@@ -19,20 +19,26 @@ const BUS: u8 = 1;
 const IO_APIC_ENTRY: u8 = 2;
 const IO_INTERRUPT: u8 = 3;
 
-/// Writes the table if the command line turns ACPI off, and returns the command line to boot with.
+/// Writes the table, and returns the command line to boot with.
 pub fn describe(command_line: &str, machine: &Machine, ram: &Ram) -> Result<String> {
     // What follows " -- " is for init.
     let (ours, inits) =
         command_line.split_at(command_line.find(" -- ").unwrap_or(command_line.len()));
-    if !ours.split_whitespace().any(|word| word == "acpi=off") {
+    super::write(ram, POINTER.into(), &[pointer(), table(machine.shape.vcpus)].concat())?;
+    // Nothing says whether a kernel has ACPI. One that is told to use it is spared the warnings
+    // about devices that it has found twice.
+    if ours.split_whitespace().any(|word| word == "acpi=force") {
         return Ok(command_line.into());
     }
-    super::write(ram, POINTER.into(), &[pointer(), table(machine.shape.vcpus)].concat())?;
     let devices = (0..machine.config.virtio_devices() as u32).map(|n| {
         let base = layout::VIRTIO_BASE + u64::from(n) * layout::VIRTIO_SIZE;
         format!(" virtio_mmio.device=4K@{base:#x}:{}", layout::VIRTIO_FIRST_IRQ + n)
     });
-    Ok(format!("{ours}{}{inits}", devices.collect::<String>()))
+    let extended = format!("{ours}{}{inits}", devices.collect::<String>());
+    let needs_them = ours.split_whitespace().any(|word| word == "acpi=off");
+    // They must not cost a kernel with ACPI a command line that is long, but within the limit.
+    let fits = extended.len() < super::MAX_COMMAND_LINE;
+    Ok(if fits || needs_them { extended } else { command_line.into() })
 }
 
 fn pointer() -> Vec<u8> {

@@ -7,7 +7,7 @@ use kvm_bindings::{
 use kvm_ioctls::{VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Host, exact, failed, ioctl};
+use super::{Error, Host, exact, failed, ioctl, msrs};
 
 const CHIPS: [u32; 3] = [KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_IRQCHIP_IOAPIC];
 
@@ -43,8 +43,8 @@ pub(super) struct Clocks {
 }
 
 impl Clocks {
-    pub(super) fn save(vm: &VmFd, vcpus: &[&VcpuFd]) -> Result<Self, Error> {
-        let (kvmclock_ns, host_tsc) = now(vm)?;
+    pub(super) fn save(host: &Host, vm: &VmFd, vcpus: &[&VcpuFd]) -> Result<Self, Error> {
+        let Reading { kvmclock_ns, host_tsc, .. } = now(host, vm, vcpus[0])?;
         let tsc = vcpus.iter().map(|vcpu| Ok(host_tsc.wrapping_add(ioctl::get_tsc_offset(vcpu)?)));
         Ok(Self { kvmclock_ns, tsc: tsc.collect::<Result<_, Error>>()? })
     }
@@ -58,9 +58,9 @@ impl Clocks {
 
         // Every TSC is set against one reading of both clocks, so that they agree with each other
         // and with kvmclock however long these calls take.
-        let (kvmclock_ns, host_tsc) = now(vm)?;
+        let Reading { kvmclock_ns, host_tsc, tsc_khz } = now(host, vm, vcpus[0])?;
         let passed_ns = kvmclock_ns.saturating_sub(self.kvmclock_ns);
-        let passed = (u128::from(passed_ns) * u128::from(host.cpu.tsc_khz()) / 1_000_000) as u64;
+        let passed = (u128::from(passed_ns) * u128::from(tsc_khz) / 1_000_000) as u64;
         for (tsc, vcpu) in self.tsc.iter().zip(vcpus) {
             ioctl::set_tsc_offset(vcpu, tsc.wrapping_add(passed).wrapping_sub(host_tsc))?;
         }
@@ -68,13 +68,29 @@ impl Clocks {
     }
 }
 
-/// kvmclock, and the host's TSC at the same moment.
-fn now(vm: &VmFd) -> Result<(u64, u64), Error> {
-    let clock = vm.get_clock().map_err(failed("KVM_GET_CLOCK"))?;
-    let host_tsc = match clock.flags & KVM_CLOCK_HOST_TSC {
-        // SAFETY: every x86-64 CPU has the instruction.
-        0 => unsafe { std::arch::x86_64::_rdtsc() },
-        _ => clock.host_tsc,
+/// The clocks at one moment.
+struct Reading {
+    kvmclock_ns: u64,
+    /// Scaled to the guest's rate, so that a vCPU's TSC is this plus its offset.
+    host_tsc: u64,
+    tsc_khz: u32,
+}
+
+fn now(host: &Host, vm: &VmFd, vcpu: &VcpuFd) -> Result<Reading, Error> {
+    let unscaled = host.cpu.tsc_khz();
+    let tsc_khz = match host.scales_tsc {
+        true => vcpu.get_tsc_khz().map_err(failed("KVM_GET_TSC_KHZ"))?,
+        false => unscaled,
     };
-    Ok((clock.clock, host_tsc))
+    let clock = vm.get_clock().map_err(failed("KVM_GET_CLOCK"))?;
+    let host_tsc = if tsc_khz != unscaled {
+        // Only KVM knows how the hardware rounds the ratio.
+        msrs::get(vcpu, &[msrs::TSC])?[0].1.wrapping_sub(ioctl::get_tsc_offset(vcpu)?)
+    } else if clock.flags & KVM_CLOCK_HOST_TSC != 0 {
+        clock.host_tsc
+    } else {
+        // SAFETY: every x86-64 CPU has the instruction.
+        unsafe { std::arch::x86_64::_rdtsc() }
+    };
+    Ok(Reading { kvmclock_ns: clock.clock, host_tsc, tsc_khz })
 }

@@ -8,13 +8,10 @@ use kvm_bindings::{
 use kvm_ioctls::{Kvm, VcpuFd};
 use serde::{Deserialize, Serialize};
 
+use super::baseline::{CpuBaseline, EAX, EBX, ECX, EDX, Word, bits};
 use super::template::LeafMasks;
 use super::{Error, failed, msrs};
 
-const EAX: usize = 0;
-const EBX: usize = 1;
-const ECX: usize = 2;
-const EDX: usize = 3;
 const REGISTER_NAMES: [&str; 4] = ["EAX", "EBX", "ECX", "EDX"];
 
 /// Leaves that describe the host's topology, its counters, SGX and nested virtualisation.
@@ -40,13 +37,15 @@ const FEATURES: [(u32, u32, &[usize]); 11] = [
     (0x8000_0021, 0, &[EAX]),
 ];
 
-/// Bits of [`FEATURES`] that only say that string instructions are fast, so no guest needs them.
-fn speed_hints(leaf: u32, subleaf: u32, register: usize) -> u32 {
-    match (leaf, subleaf, register) {
-        // ERMS; FSRM; FZRM, FSRS and FSRC.
-        (7, 0, EBX) => 1 << 9,
-        (7, 0, EDX) => 1 << 4,
-        (7, 1, EAX) => 0b111 << 10,
+/// Bits of [`FEATURES`] that only describe the CPU. A guest that saw one runs well without it.
+fn hints(word: Word) -> u32 {
+    match word {
+        // Fast string instructions: ERMS; FSRM; FZRM, FSRS and FSRC.
+        (7, 0, EBX) => bits(&[9]),
+        (7, 0, EDX) => bits(&[4]),
+        (7, 1, EAX) => bits(&[10, 11, 12]),
+        // AMD's: XSAVE keeps the error pointers, IBRS is preferred and acts within a mode, no LMSLE.
+        (0x8000_0008, 0, EBX) => bits(&[2, 18, 19, 20]),
         _ => 0,
     }
 }
@@ -90,8 +89,26 @@ impl CpuModel {
         Ok(Self { cpuid: cpuid.collect(), tsc_khz, smt: false, msrs: Vec::new() })
     }
 
-    /// This CPU under a template, which may hide its features but cannot add to them.
-    pub(super) fn with_masks(&self, masks: &[LeafMasks]) -> Result<Self, Error> {
+    /// This CPU, as far as the baseline shows it.
+    pub(super) fn within(&self, baseline: CpuBaseline) -> Result<Self, Error> {
+        if let Some((name, (leaf, subleaf, register), bit)) = baseline.landmark()
+            && self.registers(leaf, subleaf)[register] & 1 << bit == 0
+        {
+            return Err(Error::Baseline(name));
+        }
+        let mut shown = self.clone();
+        for (leaf, subleaf, registers) in FEATURES {
+            if let Some(found) = shown.cpuid.iter_mut().find(|found| found.is(leaf, subleaf)) {
+                for &register in registers {
+                    found.registers[register] &= baseline.allows((leaf, subleaf, register));
+                }
+            }
+        }
+        Ok(shown)
+    }
+
+    /// This CPU under a template, which may show any of the features that are `offered`.
+    pub(super) fn with_masks(&self, masks: &[LeafMasks], offered: &Self) -> Result<Self, Error> {
         let mut masked = self.clone();
         for masks in masks {
             let (leaf, subleaf) = (masks.leaf.0, masks.subleaf.0);
@@ -106,7 +123,7 @@ impl CpuModel {
                 return Err(Error::Template(format!("guests have no CPUID {leaf:#x}.{subleaf}")));
             }
         }
-        masked.check_features(self).map(|()| masked).map_err(Error::Template)
+        masked.check_features(offered).map(|()| masked).map_err(Error::Template)
     }
 
     /// Makes `vcpu` number `index` of the `count` in one package.
@@ -136,28 +153,33 @@ impl CpuModel {
         msrs::set(vcpu, &[&msrs::INITIAL[..], &self.msrs].concat())
     }
 
-    /// Fails, naming what is missing, unless a guest booted on this CPU can go on on `host`.
-    pub fn check_runs_on(&self, host: &Self) -> Result<(), Error> {
-        self.check_features(host).map_err(Error::Incompatible)?;
-        // Calibration differs a little from one boot of a host to the next.
-        let (saved, ours) = (self.tsc_khz, host.tsc_khz);
-        if saved.abs_diff(ours) > ours / 100 {
-            let why = format!("its TSC ran at {saved} kHz, and this one runs at {ours} kHz");
-            return Err(Error::Incompatible(why));
+    pub(super) fn check_vendor(&self, host: &Self) -> Result<(), String> {
+        if self.registers(0, 0)[EBX..] != host.registers(0, 0)[EBX..] {
+            return Err("it is for another vendor's CPU".into());
         }
         Ok(())
     }
 
-    fn check_features(&self, host: &Self) -> Result<(), String> {
-        if self.registers(0, 0)[EBX..] != host.registers(0, 0)[EBX..] {
-            return Err("it is for another vendor's CPU".into());
+    /// For a host that cannot scale the TSC.
+    pub(super) fn check_tsc_rate(&self, host: &Self) -> Result<(), String> {
+        // Calibration differs a little from one boot of a host to the next.
+        let (saved, ours) = (self.tsc_khz, host.tsc_khz);
+        if saved.abs_diff(ours) > ours / 100 {
+            return Err(format!(
+                "its TSC ran at {saved} kHz, and this one cannot be scaled from {ours} kHz"
+            ));
         }
+        Ok(())
+    }
+
+    /// Fails, naming what is missing, unless `host` has every feature of this CPU.
+    pub(super) fn check_features(&self, host: &Self) -> Result<(), String> {
         for (leaf, subleaf, registers) in FEATURES {
             let needed = self.registers(leaf, subleaf);
             let offered = host.registers(leaf, subleaf);
             for &register in registers {
                 let bits =
-                    needed[register] & !offered[register] & !speed_hints(leaf, subleaf, register);
+                    needed[register] & !offered[register] & !hints((leaf, subleaf, register));
                 if bits != 0 {
                     let name = REGISTER_NAMES[register];
                     return Err(format!(
@@ -255,12 +277,13 @@ mod tests {
 
     #[test]
     fn a_snapshot_runs_wherever_its_features_exist() {
-        assert!(model(0b01, 2_600_000).check_runs_on(&model(0b11, 2_600_900)).is_ok());
+        assert!(model(0b01, 2_600_000).check_features(&model(0b11, 2_600_900)).is_ok());
+        assert!(model(0b01, 2_600_000).check_tsc_rate(&model(0b11, 2_600_900)).is_ok());
     }
 
     #[test]
     fn a_snapshot_runs_where_string_instructions_are_not_said_to_be_fast() {
-        assert!(model(1 << 9 | 1, 2_600_000).check_runs_on(&model(1, 2_600_000)).is_ok());
+        assert!(model(1 << 9 | 1, 2_600_000).check_features(&model(1, 2_600_000)).is_ok());
     }
 
     #[test]
@@ -286,14 +309,34 @@ mod tests {
             [serde_json::from_value(leaf).unwrap()]
         };
         let (newer, older) = (model(0b11, 2_600_000), model(0b01, 2_600_000));
-        assert!(newer.with_masks(&masks("0b0x")).unwrap().check_runs_on(&older).is_ok());
-        assert!(older.with_masks(&masks("0b1x")).is_err());
+        assert!(newer.with_masks(&masks("0b0x"), &newer).unwrap().check_features(&older).is_ok());
+        assert!(older.with_masks(&masks("0b1x"), &older).is_err());
     }
 
     #[test]
     fn a_missing_feature_or_another_clock_rate_is_named() {
-        let refusal = |host| model(0b11, 2_600_000).check_runs_on(&host).unwrap_err().to_string();
-        assert!(refusal(model(0b01, 2_600_000)).ends_with("lacks CPUID 0x7.0 EBX bits 0x2"));
-        assert!(refusal(model(0b11, 3_000_000)).ends_with("this one runs at 3000000 kHz"));
+        let saved = model(0b11, 2_600_000);
+        let refusal = saved.check_features(&model(0b01, 2_600_000)).unwrap_err();
+        assert!(refusal.ends_with("lacks CPUID 0x7.0 EBX bits 0x2"));
+        let refusal = saved.check_tsc_rate(&model(0b11, 3_000_000)).unwrap_err();
+        assert!(refusal.ends_with("scaled from 3000000 kHz"));
+    }
+
+    #[test]
+    fn a_new_guest_outlasts_the_withdrawal_of_tsx_mpx_and_rdseed() {
+        let updated = model(!bits(&[4, 11, 14, 18]), 0);
+        let booted = model(u32::MAX, 0).within(CpuBaseline::Host).unwrap();
+        assert_eq!(booted, updated);
+    }
+
+    #[test]
+    fn unlike_hosts_show_one_cpu_under_a_baseline_that_both_have() {
+        let haswell = model(0x27a9, 0);
+        let newest = model(u32::MAX, 0);
+        assert_eq!(
+            newest.within(CpuBaseline::V3).unwrap(),
+            haswell.within(CpuBaseline::V3).unwrap()
+        );
+        assert!(haswell.within(CpuBaseline::V4).unwrap_err().to_string().contains("AVX-512"));
     }
 }

@@ -8,10 +8,10 @@ use kvm_bindings::{
     KVM_CAP_X86_TRIPLE_FAULT_EVENT, KVM_CAP_XSAVE2, KVM_DIRTY_LOG_MANUAL_PROTECT_ENABLE,
     KVM_PMU_CAP_DISABLE, kvm_enable_cap, kvm_xsave,
 };
-use kvm_ioctls::{Kvm, VcpuFd, VmFd};
+use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 
 use super::capabilities::{self, extension};
-use super::{CpuModel, CpuTemplate, Error, failed, msrs};
+use super::{CpuBaseline, CpuModel, CpuTemplate, Error, failed, msrs};
 
 /// Three pages below 4 GiB and outside RAM, which Intel's KVM needs for real mode.
 const TSS_ADDRESS: usize = 0xfffb_d000;
@@ -21,6 +21,10 @@ pub struct Host {
     kvm: Kvm,
     /// The CPU that guests booted here see.
     pub cpu: Arc<CpuModel>,
+    /// All that a guest could see, as one that was booted earlier or under a template may.
+    offered: CpuModel,
+    allow_missing_features: bool,
+    pub(super) scales_tsc: bool,
     /// Whether KVM may keep shadow copies of the guest's page tables, for lack of EPT or NPT.
     pub shadow_paging: bool,
     pub(super) msrs: Vec<u32>,
@@ -48,7 +52,35 @@ impl Host {
         let (vmx, svm) = (__cpuid(1).ecx >> 5 & 1, __cpuid(0x8000_0001).ecx >> 2 & 1);
         let shadow_paging = vmx | svm == 0 || extension(&kvm, KVM_CAP_SMALLER_MAXPHYADDR) != 0;
         let xsave_bytes = extension(&kvm, KVM_CAP_XSAVE2).max(size_of::<kvm_xsave>());
-        Ok(Self { kvm, cpu: Arc::new(cpu), shadow_paging, msrs, xsave_bytes })
+        Ok(Self {
+            scales_tsc: kvm.check_extension(Cap::TscControl),
+            kvm,
+            cpu: Arc::new(cpu.within(CpuBaseline::Host)?),
+            offered: cpu,
+            allow_missing_features: false,
+            shadow_paging,
+            msrs,
+            xsave_bytes,
+        })
+    }
+
+    /// The same host, with its operator's choices.
+    pub fn with(self, baseline: CpuBaseline, allow_missing_features: bool) -> Result<Self, Error> {
+        Ok(Self { cpu: Arc::new(self.offered.within(baseline)?), allow_missing_features, ..self })
+    }
+
+    /// Fails, naming what is missing, unless a guest that was booted on `cpu` can go on here.
+    pub fn check_can_run(&self, cpu: &CpuModel) -> Result<(), Error> {
+        cpu.check_vendor(&self.offered).map_err(Error::Incompatible)?;
+        if !self.scales_tsc {
+            cpu.check_tsc_rate(&self.offered).map_err(Error::Incompatible)?;
+        }
+        match cpu.check_features(&self.offered) {
+            Err(why) if !self.allow_missing_features => Err(Error::Incompatible(format!(
+                "{why}; if its guest can do without them, see --allow-missing-cpu-features"
+            ))),
+            _ => Ok(()),
+        }
     }
 
     /// The CPU for a guest that is booted under `template`, with two threads a core if `smt`.
@@ -57,7 +89,7 @@ impl Host {
         if let Some(lacked) = needed.find(|cap| extension(&self.kvm, cap.number) == 0) {
             return Err(Error::Template(format!("KVM lacks capability {}", lacked.number)));
         }
-        let mut cpu = self.cpu.with_masks(&template.cpuid_modifiers)?;
+        let mut cpu = self.cpu.with_masks(&template.cpuid_modifiers, &self.offered)?;
         cpu.smt = smt;
         if !template.msr_modifiers.is_empty() {
             // What a register starts as, and what it takes, depends on the CPUID.
@@ -84,6 +116,9 @@ impl Host {
         vm.create_irq_chip().map_err(failed("KVM_CREATE_IRQCHIP"))?;
         let create = |index: u8| {
             let vcpu = vm.create_vcpu(index.into()).map_err(failed("KVM_CREATE_VCPU"))?;
+            if vm.check_extension(Cap::TscControl) {
+                vcpu.set_tsc_khz(cpu.tsc_khz()).map_err(failed("KVM_SET_TSC_KHZ"))?;
+            }
             cpu.apply(&vcpu, index, count).map(|()| vcpu)
         };
         (0..count).map(create).collect()

@@ -1,5 +1,6 @@
 //! KVM itself: what this host offers, and the state that it keeps for a VM outside guest RAM.
 
+mod baseline;
 mod capabilities;
 mod chips;
 mod cpuid;
@@ -15,6 +16,7 @@ mod template;
 use kvm_ioctls::{VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
 
+pub use baseline::CpuBaseline;
 use chips::{Clocks, Interrupts};
 pub use cpuid::CpuModel;
 pub use host::Host;
@@ -35,6 +37,8 @@ pub enum Error {
     Msr(u32),
     #[error("the snapshot does not fit this host: {0}")]
     Incompatible(String),
+    #[error("this host's CPU lacks {0}, which the baseline has")]
+    Baseline(&'static str),
     #[error("the CPU template does not fit this host: {0}")]
     Template(String),
 }
@@ -61,7 +65,7 @@ impl State {
                 .map(|vcpu| Registers::save(host, vcpu))
                 .collect::<Result<_, _>>()?,
             interrupts: Interrupts::save(vm)?,
-            clocks: Clocks::save(vm, vcpus)?,
+            clocks: Clocks::save(host, vm, vcpus)?,
         })
     }
 

@@ -7,6 +7,7 @@ use kvm_ioctls::{Kvm, VcpuFd};
 
 use super::{Error, failed};
 
+pub(super) const TSC: u32 = 0x10;
 pub(super) const TSC_DEADLINE: u32 = 0x6e0;
 
 /// As firmware leaves them: fast string operations on; and the memory type range registers on,

@@ -12,6 +12,43 @@ pub struct CpuTemplate {
     pub(super) msr_modifiers: Vec<MsrMask>,
 }
 
+impl CpuTemplate {
+    /// One of Firecracker's static templates: `T2`, a Haswell, or `T2A`, its like for AMD.
+    pub fn named(name: &str) -> Option<Self> {
+        use Register::{Eax, Ebx, Ecx, Edx};
+        // Each is a leaf, a subleaf, a register, the bits to clear and those to set.
+        let mut changes = vec![
+            (1, 0, Eax, 0x0ffc_390d, 0x0003_06f2),
+            (1, 0, Ecx, 0x0004_cdfc, 0),
+            (1, 0, Edx, 0xe864_0000, 0x1080),
+            (7, 0, Ebx, 0xffef_d814, 0x200),
+            (7, 0, Ecx, 0x4041_5f5e, 0),
+            (7, 0, Edx, 0x11c, 0),
+            (0xd, 0, Eax, 0x2f8, 0),
+            (0xd, 1, Eax, 0xe, 0),
+            (0x8000_0001, 0, Ecx, 0x2000_0100, 0),
+            (0x8000_0001, 0, Edx, 0x0400_0000, 0),
+            (0x8000_0008, 0, Ebx, 0x200, 0),
+        ];
+        match name {
+            "T2" => {}
+            "T2A" => changes.extend([
+                (0x8000_0001, 0, Ecx, 0xc4, 0),
+                (0x8000_0001, 0, Edx, 0x0240_0000, 0),
+                (0x8000_0008, 0, Ebx, 1, 0x001c_0004),
+            ]),
+            _ => return None,
+        }
+        let masks = changes.into_iter().map(|(leaf, subleaf, register, cleared, set)| LeafMasks {
+            leaf: Number(leaf),
+            subleaf: Number(subleaf),
+            flags: 0,
+            modifiers: vec![RegisterMask { register, bitmap: Mask { cleared, set } }],
+        });
+        Some(Self { cpuid_modifiers: masks.collect(), ..Self::default() })
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct LeafMasks {
@@ -33,9 +70,13 @@ pub(super) struct RegisterMask {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Register {
+    #[serde(alias = "EAX")]
     Eax,
+    #[serde(alias = "EBX")]
     Ebx,
+    #[serde(alias = "ECX")]
     Ecx,
+    #[serde(alias = "EDX")]
     Edx,
 }
 
@@ -56,8 +97,8 @@ impl TryFrom<String> for Number {
 
     fn try_from(text: String) -> Result<Self, String> {
         let (digits, base) = match text.split_at_checked(2) {
-            Some(("0x", digits)) => (digits, 16),
-            Some(("0b", digits)) => (digits, 2),
+            Some(("0x" | "0X", digits)) => (digits, 16),
+            Some(("0b" | "0B", digits)) => (digits, 2),
             _ => (text.as_str(), 10),
         };
         let number = u32::from_str_radix(digits, base);
@@ -112,7 +153,9 @@ impl<const BITS: usize> TryFrom<String> for Mask<BITS> {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let digits = text.strip_prefix("0b").unwrap_or(&text).bytes().filter(|&byte| byte != b'_');
+        let lower = text.to_ascii_lowercase();
+        let digits =
+            lower.strip_prefix("0b").unwrap_or(&lower).bytes().filter(|&byte| byte != b'_');
         let mut mask = Self::default();
         for (bit, digit) in digits.rev().enumerate() {
             match digit {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use coppice_devices::{Ram, WriteLog};
-use coppice_snapshot::{PAGE_SIZE, Page, PageNumber};
+use coppice_snapshot::{HoleGuard, PAGE_SIZE, Page, PageNumber};
 use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, KVM_MEM_READONLY, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
@@ -34,6 +34,8 @@ pub struct Slot {
 
 /// The one or two slots of a VM. Their addresses never change; what is mapped there does.
 pub struct Slots {
+    /// First, so that they are dropped while the addresses are still ours.
+    _holes: Vec<HoleGuard>,
     pub vm: Arc<VmFd>,
     slots: Vec<Slot>,
     ram: Ram,
@@ -60,7 +62,11 @@ impl Slots {
             slots.push(Slot { number, pages: start..end, region });
         }
         let ram = Ram::from_regions(regions).map_err(|error| ErrorKind::Host.because(error))?;
-        Ok(Self { vm, slots, ram })
+        let guard = |slot: &Slot| {
+            let start = slot.region.as_ptr().addr();
+            HoleGuard::new(start..start + slot.region.size())
+        };
+        Ok(Self { _holes: slots.iter().map(guard).collect(), vm, slots, ram })
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Slot> {

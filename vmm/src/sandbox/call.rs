@@ -7,7 +7,7 @@ use std::time::Duration;
 use coppice_protocol::{Exec, Exit, INIT, Program, Resource, Setting, Size, Task};
 use serde::Deserialize;
 
-use super::{cancelled, deleted};
+use super::{Access, Claim, Pace, cancelled, deleted};
 use crate::error::{Error, ErrorKind, Result};
 use crate::vm::{End, Finished, Link, Order};
 
@@ -18,6 +18,9 @@ pub(super) const TIMED_OUT: i32 = 124;
 /// The exit code of a call whose guest failed.
 const GUEST_FAILED: i32 = 255;
 
+/// How much of its command is shown to a call that waits for it.
+const LONGEST_COMMAND: usize = 100;
+
 /// A program to run in a sandbox.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -27,6 +30,8 @@ pub struct Call {
     pub(super) output_limit: usize,
     /// Whether atomic calls and suspends wait for its end.
     pub(super) keeps_turn: bool,
+    /// How long it may wait to start, if that is less than its `timeout`.
+    pub(super) wait_limit: Option<Duration>,
     /// Whether it gets the sandbox's own environment, which may hold secrets.
     pub(super) trusted: bool,
     /// Its input. By default that is closed.
@@ -43,7 +48,7 @@ pub struct Call {
     pub cwd: Option<String>,
     /// `name`, `uid`, or either with `:group`; by default the image's user, or root.
     pub user: Option<String>,
-    /// When to kill all its processes.
+    /// When to kill all its processes. Its wait for other calls, or for a VM, counts too.
     pub timeout: Option<Duration>,
     /// Roll the whole sandbox back unless it succeeds.
     pub atomic: bool,
@@ -54,7 +59,8 @@ pub struct Call {
 #[derive(Clone, Debug)]
 pub(super) enum Work {
     Run(Program),
-    Attach(u64),
+    /// With the offsets in its stdout and its stderr.
+    Attach(u64, [u64; 2]),
     /// Something that init does itself.
     Ask(Task),
 }
@@ -85,10 +91,16 @@ impl Call {
         Self::new(Work::Run(Program::Shell(command.into())))
     }
 
-    /// Takes over a [process](super::Sandbox::processes)'s input and output, and ends when it does.
-    /// A timeout or a cancellation only lets go of it.
+    /// Reads a [process](super::Sandbox::processes)'s output from its start, feeds its input, and ends
+    /// when it does. A timeout or a cancellation only lets go of it.
     pub fn attach(process: u64) -> Self {
-        Self { interactive: true, keeps_turn: false, ..Self::new(Work::Attach(process)) }
+        Self::attach_from(process, 0, 0)
+    }
+
+    /// The same, from where an [earlier attachment](Outcome::offsets) got to in each stream.
+    pub fn attach_from(process: u64, stdout_offset: u64, stderr_offset: u64) -> Self {
+        let work = Work::Attach(process, [stdout_offset, stderr_offset]);
+        Self { interactive: true, keeps_turn: false, ..Self::new(work) }
     }
 
     /// One connection to the service `argv`, which init starts unless it is running. The call's
@@ -114,6 +126,7 @@ impl Call {
             background: false,
             output_limit: OUTPUT_LIMIT,
             keeps_turn: true,
+            wait_limit: None,
             trusted: true,
             stdin: None,
             interactive: false,
@@ -148,7 +161,9 @@ impl Call {
                 };
                 Task::Run(exec, self.setting()?)
             }
-            &Work::Attach(process) => Task::Attach { process, timeout_ms, output_limit },
+            &Work::Attach(process, offsets) => {
+                Task::Follow { process, offsets, timeout_ms, output_limit }
+            }
             Work::Ask(task) => task.clone(),
         };
         Ok(Order {
@@ -159,6 +174,30 @@ impl Call {
             atomic: self.atomic,
             link,
         })
+    }
+
+    /// Its request for a turn. It `streams` if its client takes its output as that comes.
+    pub(super) fn claim(&self, streams: bool) -> Claim {
+        let access = match self.work {
+            _ if self.atomic => Access::Exclusive,
+            Work::Ask(_) => Access::Urgent,
+            _ => Access::Shared,
+        };
+        let pace = match (streams, self.interactive) {
+            (false, _) => Pace::Guest,
+            (true, false) => Pace::Reader,
+            (true, true) => Pace::Writer,
+        };
+        let words = match &self.work {
+            Work::Run(Program::Argv(argv)) => argv.as_slice(),
+            Work::Run(Program::Shell(command)) => std::slice::from_ref(command),
+            Work::Attach(..) | Work::Ask(_) => &[],
+        };
+        let spaced = words.iter().flat_map(|word| word.chars().chain([' ']));
+        let command: String = spaced.take(LONGEST_COMMAND).collect();
+        let kind = if self.atomic { "atomic call" } else { "call" };
+        let what = format!("the {kind} {:?}", command.trim_end());
+        Claim { access, what, pace, limit: self.wait_limit.or(self.timeout) }
     }
 
     fn setting(&self) -> Result<Setting> {
@@ -212,6 +251,8 @@ pub struct Outcome {
     pub rolled_back: bool,
     /// The pages that an atomic call's checkpoint and rollback moved.
     pub pages: usize,
+    /// For an attachment, where the next one is to go on in stdout and in stderr.
+    pub offsets: Option<[u64; 2]>,
 }
 
 impl Outcome {
@@ -241,6 +282,7 @@ impl Outcome {
             out_of_memory: exit.out_of_memory,
             exceeded: exceeded.or(exit.out_of_memory.then_some(Resource::Memory)),
             guest_failure,
+            offsets: output.offsets,
             ..Self::default()
         })
     }

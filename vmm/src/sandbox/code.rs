@@ -16,17 +16,29 @@ const LONGEST_COMPLAINT: usize = 2000;
 
 /// Which of a sandbox's interpreters. Each is the image's own program.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(try_from = "String")]
 #[non_exhaustive]
 pub enum Language {
     /// `python3`
     #[default]
     Python,
     /// `node`
-    #[serde(alias = "javascript")]
     Node,
 }
 
+impl TryFrom<String> for Language {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        match name.to_ascii_lowercase().as_str() {
+            "python" => Ok(Self::Python),
+            "node" | "javascript" => Ok(Self::Node),
+            _ => {
+                Err(format!("unknown language {name:?}, expected `python`, `node` or `javascript`"))
+            }
+        }
+    }
+}
 /// Code to run.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -113,6 +125,7 @@ impl Sandbox {
         }));
         // The interpreter's keeper ends a cell sooner, unless the cell has yet to get its turn.
         call.timeout = cell.timeout.map(|limit| limit.saturating_add(grace.saturating_mul(2)));
+        call.wait_limit = cell.timeout;
         call.output_limit = 2 * MAX_CELL_OUTPUT + MAX_CELL_REPORT + 64;
         call.atomic = cell.atomic;
         call.succeeded = Some(|outcome| {

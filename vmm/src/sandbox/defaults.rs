@@ -33,7 +33,9 @@ impl Defaults {
         exec.env.splice(..0, inherited.map(|(name, value)| (name.clone(), value.clone())));
         exec.user = exec.user.take().or_else(|| self.user.clone());
         exec.cwd = match (&self.cwd, exec.cwd.take()) {
-            (Some(base), Some(cwd)) if !cwd.starts_with('/') => Some(format!("{base}/{cwd}")),
+            (Some(base), Some(cwd)) if !cwd.starts_with(['/', '~']) => {
+                Some(format!("{base}/{cwd}"))
+            }
             (base, cwd) => cwd.or_else(|| base.clone()),
         };
     }

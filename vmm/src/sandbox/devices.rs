@@ -5,9 +5,9 @@ use std::path::Path;
 
 use coppice_devices::{BalloonConfig, BalloonReport, Counters, DeviceId, Limited, RateLimit};
 
-use super::{Access, Life, PATIENT, Sandbox};
+use super::{Access, Claim, Life, PATIENT, Sandbox};
 use crate::NetworkPolicy;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::machine::MachineConfig;
 use crate::vm::Vm;
 
@@ -50,7 +50,22 @@ impl Sandbox {
     /// Changes where it may connect, and ends the connections that this no longer allows. It does
     /// not wake the sandbox, and neither a rollback nor a crash brings the old policy back.
     pub fn set_network(&self, policy: NetworkPolicy) -> Result<()> {
+        self.change_network(|_| Ok(policy))
+    }
+
+    /// As [`Self::set_network`], keeping what it may reach at that moment.
+    pub fn add_network(&self, more: &NetworkPolicy) -> Result<()> {
+        self.change_network(|old| {
+            old.and(more).map_err(|error| ErrorKind::BadRequest.because(error))
+        })
+    }
+
+    fn change_network(
+        &self,
+        change: impl FnOnce(NetworkPolicy) -> Result<NetworkPolicy>,
+    ) -> Result<()> {
         let mut state = self.core.state.lock();
+        let policy = change(self.core.network())?;
         self.tenant.check_network(Some(&policy), &state.machine)?;
         match &mut state.life {
             Life::Running(running) => running.vm.set_network(&policy)?,
@@ -92,7 +107,7 @@ impl Sandbox {
     }
 
     fn with_vm<T>(&self, action: impl FnOnce(&mut Vm) -> Result<T>) -> Result<T> {
-        let _turn = self.turn(Access::Shared, PATIENT)?;
+        let _turn = self.turn(Claim::new(Access::Shared, "a change to a device"), PATIENT)?;
         action(self.wake(PATIENT)?.vm()?)
     }
 }

@@ -38,6 +38,7 @@ impl Sandbox {
             limits: core.wiring.limits.lock().clone().into_iter().collect(),
             env: (*core.env).clone(),
             network: core.network(),
+            frozen: core.wiring.frozen,
         };
         let registry = self.tenant.registry.lock();
         let record = SandboxRecord {
@@ -87,11 +88,20 @@ impl Core {
             limits,
             env,
             network,
+            frozen,
         } = record.settings;
-        let tags = Tags { name, labels, ttl: Settings::time_left(expires_ms) };
+        let tags = Tags { name, labels, ttl: Settings::time_left(expires_ms), lease: None };
         let (env, network) = (Some(Arc::new(env)), Some(network));
-        let options =
-            Options { tags, env, network, auto_suspend, vsock_path, taps, ..Options::default() };
+        let options = Options {
+            tags,
+            env,
+            network,
+            frozen,
+            auto_suspend,
+            vsock_path,
+            taps,
+            ..Options::default()
+        };
         let core = Self::with_identity(
             tenant,
             record.id,

@@ -7,17 +7,15 @@ use std::time::{Duration, Instant};
 use coppice_protocol::{Exit, Task};
 use parking_lot::MutexGuard;
 
-use super::call::{TIMED_OUT, interrupted};
-use super::{
-    Access, Call, GiveUp, Life, Outcome, PATIENT, Sandbox, State, TICK, cancelled, deleted,
-};
+use super::call::{TIMED_OUT, interrupted, milliseconds};
+use super::{Call, GiveUp, Life, Outcome, PATIENT, Sandbox, State, TICK, cancelled, deleted};
 use crate::error::{ErrorKind, Result};
 use crate::tenant::Operation;
 use crate::vm::{Board, End, Finished, Order};
 
 /// How long a guest may take to start init, before the tenant's time scale.
 const BOOT_LIMIT: Duration = Duration::from_secs(30);
-/// How long a guest may ignore us during a call, before the tenant's time scale.
+/// How long a guest that gets to run may ignore us during a call, before the tenant's time scale.
 const SILENCE_LIMIT: Duration = Duration::from_secs(5);
 /// How long after its time limit we end a call that init has not, before the tenant's time scale.
 const GRACE: Duration = Duration::from_secs(1);
@@ -64,14 +62,19 @@ impl Sandbox {
         silence: Duration,
     ) -> Result<Outcome> {
         let timer = self.tenant.metrics.start(Operation::Exec);
-        let turn =
-            self.turn(if call.atomic { Access::Exclusive } else { Access::Shared }, give_up)?;
+        let began = Instant::now();
+        let claim = call.claim(order.link.is_some());
+        let wait_limit = claim.limit;
+        let turn = self.turn(claim, give_up)?;
         self.tenant.make_room();
+        self.wake_within(began, wait_limit, give_up)?;
+        let timeout = call.timeout.filter(|_| !call.background);
+        let timeout = timeout.map(|limit| limit.saturating_sub(began.elapsed()));
         let mut state = self.wake_to_init(give_up)?;
         if let Task::Run(exec, _) = &mut order.task {
             state.machine.config.defaults.complete(exec, call.trusted.then_some(&self.core.env));
+            exec.timeout_ms = timeout.map(milliseconds).or(exec.timeout_ms);
         }
-
         // This snapshot never enters the tree, so it is gone as soon as nothing is measured from it.
         let undo = call
             .atomic
@@ -82,9 +85,9 @@ impl Sandbox {
         drop(state);
         let _turn = call.keeps_turn.then_some(turn);
 
-        let timeout = call.timeout.filter(|_| !call.background);
         let deadline = timeout.map(|limit| limit.saturating_add(self.tenant.scaled(GRACE)));
-        let watch = Watch { board: &board, id, silence, deadline };
+        let watch =
+            Watch { board: &board, id, silence, deadline, time_scale: self.tenant.time_scale };
         let mut outcome = watch.wait(&finished, give_up).and_then(Outcome::new);
         let Some((before, mut pages)) = undo else {
             return outcome.inspect(|_| timer.finish(0));
@@ -114,17 +117,40 @@ impl Sandbox {
         self.wake_to_init(PATIENT).map(drop)
     }
 
+    /// Wakes the sandbox, unless there is no place to run it before a call's time limit has passed.
+    fn wake_within(
+        &self,
+        began: Instant,
+        limit: Option<Duration>,
+        give_up: GiveUp<'_>,
+    ) -> Result<()> {
+        let is_late = || limit.is_some_and(|limit| began.elapsed() > limit);
+        match self.wake(&|| give_up() || is_late()) {
+            Err(error) if error.kind() == ErrorKind::Cancelled && !give_up() => {
+                Err(ErrorKind::OverBudget.because(format_args!(
+                    "the call's time limit passed before it could start: it waited for one of the \
+                     {} places to run, which were all busy",
+                    self.tenant.limits.max_running
+                )))
+            }
+            woken => woken.map(drop),
+        }
+    }
+
     /// Wakes the sandbox if need be, and returns its state once it has an init to take calls.
     fn wake_to_init(&self, give_up: GiveUp<'_>) -> Result<MutexGuard<'_, State>> {
-        let (started, limit) = (Instant::now(), self.tenant.scaled(BOOT_LIMIT));
+        let limit = self.tenant.scaled(BOOT_LIMIT);
+        let mut started = None;
         loop {
             let mut state = self.wake(give_up)?;
             if state.vm()?.board().accepts_calls()? {
                 return Ok(state);
-            } else if state.machine.config.vsock_cid.is_none() {
+            }
+            let now = state.vm()?.board().guest_time(self.tenant.time_scale);
+            if state.machine.config.vsock_cid.is_none() {
                 return Err(ErrorKind::WrongState
                     .because("calls need a vsock device, and this machine has none"));
-            } else if started.elapsed() > limit {
+            } else if now.saturating_sub(*started.get_or_insert(now)) > limit {
                 return Err(ErrorKind::GuestFailed.because(format_args!(
                     "calls need Coppice's init, and none connected from the guest in {limit:?}"
                 )));
@@ -143,14 +169,18 @@ struct Watch<'a> {
     id: u64,
     silence: Duration,
     deadline: Option<Duration>,
+    time_scale: u32,
 }
 
 impl Watch<'_> {
-    /// No time passes while the user holds the guest. Silence is counted in ticks, so that a long
-    /// checkpoint is none, but the deadline by the clock, since a guest can make a tick last.
+    /// No time passes while the user holds the guest. Silence after a ping is counted in the time
+    /// that the guest gets, but the deadline by the clock, as the caller counts it.
     fn wait(&self, finished: &Receiver<Finished>, give_up: GiveUp<'_>) -> Result<Finished> {
         const PING_AFTER: Duration = Duration::from_secs(1);
-        let (mut running, mut silent, mut heard) = (Duration::ZERO, Duration::ZERO, 0);
+        let mut running = Duration::ZERO;
+        let mut silent = Duration::ZERO;
+        let mut heard = 0;
+        let mut pinged_at = None;
         loop {
             let began = Instant::now();
             match finished.recv_timeout(TICK) {
@@ -160,10 +190,18 @@ impl Watch<'_> {
             }
             if let Some(now_heard) = self.board.frames_heard() {
                 running += began.elapsed();
-                silent = if now_heard == heard { silent + TICK } else { Duration::ZERO };
-                heard = now_heard;
-                if silent == PING_AFTER {
-                    self.board.ping();
+                if now_heard != heard {
+                    heard = now_heard;
+                    silent = Duration::ZERO;
+                    pinged_at = None;
+                } else if silent < PING_AFTER {
+                    silent += TICK;
+                    if silent == PING_AFTER {
+                        self.board.ping();
+                    }
+                } else {
+                    let now = self.board.guest_time(self.time_scale);
+                    silent = PING_AFTER + (now - *pinged_at.get_or_insert(now));
                 }
             }
             let end = if give_up() {

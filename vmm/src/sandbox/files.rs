@@ -1,8 +1,10 @@
 //! Files in and out. Init's own program does the work, as a streaming call.
 
 use std::io::{ErrorKind::Interrupted, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
-use coppice_protocol::{INIT, NO_SUCH_FILE};
+use coppice_protocol::{NO_SUCH_FILE, files_command};
 
 use super::{Call, Sandbox, Stream, cancelled};
 use crate::error::{ErrorKind, Result};
@@ -12,7 +14,7 @@ const LONGEST_COMPLAINT: usize = 8 << 10;
 /// What goes into a sandbox.
 #[derive(Clone, Copy, Debug)]
 pub enum Upload {
-    /// One file's contents, which replace it once they are whole.
+    /// One file's contents, which are written once they are whole.
     File {
         /// By default that of the file that it replaces, or else 644.
         mode: Option<u32>,
@@ -27,21 +29,29 @@ pub enum Upload {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct GuestPath<'a> {
-    /// It may be relative to where a call starts.
-    pub path: &'a str,
+    /// It may be relative to where a call starts, or begin with `~` for the user's home.
+    pub path: &'a Path,
     /// Who reads or writes it, as [`Call::user`].
     pub user: Option<&'a str>,
 }
 
 impl<'a> From<&'a str> for GuestPath<'a> {
     fn from(path: &'a str) -> Self {
+        Path::new(path).into()
+    }
+}
+
+impl<'a> From<&'a Path> for GuestPath<'a> {
+    fn from(path: &'a Path) -> Self {
         Self { path, user: None }
     }
 }
 
 impl GuestPath<'_> {
     fn call(self, action: &str, more: &[&str]) -> Call {
-        let argv = [INIT, "files", action, self.path].into_iter().chain(more.iter().copied());
+        let mut words = vec![action.as_bytes(), self.path.as_os_str().as_bytes()];
+        words.extend(more.iter().map(|word| word.as_bytes()));
+        let argv = files_command(&words);
         Call { user: self.user.map(Into::into), trusted: false, ..Call::argv(argv) }
     }
 }

@@ -5,12 +5,19 @@ use std::time::Duration;
 
 use parking_lot::MutexGuard;
 
-use super::{Access, AutoSuspend, GiveUp, Life, PATIENT, Running, Sandbox, State, cancelled};
+use super::{
+    Access, AutoSuspend, Claim, GiveUp, Life, PATIENT, Running, Sandbox, State, cancelled,
+};
 use crate::boot::BootSource;
+use crate::drive::Drive;
 use crate::error::Result;
+use crate::snapshot::Snapshot;
 use crate::store::Contents;
 use crate::tenant::{Operation, Seat};
 use crate::vm::{End, Vm};
+
+/// How long init has to freeze the guest's processes, before the tenant's time scale.
+const FREEZE_LIMIT: Duration = Duration::from_secs(1);
 
 impl Sandbox {
     /// Gives its VM back, once the calls under way have ended. Its next call wakes it. With a store,
@@ -21,7 +28,7 @@ impl Sandbox {
 
     /// As [`Self::suspend`], unless `give_up` says so while it waits.
     pub fn suspend_unless(&self, give_up: GiveUp<'_>) -> Result<()> {
-        let _turn = self.turn(Access::Exclusive, give_up)?;
+        let _turn = self.turn(Claim::new(Access::Exclusive, "a suspend"), give_up)?;
         self.tenant.make_room();
         self.suspend_locked(&mut self.core.state.lock())?;
         self.tenant
@@ -32,8 +39,11 @@ impl Sandbox {
     /// Takes its VM away as the tenant shuts down, keeping its state if `keep`. Calls are giving up
     /// by now, and an atomic one rolls back first.
     pub(crate) fn wind_down(&self, keep: bool) -> Result<()> {
-        let _turn =
-            self.core.turns.take(Access::Exclusive, PATIENT, self.tenant.fleet.vacancy())?;
+        let _turn = self.core.turns.take(
+            Claim::new(Access::Exclusive, "the shutdown"),
+            PATIENT,
+            self.tenant.fleet.vacancy(),
+        )?;
         self.tenant.make_room();
         let mut state = self.core.state.lock();
         let Ok(vm) = state.vm() else { return Ok(()) };
@@ -50,7 +60,13 @@ impl Sandbox {
 
     /// Holds the guest still in its VM, or lets it go on. Calls are refused meanwhile.
     pub fn set_paused(&self, paused: bool) -> Result<()> {
-        self.wake(PATIENT)?.vm()?.pause().hold(paused);
+        let mut state = self.wake(PATIENT)?;
+        let vm = state.vm()?;
+        if paused {
+            // A snapshot may follow, and init cannot be asked then.
+            self.freeze(vm);
+        }
+        vm.pause().hold(paused);
         Ok(())
     }
 
@@ -68,7 +84,7 @@ impl Sandbox {
 
     /// Gives a new sandbox its first VM, waiting for a place if need be.
     pub(crate) fn start(&self, held: bool, give_up: GiveUp<'_>) -> Result<()> {
-        let _turn = self.turn(Access::Shared, give_up)?;
+        let _turn = self.turn(Claim::new(Access::Shared, "its start"), give_up)?;
         self.wake_as(give_up, held).map(drop)
     }
 
@@ -156,9 +172,25 @@ impl Sandbox {
             return Ok((snapshot.clone(), 0));
         }
         let vm = state.vm()?;
+        let is_first = vm.anchor().is_none();
+        self.freeze(vm);
         let (snapshot, pages) =
             vm.pause().capture(&self.tenant.pools.memory, self.tenant.room())?;
+        if is_first {
+            self.learn_digests(&snapshot);
+        }
         Ok((Contents::new(snapshot), pages))
+    }
+
+    fn freeze(&self, vm: &Vm) {
+        vm.board().freeze(self.tenant.scaled(FREEZE_LIMIT));
+    }
+
+    /// So that a `touch` of a file under a booted machine does not cost its snapshots.
+    fn learn_digests(&self, snapshot: &Snapshot) {
+        for disk in snapshot.drives.iter().filter_map(Drive::overlay) {
+            self.tenant.digests.learn(disk.base());
+        }
     }
 
     fn suspend_locked(&self, state: &mut State) -> Result<()> {
@@ -170,6 +202,7 @@ impl Sandbox {
         let vm = state.vm()?;
         // The VM's own copies are about to go, which makes room for the stored ones.
         let room = self.tenant.room_without(vm.measure()?);
+        self.freeze(vm);
         let mut paused = vm.pause();
         let (snapshot, pages) = paused.capture(&self.tenant.pools.memory, room)?;
         // It must not take another step, which would be lost.

@@ -33,7 +33,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::machine::Machine;
 use crate::network::Network;
 use crate::store::{Contents, Receipt};
-use crate::tenant::{Operation, Seat, Shared};
+use crate::tenant::{Operation, Seat, Shared, SnapshotInfo};
 use crate::vm::{End, Plugs, Vm, Wiring, random};
 pub use call::{Call, CallLimits, Outcome};
 pub use code::{Cell, CellError, CellResult, Language};
@@ -43,7 +43,7 @@ pub use moves::{Checkpoint, Fork, Rollback};
 pub use options::{AutoSuspend, Options, Tags};
 pub(crate) use options::{check_name, millis_until};
 pub use stream::{Chunk, Stream};
-use turns::{Access, Turn, Turns};
+use turns::{Access, Claim, Pace, Turn, Turns};
 
 /// How often anything that waits looks whether its caller has given up.
 pub(crate) const TICK: Duration = Duration::from_millis(50);
@@ -180,6 +180,11 @@ impl Core {
         let life = snapshot
             .clone()
             .map_or_else(|| Life::Stopped("it is starting".into()), Life::Suspended);
+        let plugs = Plugs { vsock_path, taps };
+        let metadata = tenant.metadata.clone();
+        let mut wiring =
+            Wiring::new(id.to_string(), machine_id, &machine, plugs, metadata, network, observer)?;
+        wiring.frozen = options.frozen;
         Ok(Arc::new(Self {
             id,
             expiry: tags.expiry(),
@@ -188,15 +193,7 @@ impl Core {
             detached: AtomicBool::new(false),
             env,
             auto_suspend,
-            wiring: Arc::new(Wiring::new(
-                id.to_string(),
-                machine_id,
-                &machine,
-                Plugs { vsock_path, taps },
-                tenant.metadata.clone(),
-                network,
-                observer,
-            )?),
+            wiring: Arc::new(wiring),
             turns: Turns::new(),
             state: Mutex::new(State {
                 life,
@@ -252,6 +249,12 @@ impl Sandbox {
         })
     }
 
+    /// Describes the snapshot that an id or a name means to it: its own names come first, and then
+    /// those of its ancestors.
+    pub fn snapshot(&self, id_or_name: &str) -> Result<SnapshotInfo> {
+        self.tenant.describe_snapshot(id_or_name, Some(self.id()))
+    }
+
     /// The last 64 KiB that its guest wrote to the serial console, in any timeline.
     pub fn console(&self) -> Vec<u8> {
         self.core.wiring.console()
@@ -289,8 +292,8 @@ impl Sandbox {
         self.core.state.lock().status().map(|(status, _)| status)
     }
 
-    fn turn(&self, access: Access, give_up: GiveUp<'_>) -> Result<Turn<'_>> {
-        let turn = self.core.turns.take(access, give_up, self.tenant.fleet.vacancy());
+    fn turn(&self, claim: Claim, give_up: GiveUp<'_>) -> Result<Turn<'_>> {
+        let turn = self.core.turns.take(claim, give_up, self.tenant.fleet.vacancy());
         self.tenant.check_open().and(turn)
     }
 }

@@ -4,10 +4,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use coppice_snapshot::file::Paths;
-use coppice_snapshot::{Hold, Memory, SnapshotId};
+use coppice_snapshot::{Memory, SnapshotId};
 use serde::Serialize;
 
-use super::{Access, GiveUp, Life, Options, PATIENT, Sandbox, State, Tags, deleted};
+use super::{Access, Claim, GiveUp, Life, Options, PATIENT, Sandbox, State, Tags, deleted};
 use crate::error::{ErrorKind, Result};
 use crate::snapshot::Moved;
 use crate::store::Contents;
@@ -33,6 +33,8 @@ pub struct Checkpoint {
 pub struct Rollback {
     /// The snapshot that the sandbox stands on, unless that has been deleted from the tree.
     pub snapshot: Option<SnapshotId>,
+    /// Its name.
+    pub name: Option<String>,
     /// How much had to change.
     #[serde(flatten)]
     pub moved: Moved,
@@ -41,7 +43,7 @@ pub struct Rollback {
 /// The children of a fork.
 #[non_exhaustive]
 pub struct Fork {
-    /// The snapshot that they and their parent stand on.
+    /// The snapshot that they stand on.
     pub snapshot: SnapshotId,
     /// The children.
     pub sandboxes: Vec<Sandbox>,
@@ -67,19 +69,20 @@ impl Sandbox {
         give_up: GiveUp<'_>,
     ) -> Result<Checkpoint> {
         tags.check()?;
-        let (_turn, stand) = (self.turn(Access::Shared, give_up)?, !aside);
+        let _turn = self.turn(Claim::new(Access::Shared, "a checkpoint"), give_up)?;
+        let stand = !aside;
         let timer = self.tenant.metrics.start(Operation::Checkpoint);
         self.tenant.make_room();
         let mut state = self.core.state.lock();
         state.machine.check_can_roll_back()?;
-        self.tenant.registry.lock().check_snapshot_fits(&tags)?;
+        self.tenant.registry.lock().check_snapshot_fits(Some(self.id()), &tags)?;
         let anchor = state.vm().ok().and_then(|vm| vm.anchor());
         let (snapshot, stored) = self.capture(&mut state)?;
 
         let mut registry = self.tenant.registry.lock();
         let id = registry.add_snapshot(self.id(), snapshot.clone(), &tags)?;
         let left = if stand {
-            registry.tree.stand(self.id(), id, Hold::ForLife)
+            registry.tree.stand(self.id(), id)
         } else {
             registry.tree.keep(self.id(), id);
             None
@@ -120,7 +123,9 @@ impl Sandbox {
             return Err(deleted());
         }
         state.machine.check_can_roll_back()?;
-        let named = snapshot.map(|name| self.tenant.registry.lock().snapshot(name)).transpose()?;
+        let named = snapshot
+            .map(|name| self.tenant.registry.lock().snapshot(name, Some(self.id())))
+            .transpose()?;
         let target = named.as_ref().map(|(_, target)| target).or(state.home.as_ref()).cloned();
         let target = target.ok_or_else(|| {
             ErrorKind::WrongState
@@ -132,8 +137,9 @@ impl Sandbox {
         // From here on the sandbox is at the target, even if it cannot be given a VM there.
         let mut registry = self.tenant.registry.lock();
         let named = named.filter(|_| stand);
-        let left = named.and_then(|(id, _)| registry.tree.stand(self.id(), id, Hold::ForLife));
+        let left = named.and_then(|(id, _)| registry.tree.stand(self.id(), id));
         let snapshot = registry.tree.position(self.id());
+        let name = snapshot.and_then(|id| registry.tree.get(id)?.name().map(String::from));
         drop(registry);
         let home = stand.then(|| state.home.replace(target.clone()));
         let moved = self.move_to(&mut state, &target);
@@ -144,7 +150,7 @@ impl Sandbox {
             self.tenant.make_room();
         }
         timer.finish(moved.pages);
-        Ok(Rollback { snapshot, moved })
+        Ok(Rollback { snapshot, name, moved })
     }
 
     /// Makes the sandbox `target`: in place if it has a VM that can go there, else in a new one.
@@ -166,7 +172,7 @@ impl Sandbox {
         self.wake_if_room(state, 1, held).map(|pages| Moved { pages, blocks: 0 })
     }
 
-    /// Checkpoints it, and makes `count` sandboxes that go on from there.
+    /// Makes `count` sandboxes that go on from here. Where its own rollback goes does not change.
     pub fn fork(&self, count: usize) -> Result<Fork> {
         self.fork_with(std::iter::repeat_n(Options::default(), count))
     }
@@ -186,7 +192,7 @@ impl Sandbox {
         if children.len() == 0 {
             return Err(ErrorKind::BadRequest.because("a fork needs a count of at least 1"));
         }
-        let turn = self.turn(Access::Shared, give_up)?;
+        let turn = self.turn(Claim::new(Access::Shared, "a fork"), give_up)?;
         let timer = self.tenant.metrics.start(Operation::Fork);
         self.tenant.make_room();
         let mut state = self.core.state.lock();
@@ -195,7 +201,6 @@ impl Sandbox {
         let (snapshot, stored) = self.capture(&mut state)?;
         let children = children.map(|child| self.core.bequeath(child));
         let (id, children) = self.tenant.add_fork(self.id(), &snapshot, children)?;
-        let (timeline, home) = (state.timeline, state.home.clone());
         drop((state, turn));
 
         let mut waking =
@@ -209,15 +214,6 @@ impl Sandbox {
         let sandboxes: Vec<_> = children.into_iter().map(|(child, _)| child).collect();
         let copied = copied.inspect_err(|_| sandboxes.iter().for_each(Sandbox::discard))?;
 
-        // Only a fork that worked moves the parent, and only if nothing else has meanwhile.
-        let mut state = self.core.state.lock();
-        let same_home = state.home.as_ref().map(Arc::as_ptr) == home.as_ref().map(Arc::as_ptr);
-        if state.timeline == timeline && same_home && !matches!(state.life, Life::Deleted) {
-            let left = self.tenant.registry.lock().tree.stand(self.id(), id, Hold::WhileThere);
-            state.home = Some(snapshot);
-            self.tenant.note_change(self.id());
-            drop((state, left));
-        }
         timer.finish(stored + copied);
         Ok(Fork { snapshot: id, sandboxes })
     }
@@ -230,7 +226,7 @@ impl Sandbox {
 
     /// As [`Self::verify`], unless `give_up` says so while it waits.
     pub fn verify_unless(&self, give_up: GiveUp<'_>) -> Result<Verification> {
-        let _turn = self.turn(Access::Shared, give_up)?;
+        let _turn = self.turn(Claim::new(Access::Shared, "a verify"), give_up)?;
         self.wake(give_up)?.vm()?.pause().verify()
     }
 
@@ -250,14 +246,19 @@ impl Sandbox {
     }
 
     fn save_since(&self, paths: Paths<'_>, since: Option<Memory>) -> Result<()> {
-        let turn = self.turn(Access::Shared, PATIENT)?;
+        let turn = self.turn(Claim::new(Access::Shared, "a save"), PATIENT)?;
         let (contents, _) = self.capture(&mut self.core.state.lock())?;
         drop(turn);
         let snapshot = self.tenant.thaw(&contents)?;
         if since.as_ref().is_some_and(|since| !since.shares_base(&snapshot.memory)) {
             return Err(ErrorKind::WrongState.because("the sandbox has moved to another machine's snapshot since it was last saved; save all of it"));
         }
-        snapshot.save(paths, since.as_ref(), self.core.wiring.plugs.clone())?;
+        snapshot.save(
+            paths,
+            since.as_ref(),
+            self.core.wiring.plugs.clone(),
+            &self.tenant.digests,
+        )?;
         self.mark_saved(snapshot.memory.clone());
         Ok(())
     }

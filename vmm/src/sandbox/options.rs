@@ -19,12 +19,15 @@ const MAX_LABEL_BYTES: usize = 4096;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Tags {
-    /// Usable wherever its id is. A named snapshot stays until it is deleted.
+    /// Usable wherever its id is. A named snapshot stays until it is deleted, and each sandbox has
+    /// names of its own for those.
     pub name: Option<String>,
     /// Up to 64, of 4 KiB in all. Coppice only keeps them.
     pub labels: BTreeMap<String, String>,
     /// It is deleted this long after it was made.
     pub ttl: Option<Duration>,
+    /// A checkpoint stays at least as long as this [lease](crate::Lease), whatever its sandbox does.
+    pub lease: Option<LeaseId>,
 }
 
 /// How a new sandbox behaves. A fork inherits only what says so.
@@ -41,6 +44,8 @@ pub struct Options {
     pub network: Option<NetworkPolicy>,
     /// It gets no VM until its first call.
     pub suspended: bool,
+    /// The processes of its snapshot stay frozen, and only new calls run.
+    pub frozen: bool,
     /// When it may be suspended without being asked.
     pub auto_suspend: AutoSuspend,
     /// A Unix socket to create whenever it runs, for vsock connections as Firecracker has them.

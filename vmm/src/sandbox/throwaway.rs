@@ -2,20 +2,20 @@
 
 use std::time::Duration;
 
-use super::{Access, Call, GiveUp, Options, Outcome, Sandbox};
+use super::{Access, Call, Claim, GiveUp, Options, Outcome, Sandbox};
 use crate::error::Result;
 
 /// How long a throwaway outlives its call's time limit in a store, if we die under it.
 const AFTERLIFE: Duration = Duration::from_secs(600);
 
 impl Sandbox {
-    /// Unlike [`Self::fork`], this does not change where a rollback goes.
     pub(crate) fn in_throwaway(&self, call: &Call, give_up: GiveUp<'_>) -> Result<Outcome> {
         let mut options = Options::default();
         options.tags.labels.insert("coppice".into(), "tool".into());
         options.tags.ttl = call.timeout.map(|limit| limit + self.tenant.scaled(AFTERLIFE));
 
-        let turn = self.turn(Access::Shared, give_up)?;
+        let turn = self
+            .turn(Claim { limit: call.timeout, ..Claim::new(Access::Shared, "a fork") }, give_up)?;
         self.tenant.make_room();
         let mut state = self.core.state.lock();
         state.machine.check_can_roll_back()?;

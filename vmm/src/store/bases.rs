@@ -1,54 +1,34 @@
 //! Base disk images, which layers name by digest and do not contain.
 
 use std::collections::HashMap;
-use std::fs;
 use std::path::{Path, PathBuf};
-
-use coppice_snapshot::Base;
-use coppice_snapshot::store::{Container, Tag};
-use parking_lot::Mutex;
-use sha2::{Digest, Sha256};
 
 use super::layer::Fingerprint;
 use super::{BASES, Store};
+use crate::digests::{Digests, is_digest};
 use crate::error::{Error, ErrorKind, Result};
 use crate::machine::DriveConfig;
 use crate::tenant::Shared;
+use coppice_snapshot::Base;
+use coppice_snapshot::store::{Container, Tag};
+use parking_lot::Mutex;
 
 pub const PATH: Tag = Tag(*b"path", 0);
 
 #[derive(Default)]
 pub struct Bases {
-    /// The digest of each file seen, by its path and version.
-    digests: Mutex<HashMap<String, String>>,
     /// The images in use, by digest. They are kept open, so that replacing or deleting the file is
     /// as harmless to a snapshot that has left memory as to one that has not.
     open: Mutex<HashMap<String, Base>>,
 }
 
-pub fn is_digest(text: &str) -> bool {
-    text.len() == 64 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+impl Fingerprint {
+    pub(super) fn of(base: &Base, digests: &Digests) -> Result<Self> {
+        Ok(Self { digest: digests.of(base)?, bytes: base.bytes() })
+    }
 }
 
 impl Store {
-    /// Hashing an image takes seconds, so the result is kept beside the golden snapshots too.
-    pub(super) fn fingerprint(&self, tenant: &Shared, base: &Base) -> Result<Fingerprint> {
-        let path = std::path::absolute(base.path()).unwrap_or_else(|_| base.path().into());
-        let hash = || base.digest().and_then(|digest| base.check().map(|()| digest));
-        let Some(version) = base.version() else {
-            return Ok(Fingerprint { digest: hash()?, bytes: base.bytes() });
-        };
-        let key = format!("{:x}", Sha256::digest(format!("{path:?} {version}")));
-        let cached = tenant.golden.join(format!("{key}.digest"));
-        let known = self.bases.digests.lock().get(&key).cloned();
-        let known =
-            known.or_else(|| fs::read_to_string(&cached).ok().filter(|text| is_digest(text)));
-        let digest =
-            known.map_or_else(|| hash().inspect(|digest| drop(fs::write(&cached, digest))), Ok)?;
-        self.bases.digests.lock().insert(key, digest.clone());
-        Ok(Fingerprint { digest, bytes: base.bytes() })
-    }
-
     pub(super) fn keep_open(
         &self,
         base: &Base,
@@ -69,7 +49,7 @@ impl Store {
     ) -> Result<Option<Base>> {
         let opened = Base::open(path).map_err(Error::from).and_then(|base| {
             let matches = bytes.is_none_or(|bytes| bytes == base.bytes())
-                && self.fingerprint(tenant, &base)?.digest == digest;
+                && tenant.digests.of(&base)? == digest;
             Ok(matches.then_some(base))
         });
         opened.or_else(|error| if error.kind() == ErrorKind::Host { Err(error) } else { Ok(None) })

@@ -145,20 +145,27 @@ impl LayerFile {
         Ok(self.deltas(machine)?.iter().try_for_each(Delta::check)?)
     }
 
-    /// Writes this layer again, over the base of `older`, which is its own base and not a root.
-    pub fn absorb(&self, older: &Self, machine: &Machine, writer: &mut Writer<'_>) -> Result<Head> {
+    /// Writes this layer again with the `older` ones under it, which are newest first and no root.
+    pub fn absorb(
+        &self,
+        older: &[Self],
+        machine: &Machine,
+        writer: &mut Writer<'_>,
+    ) -> Result<Head> {
         for tag in [KVM, DEVICES] {
             writer.put(tag, &self.container.get(tag)?)?;
         }
+        let files = || [self].into_iter().chain(older);
+        let deltas = files().map(|file| file.deltas(machine)).collect::<Result<Vec<_>>>()?;
         let mut own = Moved::default();
-        for (number, (older, newer)) in
-            (MEMORY..).zip(older.deltas(machine)?.iter().zip(self.deltas(machine)?))
-        {
+        for number in MEMORY..=machine.config.drives.len() as u32 {
+            let parts: Vec<_> = deltas.iter().map(|of_file| &of_file[number as usize]).collect();
             let count = if number == MEMORY { &mut own.pages } else { &mut own.blocks };
-            *count += Delta::merge(older, &newer, writer, number)?;
+            *count += Delta::merge(&parts, writer, number)?;
         }
-        let changed = self.head.changed.clone().or_else(|| older.head.changed.clone());
-        let head = Head { id: self.head.id, base: older.head.base, own, changed };
+        let changed = files().find_map(|file| file.head.changed.clone());
+        let base = older.last().unwrap_or(self).head.base;
+        let head = Head { id: self.head.id, base, own, changed };
         Ok(writer.encode(HEAD, &head).map(|()| head)?)
     }
 }

@@ -10,22 +10,25 @@ mod bases;
 mod collect;
 mod contents;
 mod layer;
+mod merge;
 mod persist;
 mod records;
 mod recover;
 #[cfg(test)]
 mod released;
 mod scribe;
+mod staging;
 mod thaw;
 mod transfer;
 mod usage;
 
 use std::collections::{BTreeSet, HashMap};
-use std::fs::{self, File};
+use std::fs::File;
 use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use coppice_snapshot::store::{Container, Folder};
+use coppice_snapshot::{SandboxId, SnapshotId};
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 
@@ -60,6 +63,9 @@ pub struct Store {
     doomed: Arc<Mutex<Vec<Key>>>,
     unsaved: scribe::Unsaved,
     bases: bases::Bases,
+    staging: staging::Staging,
+    /// Held through an import, so that a second one of the same snapshot finds the first's.
+    importing: Mutex<()>,
 }
 
 #[derive(Default)]
@@ -67,6 +73,8 @@ struct Layers {
     all: HashMap<LayerId, Layer>,
     /// Those that nothing may need any more.
     suspects: BTreeSet<LayerId>,
+    /// A merge that failed halfway, so that its top layer's file may name either base.
+    half_merged: Option<Vec<LayerId>>,
 }
 
 struct Layer {
@@ -80,32 +88,34 @@ struct Layer {
     live: Weak<Snapshot>,
     /// Its file, while any snapshot is paged in from that.
     file: Weak<Container>,
-    /// A merge into its child failed halfway, so that child's file may name this layer's base.
-    half_merged: bool,
     /// The size of its working set on disk.
     hinted: usize,
 }
 
 impl Store {
     pub fn open(folder: &Path, lazy: bool) -> Result<Self> {
-        let folder = Folder::open(folder, &[LAYERS, SNAPSHOTS, SANDBOXES, HINTS, BASES])?;
-        let (writing, layers, doomed, unsaved, bases) = Default::default();
+        let folder = Folder::open(folder, &[LAYERS, SNAPSHOTS, SANDBOXES, HINTS, BASES], is_ours)?;
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let descriptors = (limit / 2).min(MAX_DESCRIPTORS);
-        Ok(Self { folder, lazy, descriptors, writing, layers, doomed, unsaved, bases })
+        Ok(Self {
+            folder,
+            lazy,
+            descriptors: (limit / 2).min(MAX_DESCRIPTORS),
+            writing: Mutex::default(),
+            layers: Mutex::default(),
+            doomed: Arc::default(),
+            unsaved: scribe::Unsaved::default(),
+            bases: bases::Bases::default(),
+            staging: staging::Staging::default(),
+            importing: Mutex::default(),
+        })
     }
 
     /// A file with no name for written blocks that do not fit in memory, and the room that it may
     /// take: half of what is free, so that the same can still be stored.
     pub fn spill_file(&self) -> Result<(File, u64)> {
-        let path = self.folder.scratch("spill");
-        let create = || -> std::io::Result<_> {
-            let file = File::options().read(true).write(true).create_new(true).open(&path)?;
-            fs::remove_file(&path)?;
-            let space = rustix::fs::fstatvfs(&file)?;
-            Ok((file, space.f_bavail.saturating_mul(space.f_frsize) / 2))
-        };
-        create().map_err(host(&format!("create {path:?}")))
+        let file = self.folder.scratch()?.into_file();
+        let space = rustix::fs::fstatvfs(&file).map_err(host("measure the store's free space"))?;
+        Ok((file, space.f_bavail.saturating_mul(space.f_frsize) / 2))
     }
 
     /// The size of its layers.
@@ -127,6 +137,19 @@ impl Store {
     }
 }
 
+/// Whether a store would have a file of this name on this shelf.
+fn is_ours(shelf: &str, name: &str) -> bool {
+    let is_layer = |name: &str| name.parse::<LayerId>().is_ok();
+    match shelf {
+        LAYERS | HINTS => is_layer(name),
+        SNAPSHOTS => name.parse::<SnapshotId>().is_ok(),
+        SANDBOXES => name.parse::<SandboxId>().is_ok(),
+        BASES => crate::digests::is_digest(name.trim_end_matches(".path")),
+        // What a crash of the first release can have left among the scratch files.
+        _ => name.strip_prefix("staged-").is_some_and(is_layer),
+    }
+}
+
 impl Layer {
     fn new(contents: Arc<Contents>, head: &layer::Head, bytes: u64) -> Self {
         let live = contents.warm().as_ref().map_or_else(Weak::new, Arc::downgrade);
@@ -138,7 +161,6 @@ impl Layer {
             own: head.own,
             live,
             file: Weak::new(),
-            half_merged: false,
             hinted: 0,
         }
     }

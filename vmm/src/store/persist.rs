@@ -6,7 +6,7 @@ use std::sync::Arc;
 use coppice_snapshot::store::{Batch, Container};
 use coppice_snapshot::{Lifetime, Place, SnapshotId};
 
-use super::layer::{self, Root, Under};
+use super::layer::{self, Fingerprint, Root, Under};
 use super::records::{Key, SANDBOX, SNAPSHOT, SandboxRecord, Settings, SnapshotRecord};
 use super::{Contents, LAYERS, Layer, LayerId, Records, Store};
 use crate::drive::Drive;
@@ -167,7 +167,12 @@ fn pending(
                 break;
             }
             let record = SnapshotRecord {
-                place: Place { id, parent: node.parent(), order: node.order() },
+                place: Place {
+                    id,
+                    parent: node.parent(),
+                    order: node.order(),
+                    owner: node.owner(),
+                },
                 lifetime: match node.lifetime() {
                     Lifetime::Held if pinned => Lifetime::Pinned,
                     other => other.clone(),
@@ -235,7 +240,7 @@ impl NewLayers<'_> {
         machine.check_can_roll_back()?;
         let disks = snapshot.drives.iter().filter_map(Drive::overlay);
         let bases = disks.map(|disk| {
-            let fingerprint = self.store.fingerprint(self.tenant, disk.base())?;
+            let fingerprint = Fingerprint::of(disk.base(), &self.tenant.digests)?;
             self.store.keep_open(disk.base(), &fingerprint).map(|()| fingerprint)
         });
         let bases = bases.collect::<Result<_>>()?;

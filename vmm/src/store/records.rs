@@ -103,6 +103,8 @@ pub struct Settings {
     pub env: BTreeMap<String, String>,
     #[serde(default)]
     pub network: crate::NetworkPolicy,
+    #[serde(default)]
+    pub frozen: bool,
 }
 
 impl Settings {

@@ -188,7 +188,11 @@ impl Recovery<'_> {
             });
             match read {
                 Ok(record) => records.push(record),
-                Err(error) => self.report(&Error::from(error), [name]),
+                Err(error) => {
+                    let error = Error::from(error);
+                    self.tenant.registry.lock().unreadable.insert(name.clone(), error.to_string());
+                    self.report(&error, [name]);
+                }
             }
         }
         Ok(records)

@@ -12,7 +12,7 @@ use coppice_snapshot::{Base, Disk, Load, Memory, PageNumber, Pool, file};
 use sha2::{Digest, Sha256};
 
 use super::layer::LayerFile;
-use crate::snapshot::Saved;
+use crate::saved::Saved;
 use crate::{Config, Status, Tenant, kvm};
 
 /// Writes out the files, each a line with its path and then lines of base64, and the drive.

@@ -45,6 +45,7 @@ impl Shared {
     /// One round of the store's chores. Returns how long to wait for the next.
     pub fn tend_store(self: &Arc<Self>) -> Duration {
         let Some(store) = &self.store else { return RETRY };
+        store.staging.drop_abandoned();
         let written = store.write_unsaved(self);
         store.unsaved.due.lock().extend(store.unsaved.new.lock().drain());
         let done = [written, store.collect(self), store.write_hints(), store.relieve(self)];

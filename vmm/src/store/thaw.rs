@@ -119,7 +119,7 @@ impl Store {
         file: &LayerFile,
     ) -> Result<(Arc<Machine>, Vec<Drive>)> {
         let (root, machine) = file.root()?;
-        root.cpu.check_runs_on(&tenant.host.cpu)?;
+        tenant.host.check_can_run(&root.cpu)?;
         let (mut config, mut drives) = (root.machine, Vec::new());
         for (drive, wanted) in config.drives.iter_mut().zip(&root.bases) {
             let base = self.base_of(tenant, drive, wanted)?;

@@ -1,18 +1,20 @@
 //! Moving snapshots between stores, layer by layer.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{Read, Seek, SeekFrom, Write};
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use coppice_snapshot::{Lifetime, Place, SnapshotId};
 use serde::Serialize;
+use tempfile::TempPath;
 
-use super::bases::{PATH, is_digest};
+use super::bases::PATH;
 use super::layer::LayerFile;
 use super::{BASES, Contents, LAYERS, Layer, LayerId, Store};
-use crate::error::{ErrorKind, Result, host};
+use crate::digests::is_digest;
+use crate::error::{Error, ErrorKind, Result, host};
 use crate::sandbox::Tags;
 use crate::tenant::{Entry, Shared, SnapshotInfo, Tenant, missing};
 
@@ -75,7 +77,7 @@ impl Tenant {
     /// Lists the layers and base images of a durable snapshot.
     pub fn manifest(&self, id_or_name: &str) -> Result<Manifest> {
         let (store, info) = (self.0.store()?, self.snapshot(id_or_name)?);
-        let (_, contents) = self.0.registry.lock().snapshot(&info.id.to_string())?;
+        let (_, contents) = self.0.registry.lock().snapshot(&info.id.to_string(), None)?;
         if !info.durable {
             return Err(
                 ErrorKind::WrongState.because("the snapshot is not durable: persist it first")
@@ -121,26 +123,10 @@ impl Tenant {
         read.map_err(host(&format!("read {path:?}"))).map(|_| bytes)
     }
 
-    /// Adds to the staged copy of a layer, which [`Self::import`] takes up. Offset 0 starts anew.
+    /// Adds to this thread's staged copy of a layer, which [`Self::import`] takes up. Offset 0 starts
+    /// anew.
     pub fn stage_layer(&self, id: LayerId, offset: u64, bytes: &[u8]) -> Result<()> {
-        let path = self.0.store()?.staged(id);
-        if offset == 0 {
-            let _ = fs::remove_file(&path);
-        }
-        let staged = path.metadata().map_or(0, |file| file.len());
-        if staged != offset {
-            return Err(ErrorKind::Conflict.because(format_args!(
-                "{staged} bytes of the layer {id} are staged, not {offset}"
-            )));
-        }
-        let written = File::options()
-            .create(true)
-            .append(true)
-            .open(&path)
-            .and_then(|mut file| file.write_all(bytes));
-        written
-            .inspect_err(|_| drop(fs::remove_file(&path)))
-            .map_err(host(&format!("write {path:?}")))
+        self.0.store()?.stage(id, offset, bytes)
     }
 
     /// Whether a disk image with this digest is in the store or among the images.
@@ -151,17 +137,15 @@ impl Tenant {
     /// Checks staged layers in full, and adds their snapshot to the tree, durable. Whatever the
     /// outcome, they are staged no longer.
     pub fn import(&self, import: &Import) -> Result<SnapshotInfo> {
-        let store = self.0.store()?;
-        let added = self.add_import(store, import);
-        for &id in &import.layers {
-            let _ = fs::remove_file(store.staged(id));
-        }
-        self.snapshot(&added?.to_string())
+        let id = self.add_import(self.0.store()?, import)?;
+        self.snapshot(&id.to_string())
     }
 
     fn add_import(&self, store: &Store, import: &Import) -> Result<SnapshotId> {
         let (tenant, tags) = (&self.0, &import.tags);
+        let copies = store.take_staged(&import.layers);
         tenant.check_open().and_then(|()| tags.check())?;
+        let _importing = store.importing.lock();
         let id = import.id.unwrap_or_else(SnapshotId::random);
         let present = tenant.registry.lock().tree.get(id).map(|node| node.value.contents.id);
         match present {
@@ -172,14 +156,14 @@ impl Tenant {
                 return Err(ErrorKind::Conflict
                     .because(format_args!("there is already another snapshot {id}")));
             }
-            None => tenant.registry.lock().check_snapshot_fits(tags)?,
+            None => tenant.registry.lock().check_snapshot_fits(None, tags)?,
         }
-        let contents = store.adopt(tenant, import)?;
+        let contents = store.adopt(tenant, import, copies)?;
 
         let below: Vec<_> =
             store.layers.lock().chain(contents.id).skip(1).map(|layer| layer.contents.id).collect();
         let mut registry = tenant.registry.lock();
-        registry.check_snapshot_fits(tags)?;
+        registry.check_snapshot_fits(None, tags)?;
         let by_layer: BTreeMap<_, _> = registry
             .tree
             .nodes()
@@ -188,7 +172,11 @@ impl Tenant {
             .collect();
         let parent = below.iter().find_map(|layer| by_layer.get(layer).copied());
         let lifetime = tags.name.clone().map_or(Lifetime::Pinned, Lifetime::Named);
-        registry.put_snapshot(Place { id, parent, order: 0 }, lifetime, Entry::new(contents, tags));
+        registry.put_snapshot(
+            Place { id, parent, order: 0, owner: None },
+            lifetime,
+            Entry::new(contents, tags),
+        );
         drop(registry);
         tenant.persist(id).inspect_err(|_| drop(self.delete_snapshot(&id.to_string())))?;
         Ok(id)
@@ -196,12 +184,13 @@ impl Tenant {
 }
 
 impl Store {
-    fn staged(&self, id: LayerId) -> PathBuf {
-        self.folder.scratch(&format!("staged-{id}"))
-    }
-
     /// Returns the top layer.
-    fn adopt(&self, tenant: &Shared, import: &Import) -> Result<Arc<Contents>> {
+    fn adopt(
+        &self,
+        tenant: &Shared,
+        import: &Import,
+        mut copies: BTreeMap<LayerId, TempPath>,
+    ) -> Result<Arc<Contents>> {
         let _writing = self.writing.lock();
         self.note_bases(tenant, &import.bases)?;
         let known = import
@@ -219,19 +208,20 @@ impl Store {
         for &id in staged {
             let bad =
                 |why: &str| ErrorKind::BadRequest.because(format_args!("the layer {id} {why}"));
-            if !self.staged(id).exists() {
-                return Err(bad("is neither in the store nor staged"));
-            }
-            let file = LayerFile::open(&self.staged(id), id)?;
+            let path =
+                copies.remove(&id).ok_or_else(|| bad("is neither in the store nor staged"))?;
+            // It is the client that sent these bytes.
+            let unusable = |error: Error| bad(&format!("is unusable: {error}"));
+            let file = LayerFile::open(&path, id).map_err(unusable)?;
             if file.head.base != top.as_ref().map(|top| top.id) || new.contains_key(&id) {
                 return Err(bad("does not lie over the one listed before it"));
             }
             let machine = match &top {
                 Some(top) => top.machine.clone(),
-                None => self.equip(tenant, &file)?.0,
+                None => file.root().map_err(unusable).and_then(|_| self.equip(tenant, &file))?.0,
             };
-            file.check(&machine)?;
-            batch.adopt(self.staged(id), LAYERS, id.to_string())?;
+            file.check(&machine).map_err(unusable)?;
+            batch.adopt(path, LAYERS, id.to_string());
             let contents = top.insert(Contents::cold(id, machine)).clone();
             new.insert(id, Layer::new(contents, &file.head, file.container.bytes()));
         }

@@ -4,7 +4,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::NetworkHelper;
+use crate::{CpuBaseline, NetworkHelper};
 
 /// Where a tenant finds things, and what it may use.
 #[derive(Clone, Debug)]
@@ -23,6 +23,10 @@ pub struct Config {
     pub network_helper: Option<NetworkHelper>,
     /// Read stored memory as guests touch it, if the host allows userfaultfd. On by default.
     pub lazy_loading: bool,
+    /// The most that new guests see of the CPU. By default, all that hosts do not withdraw.
+    pub cpu_baseline: CpuBaseline,
+    /// Resume a snapshot whose guest saw a feature that this CPU lacks. It fails if it uses that.
+    pub allow_missing_cpu_features: bool,
     /// Hears of trouble that no caller is waiting to be told of. By default it is dropped.
     pub warn: fn(&dyn std::fmt::Display),
     /// Its budgets.
@@ -69,6 +73,8 @@ impl Default for Config {
             audit_log: None,
             network_helper: None,
             lazy_loading: true,
+            cpu_baseline: CpuBaseline::default(),
+            allow_missing_cpu_features: false,
             warn: |_| {},
             limits: Limits::default(),
             spares: 2,

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use coppice_protocol::INIT;
 use coppice_snapshot::file::Paths;
-use coppice_snapshot::{Lifetime, Place, SnapshotId};
+use coppice_snapshot::{Base, Lifetime, Place, SnapshotId};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
@@ -100,12 +100,12 @@ impl Shared {
                 node.value.contents.clone()
             }
             None => {
-                registry.check_snapshot_fits(&Tags::default())?;
+                registry.check_snapshot_fits(None, &Tags::default())?;
                 let contents = Contents::new(snapshot);
                 let entry =
                     Entry { golden: true, ..Entry::new(contents.clone(), &Tags::default()) };
                 registry.put_snapshot(
-                    Place { id, parent: None, order: 0 },
+                    Place { id, parent: None, order: 0, owner: None },
                     Lifetime::Pinned,
                     entry,
                 );
@@ -138,7 +138,7 @@ impl Shared {
     }
 
     fn load(&self, Files { state, memory }: &Files) -> Result<Snapshot> {
-        let (snapshot, _) = Snapshot::load(Paths { state, memory }, &self.host, &self.pools)?;
+        let (snapshot, _) = self.loader().load(Paths { state, memory })?;
         // The state is written last, so a memory file that is newer has been tampered with.
         let modified = |path: &PathBuf| path.metadata().and_then(|file| file.modified()).ok();
         if modified(memory) > modified(state) {
@@ -156,6 +156,10 @@ impl Shared {
         let options = Options { auto_suspend: AutoSuspend::Never, ..Options::default() };
         // It is in no registry, so nobody else can see it.
         let sandbox = self.handle(Core::new(self, options, machine, None)?);
+        // Saving needs the disk's digest, which can be worked out during the boot.
+        for drive in &recipe.machine.drives {
+            self.digests.learn(&Base::open(&drive.path)?);
+        }
         let built = sandbox.boot(&recipe.source).and_then(|()| {
             self.warm(&sandbox, recipe).map_err(|error| {
                 let console = String::from_utf8_lossy(&sandbox.console()).into_owned();

@@ -21,7 +21,7 @@ const MAX_FILE: u64 = 1 << 20;
 /// A panic reboots at once, which is how the monitor learns of it. The rest keeps an idle guest from
 /// dirtying pages: no watchdog on the TSC, no compaction ahead of need, free lists of a fixed size.
 /// And per-CPU memory grows in small steps, or a call's cgroup could cost 4 MiB.
-const BOOT_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 pci=off tsc=nowatchdog percpu_alloc=page \
+const BOOT_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 pci=off acpi=force tsc=nowatchdog percpu_alloc=page \
     sysctl.vm.compaction_proactiveness=0 sysctl.vm.percpu_pagelist_high_fraction=256";
 const MEMORY_MIB: u64 = 512;
 const GUEST_CID: u32 = 3;

@@ -8,7 +8,8 @@ use super::{Shared, Tenant};
 use crate::error::Result;
 use crate::sandbox::Sandbox;
 
-/// Dropping it deletes the sandboxes that were made [under it](crate::Options::lease).
+/// Dropping it deletes the sandboxes that were made [under it](crate::Options::lease), and lets go
+/// of the [checkpoints](crate::Tags::lease) that it holds.
 pub struct Lease {
     tenant: Arc<Shared>,
     id: LeaseId,
@@ -41,7 +42,8 @@ impl Shared {
         let mut registry = self.registry.lock();
         let ids = registry.leases.remove(&lease).into_iter().flatten();
         let cores: Vec<_> = ids.filter_map(|id| registry.sandbox_by_id(id)).collect();
-        drop(registry);
+        let freed = registry.tree.end_lease(lease);
+        drop((registry, freed));
         cores.into_iter().for_each(|core| self.handle(core).discard());
     }
 }

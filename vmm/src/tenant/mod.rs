@@ -25,11 +25,13 @@ use serde::Serialize;
 
 use crate::audit::AuditLog;
 use crate::boot::BootSource;
+use crate::digests::Digests;
 use crate::error::{ErrorKind, Result, host};
 use crate::kvm::Host;
 use crate::machine::{Machine, MachineConfig};
 use crate::network::NetworkHelper;
 use crate::sandbox::{Core, GiveUp, Options, PATIENT, Sandbox, Tags, cancelled, millis_until};
+use crate::saved::Loader;
 use crate::snapshot::{Moved, Pools, Snapshot};
 use crate::store::{Contents, Store};
 use crate::threads::Role;
@@ -60,7 +62,8 @@ pub(crate) struct Shared {
     pub audit: Arc<AuditLog>,
     pub network_helper: Option<NetworkHelper>,
     pub host: Arc<Host>,
-    pub golden: PathBuf,
+    pub digests: Arc<Digests>,
+    golden: PathBuf,
     slabs: Slabs,
     /// The size of the bases that are in memory, when last measured.
     base_bytes: AtomicU64,
@@ -68,7 +71,7 @@ pub(crate) struct Shared {
     images: PathBuf,
     closing: AtomicBool,
     warn: fn(&dyn std::fmt::Display),
-    time_scale: u32,
+    pub time_scale: u32,
 }
 
 /// An image to start from, and the machine to run it on.
@@ -102,6 +105,8 @@ pub struct SnapshotInfo {
     pub parent: Option<SnapshotId>,
     /// Its name.
     pub name: Option<String>,
+    /// The sandbox that took it, among whose names its own is.
+    pub sandbox: Option<SandboxId>,
     /// How much it differs from its parent; nothing for a root.
     #[serde(flatten)]
     pub own: Moved,
@@ -139,7 +144,8 @@ impl Tenant {
         let default_log = store.clone().unwrap_or_else(Config::home).join("audit.jsonl");
         let store = store.map(|folder| Store::open(&folder, lazy())).transpose()?;
         let audit = config.audit_log.map(|path| AuditLog::checked(&path, warn)).transpose()?;
-        let host = Arc::new(Host::open()?);
+        let host =
+            Arc::new(Host::open()?.with(config.cpu_baseline, config.allow_missing_cpu_features)?);
         let pools = Pools::new(&limits, store.as_ref())?;
         let shared = Arc::new(Shared {
             registry: Mutex::new(Registry::new(limits)),
@@ -157,6 +163,7 @@ impl Tenant {
             closing: AtomicBool::new(false),
             warn,
             goldens: golden::Loaded::default(),
+            digests: Arc::new(Digests::new(golden.clone())),
             host,
             images,
             golden,
@@ -200,7 +207,7 @@ impl Tenant {
         options: Options,
         give_up: GiveUp<'_>,
     ) -> Result<Sandbox> {
-        let (id, snapshot) = self.0.registry.lock().snapshot(snapshot)?;
+        let (id, snapshot) = self.0.registry.lock().snapshot(snapshot, None)?;
         self.start(Some(id), snapshot, options, false, give_up)
     }
 
@@ -231,7 +238,7 @@ impl Tenant {
         options: Options,
         paused: bool,
     ) -> Result<Sandbox> {
-        let loaded = Snapshot::load(Paths { state, memory }, &self.0.host, &self.0.pools)?;
+        let loaded = self.0.loader().load(Paths { state, memory })?;
         self.start_loaded(loaded, options, paused)
     }
 
@@ -245,7 +252,7 @@ impl Tenant {
         paused: bool,
     ) -> Result<Sandbox> {
         const PATIENCE: Duration = Duration::from_secs(10);
-        let loaded = Snapshot::load_with(state, &self.0.host, &self.0.pools, |bytes| {
+        let loaded = self.0.loader().load_with(Paths { state, memory: socket }, |bytes| {
             let (handler, reader) = External::connect(socket, bytes, self.0.scaled(PATIENCE))?;
             Role::Control.spawn("handler", reader).map_err(host("start a thread"))?;
             Ok(Memory::from_handler(handler, bytes, self.0.pools.memory.clone())?)
@@ -313,14 +320,7 @@ impl Tenant {
 
     /// Describes the snapshot with this id or name.
     pub fn snapshot(&self, id_or_name: &str) -> Result<SnapshotInfo> {
-        let registry = self.0.registry.lock();
-        let (id, node) = registry
-            .tree
-            .find(id_or_name)
-            .ok_or_else(|| registry.missing("snapshot", id_or_name))?;
-        let describe = describe(&self.0, &registry, id, node);
-        drop(registry);
-        Ok(describe())
+        self.0.describe_snapshot(id_or_name, None)
     }
 
     /// Describes every snapshot, oldest first.
@@ -340,7 +340,7 @@ impl Tenant {
     /// and the sandboxes on it are unharmed.
     pub fn delete_snapshot(&self, id_or_name: &str) -> Result<()> {
         let timer = self.0.metrics.start(Operation::Delete);
-        let (id, _) = self.0.registry.lock().snapshot(id_or_name)?;
+        let (id, _) = self.0.registry.lock().snapshot(id_or_name, None)?;
         self.0.remove_snapshot(id);
         self.0.flush_deletions().map(|()| timer.finish(0))
     }
@@ -348,7 +348,7 @@ impl Tenant {
     /// Writes a snapshot and its ancestors to the store, and returns once they would survive power
     /// loss. From then on it stays until it is deleted.
     pub fn persist(&self, id_or_name: &str) -> Result<SnapshotInfo> {
-        let (id, _) = self.0.registry.lock().snapshot(id_or_name)?;
+        let (id, _) = self.0.registry.lock().snapshot(id_or_name, None)?;
         self.0.persist(id)?;
         self.snapshot(&id.to_string())
     }
@@ -383,6 +383,7 @@ fn describe<'a>(
     let (snapshot, labels, expires_in_ms, durable) =
         (contents.clone(), labels.clone(), millis_until(*expiry), *durable);
     let (parent, name) = (node.parent(), node.name().map(String::from));
+    let sandbox = node.owner();
     let above = parent.and_then(|id| registry.tree.get(id)).map(|node| node.value.contents.clone());
     move || {
         let compared = |above: Arc<Contents>| snapshot.warm()?.difference(&*above.warm()?);
@@ -396,6 +397,7 @@ fn describe<'a>(
             id,
             parent,
             name,
+            sandbox,
             own,
             durable,
             own_bytes,
@@ -410,6 +412,23 @@ fn describe<'a>(
 impl Shared {
     pub fn handle(self: &Arc<Self>, core: Arc<Core>) -> Sandbox {
         Sandbox { tenant: self.clone(), core }
+    }
+
+    fn loader(&self) -> Loader<'_> {
+        Loader { host: &self.host, pools: &self.pools, digests: &self.digests }
+    }
+
+    /// The snapshot that an id or a name means to `asker`.
+    pub fn describe_snapshot(
+        &self,
+        id_or_name: &str,
+        asker: Option<SandboxId>,
+    ) -> Result<SnapshotInfo> {
+        let registry = self.registry.lock();
+        let (id, node) = registry.node(id_or_name, asker)?;
+        let describe = describe(self, &registry, id, node);
+        drop(registry);
+        Ok(describe())
     }
 
     fn remove_snapshot(&self, id: SnapshotId) {

@@ -5,12 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use coppice_snapshot::{Cursor, Hold, LeaseId, Lifetime, Place, SandboxId, SnapshotId, Tree};
+use coppice_snapshot::{Cursor, LeaseId, Lifetime, Node, Place, SandboxId, SnapshotId, Tree};
 
 use super::Limits;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sandbox::{Core, Tags};
 use crate::store::{Contents, Receipt};
+
+/// How many snapshots an error lists, if a name is ambiguous.
+const MOST_LISTED: usize = 10;
 
 /// A node of the tree.
 pub struct Entry {
@@ -41,6 +44,8 @@ pub struct Registry {
     pub tree: Tree<Entry>,
     /// By id and name, what the store has but cannot give back, and why.
     pub damaged: HashMap<String, String>,
+    /// Those of them, by id, whose records cannot be read, so that their names are unknown.
+    pub unreadable: BTreeMap<String, String>,
     /// The sandboxes under each lease that has not ended.
     pub leases: HashMap<LeaseId, BTreeSet<SandboxId>>,
     /// With the order in which they were added.
@@ -54,8 +59,17 @@ pub struct Registry {
 
 impl Registry {
     pub fn new(limits: Limits) -> Self {
-        let (tree, damaged, leases, sandboxes, names, expiries) = Default::default();
-        Self { tree, damaged, leases, sandboxes, names, added: 0, expiries, limits }
+        Self {
+            tree: Tree::default(),
+            damaged: HashMap::new(),
+            unreadable: BTreeMap::new(),
+            leases: HashMap::new(),
+            sandboxes: HashMap::new(),
+            names: HashMap::new(),
+            added: 0,
+            expiries: BTreeSet::new(),
+            limits,
+        }
     }
 
     pub fn sandbox(&self, id_or_name: &str) -> Result<Arc<Core>> {
@@ -72,9 +86,17 @@ impl Registry {
     }
 
     pub fn missing(&self, thing: &str, id_or_name: &str) -> Error {
-        self.damaged
-            .get(id_or_name)
-            .map_or_else(|| missing(thing, id_or_name), |why| ErrorKind::Host.because(why))
+        if let Some(why) = self.damaged.get(id_or_name) {
+            return ErrorKind::Host.because(why);
+        }
+        let error = missing(thing, id_or_name);
+        let prefix = if thing == "sandbox" { SandboxId::PREFIX } else { SnapshotId::PREFIX };
+        match self.unreadable.iter().find(|(id, _)| id.starts_with(prefix)) {
+            Some((id, why)) if !id_or_name.starts_with(prefix) => ErrorKind::NotFound.because(
+                format_args!("{error}, unless that is {id}, whose record is damaged: {why}"),
+            ),
+            _ => error,
+        }
     }
 
     /// Oldest first.
@@ -84,19 +106,61 @@ impl Registry {
         all.into_iter().map(|(_, core)| core.clone()).collect()
     }
 
-    pub fn snapshot(&self, id_or_name: &str) -> Result<(SnapshotId, Arc<Contents>)> {
-        let (id, node) =
-            self.tree.find(id_or_name).ok_or_else(|| self.missing("snapshot", id_or_name))?;
-        Ok((id, node.value.contents.clone()))
+    pub fn snapshot(
+        &self,
+        id_or_name: &str,
+        asker: Option<SandboxId>,
+    ) -> Result<(SnapshotId, Arc<Contents>)> {
+        self.node(id_or_name, asker).map(|(id, node)| (id, node.value.contents.clone()))
+    }
+
+    /// The node that an id or a name means to `asker`.
+    pub fn node(
+        &self,
+        id_or_name: &str,
+        asker: Option<SandboxId>,
+    ) -> Result<(SnapshotId, &Node<Entry>)> {
+        let ids =
+            id_or_name.parse().map_or_else(|_| self.tree.named(id_or_name, asker), |id| vec![id]);
+        if ids.len() > 1 {
+            return Err(self.ambiguous(id_or_name, &ids));
+        }
+        let found = ids.first().and_then(|&id| Some((id, self.tree.get(id)?)));
+        found.ok_or_else(|| self.missing("snapshot", id_or_name))
+    }
+
+    fn ambiguous(&self, name: &str, ids: &[SnapshotId]) -> Error {
+        let describe = |&id: &SnapshotId| {
+            let Some(owner) = self.tree.get(id).and_then(Node::owner) else {
+                return id.to_string();
+            };
+            let name = self.sandbox_by_id(owner).and_then(|core| core.tags.name.clone());
+            format!("{id} (of {})", name.unwrap_or_else(|| owner.to_string()))
+        };
+        let listed: Vec<_> = ids.iter().take(MOST_LISTED).map(describe).collect();
+        let more = if ids.len() > MOST_LISTED { ", and more" } else { "" };
+        ErrorKind::Conflict.because(format_args!(
+            "{} snapshots are named {name:?}, so give an id: {}{more}",
+            ids.len(),
+            listed.join(", ")
+        ))
     }
 
     pub fn check_sandboxes_fit(&self, more: usize) -> Result<()> {
         check_count("sandboxes", self.sandboxes.len(), more, self.limits.max_sandboxes)
     }
 
-    pub fn check_snapshot_fits(&self, tags: &Tags) -> Result<()> {
-        if let Some(name) = tags.name.as_deref().filter(|name| self.tree.find(name).is_some()) {
+    /// A snapshot with no `owner` can be found only by a name that no other has.
+    pub fn check_snapshot_fits(&self, owner: Option<SandboxId>, tags: &Tags) -> Result<()> {
+        let is_taken = |name: &&str| match owner {
+            Some(_) => self.tree.owns_name(owner, name),
+            None => !self.tree.named(name, None).is_empty(),
+        };
+        if let Some(name) = tags.name.as_deref().filter(is_taken) {
             return Err(taken("snapshot", name));
+        }
+        if let Some(lease) = tags.lease.filter(|lease| !self.leases.contains_key(lease)) {
+            return Err(ended(lease));
         }
         check_count("snapshots", self.tree.count(), 1, self.limits.max_snapshots)
     }
@@ -127,7 +191,7 @@ impl Registry {
             leased.insert(core.id);
         }
         if let Some(id) = at {
-            self.tree.stand(core.id, id, Hold::ForLife);
+            self.tree.stand(core.id, id);
         }
     }
 
@@ -149,12 +213,15 @@ impl Registry {
         contents: Arc<Contents>,
         tags: &Tags,
     ) -> Result<SnapshotId> {
-        self.check_snapshot_fits(tags)?;
+        self.check_snapshot_fits(Some(under), tags)?;
         let entry = Entry::new(contents, tags);
         let (expiry, lifetime) =
             (entry.expiry, tags.name.clone().map_or(Lifetime::Held, Lifetime::Named));
         let id = self.tree.insert(Some(under), lifetime, entry);
         let id = id.map_err(|_| taken("snapshot", tags.name.as_deref().unwrap_or_default()))?;
+        if let Some(lease) = tags.lease {
+            self.tree.lease(lease, id);
+        }
         self.expire(expiry, Mortal::Snapshot(id));
         Ok(id)
     }
@@ -218,7 +285,9 @@ fn check_count(things: &str, present: usize, more: usize, limit: usize) -> Resul
 }
 
 pub fn missing(thing: &str, id_or_name: &str) -> Error {
-    ErrorKind::NotFound.because(format_args!("there is no {thing} {id_or_name:?}"))
+    let shown = &id_or_name[..id_or_name.floor_char_boundary(128)];
+    let cut = if shown.len() < id_or_name.len() { "…" } else { "" };
+    ErrorKind::NotFound.because(format_args!("there is no {thing} {shown:?}{cut}"))
 }
 
 fn ended(lease: LeaseId) -> Error {

@@ -71,13 +71,25 @@ pub struct ToolOutcome {
 
 /// Where a tool runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "lowercase", try_from = "String")]
 #[non_exhaustive]
 pub enum Tier {
     /// In the guest's Wasmtime.
     Wasm,
     /// As a confined process of the guest.
     Process,
+}
+
+impl TryFrom<String> for Tier {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        match name.to_ascii_lowercase().as_str() {
+            "wasm" => Ok(Self::Wasm),
+            "process" => Ok(Self::Process),
+            _ => Err(format!("unknown tier {name:?}, expected `wasm` or `process`")),
+        }
+    }
 }
 
 /// What ended a tool's call early.
@@ -162,7 +174,11 @@ impl Dispatcher {
                 };
                 wasm.outcome(tool, outcome, denied).map_err(|error| error.context(&name))
             }
-            Program::Process(_) => Ok(ToolOutcome::of(Tier::Process, tool, outcome)),
+            Program::Process(process) => {
+                let denied =
+                    |kind: &str, target: &str| self.record(sandbox, &name, json!(kind), target);
+                Ok(process.outcome(tool, outcome, denied))
+            }
         }
     }
 

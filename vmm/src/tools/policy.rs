@@ -71,6 +71,7 @@ struct Entry {
 
     argv: List,
     network: Key<bool>,
+    halt_on_denial: Key<bool>,
     cpus: Key<f64>,
     processes: Key<u32>,
 }
@@ -150,6 +151,10 @@ impl Entry {
         let only = "is only for the process tier";
         forbid(&self.argv, format_args!("`argv` {only}: give `module` and `args`"))?;
         forbid(&self.network, format_args!("`network` {only}: list servers in `http`"))?;
+        forbid(
+            &self.halt_on_denial,
+            format_args!("`halt_on_denial` {only}: Wasm is always halted"),
+        )?;
         forbid(&self.cpus, format_args!("`cpus` {only}"))?;
         forbid(&self.processes, format_args!("`processes` {only}"))?;
         let Some(module) = &self.module else {
@@ -181,6 +186,7 @@ impl Entry {
         Ok(Process {
             argv,
             network: is_set(&self.network),
+            halt_on_denial: is_set(&self.halt_on_denial),
             cpus: within("cpus", &self.cpus, 0.01..=32.0)?,
             processes: within("processes", &self.processes, 1..=1 << 20)?,
         })

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
+use std::time::Duration;
 
-use coppice_devices::{Devices, Power};
+use coppice_devices::{Devices, Power, layout};
 use coppice_protocol::Request;
 use parking_lot::{Mutex, MutexGuard};
 
@@ -86,6 +87,9 @@ impl Board {
     }
 
     pub(super) fn mmio_write(&self, address: u64, data: &[u8]) {
+        if address == layout::BOOT_TIMER_ADDRESS && data == [layout::BOOTED] {
+            return self.wiring.report(Event::Booted);
+        }
         self.drive(&mut self.lock(), |devices| devices.mmio_write(address, data));
     }
 
@@ -175,6 +179,23 @@ impl Board {
         let circuit = &mut *self.lock();
         circuit.check_running()?;
         circuit.channel.start(&mut circuit.devices, order, self)
+    }
+
+    /// Has init freeze the guest's processes until the next pause is over. So in every copy of a
+    /// snapshot they go on only after init has reseeded the kernel and set the clock.
+    pub fn freeze(&self, patience: Duration) {
+        let mut guard = self.lock();
+        let circuit = &mut *guard;
+        let running = circuit.check_running().ok();
+        let answer = running.and_then(|()| circuit.channel.freeze(&mut circuit.devices));
+        drop(guard);
+        // A guest that does not answer is saved as it is.
+        answer.map(|answer| answer.recv_timeout(patience));
+    }
+
+    /// A clock that runs only while the host lets the guest run. It must be read often.
+    pub fn guest_time(&self, time_scale: u32) -> Duration {
+        self.throttle.guest_time(time_scale)
     }
 
     /// Sends init a request about a call. Returns false if the call is over.

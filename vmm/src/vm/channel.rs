@@ -41,6 +41,8 @@ pub struct Output {
     pub stdout: Vec<u8>,
     pub stderr: Vec<u8>,
     pub truncated: bool,
+    /// Where a reader of a process's log is to go on.
+    pub offsets: Option<[u64; 2]>,
 }
 
 struct Pending {
@@ -64,6 +66,11 @@ pub struct Channel {
     last_call: u64,
     heard: u64,
     busy: Option<bool>,
+    /// Init has been told to freeze its processes, and not yet to thaw them.
+    frozen: bool,
+    /// How many times it has been told to, and who waits to hear that it has done so last.
+    freezes: u64,
+    freezer: Option<SyncSender<()>>,
 }
 
 impl Channel {
@@ -77,6 +84,9 @@ impl Channel {
             last_call: 0,
             heard: 0,
             busy: None,
+            frozen: false,
+            freezes: 0,
+            freezer: None,
         }
     }
 
@@ -85,6 +95,7 @@ impl Channel {
     pub fn restart(&mut self, devices: &mut Devices<Drive>, now: bool) {
         self.end_all(&End::RolledBack);
         (self.epoch, self.busy) = (None, None);
+        self.frozen = false;
         if now {
             self.begin(devices);
         }
@@ -108,8 +119,35 @@ impl Channel {
             machine_id: *machine_id,
         };
         let epoch = u64::from_le_bytes(random()?);
-        send(devices, epoch, 0, [Request::Begin(begin)])?;
+        let thaw = self.can_freeze(devices).then_some(Request::Thaw);
+        send(devices, epoch, 0, [Request::Begin(begin)].into_iter().chain(thaw))?;
         Ok(*self.epoch.insert(epoch))
+    }
+
+    fn can_freeze(&self, devices: &Devices<Drive>) -> bool {
+        devices.has_processes.is_some() && !self.wiring.frozen
+    }
+
+    /// Has init freeze its processes, if it may have any. What this returns is closed once it has.
+    pub fn freeze(&mut self, devices: &mut Devices<Drive>) -> Option<Receiver<()>> {
+        let is_idle = devices.has_processes == Some(false) && self.calls.is_empty();
+        if is_idle || !self.can_freeze(devices) {
+            return None;
+        }
+        let epoch = self.epoch(devices).ok()?;
+        self.freezes += 1;
+        send(devices, epoch, self.freezes, [Request::Freeze]).ok()?;
+        let (freezer, answer) = mpsc::sync_channel(1);
+        self.freezer = Some(freezer);
+        self.frozen = true;
+        Some(answer)
+    }
+
+    /// Undoes [`Self::freeze`], or else leaves that to the next pause.
+    pub fn thaw(&mut self, devices: &mut Devices<Drive>) {
+        if let Some(epoch) = self.epoch.filter(|_| self.frozen) {
+            self.frozen = send(devices, epoch, 0, [Request::Thaw]).is_err();
+        }
     }
 
     pub fn start(
@@ -118,6 +156,10 @@ impl Channel {
         order: Order,
         board: &Arc<Board>,
     ) -> Result<(u64, Receiver<Finished>)> {
+        if devices.has_processes.is_some() {
+            // No earlier init says that, so there is no need to ask.
+            self.version.get_or_insert(3);
+        }
         let id = self.last_call + 1;
         let (caller, finished) = mpsc::sync_channel(1);
         let (limit, atomic, link) = (order.limit, order.atomic, order.link.clone());
@@ -152,8 +194,7 @@ impl Channel {
         board: Weak<Board>,
     ) -> Result<()> {
         let (epoch, link) = (self.epoch(devices)?, order.link.clone());
-        let version_2 = !order.is_plain() && self.version >= Some(2);
-        let requests = order.requests(version_2, now_ns()).ok_or_else(|| {
+        let requests = order.requests(self.version, now_ns()).ok_or_else(|| {
             ErrorKind::BadRequest.because(
                 "this guest's init is too old for terminals, limits and background processes",
             )
@@ -198,7 +239,11 @@ impl Channel {
         {
             taken += len;
             self.heard += 1;
-            self.deliver(frame);
+            match frame.body {
+                // It is true of the guest whichever epoch it was said in.
+                Reply::Processes(any) => devices.has_processes = Some(any),
+                _ => self.deliver(frame),
+            }
         }
         if taken > 0 {
             devices.channel_consume(taken)?;
@@ -226,6 +271,8 @@ impl Channel {
             (Reply::Stderr(bytes), Some(call)) => {
                 return call.append(&bytes, |output| &mut output.stderr);
             }
+            (Reply::Offsets(offsets), Some(call)) => return call.output.offsets = Some(offsets),
+            (Reply::Frozen, _) if id == self.freezes => return self.freezer = None,
             (Reply::Exceeded(resource), Some(call)) => return call.exceeded = Some(resource),
             (Reply::Credit(bytes), Some(Pending { link: Some(link), .. })) => {
                 return link.add_credit(bytes.into());
@@ -247,6 +294,7 @@ impl Channel {
 
     pub fn end_all(&mut self, end: &End) {
         self.deferred.clear();
+        self.freezer = None;
         self.calls.drain().for_each(|(_, call)| call.finish(end.clone()));
     }
 

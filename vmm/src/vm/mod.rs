@@ -6,6 +6,7 @@ mod board;
 mod channel;
 mod devices;
 mod events;
+mod guest_time;
 mod link;
 mod order;
 mod paused;

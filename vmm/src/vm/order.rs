@@ -31,8 +31,14 @@ impl Order {
 
     /// `None` if an init of version 1 is to be asked for more than it can do. It can stream, though
     /// with no flow control.
-    pub(super) fn requests(self, version_2: bool, now_ns: u64) -> Option<Vec<Request>> {
-        let mut task = self.task;
+    pub(super) fn requests(self, version: Option<u32>, now_ns: u64) -> Option<Vec<Request>> {
+        let version_2 = !self.is_plain() && version >= Some(2);
+        let mut task = match self.task {
+            Task::Follow { process, timeout_ms, output_limit, .. } if version < Some(3) => {
+                Task::Attach { process, timeout_ms, output_limit }
+            }
+            task => task,
+        };
         if let Task::Run(exec, _) = &mut task {
             exec.now_ns = now_ns;
         }

@@ -113,7 +113,12 @@ impl<'a> Paused<'a> {
             Some(anchor) => {
                 anchor.check().and_then(|()| self.ram.capture(&anchor.memory, room, laps))?
             }
-            None => (self.ram.capture_first(pool)?, 0),
+            None => {
+                for disk in self.circuit.devices.disks().filter_map(|drive| drive.overlay()) {
+                    disk.base().accept_as_it_is()?;
+                }
+                (self.ram.capture_first(pool)?, 0)
+            }
         };
         self.board.check_memory()?;
         let drives = self.circuit.devices.disks().map(Drive::seal).collect();
@@ -228,6 +233,8 @@ impl Drop for Paused<'_> {
             self.announce_pause();
         }
         self.vcpus.clear();
+        let Circuit { devices, channel, .. } = &mut *self.circuit;
+        channel.thaw(devices);
         self.board.drive(&mut self.circuit, |devices| devices.resume());
         if self.circuit.stopped.is_none() {
             self.board.throttle.open(self.board.clone());

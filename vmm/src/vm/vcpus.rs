@@ -11,6 +11,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::Board;
 use super::board::Stop;
+use super::guest_time::VcpuClock;
 use crate::error::{Result, host};
 use crate::threads::Role;
 
@@ -42,6 +43,7 @@ struct Vcpu {
     /// The address of `immediate_exit` in the page that KVM shares with us.
     immediate_exit: usize,
     thread: OnceLock<libc::pthread_t>,
+    clock: VcpuClock,
 }
 
 impl Vcpus {
@@ -52,6 +54,7 @@ impl Vcpus {
             immediate_exit: (&raw mut fd.get_kvm_run().immediate_exit).expose_provenance(),
             fd: Mutex::new(fd),
             thread: OnceLock::new(),
+            clock: VcpuClock::default(),
         });
         let throttle = Throttle {
             vcpus: vcpus.collect(),
@@ -121,11 +124,14 @@ impl Throttle {
         *order = Order::Wait;
         for vcpu in &self.vcpus {
             vcpu.set_immediate_exit(true);
-            if let Some(&thread) = vcpu.thread.get() {
-                // SAFETY: threads end only on `Order::Exit`, which the lock keeps from being given.
-                unsafe { libc::pthread_kill(thread, libc::SIGRTMIN()) };
-            }
+            vcpu.kick(&order);
         }
+    }
+
+    /// The least time that any of the vCPUs has had, while somebody was asking.
+    pub fn guest_time(&self, time_scale: u32) -> Duration {
+        let read = |vcpu: &Vcpu| vcpu.clock.read(time_scale, || vcpu.kick(&self.order.lock()));
+        self.vcpus.iter().map(read).min().unwrap_or_default()
     }
 
     /// Keeps the guest from taking another step, for good. It takes no lock that a thread waiting
@@ -143,7 +149,8 @@ impl Throttle {
         unblock_kicks();
         self.warm_up(&self.vcpus[index]);
         while let Some(board) = self.wait_to_run() {
-            run(&mut self.vcpus[index].fd.lock(), &board);
+            let vcpu = &self.vcpus[index];
+            run(&mut vcpu.fd.lock(), &board, &vcpu.clock);
             self.ruined().into_iter().for_each(|reason| board.fail(reason));
         }
     }
@@ -172,6 +179,14 @@ impl Throttle {
 }
 
 impl Vcpu {
+    /// Ends a `KVM_RUN` that is under way.
+    fn kick(&self, order: &MutexGuard<'_, Order>) {
+        if let Some(&thread) = self.thread.get().filter(|_| !matches!(**order, Order::Exit)) {
+            // SAFETY: threads end only on `Order::Exit`, which the lock keeps from being given.
+            unsafe { libc::pthread_kill(thread, libc::SIGRTMIN()) };
+        }
+    }
+
     fn set_immediate_exit(&self, exit: bool) {
         let flag = std::ptr::with_exposed_provenance_mut(self.immediate_exit);
         // SAFETY: the page stays mapped for as long as `self.fd`, and this byte is only ever
@@ -181,8 +196,9 @@ impl Vcpu {
 }
 
 /// Runs the guest until interrupted.
-fn run(vcpu: &mut VcpuFd, board: &Board) {
+fn run(vcpu: &mut VcpuFd, board: &Board, clock: &VcpuClock) {
     loop {
+        clock.answer();
         match vcpu.run() {
             Ok(VcpuExit::IoIn(port, data)) => board.port_read(port, data),
             Ok(VcpuExit::IoOut(port, data)) => board.port_write(port, data),
@@ -196,6 +212,11 @@ fn run(vcpu: &mut VcpuFd, board: &Board) {
             // says that before it looks whether to stop, so the order has to be looked at instead.
             Err(error) if error.errno() == libc::EAGAIN => return std::thread::sleep(SPIN),
             Err(error) if error.errno() == libc::EINTR => return,
+            Err(error) if error.errno() == libc::EFAULT => {
+                let why = "the host could not supply a page of the guest's memory: its memory file \
+                           may have been cut short, or be on a tmpfs that is full";
+                return board.stop(Stop::failed(why));
+            }
             Err(error) => return board.stop(Stop::failed(format!("KVM_RUN failed: {error}"))),
         }
     }

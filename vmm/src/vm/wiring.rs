@@ -23,6 +23,8 @@ const CONSOLE_BYTES: usize = 64 << 10;
 pub enum Event<'a> {
     /// It wrote to its serial console.
     Console(&'a [u8]),
+    /// It wrote to the boot timer.
+    Booted,
     /// It stopped, other than in an atomic call.
     Stopped {
         /// What happened.
@@ -46,6 +48,8 @@ pub struct Plugs {
 pub struct Wiring {
     pub hostname: String,
     pub machine_id: [u8; 16],
+    /// The processes of its snapshots stay frozen.
+    pub frozen: bool,
     pub plugs: Plugs,
     pub metadata: Arc<Metadata>,
     pub network: Arc<Network>,
@@ -91,6 +95,7 @@ impl Wiring {
         Ok(Self {
             hostname,
             machine_id,
+            frozen: false,
             taps: Mutex::new(plugs.taps.iter().map(open).collect::<Result<_>>()?),
             plugs,
             metadata,

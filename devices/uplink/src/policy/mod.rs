@@ -82,6 +82,25 @@ impl Policy {
         entries.map(parse).collect::<Result<_, _>>().map(Kind::List).map(Self)
     }
 
+    /// What this and `more` allow together.
+    pub fn and(self, more: &Self) -> Result<Self, PolicyError> {
+        let mut entries = self.entries();
+        let known = entries.len();
+        for entry in more.entries() {
+            if !entries.contains(&entry) {
+                entries.push(entry);
+            }
+        }
+        if entries.len() == known { Ok(self) } else { Self::list(&entries) }
+    }
+
+    fn entries(&self) -> Vec<&str> {
+        match &self.0 {
+            Kind::Open => vec!["*"],
+            _ => self.rules().iter().map(|rule| rule.text.as_str()).collect(),
+        }
+    }
+
     /// Whether it allows nothing at all.
     pub fn is_closed(&self) -> bool {
         self.rules().is_empty()

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use coppice_vmm::{
-    BootSource, DriveConfig, ErrorKind, InterfaceConfig, MachineConfig, Options, Sandbox,
+    BootSource, CpuTemplate, DriveConfig, ErrorKind, InterfaceConfig, MachineConfig, Options,
+    Sandbox,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -76,6 +77,8 @@ struct Root {
 /// A change that is refused leaves it as it was.
 #[derive(Default)]
 pub struct Draft {
+    /// Of the static CPU template, if it has one.
+    template_name: Option<String>,
     machine: MachineConfig,
     /// Only reported back: dirty pages are always tracked.
     track_dirty_pages: bool,
@@ -92,13 +95,17 @@ pub struct Draft {
 impl Draft {
     pub fn describe_machine(&self, started: Option<&MachineConfig>) -> Value {
         let MachineConfig { vcpus, memory_mib, smt, .. } = started.unwrap_or(&self.machine);
-        json!({
+        let mut described = json!({
             "vcpu_count": vcpus,
             "mem_size_mib": memory_mib,
             "smt": smt,
             "track_dirty_pages": self.track_dirty_pages,
             "huge_pages": "None",
-        })
+        });
+        if let Some(name) = &self.template_name {
+            described["cpu_template"] = json!(name);
+        }
+        described
     }
 
     /// The answer to `GET /vm/config`.
@@ -159,13 +166,22 @@ impl Draft {
     }
 
     pub fn patch_machine(&mut self, patch: Machine) -> Result<()> {
-        only("cpu_template", patch.cpu_template.as_ref(), &["None"])?;
+        only("cpu_template", patch.cpu_template.as_ref(), &["None", "T2", "T2A"])?;
         only("huge_pages", patch.huge_pages.as_ref(), &["None"])?;
+        let was_named = self.template_name.is_some();
         self.change(|machine| {
+            if let Some(template) = patch.cpu_template.as_deref().and_then(CpuTemplate::named) {
+                machine.cpu_template = Some(template);
+            } else if patch.cpu_template.is_some() && was_named {
+                machine.cpu_template = None;
+            }
             machine.smt = patch.smt.unwrap_or(machine.smt);
             machine.vcpus = patch.vcpu_count.unwrap_or(machine.vcpus);
             machine.memory_mib = patch.mem_size_mib.unwrap_or(machine.memory_mib);
         })?;
+        if let Some(name) = patch.cpu_template {
+            self.template_name = (name != "None").then_some(name);
+        }
         self.track_dirty_pages = patch.track_dirty_pages.unwrap_or(self.track_dirty_pages);
         Ok(())
     }
