@@ -16,6 +16,7 @@ mod tree;
 pub use archive::Archive;
 pub use blob::{Blob, Blobs, Digest, MAX_DOCUMENT, is_hex, read_document};
 pub use image::{Image, MANIFEST_TYPES};
+pub use stream::{decompress, is_compressed};
 
 /// Quotes a name from an image, which may be long, and any bytes.
 fn shown(name: &[u8]) -> String {

@@ -25,6 +25,11 @@ impl Compression {
     }
 }
 
+/// Whether a stream that starts like this is gzip or zstd.
+pub fn is_compressed(start: &[u8]) -> bool {
+    Compression::of(start).is_some()
+}
+
 /// What `from` holds, whether it is plain, gzip or zstd.
 pub fn decompress<'a>(mut from: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     let mut start = Vec::new();

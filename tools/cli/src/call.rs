@@ -1,21 +1,21 @@
 //! `exec` and `run`.
 
-use std::io::{self, IsTerminal, Read};
+use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use coppice_client::Client;
+use coppice_client::{Client, Event, Stream};
 use serde_json::{Value, json};
 
-use crate::args::{Call, Network, Source, Streams};
+use crate::args::{Call, Network, Source};
+use crate::input::Stdin;
 use crate::output::{Output, notice, set_bytes};
 use crate::throwaway::Throwaways;
 use crate::{live, monitor, sandbox};
 
-/// What fits in the monitor's 32 MiB request, after base64 and beside the arguments.
-const MAX_INPUT_MIB: usize = 20;
-
+/// The monitor's own limit on the output of a call that does not stream.
+const ENDLESS_OUTPUT: u64 = 256 << 20;
 /// A call that has ended.
 pub struct Ended {
     pub stdout: Vec<u8>,
@@ -45,20 +45,18 @@ fn collect(
 }
 
 pub fn exec(out: Output, id: &str, atomic: bool, command: &Call) -> Result<ExitCode> {
-    let mut body = body(command, !out.json);
+    let mut body = body(command);
     body["atomic"] = json!(atomic);
-    let mut streams = command.streams;
-    // An atomic call has its sandbox to itself, so it must not wait for input from another call there.
-    if atomic && streams.stdin && !streams.tty && !out.json && !io::stdin().is_terminal() {
-        (body["interactive"], streams.stdin) = (json!(false), false);
-        body["encoding"] = json!("base64");
-        body["stdin"] = json!(BASE64_STANDARD.encode(read_input()?));
+    let stdin = command.streams.stdin.then(Stdin::read_ahead).transpose()?;
+    // An atomic call has its sandbox to itself, so another call there that feeds it has to be first.
+    if let Some(stdin) = stdin.as_ref().filter(|_| atomic && !io::stdin().is_terminal()) {
+        stdin.give_head_start();
     }
-    make(out, monitor::connect()?, (id, "exec"), body, streams)
+    make(out, monitor::connect()?, (id, "exec"), body, (stdin, command.streams.tty))
 }
 
 pub fn detach(out: Output, id: &str, command: &Call) -> Result<()> {
-    let reply = sandbox::act(&mut monitor::connect()?, id, "processes", &body(command, true))?;
+    let reply = sandbox::act(&mut monitor::connect()?, id, "processes", &body(command))?;
     out.result(&reply, [&reply["id"]])
 }
 
@@ -69,33 +67,64 @@ pub fn run(out: Output, source: &Source, network: &Network, command: &Call) -> R
     let client = sandbox::monitor_for(source)?;
     let mut throwaways = Throwaways::new(&client)?;
     let id = throwaways.create(fields)?;
-    make(out, client, (&id, "exec"), body(command, !out.json), command.streams)
+    let stdin = command.streams.stdin.then(Stdin::read_ahead).transpose()?;
+    make(out, client, (&id, "exec"), body(command), (stdin, command.streams.tty))
 }
 
-/// Posts to a sandbox's action that answers as a call does. It streams, unless the result is JSON.
+/// Posts to a sandbox's action that answers as a call does. It streams, unless the result is JSON
+/// and there is no input.
 pub fn make(
     out: Output,
     mut client: Client,
     (id, action): (&str, &str),
-    body: Value,
-    streams: Streams,
+    mut body: Value,
+    (stdin, tty): (Option<Stdin>, bool),
 ) -> Result<ExitCode> {
-    if out.json {
-        let input = streams.stdin.then(read_input).transpose()?;
-        let Ended { stdout, stderr, mut reply } =
-            collect(&mut client, (id, action), body, input.as_deref())?;
-        set_bytes(&mut reply, "stdout", &stdout);
-        set_bytes(&mut reply, "stderr", &stderr);
-        out.quiet_result(&reply)?;
-        return report(&reply);
-    }
-    let call = client.stream(&format!("{}/{action}", sandbox::route(id)), &body)?;
-    report(&live::join(call, streams)?)
+    let route = format!("{}/{action}", sandbox::route(id));
+    let Ended { stdout, stderr, mut reply } = match stdin {
+        stdin if !out.json => {
+            return report(&live::join(client.stream(&route, &body)?, stdin, tty)?);
+        }
+        None => collect(&mut client, (id, action), body, None)?,
+        Some(stdin) => {
+            if body["limits"].get("output_bytes").is_some_and(Value::is_null) {
+                body["limits"]["output_bytes"] = json!(ENDLESS_OUTPUT);
+            }
+            let call = client.stream(&route, &body)?;
+            stdin.feed(call.input())?;
+            gather(call)?
+        }
+    };
+    set_bytes(&mut reply, "stdout", &stdout);
+    set_bytes(&mut reply, "stderr", &stderr);
+    out.quiet_result(&reply)?;
+    report(&reply)
 }
 
-fn body(command: &Call, live: bool) -> Value {
+/// Keeps as much of a streaming call's output as a plain reply would have.
+fn gather(mut call: Stream) -> Result<Ended> {
+    const KEPT: usize = 8 << 20;
+    let mut stdout = Vec::new();
+    let mut stderr = Vec::new();
+    let mut truncated = false;
+    loop {
+        let (kept, bytes) = match call.receive()? {
+            Event::Stdout(bytes) => (&mut stdout, bytes),
+            Event::Stderr(bytes) => (&mut stderr, bytes),
+            Event::End(mut reply) => {
+                reply["truncated"] = json!(truncated || reply["truncated"] == true);
+                return Ok(Ended { stdout, stderr, reply });
+            }
+        };
+        let room = KEPT - kept.len();
+        truncated |= bytes.len() > room;
+        kept.extend(bytes.into_iter().take(room));
+    }
+}
+
+fn body(command: &Call) -> Value {
     let mut body = command.body();
-    body["interactive"] = json!(live && command.streams.stdin);
+    body["interactive"] = json!(command.streams.stdin);
     if command.streams.tty {
         let (rows, cols) = live::size().unzip();
         body["tty"] = json!({"rows": rows, "cols": cols});
@@ -104,16 +133,6 @@ fn body(command: &Call, live: bool) -> Value {
         }
     }
     body
-}
-
-fn read_input() -> Result<Vec<u8>> {
-    let (limit, mut bytes) = (MAX_INPUT_MIB << 20, Vec::new());
-    io::stdin().take(limit as u64 + 1).read_to_end(&mut bytes).context("cannot read stdin")?;
-    ensure!(
-        bytes.len() <= limit,
-        "stdin is over the {MAX_INPUT_MIB} MiB that --json and --atomic take"
-    );
-    Ok(bytes)
 }
 
 fn report(reply: &Value) -> Result<ExitCode> {

@@ -1,35 +1,36 @@
 //! `cp`. Init's own program packs or unpacks an archive at the sandbox's end.
 
+use std::ffi::OsStr;
 use std::io::{self, Cursor, Read};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::thread;
 
 use anyhow::{Context, Result, bail, ensure};
-use coppice_archive::{Destination, pack, unpack};
+use coppice_archive::{Destination, Trust, pack, unpack};
 use coppice_client::{Event, Stream};
+use coppice_protocol::files_command;
 use serde_json::json;
 
 use crate::output::{Output, with_progress};
 use crate::{monitor, sandbox};
 
-/// A guest does not get to make a program here that runs as its owner.
-const HOST_MODES: u32 = 0o777;
 const LONGEST_COMPLAINT: usize = 8 << 10;
 
 pub fn run(out: Output, source: &Path, destination: &Path) -> Result<()> {
     with_progress("copying", || match (remote(source), remote(destination)) {
         (Some((id, path)), None) => {
-            let name = name(Path::new(path));
-            let destination = Destination::like_cp(destination, name.as_os_str(), HOST_MODES)?;
-            let mut archive = Helper::start(id, &["pack", path])?;
+            let name = remote_name(path);
+            let destination = Destination::like_cp(destination, name.as_os_str(), Trust::Foreign)?;
+            let mut archive = Helper::start(id, "pack", &[path])?;
             let unpacked = unpack(&mut archive, destination);
             archive.failure.take().map_or(unpacked, Err)?;
             archive.finish()
         }
-        (None, Some(to)) => send(source, to, |input| pack(source, input)),
+        (None, Some(to)) => send(&name(source), to, |input| pack(source, input)),
         (Some((id, path)), Some(to)) => {
-            let mut archive = Helper::start(id, &["pack", path])?;
-            send(Path::new(path), to, |input| {
+            let mut archive = Helper::start(id, "pack", &[path])?;
+            send(&remote_name(path), to, |input| {
                 let copied = io::copy(&mut archive, input);
                 archive.failure.take().map_or(copied.map(drop).map_err(Into::into), Err)
             })
@@ -41,9 +42,23 @@ pub fn run(out: Output, source: &Path, destination: &Path) -> Result<()> {
 }
 
 /// A sandbox and a path in it. A local path with a colon starts with `./` or `/`.
-fn remote(place: &Path) -> Option<(&str, &str)> {
-    let (id, path) = place.to_str()?.split_once(':')?;
-    (!id.is_empty() && !id.contains('/')).then_some((id, if path.is_empty() { "." } else { path }))
+fn remote(place: &Path) -> Option<(&str, &Path)> {
+    let bytes = place.as_os_str().as_bytes();
+    let colon = bytes.iter().position(|&byte| byte == b':')?;
+    let id = str::from_utf8(&bytes[..colon]).ok()?;
+    let path = match &bytes[colon + 1..] {
+        [] => Path::new("."),
+        path => Path::new(OsStr::from_bytes(path)),
+    };
+    (!id.is_empty() && !id.contains('/')).then_some((id, path))
+}
+
+/// Only the guest knows what its user's home is called, and it does not get to choose a name here.
+fn remote_name(source: &Path) -> PathBuf {
+    match name(source) {
+        name if source == Path::new("~") && name == source => "home".into(),
+        name => name,
+    }
 }
 
 /// What a copy is called in a folder. As with `cp`, `FOLDER/.` stands for what it holds.
@@ -53,11 +68,11 @@ fn name(source: &Path) -> PathBuf {
 }
 
 fn send(
-    source: &Path,
-    (id, path): (&str, &str),
+    name: &Path,
+    (id, path): (&str, &Path),
     write: impl FnOnce(&mut dyn io::Write) -> Result<()> + Send,
 ) -> Result<()> {
-    let helper = Helper::start(id, &["copy", path, &name(source).to_string_lossy()])?;
+    let helper = Helper::start(id, "copy", &[path, name])?;
     let input = helper.call.input();
     thread::scope(|scope| {
         let writer = scope.spawn(move || {
@@ -98,8 +113,10 @@ struct Helper {
 }
 
 impl Helper {
-    fn start(id: &str, arguments: &[&str]) -> Result<Self> {
-        let argv = [&["/proc/1/exe", "files"], arguments].concat();
+    fn start(id: &str, verb: &str, paths: &[&Path]) -> Result<Self> {
+        let mut words = vec![verb.as_bytes()];
+        words.extend(paths.iter().map(|path| path.as_os_str().as_bytes()));
+        let argv = files_command(&words);
         let body = json!({"argv": argv, "interactive": true});
         let call = monitor::connect()?.stream(&format!("{}/exec", sandbox::route(id)), &body)?;
         Ok(Self { call, unread: Cursor::default(), complaint: vec![], ended: false, failure: None })

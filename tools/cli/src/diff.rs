@@ -2,26 +2,31 @@
 //!
 //! The host never reads a guest's file system. A throwaway sandbox of each snapshot lists its own.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod listing;
+
+use std::cmp::Ordering;
+use std::collections::BTreeMap;
+use std::io::BufRead;
 
 use anyhow::{Context, Result, ensure};
 use coppice_client::Client;
 use serde_json::json;
 
+use crate::monitor;
 use crate::output::{Output, escape, set_bytes, with_progress};
 use crate::throwaway::Throwaways;
-use crate::{call, monitor};
+use listing::{Entry, Listing};
 
-/// What init says of one path.
-#[derive(Debug, PartialEq)]
-struct Entry<'a> {
-    mode_and_owner: [&'a [u8]; 3],
-    size: &'a [u8],
-    /// `h` and a hash if it changed since boot, `t` and its ctime if not, `-` for a directory.
-    stamp: &'a [u8],
+/// The most that the paths of the changes may take. A guest can invent any number.
+const MAX_CHANGES_BYTES: usize = 1 << 30;
+
+/// What two listings say.
+#[derive(Default)]
+struct Comparison {
+    changes: BTreeMap<Vec<u8>, Change>,
+    /// The paths that only hashes can settle.
+    unsettled: Vec<Vec<u8>>,
 }
-
-type Listing<'a> = BTreeMap<&'a [u8], Entry<'a>>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Change {
@@ -43,103 +48,72 @@ impl Change {
 pub fn run(out: Output, from: &str, to: &str) -> Result<()> {
     let mut client = monitor::connect()?;
     let mut throwaways = Throwaways::new(&client)?;
-    let mut open =
-        |snapshot| throwaways.create(json!({"snapshot": snapshot, "labels": {"coppice": "diff"}}));
-    let sides = [(from, open(from)?), (to, open(to)?)];
-    let mut ask_both = |verb, input: Option<&[u8]>| {
-        let [old, new] = sides.each_ref().map(|(snapshot, id)| {
-            with_progress("reading files", || ask_init(&mut client, id, verb, input))
-                .with_context(|| format!("cannot {verb} the files of {snapshot}"))
-        });
-        anyhow::Ok((old?, new?))
+    let mut open = |snapshot| {
+        let body = json!({"snapshot": snapshot, "frozen": true, "labels": {"coppice": "diff"}});
+        throwaways.create(body)
     };
-
-    let (old, new) = ask_both("list", None)?;
-    let (mut changes, unsettled) = compare(&parse_listing(&old)?, &parse_listing(&new)?);
-    if !unsettled.is_empty() {
-        let input: Vec<u8> =
-            unsettled.iter().flat_map(|path| [path, &b"\0"[..]].concat()).collect();
-        let (old, new) = ask_both("hash", Some(&input))?;
-        let (old, new) = (parse_hashes(&old)?, parse_hashes(&new)?);
-        for path in unsettled {
-            let hashes = old.get(path).zip(new.get(path));
-            let (old, new) = hashes.with_context(|| format!("cannot hash {}", escape(path)))?;
-            if old != new {
-                changes.insert(path, Change::Modified);
-            }
-        }
-    }
+    let (old_id, new_id) = (open(from)?, open(to)?);
+    let list = |snapshot, id| {
+        let listed = || Listing::fetch(Client::connect(client.socket())?, id);
+        with_progress("reading files", listed)
+            .with_context(|| format!("cannot list the files of {snapshot}"))
+    };
+    let Comparison { mut changes, unsettled } = compare(list(from, &old_id)?, list(to, &new_id)?)?;
+    let mut hash = |snapshot, id| {
+        with_progress("reading files", || listing::hashes(&mut client, id, &unsettled))
+            .with_context(|| format!("cannot hash the files of {snapshot}"))
+    };
+    let hashes = hash(from, &old_id)?.into_iter().zip(hash(to, &new_id)?);
+    let modified = unsettled.into_iter().zip(hashes).filter(|(_, (old, new))| old != new);
+    changes.extend(modified.map(|(path, _)| (path, Change::Modified)));
     drop(throwaways);
 
-    let (mut objects, mut lines) = (Vec::new(), Vec::new());
-    for (path, change) in changes {
-        let (letter, word) = change.letter_and_word();
-        let mut object = json!({"change": word});
+    let object = |(path, change): (&Vec<u8>, &Change)| {
+        let mut object = json!({"change": change.letter_and_word().1});
         set_bytes(&mut object, "path", path);
-        objects.push(object);
-        lines.push(format!("{letter} {}", escape(path)));
-    }
+        object
+    };
+    let objects: Vec<_> = changes.iter().filter(|_| out.json).map(object).collect();
+    let lines = changes
+        .iter()
+        .map(|(path, change)| format!("{} {}", change.letter_and_word().0, escape(path)));
     out.result(&json!({"changes": objects}), lines)
 }
 
-fn ask_init(client: &mut Client, id: &str, verb: &str, input: Option<&[u8]>) -> Result<Vec<u8>> {
-    // The image's own user may not see every file, and its folder may be gone.
-    let body = json!({"argv": ["/proc/1/exe", "files", verb], "user": "0", "cwd": "/"});
-    let ended = call::call(client, id, body, input)?;
-    ensure!(ended.reply["truncated"] != true, "there are too many for one call's output");
-    let status = &ended.reply["exit_code"];
-    let stderr = escape(ended.stderr[..ended.stderr.len().min(1000)].trim_ascii());
-    let cause = ended.reply["guest_failure"].as_str().unwrap_or(&stderr);
-    ensure!(status == 0, "init exited with {status}: {cause}");
-    Ok(ended.stdout)
-}
-
-/// Returns the changes that the listings prove, and the paths that only hashes can settle.
-fn compare<'a>(
-    old: &Listing<'a>,
-    new: &Listing<'a>,
-) -> (BTreeMap<&'a [u8], Change>, Vec<&'a [u8]>) {
-    let (mut changes, mut unsettled) = (BTreeMap::new(), Vec::new());
-    for &path in old.keys().chain(new.keys()).collect::<BTreeSet<_>>() {
-        let change = match (old.get(path), new.get(path)) {
-            (None, _) => Change::Added,
-            (_, None) => Change::Deleted,
-            (Some(old), Some(new)) if old.mode_and_owner != new.mode_and_owner => Change::Modified,
-            // A directory's size says only how many entries it once had.
-            (Some(old), Some(new)) if old == new || new.stamp == b"-" => continue,
-            (Some(old), Some(new)) => {
-                let hashed = old.stamp.starts_with(b"h") && new.stamp.starts_with(b"h");
-                if old.size == new.size && !hashed {
-                    unsettled.push(path);
-                    continue;
-                }
-                Change::Modified
-            }
+/// Goes through both at once, so that only the changes are held in memory.
+fn compare(mut old: Listing<impl BufRead>, mut new: Listing<impl BufRead>) -> Result<Comparison> {
+    let mut comparison = Comparison::default();
+    let mut bytes = 0;
+    loop {
+        let order = match (old.peek(), new.peek()) {
+            (None, None) => return Ok(comparison),
+            (Some(_), None) => Ordering::Less,
+            (None, Some(_)) => Ordering::Greater,
+            (Some(old), Some(new)) => old.order(new),
         };
-        changes.insert(path, change);
+        let (path, change) = match (old.take_if(order.is_le())?, new.take_if(order.is_ge())?) {
+            (Some(old), Some(new)) if old == new => continue,
+            (Some(old), Some(new)) => {
+                let change = judge(&old, &new);
+                (new.path, change)
+            }
+            (Some(old), None) => (old.path, Some(Change::Deleted)),
+            (None, Some(new)) => (new.path, Some(Change::Added)),
+            (None, None) => return Ok(comparison),
+        };
+        bytes += path.len() + size_of::<(Vec<u8>, Change)>();
+        ensure!(bytes <= MAX_CHANGES_BYTES, "the paths of the changes come to over 1 GiB");
+        match change {
+            Some(change) => drop(comparison.changes.insert(path, change)),
+            None => comparison.unsettled.push(path),
+        }
     }
-    (changes, unsettled)
 }
 
-fn parse_listing(bytes: &[u8]) -> Result<Listing<'_>> {
-    let entry = |[mode, uid, gid, size, stamp, path]: [_; 6]| {
-        (path, Entry { mode_and_owner: [mode, uid, gid], size, stamp })
-    };
-    records(bytes).map(|record| record.map(entry)).collect()
-}
-
-fn parse_hashes(bytes: &[u8]) -> Result<BTreeMap<&[u8], &[u8]>> {
-    records(bytes).map(|record| record.map(|[hash, path]| (path, hash))).collect()
-}
-
-/// Splits NUL-terminated records into `N` fields, of which only the last may hold spaces.
-fn records<const N: usize>(bytes: &[u8]) -> impl Iterator<Item = Result<[&[u8]; N]>> {
-    bytes.split_inclusive(|&byte| byte == 0).map(|record| {
-        let record =
-            record.strip_suffix(b"\0").context("the guest's list of files is cut short")?;
-        let fields: Vec<_> = record.splitn(N, |&byte| byte == b' ').collect();
-        fields.try_into().ok().context("the guest's list of files has a malformed record")
-    })
+/// For two entries of one path that are unlike. `None` if their contents may still be the same.
+fn judge(old: &Entry, new: &Entry) -> Option<Change> {
+    let is_hashed = old.stamp.starts_with(b"h") && new.stamp.starts_with(b"h");
+    (is_hashed || old.attributes != new.attributes).then_some(Change::Modified)
 }
 
 #[cfg(test)]
@@ -149,16 +123,20 @@ mod tests {
 
     use super::*;
 
+    /// Each record ends with `|`.
+    fn listing(text: &str) -> Listing<impl BufRead> {
+        Listing::new(std::io::Cursor::new(text.replace('|', "\0"))).unwrap()
+    }
+
     #[test]
     fn only_files_whose_stamps_leave_doubt_are_hashed() {
-        let old = b"40755 0 0 4096 - /dir\x00100644 0 0 1 t1 /same\x00100644 0 0 1 t1 /gone\0\
-            100644 0 0 1 t1 /touched\x00100644 0 0 1 t1 /grown\x00100644 0 0 1 haa /edited\0\
-            100644 0 0 1 t1 /owned\0";
-        let new = b"40755 0 0 8192 - /dir\x00100644 0 0 1 t1 /same\x00100644 0 0 1 haa /a b\0\
-            100644 0 0 1 haa /touched\x00100644 0 0 2 haa /grown\x00100644 0 0 1 hbb /edited\0\
-            100644 7 0 1 t1 /owned\0";
-        let (changes, unsettled) =
-            compare(&parse_listing(old).unwrap(), &parse_listing(new).unwrap());
+        let old = "40755 0 0 0 - /dir|100644 0 0 1 haa /edited|100644 0 0 1 t1 /gone|\
+            100644 0 0 1 t1 /grown|100644 0 0 1 t1 /owned|100644 0 0 1 t1 /same|\
+            100644 0 0 1 t1 /touched|";
+        let new = "100644 0 0 1 haa /a b|40755 0 0 0 - /dir|100644 0 0 1 hbb /edited|\
+            100644 0 0 2 haa /grown|100644 7 0 1 t1 /owned|100644 0 0 1 t1 /same|\
+            100644 0 0 1 haa /touched|";
+        let Comparison { changes, unsettled } = compare(listing(old), listing(new)).unwrap();
         let changes: Vec<_> = changes
             .iter()
             .map(|(path, change)| format!("{} {}", change.letter_and_word().0, escape(path)))
@@ -169,18 +147,28 @@ mod tests {
 
     #[test]
     fn a_damaged_listing_is_an_error() {
-        assert!(parse_listing(b"100644 0 0 1 t1 /cut").is_err());
-        assert!(parse_listing(b"100644 0 0\0").is_err());
+        assert!(Listing::new(&b"100644 0 0 1 t1 /cut"[..]).is_err());
+        assert!(Listing::new(&b"100644 0 0\0"[..]).is_err());
+        assert!(compare(listing("0 0 0 0 - /b|0 0 0 0 - /a|"), listing("")).is_err());
     }
 
     proptest! {
         #![proptest_config(crate::seeded())]
 
+        /// Init lists a folder's contents straight after it, so `/a/b` comes before `/a.b`.
         #[test]
-        fn any_file_names_survive_the_listing(paths in btree_set(vec(1..=255u8, 1..20), 0..8)) {
-            let record = |path: &Vec<u8>| [&b"100644 0 0 1 t1 "[..], path, b"\0"].concat();
-            let bytes: Vec<u8> = paths.iter().flat_map(record).collect();
-            prop_assert!(parse_listing(&bytes).unwrap().into_keys().eq(paths.iter().map(Vec::as_slice)));
+        fn exactly_the_paths_that_one_side_lacks_are_changes(
+            old in btree_set(vec("[a .\\n]{1,2}", 1..3), 0..12),
+            new in btree_set(vec("[a .\\n]{1,2}", 1..3), 0..12),
+        ) {
+            let path = |names: &Vec<String>| format!("/{}", names.join("/"));
+            let [before, after] = [&old, &new].map(|paths| {
+                paths.iter().map(|names| format!("0 0 0 0 - {}|", path(names))).collect::<String>()
+            });
+            let deleted = old.difference(&new).map(|names| (path(names).into(), Change::Deleted));
+            let added = new.difference(&old).map(|names| (path(names).into(), Change::Added));
+            let found = compare(listing(&before), listing(&after)).unwrap().changes;
+            prop_assert_eq!(found, deleted.chain(added).collect::<BTreeMap<Vec<u8>, _>>());
         }
     }
 }

@@ -13,7 +13,7 @@ use rustix::net::sockopt::set_socket_linger;
 use serde_json::json;
 
 use crate::output::{Output, notice};
-use crate::{monitor, sandbox};
+use crate::{monitor, peer, sandbox};
 
 /// How long to leave a listener alone after an error, such as a lack of descriptors.
 const RESPITE: Duration = Duration::from_millis(200);
@@ -34,6 +34,8 @@ struct Target {
     socket: PathBuf,
     sandbox: String,
     port: u16,
+    /// Any user of this host may connect.
+    public: bool,
     /// Hears that the sandbox or its monitor is gone.
     lost: Sender<Error>,
 }
@@ -48,7 +50,7 @@ pub fn ports(text: &str) -> Result<Ports, &'static str> {
 }
 
 /// Ends with an error at the first connection that finds the sandbox gone.
-pub fn run(out: Output, name: &str, ports: &[Ports]) -> Result<()> {
+pub fn run(out: Output, name: &str, ports: &[Ports], public: bool) -> Result<()> {
     let mut client = monitor::connect()?;
     // The name could pass to another sandbox.
     let id = sandbox::field(&sandbox::describe(&mut client, name)?, "id")?.to_owned();
@@ -62,7 +64,7 @@ pub fn run(out: Output, name: &str, ports: &[Ports]) -> Result<()> {
         forwards.push(json!({"address": address.to_string(), "port": port}));
         lines.push(address);
         let (socket, sandbox) = (client.socket().into(), id.clone());
-        let target = Target { socket, sandbox, port, lost: lost.clone() };
+        let target = Target { socket, sandbox, port, public, lost: lost.clone() };
         thread::Builder::new().spawn(move || target.accept(&listener))?;
     }
     out.result(&json!({"sandbox": id, "forwards": forwards}), lines)?;
@@ -73,12 +75,34 @@ impl Target {
     fn accept(&self, listener: &TcpListener) {
         for peer in listener.incoming() {
             let target = self.clone();
-            let served = peer.and_then(|peer| thread::Builder::new().spawn(|| target.serve(peer)));
+            let served = peer.and_then(|peer| {
+                if self.admits(&peer) {
+                    thread::Builder::new().spawn(|| target.serve(peer))?;
+                }
+                Ok(())
+            });
             if let Err(error) = served {
                 notice(format_args!("cannot take a connection to port {}: {error}", self.port));
                 thread::sleep(RESPITE);
             }
         }
+    }
+
+    fn admits(&self, connection: &TcpStream) -> bool {
+        if self.public {
+            return true;
+        }
+        let who = match peer::user(connection) {
+            Ok(Some(user)) if user == 0 || user == rustix::process::geteuid().as_raw() => {
+                return true;
+            }
+            Ok(Some(user)) => format!("the user {user}"),
+            Ok(None) => "a client that left before it could be identified".into(),
+            Err(error) => format!("a client that could not be identified ({error})"),
+        };
+        notice(format_args!("port {}: refused {who}; --public lets anyone connect", self.port));
+        let _ = set_socket_linger(connection, Some(Duration::ZERO));
+        false
     }
 
     fn serve(self, peer: TcpStream) {

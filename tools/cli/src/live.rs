@@ -1,6 +1,6 @@
 //! A streaming call joined to our own streams, and to our terminal.
 
-use std::io::{self, ErrorKind, IsTerminal, Read, Write};
+use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::thread;
 
 use anyhow::{Context, Result};
@@ -11,20 +11,19 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGPIPE, SIGTERM, SIGWINCH};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::emulate_default_handler;
 
-use crate::args::Streams;
-use crate::output::{notice, relay};
+use crate::input::Stdin;
+use crate::output::relay;
 
 /// Returns the call's reply. If our stdout's reader leaves, the call gets `SIGPIPE`.
-pub fn join(mut call: Stream, streams: Streams) -> Result<Value> {
-    let raw = (streams.tty && streams.stdin && io::stdin().is_terminal()).then(Raw::enter);
+pub fn join(mut call: Stream, stdin: Option<Stdin>, tty: bool) -> Result<Value> {
+    let raw = (tty && stdin.is_some() && io::stdin().is_terminal()).then(Raw::enter);
     let raw = raw.transpose().context("cannot set up the terminal")?;
-    if streams.tty {
+    if tty {
         let modes = raw.as_ref().map(|raw| raw.0.clone());
         watch_terminal(call.input(), modes).context("cannot handle signals")?;
     }
-    if streams.stdin {
-        let input = call.input();
-        thread::Builder::new().spawn(move || feed(input))?;
+    if let Some(stdin) = stdin {
+        stdin.feed(call.input())?;
     }
     let mut read_on = true;
     loop {
@@ -53,22 +52,6 @@ pub fn size() -> Option<(u16, u16)> {
 
 fn pass_on(bytes: &[u8]) -> io::Result<()> {
     io::stdout().write_all(bytes).and_then(|()| io::stdout().flush())
-}
-
-/// Fails only once the call is over.
-fn feed(mut input: Input) -> io::Result<()> {
-    let mut buffer = vec![0; 64 << 10];
-    loop {
-        match io::stdin().read(&mut buffer) {
-            Ok(0) => return input.close(),
-            Ok(len) => input.write_all(&buffer[..len])?,
-            Err(error) if error.kind() == ErrorKind::Interrupted => {}
-            Err(error) => {
-                notice(format_args!("cannot read stdin: {error}"));
-                return input.abort();
-            }
-        }
-    }
 }
 
 /// Passes on changes of size, and puts the terminal's `modes` back if a signal ends us.

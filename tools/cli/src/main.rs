@@ -8,6 +8,7 @@ mod diff;
 mod doctor;
 mod forward;
 mod image;
+mod input;
 mod installation;
 mod live;
 mod mcp;
@@ -15,6 +16,7 @@ mod monitor;
 mod moving;
 mod network;
 mod output;
+mod peer;
 mod processes;
 mod sandbox;
 mod throwaway;
@@ -78,7 +80,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
             sandbox::up(out, &source, &settings, &identity)
         }
         Command::Network { sandbox, rules, add } => network::run(out, &sandbox, &rules, add),
-        Command::Forward { sandbox, ports } => forward::run(out, &sandbox, &ports),
+        Command::Forward { sandbox, ports, public } => forward::run(out, &sandbox, &ports, public),
         Command::Audit { sandbox, limit } => audit::run(out, sandbox, limit),
         Command::Checkpoint { sandbox, persist, identity } => {
             sandbox::checkpoint(out, &sandbox, persist, &identity)

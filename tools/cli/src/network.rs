@@ -14,13 +14,10 @@ pub fn run(out: Output, name: &str, rules: &[String], add: bool) -> Result<()> {
     ensure!(!(add && closes), "adding `none` would close nothing: leave out --add");
     let mut client = monitor::connect()?;
     let mut described = sandbox::describe(&mut client, name)?;
-    if let Some(mut network) = wanted {
-        if add {
-            network = union(&described["network"], &network);
-        }
-        let id = sandbox::field(&described, "id")?.to_owned();
-        client.put(&format!("{}/network", sandbox::route(&id)), &json!({"network": network}))?;
-        described = sandbox::describe(&mut client, &id)?;
+    if let Some(network) = wanted {
+        let route = format!("{}/network", sandbox::route(sandbox::field(&described, "id")?));
+        described =
+            client.request("PUT", &route, Some(&json!({"network": network, "add": add})))?;
     }
     let network = &described["network"];
     let words = network.as_str().map_or_else(|| list(network), |preset| vec![preset]);
@@ -42,19 +39,5 @@ pub fn policy(rules: &[String]) -> Result<Value> {
 }
 
 fn list(network: &Value) -> Vec<&str> {
-    match network {
-        Value::Array(rules) => rules.iter().filter_map(Value::as_str).collect(),
-        _ if network == "open" => vec!["*"],
-        _ => Vec::new(),
-    }
-}
-
-fn union(old: &Value, new: &Value) -> Value {
-    let (mut rules, new) = (list(old), list(new));
-    let added: Vec<_> = new.into_iter().filter(|rule| !rules.contains(rule)).collect();
-    if added.is_empty() {
-        return old.clone();
-    }
-    rules.extend(added);
-    json!(rules)
+    network.as_array().into_iter().flatten().filter_map(Value::as_str).collect()
 }

@@ -2,11 +2,12 @@
 
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde::Deserialize;
 use serde_json::json;
 
 use crate::args::Streams;
+use crate::input::Stdin;
 use crate::output::{Output, escape, table};
 use crate::{call, monitor, sandbox};
 
@@ -34,9 +35,9 @@ pub fn list(out: Output, id: &str) -> Result<()> {
 }
 
 pub fn attach(out: Output, id: &str, process: u64, streams: Streams) -> Result<ExitCode> {
-    ensure!(!(out.json && streams.stdin), "--json takes no input while it is attached");
+    let stdin = streams.stdin.then(Stdin::read_ahead).transpose()?;
     let action = format!("processes/{process}/attach");
-    call::make(out, monitor::connect()?, (id, &action), json!({}), streams)
+    call::make(out, monitor::connect()?, (id, &action), json!({}), (stdin, streams.tty))
 }
 
 pub fn kill(out: Output, id: &str, process: u64, signal: u8) -> Result<()> {

@@ -139,10 +139,16 @@ pub fn persist(client: &mut Client, snapshot: &str) -> Result<String> {
 
 pub fn rollback(out: Output, sandbox: &str, snapshot: Option<String>) -> Result<()> {
     let reply = act(&mut monitor::connect()?, sandbox, "rollback", &json!({"snapshot": snapshot}))?;
+    let id = reply["snapshot"].as_str();
     if !out.json {
-        notice(format_args!("moved {} pages and {} disk blocks", reply["pages"], reply["blocks"]));
+        let target =
+            reply["name"].as_str().or(id).unwrap_or("its last snapshot, which has been removed");
+        notice(format_args!(
+            "rolled back to {target}: moved {} pages and {} disk blocks",
+            reply["pages"], reply["blocks"]
+        ));
     }
-    out.result(&reply, [field(&reply, "snapshot")?])
+    out.result(&reply, id)
 }
 
 pub fn fork(
@@ -223,10 +229,14 @@ pub fn remove(out: Output, targets: &[String]) -> Result<ExitCode> {
 fn look_up(client: &mut Client, target: &str) -> Result<(&'static str, String)> {
     ensure!(!target.is_empty(), "the name to remove is empty");
     let mut found = Vec::new();
+    let mut damage = String::new();
     for kind in ["sandboxes", "snapshots"] {
         match client.get(&format!("/v1/{kind}/{}", segment(target))) {
             Ok(reply) => found.push((kind, field(&reply, "id")?.to_owned())),
-            Err(error) if error.code() == Some("not_found") => {}
+            Err(error) if error.code() == Some("not_found") => {
+                let message = error.to_string();
+                damage.extend(message.find(", unless ").map(|start| &message[start..]));
+            }
             Err(error) => return Err(error.into()),
         }
     }
@@ -235,5 +245,5 @@ fn look_up(client: &mut Client, target: &str) -> Result<(&'static str, String)> 
             "{target:?} names both the sandbox {sandbox} and the snapshot {snapshot}: give the id"
         );
     }
-    found.pop().with_context(|| format!("there is no sandbox or snapshot {target:?}"))
+    found.pop().with_context(|| format!("there is no sandbox or snapshot {target:?}{damage}"))
 }

@@ -69,7 +69,7 @@ pub enum Command {
         /// The sandbox to look in
         sandbox: String,
     },
-    /// Follow a background process, and exit with its status. Leaving does not end it
+    /// Print a background process's output from its start, and exit with its status. Leaving does not end it
     Attach {
         /// The sandbox that it is in
         sandbox: String,
@@ -125,6 +125,9 @@ pub enum Command {
         /// The guest's port, by default under the same number here. With 0:PORT, any free one
         #[arg(required = true, value_name = "[HOST_PORT:]PORT", value_parser = forward::ports)]
         ports: Vec<forward::Ports>,
+        /// Let every user of this host connect, and not only you and root
+        #[arg(long)]
+        public: bool,
     },
     /// List what sandboxes and tools were denied, oldest first
     Audit {
@@ -148,7 +151,7 @@ pub enum Command {
     Rollback {
         /// The sandbox to move
         sandbox: String,
-        /// Where to [default: the snapshot that it stands on]
+        /// Where to [default: the last checkpoint that it took or was rolled back to]
         snapshot: Option<String>,
     },
     /// Copy a sandbox as it is now, and print each copy's id
@@ -200,7 +203,7 @@ pub enum Command {
     },
     /// Add an exported snapshot to the store, and print its id
     Import {
-        /// A file that `export` wrote
+        /// A file that `export` wrote, which may be compressed, or a pipe; `-` for stdin
         file: PathBuf,
         #[command(flatten)]
         arrival: Arrival,

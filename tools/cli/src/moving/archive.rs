@@ -5,11 +5,13 @@
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::FileExt;
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use coppice_rootfs::{Blob, Blobs, Digest, read_document};
+use coppice_client::folders;
+use coppice_rootfs::{Blob, Blobs, Digest, decompress, is_compressed, read_document};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -120,8 +122,7 @@ pub struct Reader {
 impl Reader {
     /// Checks the whole file, including the members that the store turns out to have.
     pub fn open(path: &Path) -> Result<Self> {
-        ensure!(path.metadata()?.is_file(), "it is not a regular file");
-        let file = File::open(path)?;
+        let file = open_plain(path)?;
         let reader = Self { members: scan(&file)?, file };
         ensure!(reader.document::<Value>(LAYOUT)? == layout(), "{LAYOUT} is not of version 1.0.0");
         with_progress("checking the file", || {
@@ -167,6 +168,36 @@ impl Blobs for Reader {
     }
 }
 
+/// The archive as a file that can be read in place. What is compressed, or comes from a pipe, is
+/// first copied to a file with no name in the cache.
+fn open_plain(path: &Path) -> Result<File> {
+    let file = match path == "-" {
+        true => File::from(io::stdin().as_fd().try_clone_to_owned()?),
+        false => File::open(path)?,
+    };
+    let kind = file.metadata()?.file_type();
+    ensure!(
+        kind.is_file() || kind.is_fifo() || kind.is_socket(),
+        "it is not a regular file or a pipe"
+    );
+    let mut start = [0; 8];
+    if kind.is_file() && file.read_at(&mut start, 0).is_ok_and(|len| !is_compressed(&start[..len]))
+    {
+        return Ok(file);
+    }
+    let cache = folders::cache()?;
+    fs::create_dir_all(&cache)?;
+    let copy = Staged::new(&cache)?.file;
+    // Half, so that the store can still take what it holds.
+    let space = rustix::fs::fstatvfs(&copy)?;
+    let room = space.f_bavail.saturating_mul(space.f_frsize) / 2;
+    let copied = with_progress("reading the archive", || {
+        io::copy(&mut decompress(file)?.take(room), &mut &copy)
+    });
+    ensure!(copied? < room, "it is larger than half of the free space in {cache:?}");
+    Ok(copy)
+}
+
 fn digest_in(name: &str) -> Option<Digest> {
     format!("sha256:{}", name.strip_prefix(BLOBS)?).try_into().ok()
 }
@@ -186,6 +217,11 @@ fn scan(file: &File) -> Result<HashMap<String, (u64, u64)>> {
         let mut sound = header.clone();
         sound.set_cksum();
         let intact = header.cksum().ok() == sound.cksum().ok();
+        let unreadable = [(&b"\xfd7zXZ"[..], "xz"), (b"BZh", "bzip2"), (b"PK\x03\x04", "zip")];
+        for (magic, format) in unreadable {
+            let is_that = !intact && offset == 0 && header.as_bytes().starts_with(magic);
+            ensure!(!is_that, "it is compressed with {format}: unpack it, or use gzip or zstd");
+        }
         ensure!(intact, "it is damaged or not a tar file: the header at byte {offset} is wrong");
         let (name, size) = (escape(&header.path_bytes()), header.entry_size()?);
         ensure!(size <= length - start, "it is cut short: {name} claims a size of {size} bytes");

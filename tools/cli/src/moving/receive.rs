@@ -71,16 +71,6 @@ pub fn run(mut source: impl Source, arrival: &Arrival) -> Result<Moved> {
     }
     // Whatever the store had while we held the lock is there to stay.
     let mut unclaimed = unclaimed.ok().filter(|_| !bases.is_empty());
-    let (present, missing) = manifest.layers.split_at(first_missing(client, &manifest.layers)?);
-    present.iter().for_each(|part| tally.count(&part.blob, false));
-    let total = missing.iter().map(|part| part.blob.size).fold(0, u64::saturating_add);
-    with_meter("receiving layers", total, |meter| {
-        missing.iter().try_for_each(|part| {
-            tally.count(&part.blob, true);
-            source.get(&part.blob, |from| upload(client, &part.id, meter.watch(from)))
-        })
-    })?;
-
     let layers: Vec<_> = manifest.layers.iter().map(|part| &part.id).collect();
     let body = json!({
         "layers": layers,
@@ -89,12 +79,33 @@ pub fn run(mut source: impl Source, arrival: &Arrival) -> Result<Moved> {
         "labels": config.labels,
         "bases": serde_json::to_value(bases).context("the home's path is not UTF-8")?,
     });
-    let reply = with_progress("checking the layers", || client.post("/v1/snapshots", &body));
+    let (reply, present) = loop {
+        let present = first_missing(client, &manifest.layers)?;
+        upload_all(client, &mut source, &manifest.layers[present..])?;
+        let reply = with_progress("checking the layers", || client.post("/v1/snapshots", &body));
+        // A layer that the store had may have been merged away meanwhile.
+        let was_refused = matches!(reply, Err(Error::Api { .. }));
+        if !was_refused || first_missing(client, &manifest.layers)? >= present {
+            break (reply, present);
+        }
+    };
+    for (index, part) in manifest.layers.iter().enumerate() {
+        tally.count(&part.blob, index >= present);
+    }
     // With no reply, the store may have the snapshot, and need its base images.
     if !matches!(reply, Err(Error::Api { .. })) {
         unclaimed.iter_mut().for_each(|unclaimed| unclaimed.paths.clear());
     }
     Ok(Moved { id: field(&reply?, "id")?.into(), manifest: Blob::of(&document).digest, tally })
+}
+
+fn upload_all(client: &mut Client, source: &mut impl Source, layers: &[Part]) -> Result<()> {
+    let total = layers.iter().map(|part| part.blob.size).fold(0, u64::saturating_add);
+    with_meter("receiving layers", total, |meter| {
+        layers.iter().try_for_each(|part| {
+            source.get(&part.blob, |from| upload(client, &part.id, meter.watch(from)))
+        })
+    })
 }
 
 fn exists(client: &mut Client, route: &str) -> Result<bool> {

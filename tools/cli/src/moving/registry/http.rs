@@ -12,10 +12,11 @@ use serde::Deserialize;
 use serde_json::Value;
 use ureq::http::{self, Method, StatusCode, Uri, header};
 use ureq::tls::{Certificate, TlsConfig};
-use ureq::{Agent, Proxy};
+use ureq::{Agent, AsSendBody, Proxy};
 
 use super::challenge::Challenge;
 use super::credentials::{self, Credentials};
+use super::proxy;
 use super::reference::{host, is_loopback, is_secure, resolve, same_origin, with_query};
 use super::retry::{Download, Transient};
 
@@ -94,9 +95,7 @@ struct Grant {
 }
 
 pub struct Session {
-    /// Loopback is never reached through a proxy.
-    direct: Agent,
-    proxied: Agent,
+    agent: Agent,
     origin: Uri,
     /// What a token must allow.
     scope: String,
@@ -113,22 +112,19 @@ impl Session {
             .root_certs(roots.iter().map(|root| Certificate::from_der(root).to_owned()).into())
             .unversioned_rustls_crypto_provider(provider)
             .build();
-        let agent = |proxy| {
-            Agent::config_builder()
-                .proxy(proxy)
-                .tls_config(tls.clone())
-                .user_agent(concat!("coppice/", env!("CARGO_PKG_VERSION")))
-                .accept(format!("{MANIFEST_TYPES}, */*"))
-                .http_status_as_error(false)
-                .max_redirects(0)
-                .timeout_connect(Some(CONNECT_LIMIT))
-                .timeout_per_read(Some(STALL_LIMIT))
-                .timeout_per_write(Some(STALL_LIMIT))
-                .build()
-                .new_agent()
-        };
-        let (direct, proxied) = (agent(None), agent(Proxy::try_from_env()));
-        Self { direct, proxied, origin, scope, plain_http, authorization: None }
+        let agent = Agent::config_builder()
+            .proxy(None)
+            .tls_config(tls)
+            .user_agent(concat!("coppice/", env!("CARGO_PKG_VERSION")))
+            .accept(format!("{MANIFEST_TYPES}, */*"))
+            .http_status_as_error(false)
+            .max_redirects(0)
+            .timeout_connect(Some(CONNECT_LIMIT))
+            .timeout_per_read(Some(STALL_LIMIT))
+            .timeout_per_write(Some(STALL_LIMIT))
+            .build()
+            .new_agent();
+        Self { agent, origin, scope, plain_http, authorization: None }
     }
 
     /// Logs in when the registry asks, which it does again whenever a token runs out.
@@ -219,19 +215,19 @@ impl Session {
             "the registry sends us to {} without TLS, which only --plain-http allows",
             host(to)
         );
-        let agent = if local { &self.direct } else { &self.proxied };
+        let proxy = if local { None } else { proxy::for_address(to)? };
         let mut request = http::Request::builder().method(method).uri(to);
         if let Some(secret) = secret {
             request = request.header(header::AUTHORIZATION, secret);
         }
         let sent = match body {
-            Body::None => agent.run(request.body(())?),
+            Body::None => self.run(request.body(())?, proxy),
             Body::Bytes(kind, bytes) => {
-                agent.run(request.header(header::CONTENT_TYPE, kind).body(bytes)?)
+                self.run(request.header(header::CONTENT_TYPE, kind).body(bytes)?, proxy)
             }
             Body::File(mut file) => {
                 file.rewind()?;
-                agent.run(request.header(header::CONTENT_TYPE, super::OCTETS).body(file)?)
+                self.run(request.header(header::CONTENT_TYPE, super::OCTETS).body(file)?, proxy)
             }
         };
         let response = sent.map_err(|error| {
@@ -239,6 +235,14 @@ impl Session {
             if may_pass(&error) { Transient { cause, pause: None }.into() } else { anyhow!(cause) }
         })?;
         Ok(Reply { from: to.clone(), response })
+    }
+
+    fn run(
+        &self,
+        request: http::Request<impl AsSendBody>,
+        proxy: Option<Proxy>,
+    ) -> Result<http::Response<ureq::Body>, ureq::Error> {
+        self.agent.run(self.agent.configure_request(request).proxy(proxy).build())
     }
 }
 

@@ -3,6 +3,7 @@
 mod challenge;
 mod credentials;
 mod http;
+mod proxy;
 mod reference;
 mod retry;
 
