@@ -7,6 +7,7 @@ import os
 import subprocess
 import unittest
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 from mcp import Client, MCPError, StdioServerParameters
 
@@ -41,6 +42,9 @@ class Model:
 
     async def call(self, tool, fails, arguments):
         result = await self.client.call_tool(tool, arguments)
+        # As a model would, while the monitor starts.
+        while result.is_error and "Call again" in result.content[0].text:
+            result = await self.client.call_tool(tool, arguments)
         assert result.is_error == fails, result
         return result.content
 
@@ -158,11 +162,68 @@ class Server(unittest.IsolatedAsyncioTestCase):
             for fork in forks:
                 await model.ok("remove", sandbox=fork)
             self.assertEqual(await model.sh("cat /srv/work"), "shared\nfork-2")
-            self.assertIn("is gone", await model.fails("rollback", checkpoint="worse"))
-            self.assertNotRegex(await model.ok("tree"), "fork|worse")
+            await model.ok("rollback", checkpoint="worse")
+            self.assertEqual(await model.sh("cat /srv/work"), "shared\nfork-1")
+            self.assertNotIn("fork", await model.ok("tree"))
             self.assertEqual(len(coppice("ls")["sandboxes"]), 1)
             await model.ok("rollback", checkpoint="checkpoint-1")
             self.assertEqual(await model.sh("cat /srv/work"), "shared")
+
+    async def test_a_fork_does_not_move_where_a_bare_rollback_goes(self):
+        async with session() as model:
+            await model.ok("checkpoint", name="whole")
+            await model.sh("touch /srv/broken")
+            await model.ok("fork")
+            self.assertIn('"whole"', await model.ok("rollback"))
+            self.assertEqual(await model.sh("ls /srv"), "")
+
+    async def test_workspaces_are_apart_and_need_no_session(self):
+        async with session() as model:
+            made = [await model.ok("new_workspace") for _ in range(2)]
+            ours, theirs = ({"workspace": text.split('"')[1]} for text in made)
+            await model.sh("echo ours >/srv/work", **ours)
+            self.assertEqual(await model.sh("ls /srv", **theirs), "")
+            self.assertEqual(await model.sh("ls /srv"), "")
+            fork = (await model.ok("fork", **ours)).split('"')[3]
+            await model.sh("echo fork >/srv/work", sandbox=fork, **ours)
+            await model.ok("checkpoint", sandbox=fork, name="best one", **ours)
+            await model.fails("rollback", checkpoint="best one", **theirs)
+
+        for mode, target in [("auto", fork), ("legacy", "main")]:
+            async with session(mode=mode) as model:
+                self.assertEqual(await model.sh("cat /srv/work", **ours), "ours")
+                await model.ok("rollback", checkpoint="best one", **ours)
+                self.assertEqual(await model.sh("cat /srv/work", **ours), "fork")
+                await model.sh("echo ours >/srv/work", **ours)
+                await model.ok("remove", sandbox=target, **ours)
+        async with session() as model:
+            self.assertIn("no workspace", await model.fails("tree", **ours))
+            await model.ok("remove", sandbox="main", **theirs)
+        labels = [snapshot["labels"] for snapshot in coppice("tree")["snapshots"]]
+        self.assertFalse([each for each in labels if "workspace" in each])
+
+    async def test_the_sandbox_is_made_before_the_first_call(self):
+        async with session():
+            await until(lambda: coppice("ls")["sandboxes"])
+
+    async def test_a_call_says_that_it_waits_for_an_image(self):
+        images = Path(os.environ["COPPICE_HOME"], "images")
+        # It never starts init, and so keeps its first user waiting.
+        (images / "slow.json").write_text(
+            '{"boot_args": "rootdelay=9999 rdinit=/none"}'
+        )
+        async with session("--image", "slow", "--memory", "128") as model:
+            heard = asyncio.Queue()
+
+            async def on_progress(progress, total, message):
+                heard.put_nowait(message)
+
+            call = asyncio.create_task(
+                model.client.call_tool("tree", {}, progress_callback=on_progress)
+            )
+            message = await asyncio.wait_for(heard.get(), PATIENCE_SECONDS)
+            self.assertIn("waiting for the sandbox's image", message)
+            call.cancel()
 
     async def test_long_output_keeps_both_ends_and_a_long_file_comes_in_pages(self):
         async with session() as model:
@@ -238,9 +299,7 @@ class Server(unittest.IsolatedAsyncioTestCase):
         async with session("--image", "absent", "--network", "a.example") as model:
             self.assertIn("a.example", model.client.instructions)
             tools = (await model.client.list_tools()).tools
-            names = (
-                "run run_code read_file write_file checkpoint rollback fork remove tree"
-            )
+            names = "run run_code read_file write_file checkpoint rollback fork remove tree new_workspace"
             self.assertEqual([tool.name for tool in tools], names.split())
             for tool in tools:
                 self.assertTrue(tool.description)
@@ -269,7 +328,7 @@ class Server(unittest.IsolatedAsyncioTestCase):
         server.stdin.flush()
         replies = [json.loads(server.stdout.readline()) for _ in range(2)]
         self.assertEqual([reply["id"] for reply in replies], [1, 2])
-        self.assertEqual(len(coppice("ls")["sandboxes"]), 2)
+        await until(lambda: coppice("ls")["sandboxes"])
         server.kill()
         await until_no_sandbox_is_left()
 

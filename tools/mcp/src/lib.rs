@@ -5,12 +5,15 @@
 mod clip;
 mod files;
 mod moves;
+mod names;
 mod run;
 mod session;
 mod tool;
+mod workspace;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use coppice_client::Client;
@@ -22,13 +25,19 @@ use rmcp::model::{
 use rmcp::service::{RequestContext, ServerInitializeError};
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use serde_json::Value;
+use tokio::task::JoinError;
 
 pub use session::Start;
-use session::{Job, Sessions};
-use tool::Entry;
+use session::{Job, Workspaces};
+use tool::{Entry, WORKSPACE};
 
 /// How often a client that asked for progress hears that a call goes on.
 const PULSE: Duration = Duration::from_secs(2);
+
+/// How long a call waits for the first sandbox. Most clients give up after a minute.
+const PATIENCE: Duration = Duration::from_secs(45);
+const PREPARING: &str =
+    "waiting for the sandbox's image to be prepared and booted, which its first use takes";
 
 const INSTRUCTIONS: &str = "These tools work in a sandbox: a Linux virtual machine of your own, \
     apart from the user's computer. Any change to it can be undone in an instant, running programs \
@@ -38,14 +47,17 @@ const INSTRUCTIONS: &str = "These tools work in a sandbox: a Linux virtual machi
 
 /// Serves one client on stdin and stdout, until it leaves.
 ///
-/// `connect` reaches the monitor, and may start it. It is not called before the first tool call,
-/// since a client gives up on a server that is slow to greet it.
+/// `connect` reaches the monitor, and may start it. It is called in the background, since a client
+/// gives up on a server that is slow to greet it.
 pub fn serve(
     start: Start,
     connect: impl Fn() -> Result<Client> + Send + Sync + 'static,
 ) -> Result<()> {
+    let instructions = format!("{INSTRUCTIONS} {}", start.describe());
+    let workspaces = Arc::new(Workspaces::new(start, Box::new(connect)));
+    let theirs = workspaces.clone();
     let server = Server {
-        instructions: format!("{INSTRUCTIONS} {}", start.describe()),
+        instructions,
         tools: vec![
             Entry::of::<run::Run>(),
             Entry::of::<run::RunCode>(),
@@ -56,8 +68,11 @@ pub fn serve(
             Entry::of::<moves::Fork>(),
             Entry::of::<moves::Remove>(),
             Entry::of::<moves::Tree>(),
+            Entry::of::<moves::NewWorkspace>(),
         ],
-        sessions: Arc::new(Sessions::new(start, Box::new(connect))),
+        workspaces,
+        preparation: std::thread::Builder::new().spawn(move || theirs.prepare())?,
+        started: Instant::now(),
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
     let served = runtime.block_on(async {
@@ -75,7 +90,56 @@ pub fn serve(
 struct Server {
     instructions: String,
     tools: Vec<Entry>,
-    sessions: Arc<Sessions>,
+    workspaces: Arc<Workspaces>,
+    preparation: JoinHandle<()>,
+    started: Instant,
+}
+
+impl Server {
+    async fn prepared(&self) {
+        while !self.preparation.is_finished() {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+
+    async fn run(
+        &self,
+        tool: &Entry,
+        arguments: Value,
+        job: Arc<Job>,
+    ) -> Result<CallToolResult, JoinError> {
+        if tokio::time::timeout(PATIENCE, self.prepared()).await.is_err() {
+            let seconds = self.started.elapsed().as_secs();
+            return Ok(failure(format!(
+                "Nothing has run yet: still {PREPARING} ({seconds} s so far). Call again."
+            )));
+        }
+        let call = tool.call;
+        let work = move || {
+            call(arguments, &job)
+                .unwrap_or_else(|error| failure(format!("{:#}", job.explain(error))))
+        };
+        tokio::task::spawn_blocking(work).await
+    }
+
+    /// Progress keeps a client from timing out, and its user from wondering.
+    async fn pulse_until_cancelled(&self, context: &RequestContext<RoleServer>) {
+        let mut waited = Duration::ZERO;
+        while tokio::time::timeout(PULSE, context.ct.cancelled()).await.is_err() {
+            waited += PULSE;
+            if let Some(token) = context.meta.get_progress_token() {
+                let mut progress = ProgressNotificationParam::new(token, waited.as_secs_f64());
+                progress.message = (!self.preparation.is_finished()).then(|| PREPARING.into());
+                // A client that has left ends the whole server.
+                let _ = context.peer.notify_progress(progress).await;
+            }
+        }
+    }
+}
+
+/// A failure is a result too, since the model can read those and do better.
+fn failure(message: String) -> CallToolResult {
+    CallToolResult::error(vec![ContentBlock::text(clip::text(&message))])
 }
 
 impl ServerHandler for Server {
@@ -103,38 +167,23 @@ impl ServerHandler for Server {
             let message = format!("there is no tool {:?}", clip::text(&request.name));
             return Err(ErrorData::invalid_params(message, None));
         };
-        let job = Arc::new(Job::new(self.sessions.clone()));
-        let work = tokio::task::spawn_blocking({
-            let (call, job) = (tool.call, job.clone());
-            let arguments = Value::Object(request.arguments.unwrap_or_default());
-            // A failure is a result too, since the model can read those and do better.
-            move || {
-                call(arguments, &job).unwrap_or_else(|error| {
-                    let message = clip::text(&format!("{:#}", job.explain(error)));
-                    CallToolResult::error(vec![ContentBlock::text(message)])
-                })
+        let mut arguments = request.arguments.unwrap_or_default();
+        let handle = match arguments.remove(WORKSPACE) {
+            None | Some(Value::Null) => None,
+            Some(Value::String(handle)) => Some(handle),
+            Some(_) => {
+                return Ok(failure(format!("wrong arguments: {WORKSPACE} is a string")).into());
             }
-        });
+        };
+        let job = Arc::new(Job::new(self.workspaces.clone(), handle));
+        let work = self.run(tool, Value::Object(arguments), job.clone());
         let failed = |why: String| ErrorData::internal_error(why, None);
         tokio::select! {
             result = work => result.map(Into::into).map_err(|error| failed(error.to_string())),
-            () = pulse_until_cancelled(&context) => {
+            () = self.pulse_until_cancelled(&context) => {
                 job.cancel();
                 Err(failed("the call was cancelled".into()))
             }
-        }
-    }
-}
-
-/// Progress keeps a client from timing out, as it might while an image boots for the first time.
-async fn pulse_until_cancelled(context: &RequestContext<RoleServer>) {
-    let mut waited = Duration::ZERO;
-    while tokio::time::timeout(PULSE, context.ct.cancelled()).await.is_err() {
-        waited += PULSE;
-        if let Some(token) = context.meta.get_progress_token() {
-            let progress = ProgressNotificationParam::new(token, waited.as_secs_f64());
-            // A client that has left ends the whole server.
-            let _ = context.peer.notify_progress(progress).await;
         }
     }
 }

@@ -8,11 +8,31 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::clip;
-use crate::session::{Job, MAIN, Names, Session, checkpoint, id_in, labels, reach, route};
+use crate::names::Names;
+use crate::session::{Job, reach};
 use crate::tool::{Effect, Tool, say};
+use crate::workspace::{MAIN, Workspace, id_in, route};
 
 const MAX_NAME: usize = 64;
 const MAX_FORKS: u32 = 16;
+
+/// Make a fresh sandbox that is yours alone, with its own checkpoints and forks. Returns a handle:
+/// give that as `workspace` to every other tool. It lasts a day, even if this server is restarted.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(extend("properties" = {}))]
+pub struct NewWorkspace {}
+
+impl Tool for NewWorkspace {
+    const NAME: &str = "new_workspace";
+    const EFFECT: Effect = Effect::Adds;
+    const TAKES_WORKSPACE: bool = false;
+
+    fn call(self, job: &Job) -> Result<CallToolResult> {
+        let handle = job.new_workspace()?;
+        say(format!("Made the workspace \"{handle}\". When you are done, `remove` its \"{MAIN}\"."))
+    }
+}
 
 /// Save a sandbox's whole state: files, memory and running programs. It is quick and cheap, so
 /// take one before any risky step. Returns its name, for `rollback`.
@@ -33,12 +53,13 @@ impl Tool for Checkpoint {
         if let Some(name) = &self.name {
             let fits = name.chars().count() <= MAX_NAME && !name.contains(char::is_control);
             ensure!(fits, "a name is one line of up to {MAX_NAME} characters");
-            let is_taken = job.session(|session| Ok(session.checkpoints.has(name)))?;
+            let is_taken = job.workspace(|all| Ok(all.checkpoints.has(name)))?;
             ensure!(!is_taken, "there is a checkpoint {name:?} already: choose another name");
         }
         let (mut client, route) = job.connect_for_good(self.sandbox.as_deref())?;
-        let id = checkpoint(&mut client, &route)?;
-        let name = job.session(|all| Ok(all.checkpoints.add(id, self.name, "checkpoint")))?;
+        let terms = job.workspace(|all| Ok(all.terms()))?;
+        let id = terms.checkpoint(&mut client, &route, self.name.as_deref(), false)?;
+        let name = job.workspace(|all| Ok(all.checkpoints.add(id, self.name, "checkpoint")))?;
         say(format!("Saved the checkpoint \"{name}\"."))
     }
 }
@@ -49,7 +70,7 @@ impl Tool for Checkpoint {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rollback {
-    /// Its name. Default: where this sandbox last took a checkpoint, forked or rolled back to.
+    /// Its name. Default: the last checkpoint that this sandbox took or rolled back to.
     checkpoint: Option<String>,
     /// Default: "main".
     sandbox: Option<String>,
@@ -60,7 +81,7 @@ impl Tool for Rollback {
     const EFFECT: Effect = Effect::Changes;
 
     fn call(self, job: &Job) -> Result<CallToolResult> {
-        let id = |name| job.session(|all| all.checkpoints.id(name).map(str::to_owned));
+        let id = |name| job.workspace(|all| all.checkpoints.id(name).map(str::to_owned));
         let body = json!({"snapshot": self.checkpoint.as_deref().map(id).transpose()?});
         let (mut client, route) = job.connect(self.sandbox.as_deref())?;
         let reply = match (client.post(&format!("{route}/rollback"), &body), &self.checkpoint) {
@@ -70,9 +91,9 @@ impl Tool for Rollback {
             }
             (reply, _) => reply?,
         };
-        job.session(|session| match session.checkpoints.name(&reply["snapshot"]) {
+        job.workspace(|all| match all.checkpoints.name(&reply["snapshot"]) {
             Some(name) => say(format!("Rolled back to \"{name}\".")),
-            None => say("Rolled back to a checkpoint that was taken outside this session."),
+            None => say("Rolled back to where it was forked, or to a checkpoint of the user's."),
         })
     }
 }
@@ -97,13 +118,14 @@ impl Tool for Fork {
     fn call(self, job: &Job) -> Result<CallToolResult> {
         let count = self.count.unwrap_or(1);
         ensure!((1..=MAX_FORKS).contains(&count), "count must be from 1 to {MAX_FORKS}");
-        let lease = job.session(|session| Ok(session.lease.id().to_owned()))?;
+        let terms = job.workspace(|all| Ok(all.terms()))?;
         let (mut client, route) = job.connect_for_good(self.sandbox.as_deref())?;
         // The fork's own snapshot would go with the forks.
-        let point = checkpoint(&mut client, &route)?;
-        let body = json!({"count": count, "lease": lease, "labels": labels()});
+        let point = terms.checkpoint(&mut client, &route, None, true)?;
+        let mut body = json!({"count": count});
+        terms.add_to(&mut body, None);
         let reply = client.post(&format!("{route}/fork"), &body)?;
-        job.session(|Session { sandboxes, checkpoints, .. }| {
+        job.workspace(|Workspace { sandboxes, checkpoints, .. }| {
             let mut names = Vec::new();
             for id in reply["sandboxes"].as_array().into_iter().flatten() {
                 names.push(format!("\"{}\"", sandboxes.add(id_in(id)?, None, "fork")));
@@ -115,8 +137,8 @@ impl Tool for Fork {
     }
 }
 
-/// Delete a fork that you are done with, to free its memory. Its checkpoints go with it, except
-/// those that another sandbox has rolled back to.
+/// Delete a fork that you are done with, to free its memory. Its checkpoints stay. Removing
+/// "main" deletes a whole workspace that has a handle.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Remove {
@@ -129,11 +151,14 @@ impl Tool for Remove {
     const EFFECT: Effect = Effect::Changes;
 
     fn call(self, job: &Job) -> Result<CallToolResult> {
+        if self.sandbox == MAIN && job.delete_workspace()? {
+            return say("Removed the workspace.");
+        }
         ensure!(self.sandbox != MAIN, "only forks can be removed. To begin again, use `rollback`");
         let (mut client, route) = job.connect(Some(&self.sandbox))?;
         client.delete(&route)?;
-        job.session(|session| {
-            session.sandboxes.all.retain(|(name, _)| *name != self.sandbox);
+        job.workspace(|workspace| {
+            workspace.sandboxes.all.retain(|(name, _)| *name != self.sandbox);
             say(format!("Removed \"{}\".", self.sandbox))
         })
     }
@@ -151,8 +176,8 @@ impl Tool for Tree {
     const EFFECT: Effect = Effect::Reads;
 
     fn call(self, job: &Job) -> Result<CallToolResult> {
-        job.session(|Session { lease, sandboxes, checkpoints, .. }| {
-            // If it is gone, so is the session.
+        job.workspace(|Workspace { lease, sandboxes, checkpoints, .. }| {
+            // If it is gone, so is the workspace.
             lease.client().get(&route(sandboxes.id(MAIN)?))?;
             let mut lines = vec!["Checkpoints, oldest first:".to_owned()];
             let snapshot_route = |id: &str| format!("/v1/snapshots/{}", segment(id));

@@ -1,24 +1,20 @@
-//! The sandboxes and checkpoints of one client.
-//!
-//! The model knows them by names that mean nothing elsewhere, so it can reach nothing else that the
-//! monitor has: not the user's sandbox with an open network, nor a snapshot with their secrets.
+//! The workspaces that this server has open, and each call's hold on one of them.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use anyhow::{Context, Result, anyhow, ensure};
-use coppice_client::{Canceller, Client, Error, Lease, segment};
-use serde_json::{Value, json};
+use anyhow::{Context, Result, bail, ensure};
+use coppice_client::{Canceller, Client, Error};
+use serde_json::Value;
 
-/// The sandbox that a session starts with.
-pub const MAIN: &str = "main";
-/// The checkpoint of it at that time.
-const FIRST: &str = "start";
+use crate::workspace::{MAIN, Workspace, route};
 
-/// Where a session's first sandbox comes from.
+/// Where a workspace's first sandbox comes from.
 pub enum Start {
-    /// This body of `POST /v1/sandboxes`. The sandbox ends with the session.
+    /// This body of `POST /v1/sandboxes`.
     Create(Value),
-    /// The id of one that outlives the session.
+    /// The id of one that outlives the server.
     Existing(String),
 }
 
@@ -29,7 +25,12 @@ impl Start {
             return "The sandbox is the user's, and keeps what you leave in it.".into();
         };
         let network = reach(&body["network"]);
-        format!("The sandbox has {network}, and is deleted when this session ends.")
+        format!(
+            "The sandbox has {network}. Begin with `new_workspace`, and give its handle as \
+             `workspace` to every other tool: then your work is yours alone, and lasts a day. Calls \
+             with no handle share one sandbox with this server's other conversations, which is \
+             deleted when the server ends."
+        )
     }
 }
 
@@ -42,56 +43,57 @@ pub fn reach(network: &Value) -> String {
     }
 }
 
-/// The session, which opens at the first call, and again if its monitor has been stopped.
-pub struct Sessions {
+pub struct Workspaces {
     start: Start,
     connect: Box<dyn Fn() -> Result<Client> + Send + Sync>,
-    current: Mutex<Option<Session>>,
+    /// By handle. The default one opens again if its monitor has been stopped.
+    open: Mutex<HashMap<Option<String>, Workspace>>,
 }
 
-pub struct Session {
-    pub lease: Lease,
-    pub sandboxes: Names,
-    pub checkpoints: Names,
-}
+impl Workspaces {
+    pub fn new(start: Start, connect: Box<dyn Fn() -> Result<Client> + Send + Sync>) -> Self {
+        Self { start, connect, open: Mutex::default() }
+    }
 
-/// The user's own sandbox would hold the model's checkpoints for as long as it lives.
-impl Drop for Session {
-    fn drop(&mut self) {
-        for (_, id) in &self.checkpoints.all {
-            // It may be gone already, or its monitor.
-            let _ = self.lease.client().delete(&format!("/v1/snapshots/{}", segment(id)));
+    /// Does the slow part of a first call: the set-up, the monitor's start and the image's boot.
+    pub fn prepare(&self) {
+        if let Start::Create(_) = self.start {
+            // The first call tries again, and reports the cause.
+            let _ = self.with(None, |_| Ok(()));
+        }
+    }
+
+    fn with<T>(
+        &self,
+        handle: Option<&str>,
+        work: impl FnOnce(&mut Workspace) -> Result<T>,
+    ) -> Result<T> {
+        match lock(&self.open).entry(handle.map(Into::into)) {
+            Entry::Occupied(found) => work(found.into_mut()),
+            Entry::Vacant(place) => work(place.insert(self.find_or_create(handle)?)),
+        }
+    }
+
+    fn find_or_create(&self, handle: Option<&str>) -> Result<Workspace> {
+        let client = (self.connect)().context("cannot make a sandbox")?;
+        match (&self.start, handle) {
+            (Start::Create(_), Some(handle)) => Workspace::find(client.socket(), handle),
+            (Start::Create(body), None) => {
+                Workspace::create(client.socket(), body, false).context("cannot make a sandbox")
+            }
+            (Start::Existing(id), None) => Workspace::around(client.socket(), id),
+            (Start::Existing(_), Some(_)) => bail!(ONLY_THE_USERS),
         }
     }
 }
 
-impl Sessions {
-    pub fn new(start: Start, connect: Box<dyn Fn() -> Result<Client> + Send + Sync>) -> Self {
-        Self { start, connect, current: Mutex::default() }
-    }
+const ONLY_THE_USERS: &str =
+    "this server works only in the user's own sandbox: give no `workspace`";
 
-    fn open(&self) -> Result<Session> {
-        let mut lease = Lease::take((self.connect)()?.socket())?;
-        let main = match &self.start {
-            Start::Existing(id) => id.clone(),
-            Start::Create(body) => {
-                let mut body = body.clone();
-                (body["lease"], body["labels"]) = (json!(lease.id()), labels());
-                id_in(&lease.client().post("/v1/sandboxes", &body)?["id"])?
-            }
-        };
-        let first = checkpoint(lease.client(), &route(&main))?;
-        Ok(Session {
-            lease,
-            sandboxes: Names::new("sandbox", MAIN, main),
-            checkpoints: Names::new("checkpoint", FIRST, first),
-        })
-    }
-}
-
-/// One tool call's hold on the session.
+/// One tool call's hold on its workspace.
 pub struct Job {
-    sessions: Arc<Sessions>,
+    workspaces: Arc<Workspaces>,
+    handle: Option<String>,
     state: Mutex<State>,
 }
 
@@ -102,17 +104,36 @@ enum State {
 }
 
 impl Job {
-    pub fn new(sessions: Arc<Sessions>) -> Self {
-        Self { sessions, state: State::Waiting.into() }
+    pub fn new(workspaces: Arc<Workspaces>, handle: Option<String>) -> Self {
+        Self { workspaces, handle, state: State::Waiting.into() }
     }
 
     /// Other calls wait meanwhile, so `work` must not wait for a guest.
-    pub fn session<T>(&self, work: impl FnOnce(&mut Session) -> Result<T>) -> Result<T> {
-        let mut current = lock(&self.sessions.current);
-        match &mut *current {
-            Some(session) => work(session),
-            None => work(current.insert(self.sessions.open().context("cannot make a sandbox")?)),
+    pub fn workspace<T>(&self, work: impl FnOnce(&mut Workspace) -> Result<T>) -> Result<T> {
+        self.workspaces.with(self.handle.as_deref(), work)
+    }
+
+    /// Makes a workspace, and returns its handle.
+    pub fn new_workspace(&self) -> Result<String> {
+        let Start::Create(body) = &self.workspaces.start else { bail!(ONLY_THE_USERS) };
+        let client = (self.workspaces.connect)()?;
+        let created =
+            Workspace::create(client.socket(), body, true).context("cannot make a sandbox")?;
+        created.handle.clone().context("it has no handle")
+    }
+
+    /// Deletes all that its workspace has, if that has a handle. Returns whether it did.
+    pub fn delete_workspace(&self) -> Result<bool> {
+        if self.handle.is_none() {
+            return Ok(false);
         }
+        self.workspace(|workspace| {
+            workspace.delete_sandboxes();
+            workspace.delete_checkpoints();
+            Ok(())
+        })?;
+        lock(&self.workspaces.open).remove(&self.handle);
+        Ok(true)
     }
 
     /// A connection that [`cancel`](Self::cancel) hangs up, and the route of a sandbox.
@@ -126,9 +147,9 @@ impl Job {
 
     /// The same for a request that the monitor goes through with, whose result must get a name.
     pub fn connect_for_good(&self, sandbox: Option<&str>) -> Result<(Client, String)> {
-        self.session(|session| {
-            let route = route(session.sandboxes.id(sandbox.unwrap_or(MAIN))?);
-            Ok((Client::connect(session.lease.client().socket())?, route))
+        self.workspace(|workspace| {
+            let route = route(workspace.sandboxes.id(sandbox.unwrap_or(MAIN))?);
+            Ok((Client::connect(workspace.lease.client().socket())?, route))
         })
     }
 
@@ -139,89 +160,27 @@ impl Job {
         }
     }
 
-    /// If the session's first sandbox or its monitor is gone, says so, and lets the next call start anew.
+    /// If the workspace's first sandbox or its monitor is gone, says so, and lets the next call open
+    /// it anew.
     pub fn explain(&self, error: anyhow::Error) -> anyhow::Error {
-        let is_lost = |session: &mut Session| {
-            let main = session.sandboxes.id(MAIN).map(route).unwrap_or_default();
-            session
-                .lease
-                .client()
-                .get(&main)
-                .is_err_and(|e| e.code().is_none_or(|c| c == "not_found"))
+        let is_lost = |workspace: &mut Workspace| {
+            let main = workspace.sandboxes.id(MAIN).map(route).unwrap_or_default();
+            let described = workspace.lease.client().get(&main);
+            described.is_err_and(|error| error.code().is_none_or(|code| code == "not_found"))
         };
-        if error.is::<Error>() && lock(&self.sessions.current).take_if(is_lost).is_some() {
-            return error.context(
-                "the sandbox was stopped or removed from outside, and this session's forks and \
-                 checkpoints are lost. The next call starts afresh",
-            );
+        let mut open = lock(&self.workspaces.open);
+        if !error.is::<Error>() || !open.get_mut(&self.handle).is_some_and(is_lost) {
+            return error;
         }
-        error
-    }
-}
-
-/// The model's names for the monitor's ids, oldest first.
-pub struct Names {
-    kind: &'static str,
-    pub all: Vec<(String, String)>,
-    /// Further ids that are shown by one of those names.
-    aliases: Vec<(String, String)>,
-    made_up: u64,
-}
-
-impl Names {
-    fn new(kind: &'static str, name: &str, id: String) -> Self {
-        Self { kind, all: vec![(name.into(), id)], aliases: Vec::new(), made_up: 0 }
-    }
-
-    pub fn id(&self, name: &str) -> Result<&str> {
-        let found = self.all.iter().find(|(known, _)| known == name);
-        found.map(|(_, id)| id.as_str()).ok_or_else(|| {
-            let names: Vec<_> = self.all.iter().map(|(name, _)| name.as_str()).collect();
-            anyhow!("there is no {} {name:?}. There are: {}", self.kind, names.join(", "))
+        open.remove(&self.handle);
+        error.context(match self.handle {
+            Some(_) => "the monitor was stopped, or the workspace has ended. The next call looks for it again",
+            None => {
+                "the sandbox was stopped or removed from outside, and its forks and checkpoints are \
+                 lost. The next call starts afresh"
+            }
         })
     }
-
-    pub fn name(&self, id: &Value) -> Option<&str> {
-        let mut all = self.all.iter().chain(&self.aliases);
-        all.find(|(_, known)| id == known).map(|(name, _)| name.as_str())
-    }
-
-    pub fn alias(&mut self, id: String, name: &str) {
-        self.aliases.push((name.into(), id));
-    }
-
-    pub fn has(&self, name: &str) -> bool {
-        self.all.iter().any(|(known, _)| known == name)
-    }
-
-    /// Adds `id` under the `wanted` name if that is free, or else as `STEM-NUMBER`.
-    pub fn add(&mut self, id: String, wanted: Option<String>, stem: &str) -> String {
-        let mut name = wanted.unwrap_or_default();
-        while name.is_empty() || self.has(&name) {
-            self.made_up += 1;
-            name = format!("{stem}-{}", self.made_up);
-        }
-        self.all.push((name.clone(), id));
-        name
-    }
-}
-
-pub fn route(sandbox: &str) -> String {
-    format!("/v1/sandboxes/{}", segment(sandbox))
-}
-
-/// What tells a session's sandboxes apart in `coppice ls`.
-pub fn labels() -> Value {
-    json!({"coppice": "mcp"})
-}
-
-/// Takes one of the sandbox at `route`, and returns its id.
-pub fn checkpoint(client: &mut Client, route: &str) -> Result<String> {
-    id_in(&client.post(&format!("{route}/checkpoint"), &json!({"labels": labels()}))?["id"])
-}
-
-pub fn id_in(field: &Value) -> Result<String> {
-    field.as_str().map(Into::into).context("the monitor's reply has no id")
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -5,13 +5,17 @@ use rmcp::model::{self, CallToolResult, ContentBlock, JsonObject, ToolAnnotation
 use rmcp::schemars::JsonSchema;
 use rmcp::schemars::generate::SchemaSettings;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::session::Job;
+
+pub const WORKSPACE: &str = "workspace";
 
 pub trait Tool: DeserializeOwned + JsonSchema {
     const NAME: &str;
     const EFFECT: Effect;
+    /// It has the argument [`WORKSPACE`], which its struct does not see.
+    const TAKES_WORKSPACE: bool = true;
 
     fn call(self, job: &Job) -> Result<CallToolResult>;
 }
@@ -37,6 +41,10 @@ impl Entry {
         let mut schema = settings.into_generator().into_root_schema_for::<T>();
         let mut schema = std::mem::take(schema.ensure_object());
         simplify(&mut schema);
+        if let Some(properties) = schema.get_mut("properties").filter(|_| T::TAKES_WORKSPACE) {
+            let description = "The handle from `new_workspace`. Default: this server's shared one.";
+            properties[WORKSPACE] = json!({"type": "string", "description": description});
+        }
         let description = schema.remove("description").unwrap_or_default();
         let hints = ToolAnnotations::new()
             .read_only(T::EFFECT == Effect::Reads)
