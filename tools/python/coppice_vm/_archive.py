@@ -6,17 +6,23 @@ a header of any size into memory, and goes by paths, which a link from the guest
 
 import os
 import secrets
+import shutil
 import stat
 import tarfile
+import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from tarfile import BLOCKSIZE, TarInfo
+from typing import BinaryIO
 
 from ._errors import GuestFailed
 from ._wire import PIECE
 
 _LONGEST_NAME = 64 << 10
 _DEEPEST = 256
+# The kernel's own files take no room, and claim no size or a page.
+_DOUBTFUL_SIZE = 64 << 10
+_LONGEST_UNSIZED = 128 << 20
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 
 
@@ -35,6 +41,15 @@ def pack(folder: str) -> Iterator[bytes]:
                 pending.append((entry.path, f"{header.name}/"))
             elif stat.S_ISLNK(status.st_mode):
                 header.type, header.linkname = tarfile.SYMTYPE, os.readlink(entry)
+            elif (
+                stat.S_ISREG(status.st_mode)
+                and not status.st_blocks
+                and status.st_size <= _DOUBTFUL_SIZE
+            ):
+                contents = _read_unsized(entry.path)
+                header.size = len(contents)
+                yield header.tobuf(tarfile.GNU_FORMAT) + contents + bytes(-header.size % BLOCKSIZE)
+                continue
             elif stat.S_ISREG(status.st_mode):
                 header.size = status.st_size
             else:
@@ -44,6 +59,16 @@ def pack(folder: str) -> Iterator[bytes]:
                 yield from _exactly(entry.path, header.size)
                 yield bytes(-header.size % BLOCKSIZE)
     yield bytes(2 * BLOCKSIZE)
+
+
+def _read_unsized(path: str) -> bytes:
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
+        contents = bytearray()
+        while piece := os.read(file.fileno(), PIECE):
+            contents += piece
+            if len(contents) > _LONGEST_UNSIZED:
+                raise OSError(f"{path!r} reports no size, and holds over 128 MiB")
+    return bytes(contents)
 
 
 def _exactly(path: str, left: int) -> Iterator[bytes]:
@@ -77,6 +102,9 @@ async def unpack(pieces: AsyncIterator[bytes], destination: str) -> None:
                 if entry.isdir():
                     with suppress(FileExistsError):
                         os.mkdir(last, entry.mode & 0o777 | 0o700, dir_fd=folder)
+                elif entry.type == tarfile.REGTYPE and not way and (old := _existing(folder, last)):
+                    with old:
+                        await _overwrite(reader, entry, above, old)
                 elif entry.type == tarfile.REGTYPE:
                     with _replacing(folder, last) as scratch:
                         await _write(reader, entry, folder, scratch)
@@ -119,6 +147,27 @@ def _replacing(folder: int, name: str) -> Iterator[str]:
         with suppress(OSError):
             os.unlink(scratch, dir_fd=folder)
         raise
+
+
+def _existing(folder: int, name: str) -> BinaryIO | None:
+    """The regular file of this name, if there is one that can be written."""
+    with suppress(OSError):
+        if stat.S_ISREG(os.lstat(name, dir_fd=folder).st_mode):
+            return open(os.open(name, os.O_WRONLY | os.O_NOFOLLOW, dir_fd=folder), "wb")
+    return None
+
+
+async def _overwrite(reader: "_Reader", entry: TarInfo, folder: str, file: BinaryIO) -> None:
+    """Once all of it has arrived, writes in place, so that the file's other names follow."""
+    with tempfile.TemporaryFile(dir=folder if os.access(folder, os.W_OK) else None) as scratch:
+        for start in range(0, entry.size, PIECE):
+            scratch.write(await reader.padded(min(entry.size - start, PIECE)))
+        scratch.seek(0)
+        shutil.copyfileobj(scratch, file)
+    file.truncate()
+    with suppress(PermissionError, OverflowError):
+        os.fchmod(file.fileno(), entry.mode & 0o777)
+        os.utime(file.fileno(), (entry.mtime, entry.mtime))
 
 
 async def _write(reader: "_Reader", entry: TarInfo, folder: int, name: str) -> None:

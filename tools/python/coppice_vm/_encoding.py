@@ -26,7 +26,7 @@ def route(*segments: str | int, **query: object) -> str:
         raise ValueError("an id or a name cannot be empty")
     path = "/".join(["/v1", *(quote(str(segment), safe="") for segment in segments)])
     given = {name: value for name, value in query.items() if value is not None}
-    return f"{path}?{urlencode(given)}" if given else path
+    return f"{path}?{urlencode(given, errors='surrogateescape')}" if given else path
 
 
 def mebibytes(size: int | str | None) -> int | None:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from ipaddress import ip_address
 
+from . import _peer
 from ._connection import Connection, Frame, ending
 from ._errors import CoppiceError
 from ._waiting import Work, ready
@@ -25,12 +29,18 @@ class Forward:
     It has its own thread, so it serves whatever the program does meanwhile.
     """
 
-    def __init__(self, address: tuple[str, int], dial: Callable[[], Work[Connection]]) -> None:
+    def __init__(
+        self, address: tuple[str, int], dial: Callable[[], Work[Connection]], *, public: bool
+    ) -> None:
         family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
         self._listener = Wire(lambda: socket.create_server(address, family=family))
         self._dial = dial
         self.host: str = self._listener.socket.getsockname()[0]
         self.port: int = self._listener.socket.getsockname()[1]
+        self._public = public or not ip_address(self.host).is_loopback
+        if not self._public and sys.platform != "linux":
+            self._listener.close()
+            raise ValueError("only Linux can keep this host's other users out: give public=True")
         self._loop = asyncio.new_event_loop()
         self._serving = self._loop.create_task(self._serve())
         self._thread = threading.Thread(target=self._run, name="coppice-forward", daemon=True)
@@ -79,6 +89,9 @@ class Forward:
                     # Most likely out of descriptors. The client waits in the backlog.
                     await asyncio.sleep(0.05)
                     continue
+                if not self._admits(client):
+                    client.close(reset=True)
+                    continue
                 relay = asyncio.create_task(self._relay(client))
                 relays.add(relay)
                 relay.add_done_callback(relays.discard)
@@ -87,6 +100,16 @@ class Forward:
             for relay in relays:
                 relay.cancel()
             await asyncio.gather(*relays, return_exceptions=True)
+
+    def _admits(self, client: Wire) -> bool:
+        user = None
+        with suppress(OSError):
+            user = os.geteuid() if self._public else _peer.user(client.socket)
+        if user in (0, os.geteuid()):
+            return True
+        who = "a client that could not be identified" if user is None else f"the user {user}"
+        log.warning("refused %s at %s; public=True lets anyone connect", who, self.url)
+        return False
 
     async def _relay(self, client: Wire) -> None:
         """Anything but an orderly end is a reset, so that half a reply cannot pass for all of it."""

@@ -126,7 +126,7 @@ class AsyncSandbox(Files):
         self._owner = None
 
     async def delete(self) -> None:
-        """Ends it, if it still exists. Its named and persisted snapshots stay."""
+        """Ends it, if it still exists. The checkpoints that this process took stay."""
         self._close_forwards()
         with suppress(NotFound):
             await self.monitor._request("DELETE", self._route())
@@ -256,17 +256,22 @@ class AsyncSandbox(Files):
         """The process with this id, which may have been started before a fork, or by another."""
         return AsyncProcess(self, id)
 
-    def forward(self, port: int, *, local_port: int = 0, host: str = "127.0.0.1") -> Forward:
-        """Makes the guest's `localhost:port` reachable here, by default on any free port."""
+    def forward(
+        self, port: int, *, local_port: int = 0, host: str = "127.0.0.1", public: bool = False
+    ) -> Forward:
+        """Makes the guest's `localhost:port` reachable here, by default on any free port.
+
+        Only this user and root can connect, unless it is `public` or `host` is not loopback.
+        """
         if not 0 < port < 1 << 16:
             raise ValueError(f"a port is from 1 to 65535, not {port!r}")
         dial = partial(self.monitor._upgrade, self._route("ports", port))
-        self._forwards.add(forward := Forward((host, local_port), dial))
+        self._forwards.add(forward := Forward((host, local_port), dial, public=public))
         return forward
 
-    async def set_network(self, network: Network) -> None:
-        """Changes what it may reach, at once. No rollback changes it back."""
-        body = {"network": encode.network_field(network)}
+    async def set_network(self, network: Network, *, add: bool = False) -> None:
+        """Changes what it may reach, or with `add` widens that. No rollback changes it back."""
+        body = {"network": encode.network_field(network), "add": add}
         await self.monitor._request("PUT", self._route("network"), body)
 
     async def audit(self, *, limit: int | None = None) -> list[AuditEntry]:
@@ -283,15 +288,17 @@ class AsyncSandbox(Files):
     ) -> Checkpoint:
         """Takes a snapshot of its memory, disk and processes.
 
-        One with no name that is not persisted goes when the sandboxes that used it have.
+        One with no name that is not persisted goes once this process has ended, and so have the
+        sandboxes that used it.
         """
-        reply = await self._post("checkpoint", encode.tag_fields(name, labels, ttl))
+        body = encode.tag_fields(name, labels, ttl) | {"lease": await self.monitor._lease()}
+        reply = await self._post("checkpoint", body)
         if persist:
             await self.persist(reply["id"])
         return load(Checkpoint, reply)
 
     async def rollback(self, snapshot: Checkpoint | str | None = None) -> Rollback:
-        """Goes to any snapshot; by default to the last that it took, forked at or went to.
+        """Goes to any snapshot; by default to the last that it took or went to.
 
         Calls under way raise `InterruptedByRollback`.
         """
@@ -324,7 +331,10 @@ class AsyncSandbox(Files):
 
     async def persist(self, snapshot: Checkpoint | str | None = None) -> Snapshot:
         """Makes a snapshot survive power loss; by default a new one, of the sandbox as it is."""
-        return await self.monitor.persist(await self.checkpoint() if snapshot is None else snapshot)
+        if snapshot is None:
+            return await self.monitor.persist(await self.checkpoint())
+        target = self._route("snapshots", encode.snapshot_id(snapshot) or "")
+        return await self.monitor.persist((await self.monitor._request("GET", target))["id"])
 
     async def tree(self) -> Tree:
         """Every snapshot and sandbox of its monitor."""

@@ -151,9 +151,10 @@ class AsyncProcess:
         return f"<process {self.id} of {self._sandbox.id}>"
 
     @opening
-    async def attach(self) -> AsyncStream:
-        """Takes over its input and output, starting with what is left of the output so far."""
-        return await self._sandbox._stream(self._route("attach"), {})
+    async def attach(self, *, stdout_offset: int = 0, stderr_offset: int = 0) -> AsyncStream:
+        """Feeds its input, and reads its output: from the start, or after so many bytes."""
+        body = {"stdout_offset": stdout_offset, "stderr_offset": stderr_offset}
+        return await self._sandbox._stream(self._route("attach"), body)
 
     async def wait(self, timeout: float | None = None, *, check: bool = False) -> Result:
         """Waits for its end. After `timeout` seconds it runs on, and this raises `StillRunning`."""
@@ -172,11 +173,16 @@ class AsyncProcess:
         body = {"timeout_ms": milliseconds(timeout), "encoding": "base64"}
         reply = await self._sandbox.monitor._request("POST", self._route("attach"), body)
         result = result_of(Result, reply)
-        # Had its own time limit passed, we would have heard its end, and it would not be listed.
-        if result.timed_out and any(p.id == self.id for p in await self._sandbox.processes()):
-            error = StillRunning(f"process {self.id} has not ended after {timeout} s")
-            error.result = result
-            raise error
+        if not result.timed_out or timeout is None:
+            return result
+        for process in await self._sandbox.processes():
+            if process.id == self.id and process.exit_code is None:
+                error = StillRunning(f"process {self.id} has not ended after {timeout} s")
+                error.result = result
+                raise error
+            if process.id == self.id:
+                # The limit that passed was its own, or else it has ended since.
+                return await self._wait(None)
         return result
 
     def _route(self, *rest: str) -> str:

@@ -39,6 +39,8 @@ class Result:
     truncated: bool = False
     exceeded: Literal["memory", "processes", "disk", "output"] | None = None
     guest_failure: str | None = None
+    stdout_offset: int | None = field(default=None, repr=False)
+    stderr_offset: int | None = field(default=None, repr=False)
 
     @property
     def reason(self) -> str | None:
@@ -148,6 +150,7 @@ class Snapshot(Checkpoint):
     """A node of the tree. It is `durable` if it would survive power loss."""
 
     name: str | None
+    sandbox: str | None = None
     durable: bool
     own_bytes: int
     shared_bytes: int
@@ -161,6 +164,7 @@ class Rollback:
     """Where a rollback went, and how many pages and blocks had to change."""
 
     snapshot: str | None
+    name: str | None = None
     pages: int
     blocks: int
 

@@ -140,16 +140,18 @@ def test_a_background_process_is_in_every_fork_under_its_id(box):
     assert heard == "ready\n"
     with box.fork()[0] as fork, fork.process(process.id).attach() as stream:
         stream.write("fork\n")
-        assert stream.wait().stdout == "got fork\n"
+        assert stream.wait().stdout == "ready\ngot fork\n"
     process.signal()
     assert process.wait().exit_code == 128 + signal.SIGTERM
+    with process.attach(stdout_offset=2) as stream:
+        assert stream.wait().stdout == "ady\n"
 
 
-def test_a_process_that_is_killed_or_runs_out_of_time_is_gone(box):
+def test_a_process_that_is_killed_is_gone_and_one_that_ran_out_of_time_says_so(box):
     assert box.spawn("sleep 9999", timeout=0.2).wait(9999).timed_out
     process = box.spawn("sleep 9999")
     process.kill()
-    eventually(lambda: not box.processes())
+    eventually(lambda: [each.exit_code for each in box.processes()] == [124])
     process.kill()
 
 

@@ -4,6 +4,7 @@ import asyncio
 import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 from concurrent.futures import ProcessPoolExecutor
 
@@ -83,15 +84,21 @@ def test_a_handle_can_be_sent_to_another_process(probe):
         assert pool.submit(state, box).result() == box.run("state").stdout
 
 
+def metrics(path):
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(str(path))
+        connection.sendall(b"GET /v1/metrics HTTP/1.1\r\nConnection: close\r\n\r\n")
+        return connection.makefile("rb").read()
+
+
 async def test_a_cancelled_fork_leaves_no_sandboxes(probe):
     async with AsyncSandbox.create() as box:
         async with box.stream(f"print 999; sleep {1 << 50}", atomic=True) as busy:
             await anext(busy)
             with pytest.raises(asyncio.TimeoutError):
                 await asyncio.wait_for(box.fork(3), 0.5)
-        # The fork goes ahead all the same, and moves its parent off the image's snapshot.
-        golden = probe.monitor.snapshots()[0].id
-        eventually(lambda: probe.monitor.sandboxes()[0].snapshot != golden)
+        # The fork goes ahead all the same.
+        eventually(lambda: b'_count{operation="fork"} 1' in metrics(probe.socket))
         eventually(lambda: probe.ids() == {box.id})
 
 

@@ -89,6 +89,7 @@ def test_every_operation_answers_as_it_is_described(box, tmp_path, request):
         api.call(name, **on)
     for name in "getSnapshot persist".split():
         api.call(name, **saved)
+    api.call("findSnapshot", **on, name="saved")
     api.call("setNetwork", {"network": ["a.example"]}, **on)
     api.call("callTool", status=404, **on, name="absent")
     api.call("exportDrive", {"path": "a"}, status=404, **on, drive="absent")

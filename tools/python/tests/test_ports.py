@@ -1,12 +1,15 @@
 """A guest's ports, on this host."""
 
 import asyncio
+import os
 import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import PATIENCE, serve
+
+from coppice_vm import _peer
 
 ECHO = "peer => peer.on('error', () => {}).pipe(peer)"
 
@@ -73,3 +76,15 @@ def test_a_server_that_resets_is_not_taken_for_one_that_closed(box):
         peer.sendall(b"x")
         with pytest.raises(ConnectionResetError):
             peer.recv(1)
+
+
+def test_only_the_owner_can_connect_unless_it_is_public(box, monkeypatch):
+    serve(box, ECHO)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        with socket.create_connection(server.getsockname()), server.accept()[0] as accepted:
+            assert _peer.user(accepted) == os.geteuid()
+    monkeypatch.setattr(_peer, "user", lambda connection: os.geteuid() + 1)
+    with box.forward(8000) as forward, pytest.raises(ConnectionResetError), dial(forward) as peer:
+        peer.recv(1)
+    with box.forward(8000, public=True) as forward:
+        assert exchange(forward, b"anyone") == b"anyone"

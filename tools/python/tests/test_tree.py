@@ -178,7 +178,7 @@ def test_transactions_do_not_change_where_a_plain_rollback_goes(box):
         box.run("nonsense")
     put(box, 5)
     Sandbox.connect(box.id).rollback()
-    assert get(box) == 4
+    assert get(box) == 1
 
 
 def test_a_call_that_is_cut_short_undoes_its_transaction(box):
@@ -205,3 +205,11 @@ async def test_a_cancelled_transaction_is_undone_before_the_task_goes_on(probe):
             await box.run(FOREVER)
     assert transaction.rolled_back
     assert (await box.run("state")).stdout.startswith("0 ")
+
+
+def test_a_checkpoint_that_the_program_holds_outlasts_its_fork(box):
+    with box.fork()[0] as fork:
+        put(fork, 7)
+        best = fork.checkpoint()
+    box.rollback(best)
+    assert get(box) == 7
