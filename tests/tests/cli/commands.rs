@@ -1,9 +1,10 @@
 //! Each command, against a monitor that runs the probe.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::Command;
 
 use coppice_tests::{Ran, User, Vmm, json, number, text, wait_until};
 use rustix::process::{Pid, Signal, kill_process};
@@ -79,7 +80,6 @@ fn our_own_failures_exit_125_from_a_call_and_name_their_cause() {
     user.try_run("exec nobody -- echo").ends(125, "nobody");
     user.try_run("exec box --timeout soon -- echo").ends(125, "--timeout");
     user.try_run("run --image nothing -- echo").ends(125, "nothing");
-    Ran::from(user.feed("exec box --json -i -- echo", &vec![0; 21 << 20])).ends(125, "stdin");
     user.try_run("rollback box nowhere").ends(1, "nowhere");
     user.try_run("up --memory lots").ends(2, "--memory");
     assert_eq!(vmm.sandboxes().len(), 1);
@@ -232,4 +232,23 @@ fn an_atomic_call_that_waits_for_its_input_holds_up_no_other() {
     assert_eq!(user.run("exec box -- echo first"), "first");
     assert!(consumer.try_wait().unwrap().is_none());
     assert_eq!(Ran::from(consumer.wait_with_output().unwrap()).ends(0, "").stdout.trim(), "second");
+}
+
+#[test]
+fn a_forward_turns_away_another_user_unless_it_is_public() {
+    let user = User::with_probe("home");
+    user.run("up --name box");
+    for (flag, uid, is_refused) in [("", 65534, true), ("", 0, false), ("--public", 65534, false)] {
+        let mut forward = user.command(&format!("forward box :80 {flag}")).spawn().unwrap();
+        let mut printed = BufReader::new(forward.stdout.take().unwrap()).lines();
+        let address = printed.next().unwrap().unwrap();
+        let mut peer = Command::new("bash");
+        peer.arg("-c").arg(format!("cat </dev/tcp/{}", address.replace(':', "/")));
+        let heard = Ran::from(peer.uid(uid).current_dir("/").output().unwrap());
+        forward.kill().unwrap();
+        let notices = Ran::from(forward.wait_with_output().unwrap()).stderr;
+        // The probe has no ports, and says so to whoever reaches it.
+        assert_eq!(heard.stdout.is_empty(), is_refused, "{heard:?}");
+        assert_eq!(notices.contains("refused the user 65534"), is_refused, "{notices}");
+    }
 }

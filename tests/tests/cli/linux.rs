@@ -58,6 +58,7 @@ fn diff_lists_exactly_the_files_that_differ() {
     let after = r"cd /srv/d; echo 2 >edited; rm gone; chmod 600 mode; echo 1 >same; : >$'odd \n\xff'
         touch /etc/passwd; printf X | dd of=/etc/debian_version conv=notrunc status=none";
     user.script("exec box", after).ends(0, "");
+    user.script("exec box -d", "sleep 5; touch /srv/ran").ends(0, "");
     user.run("checkpoint box --name new");
 
     let expected = [
@@ -71,6 +72,20 @@ fn diff_lists_exactly_the_files_that_differ() {
     assert_eq!(user.json("diff new new"), json!({"changes": []}));
     user.try_run("diff old nowhere").ends(1, "nowhere");
     assert_eq!(user.json("ls")["sandboxes"].as_array().unwrap().len(), 1);
+}
+
+#[test]
+#[ignore = "takes minutes in the lab"]
+fn diff_takes_a_listing_of_any_size() {
+    let _turn = TURN.lock();
+    let user = User::with_linux();
+    user.run("up --name box");
+    let many = "d=/srv$(printf '/%0200d' 1 2 3 4 5); mkdir -p $d; cd $d; seq 9000 | xargs touch";
+    user.script("exec box", many).ends(0, "");
+    user.run("checkpoint box --name old");
+    user.run("exec box -- touch /var/last");
+    user.run("checkpoint box --name new");
+    assert_eq!(user.run("diff old new"), "A /var/last");
 }
 
 /// Echoes until its client has finished.

@@ -82,7 +82,8 @@ fn a_vmlinux_boots_with_its_console_on_stdio_and_the_monitor_exits_on_poweroff()
 #[test]
 fn a_kernel_without_acpi_finds_its_cpus_and_devices() {
     let vmm = configured("vmlinux");
-    configure_kernel(&vmm, "vmlinux", &format!("{ARGUMENTS} quiet acpi=off"));
+    // The monitor does not know this spelling, so to it the kernel might as well be built without.
+    configure_kernel(&vmm, "vmlinux", &format!("{ARGUMENTS} quiet acpi=\"off\""));
     vmm.request("PATCH", "/machine-config", json!({"vcpu_count": 2}));
     let sandbox = start(&vmm);
     assert_eq!(sandbox.run("nproc; findmnt -no SOURCE /"), "2\n/dev/vda");

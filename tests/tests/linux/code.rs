@@ -11,7 +11,7 @@ use coppice_tests::{
 use crate::support::{monitor, sandbox, sleep};
 
 /// One of a sandbox's interpreters.
-struct Repl<'a>(&'a Sandbox<'a>, &'a str);
+pub struct Repl<'a>(pub &'a Sandbox<'a>, pub &'a str);
 
 impl Repl<'_> {
     #[track_caller]
@@ -21,13 +21,13 @@ impl Repl<'_> {
     }
 
     #[track_caller]
-    fn run(&self, code: &str) -> Value {
+    pub fn run(&self, code: &str) -> Value {
         self.with(code, json!({}))
     }
 
     /// The value of a cell that must succeed.
     #[track_caller]
-    fn value(&self, code: &str) -> String {
+    pub fn value(&self, code: &str) -> String {
         let reply = self.run(code);
         assert!(reply["exit_code"] == 0 && reply["error"].is_null(), "{code}: {reply}");
         reply["value"].as_str().unwrap_or_default().into()
@@ -173,6 +173,7 @@ fn generators_are_reseeded_after_a_restore_unless_the_user_seeded_them() {
     node.value("const c = require('crypto')");
     draw(&sandbox);
     let distinct = || {
+        sandbox.checkpoint();
         let fork = sandbox.fork(1).remove(0);
         let first = draw(&sandbox);
         sandbox.rollback();
@@ -188,13 +189,14 @@ fn generators_are_reseeded_after_a_restore_unless_the_user_seeded_them() {
 
 #[test]
 #[ignore = "matplotlib is slow to start under emulation"]
-fn figures_come_back_as_png() {
+fn figures_come_back_as_png_with_all_that_lies_outside_their_axes() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
     let python = Repl(&sandbox, "python");
     let reply = python.run(
         "import matplotlib.pyplot as plt\n\
-         plt.figure(figsize=(1, 1)).add_artist(plt.Circle((0, 0), 1)); plt.show(); plt.figure(figsize=(2, 1))",
+         plt.figure(figsize=(2, 2)); plt.plot([1]); plt.show()\n\
+         plt.figure(figsize=(2, 2)); plt.plot([1], label='x' * 60); plt.legend(loc=(1, 0))",
     );
     let width = |figure| {
         let png = BASE64_STANDARD.decode(text(figure)).unwrap();
@@ -202,7 +204,7 @@ fn figures_come_back_as_png() {
         u32::from_be_bytes(png[16..20].try_into().unwrap())
     };
     let widths: Vec<_> = reply["figures"].as_array().unwrap().iter().map(width).collect();
-    assert_eq!(widths, [100, 200], "{reply}");
+    assert!(matches!(widths[..], [150..250, 500..2000]), "{widths:?}");
     assert_eq!(python.run("1")["figures"], json!([]));
 }
 

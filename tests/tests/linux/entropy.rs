@@ -1,9 +1,11 @@
 //! No two restores of a snapshot share random bytes.
 
 use std::collections::HashSet;
+use std::time::{Duration, UNIX_EPOCH};
 
 use coppice_tests::{Sandbox, json, rounds, wait_until};
 
+use crate::code::Repl;
 use crate::support::{Guest, monitor, sandbox};
 
 #[track_caller]
@@ -56,5 +58,49 @@ fn the_kernel_hears_of_each_restore_through_vmgenid() {
         wait_until("the kernel to log a reseed", || reseeds() == restores);
         sandbox.checkpoint();
         sandbox.rollback();
+    }
+}
+
+#[test]
+fn no_warm_interpreter_makes_the_same_key_twice() {
+    let vmm = monitor();
+    let sandbox = sandbox(&vmm);
+    let (node, python) = (Repl(&sandbox, "node"), Repl(&sandbox, "python"));
+    let key = "require('crypto').createECDH('prime256v1').generateKeys('hex')";
+    let token = "import ssl; ssl.RAND_bytes(16).hex()";
+    let name = "import tempfile; tempfile.mktemp() * 2";
+    for (repl, code) in [(&node, key), (&python, token), (&python, name)] {
+        repl.value(code);
+        assert_all_differ(&sandbox, 3, || repl.value(code));
+    }
+}
+
+#[test]
+fn a_background_process_goes_on_only_with_new_entropy_and_the_right_time() {
+    let vmm = monitor();
+    let sandbox = sandbox(&vmm);
+    sandbox.install("draw", include_str!("guest/draw.c"));
+    sandbox.run("draw >/dev/shm/drawn 2>&1 & until [ -s /dev/shm/drawn ]; do :; done");
+    let snapshot = sandbox.checkpoint_with(json!({"name": "drawing"})).id;
+    sandbox.delete();
+
+    let frozen = vmm.create_with(json!({"snapshot": snapshot, "frozen": true}));
+    let count = || frozen.run("wc -l </dev/shm/drawn").parse::<u64>().unwrap();
+    let drawn = count();
+    std::thread::sleep(Duration::from_secs(2));
+    assert_eq!(count(), drawn, "a frozen process ran");
+
+    // The snapshot may have come between one draw and its line.
+    let line = drawn + 2;
+    let read = format!("until sed -n '{line}{{p;q}}' /dev/shm/drawn | grep .; do :; done");
+    let mut seen = HashSet::new();
+    for _ in 0..rounds(20, 4) {
+        let began = UNIX_EPOCH.elapsed().unwrap().as_secs();
+        let copy = vmm.create_with(json!({"snapshot": snapshot}));
+        let first = copy.run(&read);
+        copy.delete();
+        let (random, time) = first.split_once(' ').unwrap();
+        assert!(seen.insert(random.to_owned()), "two copies drew {random}");
+        assert!(time.parse::<u64>().unwrap() >= began, "it drew at {time}, before {began}");
     }
 }

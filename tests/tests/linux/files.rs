@@ -1,8 +1,10 @@
 //! Files in and out, and init's listing of the root, from which two snapshots are compared.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::fs;
 use std::io::{self, Read, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 
@@ -159,4 +161,49 @@ fn a_gibibyte_goes_in_and_out_in_constant_memory() {
         copy.read_exact(&mut found).unwrap();
         assert!(found == block, "mebibyte {index}");
     }
+}
+
+#[test]
+fn a_file_that_reports_no_size_or_a_wrong_one_is_copied_as_cat_reads_it() {
+    let vmm = monitor();
+    let sandbox = sandbox(&vmm);
+    let user = User::of(&vmm);
+    let (id, home) = (&sandbox.id, user.home.display());
+    for path in ["/proc/version", "/sys/class/net/lo/mtu"] {
+        user.run(&format!("cp {id}:{path} {home}/copy"));
+        let expected = sandbox.attempt(&format!("cat {path}")).stdout;
+        assert_eq!(fs::read_to_string(user.home.join("copy")).unwrap(), expected);
+        assert_eq!(vmm.get_text(&sandbox.file(path)), expected);
+    }
+    user.run(&format!("cp /proc/version {id}:ours"));
+    assert_eq!(sandbox.attempt("cat ours").stdout, fs::read_to_string("/proc/version").unwrap());
+}
+
+#[test]
+fn a_name_is_bytes_and_a_write_acts_as_the_shells_does() {
+    let vmm = monitor();
+    let sandbox = sandbox(&vmm);
+    let user = User::of(&vmm);
+    let (id, home) = (&sandbox.id, user.home.display());
+    for name in [b"a\xfe", b"a\xff"] {
+        let file = user.home.join(OsStr::from_bytes(name));
+        fs::write(&file, name).unwrap();
+        let copied = user.command("cp").arg(file).arg(format!("{id}:/srv")).status();
+        assert!(copied.unwrap().success());
+    }
+    let mut client = vmm.connect();
+    assert_eq!(client.get_bytes(&(sandbox.file("/srv/a") + "%FE")).unwrap(), b"a\xfe");
+    assert_eq!(sandbox.run("ls -b /srv"), "a\\376\na\\377");
+
+    sandbox.run("echo older >a; ln a twin; ln -s target link");
+    client.put_bytes(&sandbox.file("a"), b"put").unwrap();
+    client.put_bytes(&sandbox.file("link"), b"through").unwrap();
+    client.put_bytes(&(sandbox.file("~/k") + "&user=user"), b"home").unwrap();
+    assert_eq!(sandbox.run("cat twin target /home/user/k"), "putthroughhome");
+    fs::write(user.home.join("ours"), "copied").unwrap();
+    fs::hard_link(user.home.join("ours"), user.home.join("twin")).unwrap();
+    user.run(&format!("cp {home}/ours {id}:~/a"));
+    user.run(&format!("cp {id}:target {home}/ours"));
+    assert_eq!(sandbox.run("cat twin"), "copied");
+    assert_eq!(fs::read_to_string(user.home.join("twin")).unwrap(), "through");
 }

@@ -53,6 +53,7 @@ fn forks_and_rollbacks_catch_two_busy_vcpus_at_one_instant() {
     parent.install("relay", include_str!("guest/relay.c"));
     parent.run("relay start");
     for _ in 0..rounds(10, 1) {
+        parent.checkpoint();
         let child = parent.fork(1).remove(0);
         for member in [&child, &parent] {
             assert_eq!(member.run("relay check"), "in step");

@@ -11,6 +11,7 @@ mod devices;
 mod entropy;
 mod files;
 mod forks;
+mod habits;
 mod init;
 mod lazy;
 mod limits;

@@ -43,29 +43,47 @@ fn a_background_process_is_attached_again_after_a_rollback_and_in_a_fork() {
         let mut call = copy.stream(&attach, json!({}));
         writeln!(call.input(), "{n}").and_then(|()| call.input().close()).unwrap();
         assert_eq!(drain(&mut call).0.exit_code, 6 + n);
-        assert_eq!(list(&copy), Vec::<Value>::new());
+        assert_eq!(list(&copy)[0]["exit_code"], 6 + n);
     }
 }
 
 #[test]
-fn an_unwatched_process_never_blocks_and_keeps_its_last_output_and_its_status() {
+fn an_unwatched_process_never_blocks_and_any_reader_can_read_its_log_from_any_offset() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
     let process = spawn(&sandbox, json!({"command": "seq 50000; echo oops >&2; exit 3"}));
     wait_until("it to end", || list(&sandbox)[0]["exit_code"] == 3);
     assert_eq!(list(&sandbox)[0]["running"], false);
-    let output = Output::from(sandbox.post(&format!("{process}/attach"), json!({})));
-    assert_eq!((output.exit_code, output.truncated, &*output.stderr), (3, true, "oops\n"));
-    assert!(output.stdout.len() == 64 << 10 && output.stdout.ends_with("\n50000\n"));
-    assert_refused(
-        sandbox.try_post(&format!("{process}/attach"), json!({})),
-        "not_found",
-        "process",
-    );
+    let attach = format!("{process}/attach");
+    let all: String = (1..=50_000).map(|n| format!("{n}\n")).collect();
+    for offset in [0, 0, 100_000, all.len()] {
+        let reply = sandbox.post(&attach, json!({"stdout_offset": offset}));
+        assert_eq!([&reply["stdout_offset"], &reply["stderr_offset"]], [all.len(), 5]);
+        let output = Output::from(reply);
+        assert_eq!((output.exit_code, output.truncated, &*output.stderr), (3, false, "oops\n"));
+        assert!(output.stdout == all[offset..]);
+    }
+    vmm.delete(&format!("{}/{process}", sandbox.path()));
+    assert_refused(sandbox.try_post(&attach, json!({})), "not_found", "process");
 
     let lost = json!({"command": "true", "cwd": "/nowhere"});
     assert_refused(sandbox.try_post("processes", lost), "bad_request", "/nowhere");
     assert_eq!(list(&sandbox), Vec::<Value>::new());
+}
+
+#[test]
+fn two_readers_follow_one_process_whose_log_is_bounded() {
+    let vmm = monitor();
+    let sandbox = sandbox(&vmm);
+    let command = "head -c 5M /dev/zero; touch full; read -r; echo heard $REPLY";
+    let attach = spawn(&sandbox, json!({"command": command, "interactive": true})) + "/attach";
+    wait_until("it to fill its log", || sandbox.run("ls") == "full");
+    let from_end = json!({"stdout_offset": 5 << 20});
+    let mut readers = [(); 2].map(|()| sandbox.stream(&attach, from_end.clone()));
+    writeln!(readers[1].input(), "this").unwrap();
+    readers.iter_mut().for_each(|reader| expect(reader, "heard this"));
+    let (output, kept, _) = drain(&mut sandbox.stream(&attach, json!({})));
+    assert!(output.truncated && (4 << 20..5 << 20).contains(&kept.len()), "{}", kept.len());
 }
 
 #[test]
@@ -88,7 +106,11 @@ fn processes_and_what_calls_leave_behind_are_listed_signalled_and_removed() {
 
     let (user, id) = (User::of(&vmm), &sandbox.id);
     let process = user.run(&format!("exec {id} -d -- sleep 7777"));
-    assert!(user.run(&format!("ps {id}")).ends_with("running  sleep 7777"));
+    let table = user.run(&format!("ps {id}"));
+    assert!(
+        table.contains("exited 130  sleep 8888") && table.ends_with("running     sleep 7777"),
+        "{table}"
+    );
     user.run(&format!("kill {id} {process} -s hup"));
     user.try_run(&format!("attach {id} {process}")).ends(129, "");
 }

@@ -188,3 +188,19 @@ fn exec_it_follows_our_terminal_and_puts_it_back() {
     let status = user.command(&format!("exec {} -- yes", sandbox.id)).stdout(closed).status();
     assert_eq!(status.unwrap().code(), Some(141));
 }
+
+#[test]
+fn in_every_mode_a_call_returns_when_its_command_ends_though_stdin_stays_open() {
+    let vmm = monitor();
+    let sandbox = sandbox(&vmm);
+    let user = User::of(&vmm);
+    for flags in ["", "--json", "--atomic", "--atomic --json"] {
+        let line = format!("exec -i {flags} {} -- head -n 1", sandbox.id);
+        let mut child = user.command(&line).spawn().unwrap();
+        let mut stdin = child.stdin.take().unwrap();
+        writeln!(stdin, "first").unwrap();
+        wait_until(&line, || child.try_wait().unwrap().is_some());
+        let ran = coppice_tests::Ran::from(child.wait_with_output().unwrap());
+        assert!(ran.ends(0, "").stdout.contains("first"), "{ran:?}");
+    }
+}

@@ -77,7 +77,7 @@ fn the_cli_calls_the_shipped_tools_and_an_edited_policy_holds_at_once() {
     assert_eq!((&reply["stdout"], &reply["tier"]), (&json!("fé"), &json!("wasm")));
 
     let policy = vmm.folder().join("policy.toml");
-    fs::write(&policy, "\u{feff}[tools.cat]\r\ntier = 'process'\r\nargv = ['cat']\r\n").unwrap();
+    fs::write(&policy, "\u{feff}[tools.cat]\r\ntier = 'Process'\r\nargv = ['cat']\r\n").unwrap();
     let bytes: Vec<u8> = (0..=255).collect();
     let ran = user.feed(&format!("tool {} cat", sandbox.id), &bytes);
     assert!(ran.stdout == bytes && String::from_utf8_lossy(&ran.stderr).contains("process tier"));
@@ -275,6 +275,34 @@ fn a_process_tool_has_only_its_folders_network_and_limits() {
     fail(&sandbox, "small", "tail /dev/zero", Some("memory"));
     fail(&sandbox, "small", "yes", Some("output"));
     assert!(text(&fail(&sandbox, "lost", "", None)["stderr"]).contains("granted folder \"/gone\""));
+}
+
+#[test]
+fn a_process_tools_denials_are_logged_and_halt_it_if_the_policy_says_so() {
+    let shell = "tier = 'process', argv = ['bash']";
+    let vmm = monitor(&format!(
+        "tools.lenient = {{ {shell} }}
+        tools.strict = {{ {shell}, halt_on_denial = true }}"
+    ));
+    let sandbox = sandbox(&vmm);
+    assert_eq!(
+        run(&sandbox, "strict", "python3 -c 'print(1, file=open(\"/tmp/a\", \"w\"))'; cat /tmp/a"),
+        "1"
+    );
+    assert_eq!(audit(&sandbox), [""; 0]);
+
+    let attempts = ["cd /etc; : >passwd", ": <>/dev/tcp/127.0.0.1/1"];
+    let script = format!("exec 2>/dev/null; {}; echo on", attempts.join("; "));
+    assert_eq!(run(&sandbox, "lenient", &script), "on");
+    for attempt in attempts {
+        assert_eq!(
+            fail(&sandbox, "strict", &format!("{attempt}; echo on"), Some("denied"))["stdout"],
+            ""
+        );
+    }
+    let denials = ["write /etc/passwd", "socket 127.0.0.1:1"];
+    let lines = ["lenient", "strict"].map(|tool| denials.map(|denial| format!("{tool} {denial}")));
+    assert_eq!(audit(&sandbox), lines.concat());
 }
 
 #[test]

@@ -135,3 +135,21 @@ fn the_audit_log_is_read_by_sandbox_across_its_rotation_and_past_damage() {
         );
     }
 }
+
+#[test]
+fn adding_rules_is_one_step_which_neither_loses_nor_revives_another() {
+    let vmm = Vmm::probe().start();
+    let sandbox = vmm.create_with(json!({"name": "box", "network": ["revoked.example"]}));
+    let user = User::of(&vmm);
+    let add = |n| user.command(&format!("network box --add {n}.example")).spawn().unwrap();
+    let finish =
+        |adding: std::process::Child| assert!(adding.wait_with_output().unwrap().status.success());
+    let adding: Vec<_> = (0..8).map(add).collect();
+    set_network(&sandbox, json!("none"));
+    adding.into_iter().for_each(finish);
+    assert!(!sandbox.info()["network"].to_string().contains("revoked"));
+
+    set_network(&sandbox, json!("none"));
+    (0..16).map(add).collect::<Vec<_>>().into_iter().for_each(finish);
+    assert_eq!(sandbox.info()["network"].as_array().unwrap().len(), 16);
+}

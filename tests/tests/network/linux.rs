@@ -170,6 +170,7 @@ fn a_restore_resets_connections_on_both_sides_and_keeps_looked_up_addresses() {
         let parent = sandbox(&vmm, json!(["index.test"]));
         let cached = address_of(&parent, "index.test");
         hold(&parent, "first", &cached);
+        parent.checkpoint();
         let child = parent.fork(1).remove(0);
         await_reset(&child, "first");
         assert_eq!((parent.run("cat /run/first"), internet.echoing()), (String::new(), 1));

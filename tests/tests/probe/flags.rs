@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::support::*;
 
 /// Runs a monitor in `folder` until it ends by itself.
-fn run(folder: &Path, flags: &[&str], console: &str) -> Output {
+pub fn run(folder: &Path, flags: &[&str], console: &str) -> Output {
     let mut command = Command::new(binary("coppice-vmm"));
     command.current_dir(folder).args(["--api-sock", "api.sock"]).args(flags);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -21,7 +21,7 @@ fn run(folder: &Path, flags: &[&str], console: &str) -> Output {
 }
 
 #[track_caller]
-fn assert_fails(output: &Output, code: i32, cause: &str) {
+pub fn assert_fails(output: &Output, code: i32, cause: &str) {
     let stderr = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.code() == Some(code) && stderr.contains(cause), "{output:?}");
 }

@@ -12,13 +12,13 @@ fn try_save(vmm: &Vmm, folder: &Path) -> Result<Value, Error> {
     vmm.try_request("PUT", "/snapshot/create", body)
 }
 
-fn save(vmm: &Vmm, folder: &Path) {
+pub fn save(vmm: &Vmm, folder: &Path) {
     set_state(vmm, "Paused");
     try_save(vmm, folder).unwrap();
     set_state(vmm, "Resumed");
 }
 
-fn try_load<'a>(vmm: &'a Vmm, folder: &Path, resume: bool) -> Result<Sandbox<'a>, Error> {
+pub fn try_load<'a>(vmm: &'a Vmm, folder: &Path, resume: bool) -> Result<Sandbox<'a>, Error> {
     let memory = json!({"backend_type": "File", "backend_path": folder.join("memory.snap")});
     let body = json!({"snapshot_path": folder.join("state.snap"), "mem_backend": memory, "resume_vm": resume});
     vmm.try_request("PUT", "/snapshot/load", body).map(|_| vmm.sandbox("default"))
@@ -136,4 +136,41 @@ fn saving_needs_a_paused_guest_and_a_writable_path_and_loading_needs_none() {
     assert_400(try_save(&vmm, &vmm.folder().join("nowhere")), "nowhere");
     set_state(&vmm, "Resumed");
     model.check_memory(&vmm.sandbox("default"));
+}
+
+#[test]
+fn another_snapshots_memory_file_is_refused_though_it_has_the_right_size() {
+    let (source, _) = saved();
+    let (twin, _) = saved();
+    let later = source.folder().join("later");
+    fs::create_dir(&later).unwrap();
+    source.sandbox("default").run("dirty 1 2 3");
+    save(&source, &later);
+
+    let vmm = Vmm::probe().start();
+    for wrong in [twin.folder(), &later] {
+        fs::rename(wrong.join("memory.snap"), source.folder().join("memory.snap")).unwrap();
+        assert_400(try_load(&vmm, source.folder(), true), "memory.snap\" does not hold");
+    }
+}
+
+#[test]
+fn a_drive_is_known_by_all_of_its_bytes_and_by_nothing_else() {
+    let source = Vmm::probe().start();
+    let drive = source.folder().join("drive.img");
+    let mut contents = vec![7; 1 << 20];
+    fs::write(&drive, &contents).unwrap();
+    configure_default(&source);
+    let body = json!({"drive_id": "d", "path_on_host": drive, "is_root_device": false, "copy_on_write": true});
+    source.put("/drives/d", body);
+    start_default(&source);
+    save(&source, source.folder());
+    let load_over = |contents: &[u8]| {
+        fs::remove_file(&drive).unwrap();
+        fs::write(&drive, contents).unwrap();
+        try_load(&Vmm::probe().start(), source.folder(), true).map(drop)
+    };
+    load_over(&contents).unwrap();
+    contents[1_000_000] = 8;
+    assert_400(load_over(&contents), "drive.img");
 }

@@ -171,7 +171,7 @@ fn a_failed_export_leaves_what_was_there() {
     let (file, pipe) = (user.home.join("old.tar"), user.home.join("pipe"));
     rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, 0o600.into()).unwrap();
     user.try_run(&format!("export {} {}", saved.id, pipe.display())).ends(1, "regular file");
-    user.try_run(&format!("import {}", pipe.display())).ends(1, "regular file");
+    user.try_run("import /dev/zero").ends(1, "regular file");
 
     fs::write(&file, "old").unwrap();
     user.try_run(&format!("export nothing {}", file.display())).ends(1, "nothing");
@@ -273,4 +273,39 @@ fn an_import_relies_on_no_base_image_that_another_may_yet_take_back() {
     assert_eq!(ours.try_wait().unwrap(), None);
     other.unlock().unwrap();
     assert!(ours.wait().unwrap().success());
+}
+
+#[test]
+fn imports_of_one_file_at_the_same_time_all_succeed() {
+    let Exported { saved, file, vmm, user } = Exported::new("");
+    for _ in 0..rounds(10, 2) {
+        let start = || user.command("import").arg(&file).spawn().unwrap();
+        for import in [(); 6].map(|()| start()) {
+            let imported = Ran::from(import.wait_with_output().unwrap());
+            assert_eq!(imported.ends(0, "").stdout.trim(), saved.id);
+        }
+        saved.check(&vmm);
+        vmm.delete(&saved.route());
+        wait_until("its layers to go", || files(&vmm.folder().join("store/layers")).is_empty());
+    }
+    assert!(files(&vmm.folder().join("store/tmp")).is_empty());
+}
+
+#[test]
+fn an_export_may_arrive_compressed_or_through_a_pipe() {
+    let exported = Exported::new("");
+    exported.refuses(&[&b"\xfd7zXZ\0"[..], &[7; 2000]].concat(), "compressed with xz");
+    let Exported { saved, file, vmm, user } = exported;
+    let plain = fs::read(&file).unwrap();
+    Ran::from(Command::new("gzip").arg(&file).output().unwrap()).ends(0, "");
+    let zipped = file.with_extension("tar.gz");
+    for (source, input) in [
+        (zipped.to_str().unwrap(), Vec::new()),
+        ("-", fs::read(&zipped).unwrap()),
+        ("/dev/stdin", plain),
+    ] {
+        Ran::from(user.feed(&format!("import {source}"), &input)).ends(0, "");
+        saved.check(&vmm);
+        vmm.delete(&saved.route());
+    }
 }

@@ -140,3 +140,21 @@ fn a_damaged_upload_is_refused_by_name_and_adds_nothing() {
     offer("", &[]).unwrap();
     saved.check(&vmm);
 }
+
+#[test]
+fn damage_is_the_hosts_fault_and_is_told_to_whoever_asks_by_name() {
+    let vmm = with_store().start();
+    let sandbox = vmm.create_with(json!({"name": "box"}));
+    let saved = Saved::persisted(&sandbox, SMALL, 1);
+    sandbox.suspend();
+    let victims = [saved.layer(&vmm), vmm.folder().join("store/sandboxes").join(&sandbox.id)];
+    let setup = vmm.stop();
+    for path in victims {
+        let sound = fs::read(&path).unwrap();
+        replace(&path, &flipped(&sound, sound.len() / 2));
+    }
+    let vmm = setup.start();
+    assert_refused(saved.try_open(&vmm), "internal", "damaged");
+    assert_names(vmm.sandbox("box").try_post("exec", json!({"command": "state"})), "damaged");
+    user_of(&vmm).try_run("rm box").ends(1, "damaged");
+}

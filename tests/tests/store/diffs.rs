@@ -81,3 +81,22 @@ fn a_diff_over_the_file_that_the_guest_maps_completes_it_and_harms_no_guest() {
     assert_loads_as(&memory, &sandbox);
     assert_eq!(untouched.run("sum"), source.sandbox("default").run("sum"));
 }
+
+#[test]
+fn a_memory_file_that_lacks_a_diff_is_refused() {
+    let vmm = Vmm::probe().start();
+    let sandbox = boot_default(&vmm);
+    let [memory, first, second] = ["memory", "first", "second"].map(|it| vmm.folder().join(it));
+    save_default(&vmm, "Full", &memory);
+    for (value, diff) in [(1, &first), (2, &second)] {
+        sandbox.run(&format!("dirty 300 {value} {value}"));
+        save_default(&vmm, "Diff", diff);
+    }
+    let other = Vmm::probe().start();
+    for incomplete in [&second, &first] {
+        merge(incomplete, &memory);
+        assert_names(load_default(&other, "File", &memory), "lacks some of the diffs");
+    }
+    merge(&second, &memory);
+    assert_loads_as(&memory, &sandbox);
+}

@@ -193,3 +193,16 @@ fn more_can_be_paged_in_than_there_are_descriptors_for() {
         setup = vmm.stop();
     }
 }
+
+#[test]
+fn the_system_call_serves_where_the_userfaultfd_device_is_closed() {
+    const CLOSE_DEVICE: &str =
+        "mkdir -p dev; mount -t tmpfs -o nodev dev dev; mknod dev/userfaultfd c 10 1
+        for name in kvm null urandom; do : >dev/$name; mount --bind /dev/$name dev/$name; done
+        mount --rbind dev /dev; exec \"$@\"";
+    let vmm = with_store().start();
+    let saved = Saved::persisted(&vmm.create(), LARGE, 1);
+    let vmm = vmm.stop().under(&["unshare", "--mount", "sh", "-ec", CLOSE_DEVICE, "sh"]).start();
+    saved.check(&vmm);
+    assert!(vmm.metric(FAULTS) > 0.0);
+}

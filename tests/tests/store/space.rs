@@ -160,3 +160,51 @@ fn looking_at_all_of_ram_fills_no_hole_of_a_golden_file_on_a_tmpfs() {
         assert_eq!(blocks(), before);
     });
 }
+
+#[test]
+fn keeping_only_the_latest_checkpoint_takes_bounded_disk_and_memory() {
+    let vmm = with_store().start();
+    let sandbox = vmm.create_with(json!({"memory_mib": 8}));
+    sandbox.run("fill");
+    let mut latest = Saved::persisted(&sandbox, 1, 1);
+    let live = layer_bytes(&vmm);
+    let resident = || vmm.metric(r#"coppice_memory_bytes{kind="snapshots"}"#);
+    for value in 2..=rounds(40, 14) {
+        let earlier = std::mem::replace(&mut latest, Saved::persisted(&sandbox, 400, value));
+        vmm.delete(&earlier.route());
+        wait_until("the store to shrink", || layer_bytes(&vmm) < 2 * live);
+        wait_until("the memory to shrink", || resident() < 2.0 * live as f64);
+    }
+    let export = vmm.folder().join("latest.tar");
+    user_of(&vmm).run(&format!("export {} {}", latest.id, export.display()));
+    assert!(export.metadata().unwrap().len() < 2 * live);
+    latest.check(&vmm.stop().start());
+}
+
+#[test]
+fn a_hole_of_a_memory_file_on_a_full_tmpfs_stops_at_most_the_guest_that_touches_it() {
+    Mount::tmpfs("8m", |mount| {
+        let source = with_drive().start();
+        let drive = source.folder().join("drive.img");
+        let body = json!({"drive_id": "d", "path_on_host": drive, "is_root_device": false, "copy_on_write": true});
+        source.put("/drives/d", body);
+        let original = boot_default(&source);
+        // The page that only devices write is all zeros after this.
+        original.run("write 0 5; read 100");
+        let memory = mount.path().join("memory");
+        save_default(&source, "Full", &memory);
+
+        let vmm = Vmm::probe().start();
+        let sandbox = load_default(&vmm, "File", &memory).unwrap();
+        sandbox.run("state");
+        let before = sandbox.checkpoint();
+        let mut ballast = File::create(mount.path().join("ballast")).unwrap();
+        io::copy(&mut io::repeat(1), &mut ballast).unwrap_err();
+        assert_eq!(sandbox.run("read 0"), "5");
+        let failure = sandbox.exec(json!({"command": "fill"})).guest_failure;
+        assert!(failure.unwrap().contains("tmpfs that is full"));
+        sandbox.rollback_to(&before.id);
+        assert_eq!(sandbox.run("input"), "0");
+        sandbox.verify();
+    });
+}

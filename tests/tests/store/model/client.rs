@@ -82,7 +82,6 @@ impl Client {
                 let body =
                     json!({"count": 1 + self.rng.below(2), "suspended": self.rng.below(3) == 0});
                 let reply = post("fork", body);
-                known.home = reply.as_ref().map(|_| state);
                 let children =
                     reply.iter().flat_map(|reply| reply["sandboxes"].as_array().unwrap());
                 self.sandboxes.extend(children.map(|id| Known::new(id, state)));
