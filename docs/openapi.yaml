@@ -103,7 +103,7 @@ paths:
     parameters: [{$ref: '#/components/parameters/Id'}, {$ref: '#/components/parameters/Process'}]
     post:
       operationId: attach
-      summary: Take over a process's input and output until it ends
+      summary: Read a process's log and feed its input, until it ends
       description: A timeout or a closed connection only lets go of it.
       parameters: [{$ref: '#/components/parameters/Upgrade'}]
       requestBody:
@@ -190,7 +190,13 @@ paths:
       requestBody:
         content:
           application/json:
-            schema: {type: object, additionalProperties: false, required: [network], properties: {network: {$ref: '#/components/schemas/Network'}}}
+            schema:
+              type: object
+              additionalProperties: false
+              required: [network]
+              properties:
+                network: {$ref: '#/components/schemas/Network'}
+                add: {type: [boolean, 'null'], description: 'Keep what it may reach already.'}
       responses:
         '200':
           description: The sandbox.
@@ -228,11 +234,23 @@ paths:
           description: Where it went.
           content: {application/json: {schema: {$ref: '#/components/schemas/Rollback'}}}
         default: {$ref: '#/components/responses/Error'}
+  /v1/sandboxes/{id}/snapshots/{name}:
+    parameters:
+      - {$ref: '#/components/parameters/Id'}
+      - {name: name, in: path, required: true, schema: {type: string}}
+    get:
+      operationId: findSnapshot
+      summary: Describe the snapshot that a name means to this sandbox
+      responses:
+        '200':
+          description: Its own of that name, or else its nearest ancestor's, or else the only one.
+          content: {application/json: {schema: {$ref: '#/components/schemas/Snapshot'}}}
+        default: {$ref: '#/components/responses/Error'}
   /v1/sandboxes/{id}/fork:
     parameters: [{$ref: '#/components/parameters/Id'}]
     post:
       operationId: fork
-      summary: Checkpoint, and make sandboxes that go on from there
+      summary: Make sandboxes that go on from here
       description: Makes all or none. Those for which no place is free are born suspended.
       requestBody:
         content: {application/json: {schema: {$ref: '#/components/schemas/ForkRequest'}}}
@@ -522,6 +540,7 @@ components:
         ttl_ms: {type: [integer, 'null'], minimum: 0, description: 'Delete it after this long.'}
         suspended: {type: [boolean, 'null'], description: 'No VM until its first call.'}
         suspend_when_busy: {type: [boolean, 'null'], description: 'Suspend when idle even if calls left processes running.'}
+        frozen: {type: [boolean, 'null'], description: 'The processes of its snapshot stay frozen, and only new calls run.'}
     ExecRequest:
       type: object
       description: Give one of argv and command.
@@ -550,7 +569,7 @@ components:
         env: {type: [object, 'null'], additionalProperties: {type: [string, 'null']}}
         cwd: {type: [string, 'null'], description: 'By default the image''s, or the user''s home.'}
         user: {type: [string, 'null'], description: 'A name or uid, with or without :group. By default the image''s, or root.'}
-        timeout_ms: {type: [integer, 'null'], minimum: 0, description: 'By default there is no limit.'}
+        timeout_ms: {type: [integer, 'null'], minimum: 0, description: 'Its wait for a turn counts too. By default there is no limit.'}
         atomic: {type: [boolean, 'null'], description: 'Roll the sandbox back unless the call succeeds.'}
         encoding:
           enum: [utf8, base64, null]
@@ -560,6 +579,8 @@ components:
       type: object
       additionalProperties: false
       properties:
+        stdout_offset: {type: [integer, 'null'], minimum: 0, default: 0, description: 'How many bytes to pass over.'}
+        stderr_offset: {type: [integer, 'null'], minimum: 0, default: 0}
         stdin: {type: [string, 'null'], description: 'More input, which does not end it.'}
         timeout_ms: {type: [integer, 'null'], minimum: 0, description: 'When to let go, with timed_out.'}
         encoding: {enum: [utf8, base64, null], default: utf8}
@@ -625,12 +646,13 @@ components:
         name: {$ref: '#/components/schemas/Name'}
         labels: {$ref: '#/components/schemas/Labels'}
         ttl_ms: {type: [integer, 'null'], minimum: 0, description: 'Delete it after this long.'}
+        lease: {type: [string, 'null'], description: 'It stays at least as long as this lease.'}
     RollbackRequest:
       type: object
       additionalProperties: false
       properties:
         aside: {type: [boolean, 'null'], description: 'The sandbox goes on standing where it did, so its default rollback stays.'}
-        snapshot: {type: [string, 'null'], description: 'An id or a name. By default the one that it stands on.'}
+        snapshot: {type: [string, 'null'], description: 'An id or a name. By default the last checkpoint that it took or went to.'}
     ForkRequest:
       type: object
       description: A name goes only with a count of 1.
@@ -669,11 +691,12 @@ components:
         sandboxes: {type: array, items: {$ref: '#/components/schemas/Sandbox'}}
     Snapshot:
       type: object
-      required: [id, parent, name, pages, blocks, durable, own_bytes, shared_bytes, image, labels, expires_in_ms]
+      required: [id, parent, name, sandbox, pages, blocks, durable, own_bytes, shared_bytes, image, labels, expires_in_ms]
       properties:
         id: {type: string, examples: [sn-0123456789abcdef]}
         parent: {type: [string, 'null'], description: 'Its nearest ancestor that is still there.'}
         name: {$ref: '#/components/schemas/Name'}
+        sandbox: {type: [string, 'null'], description: 'The one that took it, among whose names its own is.'}
         pages: {type: integer, description: 'Pages of memory not shared with its parent; 0 for a root.'}
         blocks: {type: integer, description: 'The same, of disk.'}
         durable: {type: boolean, description: 'Whether it would survive power loss.'}
@@ -738,6 +761,8 @@ components:
         guest_failure: {type: [string, 'null'], description: 'Why the guest stopped, or that it stopped answering.'}
         rolled_back: {type: boolean}
         pages: {type: integer, description: 'Pages moved by an atomic call''s checkpoint and rollback.'}
+        stdout_offset: {type: integer, description: 'Only of an attachment: where the next is to go on.'}
+        stderr_offset: {type: integer}
     Checkpoint:
       type: object
       required: [id, parent, pages, blocks]
@@ -748,9 +773,10 @@ components:
         blocks: {type: integer, description: 'The same, of disk.'}
     Rollback:
       type: object
-      required: [snapshot, pages, blocks]
+      required: [snapshot, name, pages, blocks]
       properties:
         snapshot: {type: [string, 'null'], description: 'Null if it is not in the tree.'}
+        name: {$ref: '#/components/schemas/Name'}
         pages: {type: integer, description: 'Pages of memory that had to change.'}
         blocks: {type: integer, description: 'The same, of disk.'}
     Fork:
