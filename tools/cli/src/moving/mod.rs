@@ -8,6 +8,8 @@ mod base;
 mod manifest;
 mod receive;
 mod registry;
+#[cfg(test)]
+mod released;
 mod send;
 mod staged;
 
