@@ -25,7 +25,6 @@ mod drive;
 mod error;
 mod json;
 mod kvm;
-mod line;
 mod machine;
 mod network;
 mod ram;
@@ -37,6 +36,7 @@ mod tenant;
 mod threads;
 mod tools;
 mod vm;
+mod wait_queue;
 
 pub use boot::BootSource;
 pub use confine::Confinement;

@@ -10,7 +10,7 @@ use anyhow::{Context, bail};
 use parking_lot::Mutex;
 use serde::Deserialize;
 
-use crate::sink::Sink;
+use crate::line_writer::LineWriter;
 
 /// The log's flags, which are also the body of `PUT /logger`. What is left out stays as it is.
 #[derive(clap::Args, Clone, Deserialize)]
@@ -43,7 +43,7 @@ pub enum Level {
 
 struct Log {
     instance_id: String,
-    sink: Option<Sink>,
+    sink: Option<LineWriter>,
     level: Option<Level>,
     show_level: bool,
     show_origin: bool,
@@ -77,7 +77,7 @@ impl Settings {
     pub fn apply(&self, instance_id: &str) -> anyhow::Result<()> {
         let level = self.level()?;
         let open = |path: &PathBuf| {
-            Sink::open(path).with_context(|| format!("cannot open the log {path:?}"))
+            LineWriter::open(path).with_context(|| format!("cannot open the log {path:?}"))
         };
         let sink = self.log_path.as_ref().map(open).transpose()?;
         let log = &mut *LOG.lock();

@@ -4,8 +4,8 @@ mod api;
 mod confinement;
 mod flags;
 mod json;
+mod line_writer;
 mod log;
-mod sink;
 mod terminal;
 
 use std::io::Write;

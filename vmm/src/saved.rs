@@ -18,7 +18,7 @@ use crate::kvm::{self, CpuModel, Host};
 use crate::machine::{DriveConfig, Machine, MachineConfig};
 use crate::snapshot::{Pools, Snapshot};
 use crate::store::LayerId;
-use crate::vm::Plugs;
+use crate::vm::HostEndpoints;
 
 /// No guest sees a mark in this page, since every restore writes a new generation id over it.
 const SEALED_PAGE: PageNumber = PageNumber((GENERATION_ID_ADDRESS / PAGE_SIZE as u64) as u32);
@@ -66,7 +66,7 @@ impl Snapshot {
         &self,
         paths: Paths<'_>,
         since: Option<&Memory>,
-        Plugs { vsock_path, taps }: Plugs,
+        HostEndpoints { vsock_path, taps }: HostEndpoints,
         digests: &Digests,
     ) -> Result<()> {
         self.check()?;
@@ -92,7 +92,7 @@ impl Snapshot {
 
 impl Loader<'_> {
     /// Reads what [`Snapshot::save`] wrote. The memory file is mapped, not read.
-    pub fn load(&self, paths: Paths<'_>) -> Result<(Snapshot, Plugs)> {
+    pub fn load(&self, paths: Paths<'_>) -> Result<(Snapshot, HostEndpoints)> {
         self.load_with(paths, |expected| {
             let base = Base::open(paths.memory)?;
             if base.bytes() != expected {
@@ -111,7 +111,7 @@ impl Loader<'_> {
         &self,
         paths: Paths<'_>,
         memory: impl FnOnce(u64) -> Result<Memory>,
-    ) -> Result<(Snapshot, Plugs)> {
+    ) -> Result<(Snapshot, HostEndpoints)> {
         let (saved, overlays) = file::load::<Saved<kvm::State, _>>(paths.state)?;
         self.host.check_can_run(&saved.cpu)?;
         let machine = Machine::new(saved.machine, saved.cpu, saved.image)?;
@@ -145,7 +145,7 @@ impl Loader<'_> {
             kvm: saved.kvm,
             devices: saved.devices,
         };
-        Ok((snapshot, Plugs { vsock_path: saved.vsock_path, taps: saved.taps }))
+        Ok((snapshot, HostEndpoints { vsock_path: saved.vsock_path, taps: saved.taps }))
     }
 }
 

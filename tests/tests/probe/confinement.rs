@@ -132,7 +132,7 @@ fn the_allocator_can_grow_and_trim_its_heaps_and_threads_can_end() {
         child.delete();
     }
     wait_for_usage(&vmm, before, |now| now.threads < before.threads + 8);
-    // The janitor trims in the first quiet second.
+    // The monitor trims in the first quiet second.
     std::thread::sleep(std::time::Duration::from_millis(2500));
     assert_eq!(sandbox.run("echo alive"), "alive");
 }

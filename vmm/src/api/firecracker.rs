@@ -18,7 +18,7 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::{Api, DEFAULT, Request, Response, Result, bad, body, json, no_route};
-use crate::{Exit, log, sink, terminal};
+use crate::{Exit, line_writer, log, terminal};
 pub use draft::Draft;
 pub use metrics::Metrics;
 
@@ -200,7 +200,7 @@ fn redirect_serial(Serial { serial_out_path, rate_limiter }: Serial) -> Result<(
         return Err(bad("a rate_limiter on the serial port is not supported"));
     }
     let Some(path) = serial_out_path else { return Ok(()) };
-    let file = sink::open(&path, 0);
+    let file = line_writer::open(&path, 0);
     file.map(terminal::redirect).map_err(|error| bad(format_args!("cannot open {path:?}: {error}")))
 }
 

@@ -46,7 +46,7 @@ impl Host {
         let has_pmu = extension(&kvm, KVM_CAP_PMU_CAPABILITY) == 0;
         let msrs = msrs::probe(&kvm, &vcpu, has_pmu)?;
         // Closing a VM waits for the kernel's grace periods, which start-up need not.
-        let _ = crate::Role::Control.spawn("wrecker", move || drop((vcpu, vm)));
+        let _ = crate::Role::Control.spawn("vm-destroy", move || drop((vcpu, vm)));
 
         // KVM offers a smaller address width whenever it runs without EPT or NPT.
         let (vmx, svm) = (__cpuid(1).ecx >> 5 & 1, __cpuid(0x8000_0001).ecx >> 2 & 1);

@@ -1,14 +1,14 @@
 //! A VM's RAM: mapping it, and moving only the pages that changed between it and a snapshot.
 
 mod capture;
+mod copy_helper;
 mod dirty;
 mod discard;
-mod forecast;
 mod hot;
 mod paging;
 mod phases;
+mod prefault;
 mod revert;
-mod second_hand;
 mod shadow;
 mod shared;
 mod slot;
@@ -26,13 +26,13 @@ use rustix::fs::{FsWord, fstatfs};
 use rustix::mm::MapFlags;
 
 use crate::error::{ErrorKind, Result, host};
+use copy_helper::CopyHelper;
 use dirty::{Bitmap, DirtyLog};
-pub use forecast::Footprint;
 use hot::Hot;
 use paging::Paging;
-pub use phases::{Laps, Phase, Phases};
+pub use phases::{Phase, PhaseTimer, Phases};
+pub use prefault::Footprint;
 use revert::Job;
-use second_hand::SecondHand;
 use shadow::Shadowed;
 pub use shared::Extent;
 use slot::Slots;
@@ -46,18 +46,18 @@ pub struct Common {
     shadow_paging: bool,
     /// The memory that each shares with no other, summed.
     private_bytes: AtomicU64,
-    second_hand: SecondHand,
+    copy_helper: CopyHelper,
     pub paging: coppice_snapshot::Paging,
     pub phases: Phases,
 }
 
 impl Common {
     pub fn new(shadow_paging: bool) -> Result<Arc<Self>> {
-        let second_hand = SecondHand::new()?;
+        let copy_helper = CopyHelper::new()?;
         Ok(Arc::new(Self {
             shadow_paging,
             private_bytes: AtomicU64::new(0),
-            second_hand,
+            copy_helper,
             paging: Default::default(),
             phases: Phases::default(),
         }))
@@ -142,7 +142,7 @@ impl GuestRam {
         fail: impl Fn(String) + Send + 'static,
     ) -> Result<usize> {
         let common = self.common.clone();
-        let mut laps = common.phases.start();
+        let mut timer = common.phases.start();
         let plain = placement.slab.is_none() && !memory.base().is_in_memory();
         self.golden = plain.then(|| memory.base_alone());
         if !self.take_prefaulted(plain.then_some(memory))? {
@@ -155,7 +155,7 @@ impl GuestRam {
             }
         }
         (self.slab, self.restored) = (placement.slab, true);
-        laps.end(Phase::Map);
+        timer.end(Phase::Map);
         // Written without being read: a page that was never mapped is copied without the kernel
         // having to tell every VM in the process.
         let pages = self.slots.pages_mut(&placement.copy).zip(&placement.copy);
@@ -163,9 +163,9 @@ impl GuestRam {
         let copy = |pairs: &mut [(&mut Page, &Page)]| {
             pairs.iter_mut().for_each(|(to, from)| to.copy_from_slice(*from));
         };
-        common.second_hand.share(&mut pairs.collect::<Result<Vec<_>>>()?, BATCH, copy, || ());
+        common.copy_helper.share(&mut pairs.collect::<Result<Vec<_>>>()?, BATCH, copy, || ());
         self.private.add(&placement.copy);
-        laps.end(Phase::Copy);
+        timer.end(Phase::Copy);
         Ok(placement.copy.len())
     }
 
@@ -208,29 +208,29 @@ impl GuestRam {
         &mut self,
         since: &Memory,
         room: u64,
-        laps: &mut Laps<'_>,
+        timer: &mut PhaseTimer<'_>,
     ) -> Result<(Memory, usize)> {
         let dirty = self.dirty()?;
-        laps.end(Phase::DirtyLog);
+        timer.end(Phase::DirtyLog);
         let jobs = dirty.iter().map(|&n| Ok(capture::Job::new(self.slots.page(n), since.page(n)?)));
         let (mut jobs, shelf) =
             (jobs.collect::<Result<Vec<_>>>()?, capture::Shelf::new(since.pool(), room));
-        laps.end(Phase::Index);
-        let protect = || self.log.clear(self.hot.pages()).inspect(|()| laps.end(Phase::Protect));
+        timer.end(Phase::Index);
+        let protect = || self.log.clear(self.hot.pages()).inspect(|()| timer.end(Phase::Protect));
         let protected =
-            self.common.second_hand.share(&mut jobs, BATCH, |jobs| shelf.store(jobs), protect);
+            self.common.copy_helper.share(&mut jobs, BATCH, |jobs| shelf.store(jobs), protect);
         shelf
             .check(dirty.len())
             .and(protected.map_err(Into::into))
             .inspect_err(|_| self.log.put_back(&dirty))?;
-        laps.end(Phase::Copy);
+        timer.end(Phase::Copy);
 
         let (mut memory, mut changed) = (since.clone(), Vec::with_capacity(dirty.len()));
         let stored = dirty.iter().zip(jobs).filter_map(|(&page, job)| Some((page, job.stored?)));
         memory.insert(stored.inspect(|(page, _)| changed.push(*page)));
         let count = changed.len();
         self.hot.end_interval(changed);
-        laps.end(Phase::Index);
+        timer.end(Phase::Index);
         Ok((memory, count))
     }
 
@@ -241,12 +241,12 @@ impl GuestRam {
         since: &Memory,
         target: &Memory,
         vcpus: &[&VcpuFd],
-        laps: &mut Laps<'_>,
+        timer: &mut PhaseTimer<'_>,
     ) -> Result<usize> {
         let dirty = self.dirty()?;
         let shadowed =
             self.common.shadow_paging.then(|| Shadowed::find(&self.slots, vcpus)).transpose()?;
-        laps.end(Phase::DirtyLog);
+        timer.end(Phase::DirtyLog);
         let stale = union(since.diff(target), &dirty);
         let pages = self.slots.pages_mut(&stale).zip(&stale);
         let jobs = pages.map(|(page, &n)| {
@@ -254,9 +254,9 @@ impl GuestRam {
             Ok(Job { page, wanted: target.page(n)?, in_file, changed: false })
         });
         let mut jobs = jobs.collect::<Result<Vec<_>>>()?;
-        laps.end(Phase::Index);
-        self.common.second_hand.share(&mut jobs, BATCH, revert::pages, || {
-            self.log.clear(self.hot.pages()).inspect(|()| laps.end(Phase::Protect))
+        timer.end(Phase::Index);
+        self.common.copy_helper.share(&mut jobs, BATCH, revert::pages, || {
+            self.log.clear(self.hot.pages()).inspect(|()| timer.end(Phase::Protect))
         })?;
         let changed = stale.iter().zip(jobs).filter(|(_, job)| job.changed);
         let changed: Vec<_> = changed.map(|(&page, _)| page).collect();
@@ -267,7 +267,7 @@ impl GuestRam {
         self.restored = true;
         let count = changed.len();
         self.hot.end_interval(changed);
-        laps.end(Phase::Copy);
+        timer.end(Phase::Copy);
         Ok(count)
     }
 

@@ -33,14 +33,14 @@ const NAMES: [&str; 9] =
 pub struct Phases([AtomicU64; NAMES.len()]);
 
 /// Times phases that follow one another.
-pub struct Laps<'a> {
+pub struct PhaseTimer<'a> {
     phases: &'a Phases,
     since: Instant,
 }
 
 impl Phases {
-    pub fn start(&self) -> Laps<'_> {
-        Laps { phases: self, since: Instant::now() }
+    pub fn start(&self) -> PhaseTimer<'_> {
+        PhaseTimer { phases: self, since: Instant::now() }
     }
 
     pub fn totals(&self) -> impl Iterator<Item = (&'static str, Duration)> {
@@ -48,8 +48,8 @@ impl Phases {
     }
 }
 
-impl Laps<'_> {
-    /// Puts the time since the last lap down to `phase`.
+impl PhaseTimer<'_> {
+    /// Puts the time since the last phase ended down to `phase`.
     pub fn end(&mut self, phase: Phase) {
         let began = std::mem::replace(&mut self.since, Instant::now());
         self.phases.0[phase as usize].fetch_add((self.since - began).as_nanos() as u64, Relaxed);

@@ -226,7 +226,7 @@ fn register(
     let (memory_size, userspace_addr) = (size as u64, region.as_ptr() as u64);
     let slot =
         kvm_userspace_memory_region { slot, flags, guest_phys_addr, memory_size, userspace_addr };
-    // SAFETY: the range lies in the region, which outlives the vCPUs: see the order in `Spare`.
+    // SAFETY: the range lies in the region, which outlives the vCPUs: see the order in `BareVm`.
     Ok(unsafe { vm.set_user_memory_region(slot) }
         .map_err(kvm::failed("KVM_SET_USER_MEMORY_REGION"))?)
 }

@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::{Access, Claim, Pace, cancelled, deleted};
 use crate::error::{Error, ErrorKind, Result};
-use crate::vm::{End, Finished, Link, Order};
+use crate::vm::{CallEnd, CallRequest, CallStream, Finished};
 
 /// How much of each output stream is kept.
 const OUTPUT_LIMIT: usize = 8 << 20;
@@ -29,7 +29,7 @@ pub struct Call {
     pub(super) background: bool,
     pub(super) output_limit: usize,
     /// Whether atomic calls and suspends wait for its end.
-    pub(super) keeps_turn: bool,
+    pub(super) holds_gate: bool,
     /// How long it may wait to start, if that is less than its `timeout`.
     pub(super) wait_limit: Option<Duration>,
     /// Whether it gets the sandbox's own environment, which may hold secrets.
@@ -100,7 +100,7 @@ impl Call {
     /// The same, from where an [earlier attachment](Outcome::offsets) got to in each stream.
     pub fn attach_from(process: u64, stdout_offset: u64, stderr_offset: u64) -> Self {
         let work = Work::Attach(process, [stdout_offset, stderr_offset]);
-        Self { interactive: true, keeps_turn: false, ..Self::new(work) }
+        Self { interactive: true, holds_gate: false, ..Self::new(work) }
     }
 
     /// One connection to the service `argv`, which init starts unless it is running. The call's
@@ -125,7 +125,7 @@ impl Call {
             work,
             background: false,
             output_limit: OUTPUT_LIMIT,
-            keeps_turn: true,
+            holds_gate: true,
             wait_limit: None,
             trusted: true,
             stdin: None,
@@ -141,8 +141,8 @@ impl Call {
         }
     }
 
-    pub(super) fn to_order(&self, link: Option<Arc<Link>>) -> Result<Order> {
-        let output_limit = if link.is_some() { u64::MAX } else { self.output_limit as u64 };
+    pub(super) fn to_request(&self, stream: Option<Arc<CallStream>>) -> Result<CallRequest> {
+        let output_limit = if stream.is_some() { u64::MAX } else { self.output_limit as u64 };
         let timeout_ms = self.timeout.map(milliseconds);
         let task = match &self.work {
             Work::Run(Program::Argv(argv)) if argv.is_empty() => {
@@ -166,13 +166,13 @@ impl Call {
             }
             Work::Ask(task) => task.clone(),
         };
-        Ok(Order {
+        Ok(CallRequest {
             task,
             stdin: self.stdin.clone().unwrap_or_default(),
             close_stdin: self.stdin.is_some() && !self.interactive,
             limit: self.output_limit,
             atomic: self.atomic,
-            link,
+            stream,
         })
     }
 
@@ -263,15 +263,15 @@ impl Outcome {
 
     pub(super) fn new(Finished { end, output }: Finished) -> Result<Self> {
         let (exit, exceeded, guest_failure) = match end {
-            End::Exited(exit, exceeded) => (exit, exceeded, None),
-            End::GuestFailed(why) => {
+            CallEnd::Exited(exit, exceeded) => (exit, exceeded, None),
+            CallEnd::GuestFailed(why) => {
                 (Exit { code: GUEST_FAILED, ..Exit::default() }, None, Some(why))
             }
-            End::Refused(why) => return Err(ErrorKind::BadRequest.because(why)),
-            End::Unknown => return Err(ErrorKind::NotFound.because("there is no such process")),
-            End::RolledBack => return Err(interrupted()),
-            End::Cancelled => return Err(cancelled()),
-            End::Deleted => return Err(deleted()),
+            CallEnd::Refused(why) => return Err(ErrorKind::BadRequest.because(why)),
+            CallEnd::Unknown => return Err(ErrorKind::NotFound.because("there is no such process")),
+            CallEnd::RolledBack => return Err(interrupted()),
+            CallEnd::Cancelled => return Err(cancelled()),
+            CallEnd::Deleted => return Err(deleted()),
         };
         Ok(Self {
             exit_code: exit.code,

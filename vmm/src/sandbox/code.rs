@@ -121,7 +121,7 @@ impl Sandbox {
             code: cell.code.clone(),
             timeout_ms: cell.timeout.map(milliseconds),
             grace_ms: milliseconds(grace),
-            env: (*self.core.env).clone(),
+            env: (*self.inner.env).clone(),
         }));
         // The interpreter's keeper ends a cell sooner, unless the cell has yet to get its turn.
         call.timeout = cell.timeout.map(|limit| limit.saturating_add(grace.saturating_mul(2)));

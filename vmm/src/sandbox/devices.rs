@@ -5,7 +5,7 @@ use std::path::Path;
 
 use coppice_devices::{BalloonConfig, BalloonReport, Counters, DeviceId, Limited, RateLimit};
 
-use super::{Access, Claim, Life, PATIENT, Sandbox};
+use super::{Access, Claim, Lifecycle, PATIENT, Sandbox};
 use crate::NetworkPolicy;
 use crate::error::{ErrorKind, Result};
 use crate::machine::MachineConfig;
@@ -14,32 +14,32 @@ use crate::vm::Vm;
 impl Sandbox {
     /// Its machine as it is now.
     pub fn machine(&self) -> Result<MachineConfig> {
-        let state = self.core.state.lock();
-        let machine = match &state.life {
-            Life::Running(running) => running.vm.machine(),
-            Life::Suspended(snapshot) => &snapshot.machine,
-            Life::Stopped(_) => &state.machine,
-            Life::Deleted => return Err(super::deleted()),
+        let state = self.inner.state.lock();
+        let machine = match &state.lifecycle {
+            Lifecycle::Running(running) => running.vm.machine(),
+            Lifecycle::Suspended(snapshot) => &snapshot.machine,
+            Lifecycle::Stopped(_) => &state.machine,
+            Lifecycle::Deleted => return Err(super::deleted()),
         };
-        Ok(self.core.wiring.limited(machine)?.config.clone())
+        Ok(self.inner.resources.limited(machine)?.config.clone())
     }
 
     /// Its [`Options::vsock_path`](super::Options::vsock_path), or the saved one.
     pub fn vsock_path(&self) -> Option<&Path> {
-        self.core.wiring.plugs.vsock_path.as_deref()
+        self.inner.resources.endpoints.vsock_path.as_deref()
     }
 
     /// Its [`Options::taps`](super::Options::taps), and the saved ones.
     pub fn taps(&self) -> &BTreeMap<String, String> {
-        &self.core.wiring.plugs.taps
+        &self.inner.resources.endpoints.taps
     }
 
     /// What its devices have done since it was made, in every timeline.
     pub fn counters(&self) -> BTreeMap<DeviceId, Counters> {
-        if let Ok(vm) = self.core.state.lock().vm() {
-            vm.board().collect_counters();
+        if let Ok(vm) = self.inner.state.lock().vm() {
+            vm.bus().collect_counters();
         }
-        self.core.wiring.counters.lock().clone()
+        self.inner.resources.counters.lock().clone()
     }
 
     /// Changes a rate limit. No rollback undoes this, and later snapshots record it.
@@ -64,15 +64,15 @@ impl Sandbox {
         &self,
         change: impl FnOnce(NetworkPolicy) -> Result<NetworkPolicy>,
     ) -> Result<()> {
-        let mut state = self.core.state.lock();
-        let policy = change(self.core.network())?;
+        let mut state = self.inner.state.lock();
+        let policy = change(self.inner.network())?;
         self.tenant.check_network(Some(&policy), &state.machine)?;
-        match &mut state.life {
-            Life::Running(running) => running.vm.set_network(&policy)?,
-            Life::Suspended(_) | Life::Stopped(_) => {}
-            Life::Deleted => return Err(super::deleted()),
+        match &mut state.lifecycle {
+            Lifecycle::Running(running) => running.vm.set_network(&policy)?,
+            Lifecycle::Suspended(_) | Lifecycle::Stopped(_) => {}
+            Lifecycle::Deleted => return Err(super::deleted()),
         }
-        *self.core.wiring.network.policy.lock() = policy;
+        *self.inner.resources.network.policy.lock() = policy;
         drop(state);
         let stored = self.tenant.persist_network(self);
         stored.map_err(|error| error.context("the network has changed, but not in the store"))
@@ -85,7 +85,7 @@ impl Sandbox {
 
     /// What the guest has last told its balloon.
     pub fn balloon_report(&self) -> Result<BalloonReport> {
-        self.with_vm(|vm| vm.board().change(|devices| devices.balloon_report()))
+        self.with_vm(|vm| vm.bus().change(|devices| devices.balloon_report()))
     }
 
     /// Puts another file behind a drive, and tells the guest of its size. A copy-on-write drive
@@ -97,17 +97,17 @@ impl Sandbox {
     /// Writes a read-only or copy-on-write drive, as it is at this moment, to a new sparse file.
     /// What the guest has cached and not yet written is not in it.
     pub fn export_drive(&self, id: &str, path: &Path) -> Result<()> {
-        let drive = self.with_vm(|vm| vm.board().change(|devices| devices.disk(id).cloned()))?;
+        let drive = self.with_vm(|vm| vm.bus().change(|devices| devices.disk(id).cloned()))?;
         drive.export(path).map_err(|error| error.context(format_args!("drive {id:?}")))
     }
 
     /// Presses Ctrl-Alt-Del, which most inits take as a request to shut down and reboot.
     pub fn send_ctrl_alt_del(&self) -> Result<()> {
-        self.with_vm(|vm| vm.board().change(|devices| devices.press_ctrl_alt_del()))
+        self.with_vm(|vm| vm.bus().change(|devices| devices.press_ctrl_alt_del()))
     }
 
     fn with_vm<T>(&self, action: impl FnOnce(&mut Vm) -> Result<T>) -> Result<T> {
-        let _turn = self.turn(Claim::new(Access::Shared, "a change to a device"), PATIENT)?;
+        let _pass = self.enter_gate(Claim::new(Access::Shared, "a change to a device"), PATIENT)?;
         action(self.wake(PATIENT)?.vm()?)
     }
 }

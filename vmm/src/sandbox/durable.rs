@@ -2,79 +2,82 @@
 
 use std::sync::Arc;
 
-use super::{Core, Life, Options, Sandbox, Tags};
+use super::{Lifecycle, Options, Sandbox, SandboxInner, Tags};
 use crate::error::Result;
-use crate::store::{Contents, LayerId, Receipt, SandboxRecord, Settings};
+use crate::store::{LayerId, Receipt, SandboxRecord, Settings, SnapshotHandle};
 use crate::tenant::Shared;
 
 /// A sandbox that has no VM: its record, and the snapshots that that names.
 pub struct Dormant {
     pub record: SandboxRecord,
-    pub contents: Arc<Contents>,
-    pub home: Option<Arc<Contents>>,
+    pub handle: Arc<SnapshotHandle>,
+    pub rollback_target: Option<Arc<SnapshotHandle>>,
 }
 
 impl Sandbox {
     /// What to write, unless it is running, or nothing of it is left.
     pub(crate) fn dormant(&self) -> Option<Dormant> {
-        let (core, state) = (&self.core, self.core.state.lock());
-        let (contents, stop_reason) = match &state.life {
-            Life::Suspended(contents) => (contents.clone(), None),
+        let (inner, state) = (&self.inner, self.inner.state.lock());
+        let (handle, stop_reason) = match &state.lifecycle {
+            Lifecycle::Suspended(handle) => (handle.clone(), None),
             // The state that was last written is worth more than the news that it has stopped.
-            Life::Stopped(_) if state.receipt.is_some() => return None,
-            Life::Stopped(reason) => (state.home.clone()?, Some(reason.clone())),
-            Life::Running(_) | Life::Deleted => return None,
+            Lifecycle::Stopped(_) if state.receipt.is_some() => return None,
+            Lifecycle::Stopped(reason) => (state.rollback_target.clone()?, Some(reason.clone())),
+            Lifecycle::Running(_) | Lifecycle::Deleted => return None,
         };
         state.machine.check_can_roll_back().ok()?;
         let settings = Settings {
-            name: core.tags.name.clone(),
-            labels: core.tags.labels.clone(),
+            name: inner.tags.name.clone(),
+            labels: inner.tags.labels.clone(),
             // No lease outlasts this process.
-            expires_ms: if core.is_leased() { Some(0) } else { Settings::wall_ms(core.expiry) },
-            auto_suspend: core.auto_suspend,
-            machine_id: core.wiring.machine_id,
-            vsock_path: core.wiring.plugs.vsock_path.clone(),
-            taps: core.wiring.plugs.taps.clone(),
-            limits: core.wiring.limits.lock().clone().into_iter().collect(),
-            env: (*core.env).clone(),
-            network: core.network(),
-            frozen: core.wiring.frozen,
+            expires_ms: if inner.is_leased() { Some(0) } else { Settings::wall_ms(inner.expiry) },
+            auto_suspend: inner.auto_suspend,
+            machine_id: inner.resources.machine_id,
+            vsock_path: inner.resources.endpoints.vsock_path.clone(),
+            taps: inner.resources.endpoints.taps.clone(),
+            limits: inner.resources.limits.lock().clone().into_iter().collect(),
+            env: (*inner.env).clone(),
+            network: inner.network(),
+            frozen: inner.resources.frozen,
         };
         let registry = self.tenant.registry.lock();
         let record = SandboxRecord {
-            id: core.id,
-            order: registry.sandbox_order(core.id)?,
+            id: inner.id,
+            order: registry.sandbox_order(inner.id)?,
             settings,
-            layer: contents.id,
+            layer: handle.id,
             stop_reason,
-            home: state.home.as_ref().map(|home| home.id),
-            cursor: registry.tree.cursor(core.id),
+            rollback_target: state
+                .rollback_target
+                .as_ref()
+                .map(|rollback_target| rollback_target.id),
+            cursor: registry.tree.cursor(inner.id),
         };
-        Some(Dormant { record, contents, home: state.home.clone() })
+        Some(Dormant { record, handle, rollback_target: state.rollback_target.clone() })
     }
 
     /// Ties its record's life to its own.
     pub(crate) fn keep_receipt(&self, receipt: impl FnOnce() -> Receipt) {
-        let mut state = self.core.state.lock();
-        match state.life {
-            Life::Deleted => drop(receipt()),
+        let mut state = self.inner.state.lock();
+        match state.lifecycle {
+            Lifecycle::Deleted => drop(receipt()),
             _ => drop(state.receipt.get_or_insert_with(receipt)),
         }
     }
 
     /// The snapshot that its next one will be written against.
-    pub(crate) fn home_layer(&self) -> Option<LayerId> {
-        self.core.state.lock().home.as_ref().map(|home| home.id)
+    pub(crate) fn rollback_layer(&self) -> Option<LayerId> {
+        self.inner.state.lock().rollback_target.as_ref().map(|rollback_target| rollback_target.id)
     }
 }
 
-impl Core {
+impl SandboxInner {
     /// The sandbox of a record.
     pub fn recovered(
         tenant: &Shared,
         record: SandboxRecord,
-        contents: Arc<Contents>,
-        home: Option<Arc<Contents>>,
+        handle: Arc<SnapshotHandle>,
+        rollback_target: Option<Arc<SnapshotHandle>>,
         receipt: impl FnOnce() -> Receipt,
     ) -> Result<Arc<Self>> {
         let Settings {
@@ -102,21 +105,21 @@ impl Core {
             taps,
             ..Options::default()
         };
-        let core = Self::with_identity(
+        let inner = Self::with_identity(
             tenant,
             record.id,
             machine_id,
             options,
-            contents.machine.clone(),
-            Some(contents),
+            handle.machine.clone(),
+            Some(handle),
         )?;
-        core.wiring.limits.lock().extend(limits);
-        let mut state = core.state.lock();
+        inner.resources.limits.lock().extend(limits);
+        let mut state = inner.state.lock();
         if let Some(reason) = record.stop_reason {
-            state.life = Life::Stopped(reason);
+            state.lifecycle = Lifecycle::Stopped(reason);
         }
-        (state.home, state.receipt) = (home, Some(receipt()));
+        (state.rollback_target, state.receipt) = (rollback_target, Some(receipt()));
         drop(state);
-        Ok(core)
+        Ok(inner)
     }
 }

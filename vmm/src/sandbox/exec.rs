@@ -8,10 +8,10 @@ use coppice_protocol::{Exit, Task};
 use parking_lot::MutexGuard;
 
 use super::call::{TIMED_OUT, interrupted, milliseconds};
-use super::{Call, GiveUp, Life, Outcome, PATIENT, Sandbox, State, TICK, cancelled, deleted};
+use super::{Call, GiveUp, Lifecycle, Outcome, PATIENT, Sandbox, State, TICK, cancelled, deleted};
 use crate::error::{ErrorKind, Result};
 use crate::tenant::Operation;
-use crate::vm::{Board, End, Finished, Order};
+use crate::vm::{CallEnd, CallRequest, DeviceBus, Finished};
 
 /// How long a guest may take to start init, before the tenant's time scale.
 const BOOT_LIMIT: Duration = Duration::from_secs(30);
@@ -29,18 +29,19 @@ impl Sandbox {
     /// As [`Self::exec`], asking `give_up` every so often whether the caller still waits. If not,
     /// the call is killed, and rolled back if it is atomic.
     pub fn exec_unless(&self, call: &Call, give_up: &dyn Fn() -> bool) -> Result<Outcome> {
-        self.exec_order(call, call.to_order(None)?, give_up)
+        self.exec_request(call, call.to_request(None)?, give_up)
     }
 
     /// As [`Self::exec_unless`], given what is to be sent to init.
-    pub(super) fn exec_order(
+    pub(super) fn exec_request(
         &self,
         call: &Call,
-        order: Order,
+        call_request: CallRequest,
         give_up: GiveUp<'_>,
     ) -> Result<Outcome> {
         let give_up = || give_up() || self.tenant.is_closing();
-        let outcome = self.transact(call, order, &give_up, self.tenant.scaled(SILENCE_LIMIT));
+        let outcome =
+            self.transact(call, call_request, &give_up, self.tenant.scaled(SILENCE_LIMIT));
         outcome.or_else(|error| self.tenant.check_open().and(Err(error)))
     }
 
@@ -51,28 +52,28 @@ impl Sandbox {
         give_up: GiveUp<'_>,
         silence: Duration,
     ) -> Result<Outcome> {
-        self.transact(call, call.to_order(None)?, give_up, silence)
+        self.transact(call, call.to_request(None)?, give_up, silence)
     }
 
     fn transact(
         &self,
         call: &Call,
-        mut order: Order,
+        mut call_request: CallRequest,
         give_up: GiveUp<'_>,
         silence: Duration,
     ) -> Result<Outcome> {
         let timer = self.tenant.metrics.start(Operation::Exec);
         let began = Instant::now();
-        let claim = call.claim(order.link.is_some());
+        let claim = call.claim(call_request.stream.is_some());
         let wait_limit = claim.limit;
-        let turn = self.turn(claim, give_up)?;
+        let pass = self.enter_gate(claim, give_up)?;
         self.tenant.make_room();
         self.wake_within(began, wait_limit, give_up)?;
         let timeout = call.timeout.filter(|_| !call.background);
         let timeout = timeout.map(|limit| limit.saturating_sub(began.elapsed()));
         let mut state = self.wake_to_init(give_up)?;
-        if let Task::Run(exec, _) = &mut order.task {
-            state.machine.config.defaults.complete(exec, call.trusted.then_some(&self.core.env));
+        if let Task::Run(exec, _) = &mut call_request.task {
+            state.machine.config.defaults.complete(exec, call.trusted.then_some(&self.inner.env));
             exec.timeout_ms = timeout.map(milliseconds).or(exec.timeout_ms);
         }
         // This snapshot never enters the tree, so it is gone as soon as nothing is measured from it.
@@ -80,14 +81,13 @@ impl Sandbox {
             .atomic
             .then(|| state.machine.check_can_roll_back().and_then(|()| self.capture(&mut state)));
         let undo = undo.transpose()?;
-        let (timeline, board) = (state.timeline, state.vm()?.board().clone());
-        let (id, finished) = board.start_call(order)?;
+        let (timeline, bus) = (state.timeline, state.vm()?.bus().clone());
+        let (id, finished) = bus.start_call(call_request)?;
         drop(state);
-        let _turn = call.keeps_turn.then_some(turn);
+        let _pass = call.holds_gate.then_some(pass);
 
         let deadline = timeout.map(|limit| limit.saturating_add(self.tenant.scaled(GRACE)));
-        let watch =
-            Watch { board: &board, id, silence, deadline, time_scale: self.tenant.time_scale };
+        let watch = Watch { bus: &bus, id, silence, deadline, time_scale: self.tenant.time_scale };
         let mut outcome = watch.wait(&finished, give_up).and_then(Outcome::new);
         let Some((before, mut pages)) = undo else {
             return outcome.inspect(|_| timer.finish(0));
@@ -99,8 +99,8 @@ impl Sandbox {
         let keep = outcome.as_ref().is_ok_and(|outcome| {
             outcome.success() && call.succeeded.is_none_or(|succeeded| succeeded(outcome))
         });
-        let mut state = self.core.state.lock();
-        if matches!(state.life, Life::Deleted) {
+        let mut state = self.inner.state.lock();
+        if matches!(state.lifecycle, Lifecycle::Deleted) {
             return Err(deleted());
         } else if state.timeline != timeline {
             return Err(interrupted());
@@ -143,10 +143,10 @@ impl Sandbox {
         let mut started = None;
         loop {
             let mut state = self.wake(give_up)?;
-            if state.vm()?.board().accepts_calls()? {
+            if state.vm()?.bus().accepts_calls()? {
                 return Ok(state);
             }
-            let now = state.vm()?.board().guest_time(self.tenant.time_scale);
+            let now = state.vm()?.bus().guest_time(self.tenant.time_scale);
             if state.machine.config.vsock_cid.is_none() {
                 return Err(ErrorKind::WrongState
                     .because("calls need a vsock device, and this machine has none"));
@@ -165,7 +165,7 @@ impl Sandbox {
 
 /// Watches over a call, since a guest cannot be trusted to end it.
 struct Watch<'a> {
-    board: &'a Arc<Board>,
+    bus: &'a Arc<DeviceBus>,
     id: u64,
     silence: Duration,
     deadline: Option<Duration>,
@@ -188,7 +188,7 @@ impl Watch<'_> {
                 Err(RecvTimeoutError::Disconnected) => return Err(deleted()),
                 Err(RecvTimeoutError::Timeout) => {}
             }
-            if let Some(now_heard) = self.board.frames_heard() {
+            if let Some(now_heard) = self.bus.frames_heard() {
                 running += began.elapsed();
                 if now_heard != heard {
                     heard = now_heard;
@@ -197,23 +197,23 @@ impl Watch<'_> {
                 } else if silent < PING_AFTER {
                     silent += TICK;
                     if silent == PING_AFTER {
-                        self.board.ping();
+                        self.bus.ping();
                     }
                 } else {
-                    let now = self.board.guest_time(self.time_scale);
+                    let now = self.bus.guest_time(self.time_scale);
                     silent = PING_AFTER + (now - *pinged_at.get_or_insert(now));
                 }
             }
             let end = if give_up() {
-                End::Cancelled
+                CallEnd::Cancelled
             } else if silent > self.silence {
-                End::GuestFailed(format!("the guest stopped answering for {:?}", self.silence))
+                CallEnd::GuestFailed(format!("the guest stopped answering for {:?}", self.silence))
             } else if self.deadline.is_some_and(|limit| running > limit) {
-                End::Exited(Exit { code: TIMED_OUT, timed_out: true, ..Exit::default() }, None)
+                CallEnd::Exited(Exit { code: TIMED_OUT, timed_out: true, ..Exit::default() }, None)
             } else {
                 continue;
             };
-            self.board.abandon_call(self.id, end);
+            self.bus.abandon_call(self.id, end);
         }
     }
 }

@@ -4,20 +4,20 @@
 //! tenant's. Nothing waits for a guest, or for a place to run, while it holds the state.
 
 mod call;
+mod call_gate;
 mod code;
 mod defaults;
 mod devices;
 mod durable;
 mod exec;
 mod files;
-mod life;
+mod lifecycle;
 mod moves;
 mod options;
 mod ports;
 mod processes;
 mod stream;
 mod throwaway;
-mod turns;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -32,10 +32,11 @@ use crate::NetworkPolicy;
 use crate::error::{Error, ErrorKind, Result};
 use crate::machine::Machine;
 use crate::network::Network;
-use crate::store::{Contents, Receipt};
-use crate::tenant::{Operation, Seat, Shared, SnapshotInfo};
-use crate::vm::{End, Plugs, Vm, Wiring, random};
+use crate::store::{Receipt, SnapshotHandle};
+use crate::tenant::{Operation, RunPermit, Shared, SnapshotInfo};
+use crate::vm::{CallEnd, HostEndpoints, HostResources, Vm, random};
 pub use call::{Call, CallLimits, Outcome};
+use call_gate::{Access, CallGate, Claim, GatePass, Pace};
 pub use code::{Cell, CellError, CellResult, Language};
 pub(crate) use defaults::{Defaults, check_env};
 pub use files::{GuestPath, Upload};
@@ -43,7 +44,6 @@ pub use moves::{Checkpoint, Fork, Rollback};
 pub use options::{AutoSuspend, Options, Tags};
 pub(crate) use options::{check_name, millis_until};
 pub use stream::{Chunk, Stream};
-use turns::{Access, Claim, Pace, Turn, Turns};
 
 /// How often anything that waits looks whether its caller has given up.
 pub(crate) const TICK: Duration = Duration::from_millis(50);
@@ -56,10 +56,10 @@ pub(crate) const PATIENT: GiveUp<'static> = &|| false;
 #[derive(Clone)]
 pub struct Sandbox {
     pub(crate) tenant: Arc<Shared>,
-    pub(crate) core: Arc<Core>,
+    pub(crate) inner: Arc<SandboxInner>,
 }
 
-pub(crate) struct Core {
+pub(crate) struct SandboxInner {
     pub id: SandboxId,
     pub tags: Tags,
     pub expiry: Option<Instant>,
@@ -69,16 +69,16 @@ pub(crate) struct Core {
     /// Shared with its forks.
     env: Arc<BTreeMap<String, String>>,
     auto_suspend: AutoSuspend,
-    wiring: Arc<Wiring>,
-    turns: Turns,
+    resources: Arc<HostResources>,
+    gate: CallGate,
     state: Mutex<State>,
 }
 
 struct State {
-    life: Life,
+    lifecycle: Lifecycle,
     machine: Arc<Machine>,
     /// The snapshot that it last took or moved to, where a rollback goes by default.
-    home: Option<Arc<Contents>>,
+    rollback_target: Option<Arc<SnapshotHandle>>,
     /// How many rollbacks there have been.
     timeline: u64,
     /// Its memory when it was last saved to files, or loaded from them.
@@ -87,9 +87,9 @@ struct State {
     receipt: Option<Receipt>,
 }
 
-enum Life {
+enum Lifecycle {
     Running(Box<Running>),
-    Suspended(Arc<Contents>),
+    Suspended(Arc<SnapshotHandle>),
     /// It has no VM and no present state, for this reason. A rollback revives it.
     Stopped(String),
     Deleted,
@@ -97,7 +97,7 @@ enum Life {
 
 struct Running {
     vm: Vm,
-    _seat: Seat,
+    _permit: RunPermit,
 }
 
 /// What a sandbox is doing.
@@ -147,13 +147,13 @@ pub struct SandboxInfo {
     pub expires_in_ms: Option<u64>,
 }
 
-impl Core {
+impl SandboxInner {
     /// A sandbox that is suspended at `snapshot`, or has yet to boot.
     pub fn new(
         tenant: &Shared,
         options: Options,
         machine: Arc<Machine>,
-        snapshot: Option<Arc<Contents>>,
+        snapshot: Option<Arc<SnapshotHandle>>,
     ) -> Result<Arc<Self>> {
         Self::with_identity(tenant, SandboxId::random(), random()?, options, machine, snapshot)
     }
@@ -164,7 +164,7 @@ impl Core {
         machine_id: [u8; 16],
         options: Options,
         machine: Arc<Machine>,
-        snapshot: Option<Arc<Contents>>,
+        snapshot: Option<Arc<SnapshotHandle>>,
     ) -> Result<Arc<Self>> {
         let Options { tags, auto_suspend, lease, env, vsock_path, taps, observer, .. } = options;
         let env = env.unwrap_or_default();
@@ -177,14 +177,21 @@ impl Core {
 
         let network =
             Network::new(tenant, id, tags.name.clone(), options.network.unwrap_or_default());
-        let life = snapshot
+        let lifecycle = snapshot
             .clone()
-            .map_or_else(|| Life::Stopped("it is starting".into()), Life::Suspended);
-        let plugs = Plugs { vsock_path, taps };
+            .map_or_else(|| Lifecycle::Stopped("it is starting".into()), Lifecycle::Suspended);
+        let endpoints = HostEndpoints { vsock_path, taps };
         let metadata = tenant.metadata.clone();
-        let mut wiring =
-            Wiring::new(id.to_string(), machine_id, &machine, plugs, metadata, network, observer)?;
-        wiring.frozen = options.frozen;
+        let mut resources = HostResources::new(
+            id.to_string(),
+            machine_id,
+            &machine,
+            endpoints,
+            metadata,
+            network,
+            observer,
+        )?;
+        resources.frozen = options.frozen;
         Ok(Arc::new(Self {
             id,
             expiry: tags.expiry(),
@@ -193,12 +200,12 @@ impl Core {
             detached: AtomicBool::new(false),
             env,
             auto_suspend,
-            wiring: Arc::new(wiring),
-            turns: Turns::new(),
+            resources: Arc::new(resources),
+            gate: CallGate::new(),
             state: Mutex::new(State {
-                life,
+                lifecycle,
                 machine,
-                home: snapshot,
+                rollback_target: snapshot,
                 timeline: 0,
                 saved: None,
                 receipt: None,
@@ -211,11 +218,11 @@ impl Core {
     }
 
     pub fn network(&self) -> NetworkPolicy {
-        self.wiring.network.policy.lock().clone()
+        self.resources.network.policy.lock().clone()
     }
 
     /// Gives a fork what it takes from its parent, unless it has its own.
-    fn bequeath(&self, mut child: Options) -> Options {
+    fn pass_settings_to(&self, mut child: Options) -> Options {
         child.env.get_or_insert_with(|| self.env.clone());
         child.network.get_or_insert_with(|| self.network());
         child
@@ -225,16 +232,16 @@ impl Core {
 impl Sandbox {
     /// Its id.
     pub fn id(&self) -> SandboxId {
-        self.core.id
+        self.inner.id
     }
 
     /// Describes it.
     pub fn info(&self) -> Result<SandboxInfo> {
-        let state = self.core.state.lock();
+        let state = self.inner.state.lock();
         let (status, stop_reason) = state.status().ok_or_else(deleted)?;
         Ok(SandboxInfo {
             id: self.id(),
-            name: self.core.tags.name.clone(),
+            name: self.inner.tags.name.clone(),
             state: status,
             stop_reason,
             snapshot: self.tenant.registry.lock().tree.position(self.id()),
@@ -242,10 +249,10 @@ impl Sandbox {
             vcpus: state.machine.config.vcpus,
             memory_mib: state.machine.config.memory_mib,
             disk_mib: state.machine.config.disk_mib(),
-            network: self.core.network(),
-            leased: self.core.is_leased(),
-            labels: self.core.tags.labels.clone(),
-            expires_in_ms: millis_until(self.core.expiry),
+            network: self.inner.network(),
+            leased: self.inner.is_leased(),
+            labels: self.inner.tags.labels.clone(),
+            expires_in_ms: millis_until(self.inner.expiry),
         })
     }
 
@@ -257,16 +264,16 @@ impl Sandbox {
 
     /// The last 64 KiB that its guest wrote to the serial console, in any timeline.
     pub fn console(&self) -> Vec<u8> {
-        self.core.wiring.console()
+        self.inner.resources.console()
     }
 
     /// Types on the serial console. Returns how many bytes the guest had room for, which is none
     /// unless it is running.
     pub fn type_on_console(&self, bytes: &[u8]) -> Result<usize> {
-        match &self.core.state.lock().life {
-            Life::Running(running) => Ok(running.vm.board().console_input(bytes)),
-            Life::Suspended(_) | Life::Stopped(_) => Ok(0),
-            Life::Deleted => Err(deleted()),
+        match &self.inner.state.lock().lifecycle {
+            Lifecycle::Running(running) => Ok(running.vm.bus().console_input(bytes)),
+            Lifecycle::Suspended(_) | Lifecycle::Stopped(_) => Ok(0),
+            Lifecycle::Deleted => Err(deleted()),
         }
     }
 
@@ -280,45 +287,47 @@ impl Sandbox {
 
     /// As [`Self::delete`], leaving the store to catch up by itself.
     pub(crate) fn discard(&self) {
-        let mut state = self.core.state.lock();
-        self.change_life(&mut state, Life::Deleted, End::Deleted);
-        (state.home, state.saved, state.receipt) = (None, None, None);
-        self.core.wiring.unplug();
-        let freed = self.tenant.registry.lock().remove_sandbox(&self.core);
+        let mut state = self.inner.state.lock();
+        self.set_lifecycle(&mut state, Lifecycle::Deleted, CallEnd::Deleted);
+        (state.rollback_target, state.saved, state.receipt) = (None, None, None);
+        self.inner.resources.unplug();
+        let freed = self.tenant.registry.lock().remove_sandbox(&self.inner);
         drop((state, freed));
     }
 
     pub(crate) fn status(&self) -> Option<Status> {
-        self.core.state.lock().status().map(|(status, _)| status)
+        self.inner.state.lock().status().map(|(status, _)| status)
     }
 
-    fn turn(&self, claim: Claim, give_up: GiveUp<'_>) -> Result<Turn<'_>> {
-        let turn = self.core.turns.take(claim, give_up, self.tenant.fleet.vacancy());
-        self.tenant.check_open().and(turn)
+    fn enter_gate(&self, claim: Claim, give_up: GiveUp<'_>) -> Result<GatePass<'_>> {
+        let pass = self.inner.gate.take(claim, give_up, self.tenant.run_slots.vacancy());
+        self.tenant.check_open().and(pass)
     }
 }
 
 impl State {
     /// What it is doing and why it stopped, unless it is deleted.
     fn status(&self) -> Option<(Status, Option<String>)> {
-        Some(match &self.life {
-            Life::Running(running) => match running.vm.board().stop_reason() {
-                None if running.vm.board().is_held() => (Status::Paused, None),
+        Some(match &self.lifecycle {
+            Lifecycle::Running(running) => match running.vm.bus().stop_reason() {
+                None if running.vm.bus().is_user_paused() => (Status::Paused, None),
                 None => (Status::Running, None),
                 reason => (Status::Stopped, reason),
             },
-            Life::Suspended(_) => (Status::Suspended, None),
-            Life::Stopped(reason) => (Status::Stopped, Some(reason.clone())),
-            Life::Deleted => return None,
+            Lifecycle::Suspended(_) => (Status::Suspended, None),
+            Lifecycle::Stopped(reason) => (Status::Stopped, Some(reason.clone())),
+            Lifecycle::Deleted => return None,
         })
     }
 
     fn vm(&mut self) -> Result<&mut Vm> {
-        match &mut self.life {
-            Life::Running(running) => Ok(&mut running.vm),
-            Life::Suspended(_) => Err(ErrorKind::WrongState.because("the sandbox is suspended")),
-            Life::Stopped(reason) => Err(stopped(reason)),
-            Life::Deleted => Err(deleted()),
+        match &mut self.lifecycle {
+            Lifecycle::Running(running) => Ok(&mut running.vm),
+            Lifecycle::Suspended(_) => {
+                Err(ErrorKind::WrongState.because("the sandbox is suspended"))
+            }
+            Lifecycle::Stopped(reason) => Err(stopped(reason)),
+            Lifecycle::Deleted => Err(deleted()),
         }
     }
 }

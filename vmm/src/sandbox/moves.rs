@@ -7,12 +7,12 @@ use coppice_snapshot::file::Paths;
 use coppice_snapshot::{Memory, SnapshotId};
 use serde::Serialize;
 
-use super::{Access, Claim, GiveUp, Life, Options, PATIENT, Sandbox, State, Tags, deleted};
+use super::{Access, Claim, GiveUp, Lifecycle, Options, PATIENT, Sandbox, State, Tags, deleted};
 use crate::error::{ErrorKind, Result};
 use crate::snapshot::Moved;
-use crate::store::Contents;
+use crate::store::SnapshotHandle;
 use crate::tenant::Operation;
-use crate::vm::{End, Verification};
+use crate::vm::{CallEnd, Verification};
 
 /// A new snapshot.
 #[derive(Clone, Debug, Serialize)]
@@ -69,14 +69,14 @@ impl Sandbox {
         give_up: GiveUp<'_>,
     ) -> Result<Checkpoint> {
         tags.check()?;
-        let _turn = self.turn(Claim::new(Access::Shared, "a checkpoint"), give_up)?;
+        let _pass = self.enter_gate(Claim::new(Access::Shared, "a checkpoint"), give_up)?;
         let stand = !aside;
         let timer = self.tenant.metrics.start(Operation::Checkpoint);
         self.tenant.make_room();
-        let mut state = self.core.state.lock();
+        let mut state = self.inner.state.lock();
         state.machine.check_can_roll_back()?;
         self.tenant.registry.lock().check_snapshot_fits(Some(self.id()), &tags)?;
-        let anchor = state.vm().ok().and_then(|vm| vm.anchor());
+        let dirty_baseline = state.vm().ok().and_then(|vm| vm.dirty_baseline());
         let (snapshot, stored) = self.capture(&mut state)?;
 
         let mut registry = self.tenant.registry.lock();
@@ -90,14 +90,20 @@ impl Sandbox {
         let parent = registry.tree.get(id).and_then(|node| node.parent());
         drop(registry);
 
-        let home = if stand { state.home.replace(snapshot.clone()) } else { state.home.clone() };
+        let rollback_target = if stand {
+            state.rollback_target.replace(snapshot.clone())
+        } else {
+            state.rollback_target.clone()
+        };
         self.tenant.note_change(self.id());
         drop((state, left));
-        let moved =
-            snapshot.warm().zip(home.and_then(|home| home.warm())).and_then(|(new, old)| {
+        let moved = snapshot
+            .resident()
+            .zip(rollback_target.and_then(|rollback_target| rollback_target.resident()))
+            .and_then(|(new, old)| {
                 // The capture has counted the pages, unless an atomic call or a wake came between.
                 let counted = || Moved { pages: stored, blocks: new.blocks_unlike(&old) };
-                if anchor == Some(old.id) { Some(counted()) } else { new.difference(&old) }
+                if dirty_baseline == Some(old.id) { Some(counted()) } else { new.difference(&old) }
             });
         let moved = moved.unwrap_or(Moved { pages: stored, blocks: 0 });
         timer.finish(stored);
@@ -117,22 +123,23 @@ impl Sandbox {
 
     fn go_back(&self, snapshot: Option<&str>, stand: bool) -> Result<Rollback> {
         let timer = self.tenant.metrics.start(Operation::Rollback);
-        let mut state = self.core.state.lock();
+        let mut state = self.inner.state.lock();
         self.tenant.check_open()?;
-        if matches!(state.life, Life::Deleted) {
+        if matches!(state.lifecycle, Lifecycle::Deleted) {
             return Err(deleted());
         }
         state.machine.check_can_roll_back()?;
         let named = snapshot
             .map(|name| self.tenant.registry.lock().snapshot(name, Some(self.id())))
             .transpose()?;
-        let target = named.as_ref().map(|(_, target)| target).or(state.home.as_ref()).cloned();
+        let target =
+            named.as_ref().map(|(_, target)| target).or(state.rollback_target.as_ref()).cloned();
         let target = target.ok_or_else(|| {
             ErrorKind::WrongState
                 .because("the sandbox has no snapshot to go back to; checkpoint it first")
         })?;
-        let was_cold = target.warm().is_none();
-        self.tenant.thaw(&target)?.check()?;
+        let was_cold = target.resident().is_none();
+        self.tenant.load_snapshot(&target)?.check()?;
 
         // From here on the sandbox is at the target, even if it cannot be given a VM there.
         let mut registry = self.tenant.registry.lock();
@@ -141,11 +148,11 @@ impl Sandbox {
         let snapshot = registry.tree.position(self.id());
         let name = snapshot.and_then(|id| registry.tree.get(id)?.name().map(String::from));
         drop(registry);
-        let home = stand.then(|| state.home.replace(target.clone()));
+        let rollback_target = stand.then(|| state.rollback_target.replace(target.clone()));
         let moved = self.move_to(&mut state, &target);
         let moved =
             moved.map_err(|error| error.context("the sandbox is rolled back, but suspended"))?;
-        drop((state, left, home));
+        drop((state, left, rollback_target));
         if was_cold {
             self.tenant.make_room();
         }
@@ -155,21 +162,21 @@ impl Sandbox {
 
     /// Makes the sandbox `target`: in place if it has a VM that can go there, else in a new one.
     /// If that cannot be had either, it is left suspended there, and the error says why.
-    pub(super) fn move_to(&self, state: &mut State, target: &Arc<Contents>) -> Result<Moved> {
+    pub(super) fn move_to(&self, state: &mut State, target: &Arc<SnapshotHandle>) -> Result<Moved> {
         state.timeline += 1;
-        self.core.turns.touch();
-        let mut held = false;
+        self.inner.gate.touch();
+        let mut user_paused = false;
         if let Ok(vm) = state.vm() {
-            held = vm.board().is_held();
+            user_paused = vm.bus().is_user_paused();
             // A VM whose restore fails is left stopped, and replaced like one that cannot move.
-            let snapshot = target.warm().filter(|snapshot| vm.can_move_to(snapshot));
+            let snapshot = target.resident().filter(|snapshot| vm.can_move_to(snapshot));
             if let Some(Ok(moved)) = snapshot.map(|snapshot| vm.pause().restore(&snapshot)) {
                 return Ok(moved);
             }
         }
         state.machine = target.machine.clone();
-        self.change_life(state, Life::Suspended(target.clone()), End::RolledBack);
-        self.wake_if_room(state, 1, held).map(|pages| Moved { pages, blocks: 0 })
+        self.set_lifecycle(state, Lifecycle::Suspended(target.clone()), CallEnd::RolledBack);
+        self.wake_if_room(state, 1, user_paused).map(|pages| Moved { pages, blocks: 0 })
     }
 
     /// Makes `count` sandboxes that go on from here. Where its own rollback goes does not change.
@@ -192,23 +199,23 @@ impl Sandbox {
         if children.len() == 0 {
             return Err(ErrorKind::BadRequest.because("a fork needs a count of at least 1"));
         }
-        let turn = self.turn(Claim::new(Access::Shared, "a fork"), give_up)?;
+        let pass = self.enter_gate(Claim::new(Access::Shared, "a fork"), give_up)?;
         let timer = self.tenant.metrics.start(Operation::Fork);
         self.tenant.make_room();
-        let mut state = self.core.state.lock();
+        let mut state = self.inner.state.lock();
         state.machine.check_can_roll_back()?;
         self.tenant.registry.lock().check_sandboxes_fit(children.len())?;
         let (snapshot, stored) = self.capture(&mut state)?;
-        let children = children.map(|child| self.core.bequeath(child));
+        let children = children.map(|child| self.inner.pass_settings_to(child));
         let (id, children) = self.tenant.add_fork(self.id(), &snapshot, children)?;
-        drop((state, turn));
+        drop((state, pass));
 
         let mut waking =
             children.iter().filter(|(_, suspended)| !suspended).map(|(child, _)| child);
         let count = waking.clone().count().min(self.tenant.limits.max_running);
         let copied = waking.try_fold(0, |copied, child| {
             child
-                .wake_if_room(&mut child.core.state.lock(), count, false)
+                .wake_if_room(&mut child.inner.state.lock(), count, false)
                 .map(|pages| copied + pages)
         });
         let sandboxes: Vec<_> = children.into_iter().map(|(child, _)| child).collect();
@@ -226,7 +233,7 @@ impl Sandbox {
 
     /// As [`Self::verify`], unless `give_up` says so while it waits.
     pub fn verify_unless(&self, give_up: GiveUp<'_>) -> Result<Verification> {
-        let _turn = self.turn(Claim::new(Access::Shared, "a verify"), give_up)?;
+        let _pass = self.enter_gate(Claim::new(Access::Shared, "a verify"), give_up)?;
         self.wake(give_up)?.vm()?.pause().verify()
     }
 
@@ -241,22 +248,22 @@ impl Sandbox {
     /// earlier one, and is brought up to date.
     pub fn save_changes(&self, state_file: &Path, memory_file: &Path) -> Result<()> {
         let exists = memory_file.metadata().is_ok_and(|file| file.len() > 0);
-        let since = self.core.state.lock().saved.clone().filter(|_| !exists);
+        let since = self.inner.state.lock().saved.clone().filter(|_| !exists);
         self.save_since(Paths { state: state_file, memory: memory_file }, since)
     }
 
     fn save_since(&self, paths: Paths<'_>, since: Option<Memory>) -> Result<()> {
-        let turn = self.turn(Claim::new(Access::Shared, "a save"), PATIENT)?;
-        let (contents, _) = self.capture(&mut self.core.state.lock())?;
-        drop(turn);
-        let snapshot = self.tenant.thaw(&contents)?;
+        let pass = self.enter_gate(Claim::new(Access::Shared, "a save"), PATIENT)?;
+        let (handle, _) = self.capture(&mut self.inner.state.lock())?;
+        drop(pass);
+        let snapshot = self.tenant.load_snapshot(&handle)?;
         if since.as_ref().is_some_and(|since| !since.shares_base(&snapshot.memory)) {
             return Err(ErrorKind::WrongState.because("the sandbox has moved to another machine's snapshot since it was last saved; save all of it"));
         }
         snapshot.save(
             paths,
             since.as_ref(),
-            self.core.wiring.plugs.clone(),
+            self.inner.resources.endpoints.clone(),
             &self.tenant.digests,
         )?;
         self.mark_saved(snapshot.memory.clone());
@@ -264,6 +271,6 @@ impl Sandbox {
     }
 
     pub(crate) fn mark_saved(&self, memory: Memory) {
-        self.core.state.lock().saved = Some(memory);
+        self.inner.state.lock().saved = Some(memory);
     }
 }

@@ -9,7 +9,7 @@ use coppice_snapshot::{LeaseId, SandboxId, SnapshotId};
 
 use crate::NetworkPolicy;
 use crate::error::{ErrorKind, Result};
-use crate::vm::{Observer, Plugs};
+use crate::vm::{HostEndpoints, Observer};
 
 const MAX_NAME: usize = 63;
 const MAX_LABELS: usize = 64;
@@ -77,7 +77,7 @@ impl Options {
     }
 
     /// Takes the saved socket and TAPs where it has none of its own.
-    pub(crate) fn fall_back_on(&mut self, Plugs { vsock_path, mut taps }: Plugs) {
+    pub(crate) fn fall_back_on(&mut self, HostEndpoints { vsock_path, mut taps }: HostEndpoints) {
         self.vsock_path = self.vsock_path.take().or(vsock_path);
         taps.append(&mut self.taps);
         self.taps = taps;

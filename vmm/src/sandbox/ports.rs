@@ -15,7 +15,7 @@ impl Sandbox {
     /// It holds up no atomic call or suspend, and ends if either takes the guest from under it.
     pub fn connect(&self, port: u16) -> Result<Stream> {
         let mut call = Call::argv([INIT, "connect", &port.to_string()]).apart();
-        (call.interactive, call.keeps_turn) = (true, false);
+        (call.interactive, call.holds_gate) = (true, false);
         self.stream_and(call, move |outcome: Outcome| match outcome.exit_code {
             NOBODY_LISTENS => Err(ErrorKind::NotFound
                 .because(format_args!("nothing in the guest listens on port {port}"))),

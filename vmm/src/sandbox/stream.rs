@@ -10,14 +10,14 @@ use super::processes::check_signal;
 use super::{Call, Outcome, Sandbox};
 use crate::error::{ErrorKind, Result, host};
 use crate::threads::Role;
-use crate::vm::Link;
+use crate::vm::CallStream;
 
 /// A call in progress. One thread may write while another reads. Dropping it cancels the call.
 ///
 /// A call that is not read waits, and holds up no other. So does a writer whose call does not read.
 /// Methods that wait ask their `give_up` every so often, and cancel the call if it says so.
 pub struct Stream {
-    link: Arc<Link>,
+    stream: Arc<CallStream>,
     cancelled: Arc<AtomicBool>,
     runner: parking_lot::Mutex<Option<JoinHandle<Result<Outcome>>>>,
 }
@@ -44,29 +44,30 @@ impl Sandbox {
         call: Call,
         judge: impl FnOnce(Outcome) -> Result<Outcome> + Send + 'static,
     ) -> Result<Stream> {
-        let (link, cancelled) = (Arc::<Link>::default(), Arc::<AtomicBool>::default());
-        let order = call.to_order(Some(link.clone()))?;
-        let (sandbox, theirs, flag) = (self.clone(), link.clone(), cancelled.clone());
+        let (stream, cancelled) = (Arc::<CallStream>::default(), Arc::<AtomicBool>::default());
+        let call_request = call.to_request(Some(stream.clone()))?;
+        let (sandbox, theirs, flag) = (self.clone(), stream.clone(), cancelled.clone());
         let runner = Role::Control.spawn("call", move || {
-            let outcome = sandbox.exec_order(&call, order, &|| flag.load(Ordering::Relaxed));
+            let outcome =
+                sandbox.exec_request(&call, call_request, &|| flag.load(Ordering::Relaxed));
             let dropped = theirs.end();
             outcome.and_then(|it| judge(Outcome { truncated: it.truncated || dropped, ..it }))
         });
         let runner = Some(runner.map_err(host("start a thread for the call"))?).into();
-        Ok(Stream { link, cancelled, runner })
+        Ok(Stream { stream, cancelled, runner })
     }
 }
 
 impl Stream {
     /// Waits for output. After `None`, ask [`Self::finish`].
     pub fn read(&self, give_up: &dyn Fn() -> bool) -> Option<Chunk> {
-        let (stdout, stderr) = self.link.read(&|| self.cancel_if(give_up()))?;
+        let (stdout, stderr) = self.stream.read(&|| self.cancel_if(give_up()))?;
         Some(Chunk { stdout, stderr })
     }
 
     /// Gives input to an [interactive](Call::interactive) call. Returns false if it is over.
     pub fn write(&self, bytes: &[u8], give_up: &dyn Fn() -> bool) -> bool {
-        !self.cancel_if(false) && self.link.write(bytes, &|| self.cancel_if(give_up()))
+        !self.cancel_if(false) && self.stream.write(bytes, &|| self.cancel_if(give_up()))
     }
 
     /// Ends its input. On a terminal this types Control-D.
@@ -97,7 +98,7 @@ impl Stream {
 
     fn send(&self, request: Request, give_up: &dyn Fn() -> bool) {
         if !self.cancel_if(false) {
-            self.link.send(request, &|| self.cancel_if(give_up()));
+            self.stream.send(request, &|| self.cancel_if(give_up()));
         }
     }
 

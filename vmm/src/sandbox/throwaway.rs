@@ -14,15 +14,17 @@ impl Sandbox {
         options.tags.labels.insert("coppice".into(), "tool".into());
         options.tags.ttl = call.timeout.map(|limit| limit + self.tenant.scaled(AFTERLIFE));
 
-        let turn = self
-            .turn(Claim { limit: call.timeout, ..Claim::new(Access::Shared, "a fork") }, give_up)?;
+        let pass = self.enter_gate(
+            Claim { limit: call.timeout, ..Claim::new(Access::Shared, "a fork") },
+            give_up,
+        )?;
         self.tenant.make_room();
-        let mut state = self.core.state.lock();
+        let mut state = self.inner.state.lock();
         state.machine.check_can_roll_back()?;
         let (snapshot, _) = self.capture(&mut state)?;
-        let child = [self.core.bequeath(options)].into_iter();
+        let child = [self.inner.pass_settings_to(options)].into_iter();
         let (_, children) = self.tenant.add_fork(self.id(), &snapshot, child)?;
-        drop((state, turn, snapshot));
+        drop((state, pass, snapshot));
 
         let (child, _) = &children[0];
         let outcome = child.exec_unless(call, give_up);

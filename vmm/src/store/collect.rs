@@ -11,7 +11,9 @@ impl Shared {
     pub fn flush_deletions(&self) -> Result<()> {
         match &self.store {
             // A writer may be about to add the first record of what has just been deleted.
-            Some(store) if store.writing.is_locked() || !store.doomed.lock().is_empty() => {
+            Some(store)
+                if store.writing.is_locked() || !store.pending_deletes.lock().is_empty() =>
+            {
                 store.collect(self)
             }
             _ => Ok(()),
@@ -22,12 +24,12 @@ impl Shared {
 impl Layer {
     /// Whether something in memory may yet be read from it, or written over it.
     fn is_in_use(&self) -> bool {
-        Arc::strong_count(&self.contents) > 1 || self.is_paged_from()
+        Arc::strong_count(&self.handle) > 1 || self.is_paged_from()
     }
 
     /// Whether its memory is the base of other snapshots in memory, which may yet be written over it.
     fn is_paged_from(&self) -> bool {
-        let others = self.live.strong_count() > usize::from(self.contents.warm().is_some());
+        let others = self.live.strong_count() > usize::from(self.handle.resident().is_some());
         others
             && self.base.is_some()
             && self.live.upgrade().is_some_and(|snapshot| snapshot.origin.is_none())
@@ -35,23 +37,24 @@ impl Layer {
 }
 
 impl Store {
-    pub(super) fn remove_doomed(&self, records: &mut Records) -> Result<()> {
-        let doomed = self.doomed.lock().clone();
+    pub(super) fn apply_pending_deletes(&self, records: &mut Records) -> Result<()> {
+        let pending_deletes = self.pending_deletes.lock().clone();
         for shelf in [SANDBOXES, SNAPSHOTS] {
-            let files = doomed.iter().map(|key| key.file()).filter(|file| file.0 == shelf);
+            let files = pending_deletes.iter().map(|key| key.file()).filter(|file| file.0 == shelf);
             self.folder.remove(shelf, &files.map(|(_, name)| name).collect::<Vec<_>>())?;
         }
-        self.doomed.lock().drain(..doomed.len());
-        let freed: Vec<_> = doomed.into_iter().flat_map(|key| records.release(key)).collect();
+        self.pending_deletes.lock().drain(..pending_deletes.len());
+        let freed: Vec<_> =
+            pending_deletes.into_iter().flat_map(|key| records.release(key)).collect();
         if !freed.is_empty() {
-            self.layers.lock().suspects.extend(freed);
+            self.layers.lock().gc_candidates.extend(freed);
         }
         Ok(())
     }
 
     pub(super) fn collect(&self, tenant: &Shared) -> Result<()> {
         let mut records = self.writing.lock();
-        self.remove_doomed(&mut records)?;
+        self.apply_pending_deletes(&mut records)?;
         // Until this has worked, no other merge may take away a base that its file could name.
         let half_merged = self.layers.lock().half_merged.clone();
         if let Some(ids) = half_merged {
@@ -61,8 +64,8 @@ impl Store {
         let mut busy = Vec::new();
         loop {
             let mut layers = self.layers.lock();
-            let Some(id) = layers.suspects.pop_first() else { break };
-            // One that a record holds is suspected again when that goes.
+            let Some(id) = layers.gc_candidates.pop_first() else { break };
+            // One that a record holds is a candidate again when that goes.
             let Some(layer) = layers.all.get(&id).filter(|_| !records.need(id)) else { continue };
             if layer.is_in_use() {
                 busy.push(id);
@@ -70,12 +73,12 @@ impl Store {
             }
             if !layer.children.is_empty() {
                 // Its file stays for its children, but its pages need not.
-                let cooled = layer.contents.cool();
-                let is_unused = |it: &Layer| !records.need(it.contents.id) && !it.is_in_use();
+                let evicted = layer.handle.evict();
+                let is_unused = |it: &Layer| !records.need(it.handle.id) && !it.is_in_use();
                 if layers.half_merged.is_some() {
                     busy.push(id);
                 } else if let Some(ids) = layers.worth_merging(id, is_unused) {
-                    drop((layers, cooled));
+                    drop((layers, evicted));
                     self.merge_or_warn(tenant, &ids);
                 }
                 continue;
@@ -86,12 +89,12 @@ impl Store {
                 base.and_then(|base| Some((base, layers.all.get_mut(&base)?)))
             {
                 base.children.remove(&id);
-                layers.suspects.insert(id_of_base);
+                layers.gc_candidates.insert(id_of_base);
             }
             unused.push(id.to_string());
         }
 
-        self.layers.lock().suspects.extend(busy);
+        self.layers.lock().gc_candidates.extend(busy);
         [HINTS, LAYERS].into_iter().try_for_each(|shelf| Ok(self.folder.remove(shelf, &unused)?))
     }
 

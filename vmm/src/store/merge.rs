@@ -35,7 +35,7 @@ impl Layers {
             (2..=longest.len()).rev().map(move |len| &longest[..len])
         });
         let chosen = stretches.find(|layers| is_worth_merging(layers))?;
-        Some(chosen.iter().map(|layer| layer.contents.id).collect())
+        Some(chosen.iter().map(|layer| layer.handle.id).collect())
     }
 }
 
@@ -53,7 +53,7 @@ fn is_worth_merging(layers: &[&Layer]) -> bool {
 impl Store {
     /// Writes the first of these layers anew with all that they hold, over the base of the last.
     pub(super) fn merge(&self, ids: &[LayerId]) -> Result<()> {
-        let Some(top) = ids.first().and_then(|&id| self.contents(id)) else { return Ok(()) };
+        let Some(top) = ids.first().and_then(|&id| self.handle(id)) else { return Ok(()) };
         let files = ids.iter().map(|&id| LayerFile::open(&self.layer_path(id), id));
         let files = files.collect::<Result<Vec<_>>>()?;
         let mut batch = self.folder.batch();
@@ -77,7 +77,7 @@ impl Store {
         if let Some(new_base) = head.base.and_then(|base| layers.all.get_mut(&base)) {
             new_base.children.insert(top.id);
         }
-        layers.suspects.extend([top.id, ids[1]]);
+        layers.gc_candidates.extend([top.id, ids[1]]);
         Ok(())
     }
 }

@@ -8,19 +8,19 @@
 
 mod bases;
 mod collect;
-mod contents;
+mod handle;
 mod layer;
+mod load;
 mod merge;
 mod persist;
 mod records;
 mod recover;
 #[cfg(test)]
 mod released;
-mod scribe;
 mod staging;
-mod thaw;
 mod transfer;
 mod usage;
+mod write_behind;
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
@@ -35,7 +35,7 @@ use rustix::process::{Resource, getrlimit};
 use crate::error::{ErrorKind, Result, host};
 use crate::snapshot::{Moved, Snapshot};
 use crate::tenant::Shared;
-pub use contents::{Contents, LayerId};
+pub use handle::{LayerId, SnapshotHandle};
 use records::{Key, Records};
 pub use records::{Receipt, SandboxRecord, Settings};
 pub use transfer::{BaseImage, Import, LayerInfo, Manifest};
@@ -60,8 +60,8 @@ pub struct Store {
     /// Held too while layers are read, so that none is merged away from under the reader.
     layers: Mutex<Layers>,
     /// Records whose snapshot or sandbox has gone.
-    doomed: Arc<Mutex<Vec<Key>>>,
-    unsaved: scribe::Unsaved,
+    pending_deletes: Arc<Mutex<Vec<Key>>>,
+    unsaved: write_behind::Unsaved,
     bases: bases::Bases,
     staging: staging::Staging,
     /// Held through an import, so that a second one of the same snapshot finds the first's.
@@ -72,14 +72,14 @@ pub struct Store {
 struct Layers {
     all: HashMap<LayerId, Layer>,
     /// Those that nothing may need any more.
-    suspects: BTreeSet<LayerId>,
+    gc_candidates: BTreeSet<LayerId>,
     /// A merge that failed halfway, so that its top layer's file may name either base.
     half_merged: Option<Vec<LayerId>>,
 }
 
 struct Layer {
     /// Any other reference to this keeps the layer.
-    contents: Arc<Contents>,
+    handle: Arc<SnapshotHandle>,
     base: Option<LayerId>,
     children: BTreeSet<LayerId>,
     bytes: u64,
@@ -102,8 +102,8 @@ impl Store {
             descriptors: (limit / 2).min(MAX_DESCRIPTORS),
             writing: Mutex::default(),
             layers: Mutex::default(),
-            doomed: Arc::default(),
-            unsaved: scribe::Unsaved::default(),
+            pending_deletes: Arc::default(),
+            unsaved: write_behind::Unsaved::default(),
             bases: bases::Bases::default(),
             staging: staging::Staging::default(),
             importing: Mutex::default(),
@@ -128,8 +128,8 @@ impl Store {
         self.layers.lock().all.get(&id).map(|layer| layer.own)
     }
 
-    fn contents(&self, id: LayerId) -> Option<Arc<Contents>> {
-        self.layers.lock().all.get(&id).map(|layer| layer.contents.clone())
+    fn handle(&self, id: LayerId) -> Option<Arc<SnapshotHandle>> {
+        self.layers.lock().all.get(&id).map(|layer| layer.handle.clone())
     }
 
     fn layer_path(&self, id: LayerId) -> std::path::PathBuf {
@@ -151,10 +151,10 @@ fn is_ours(shelf: &str, name: &str) -> bool {
 }
 
 impl Layer {
-    fn new(contents: Arc<Contents>, head: &layer::Head, bytes: u64) -> Self {
-        let live = contents.warm().as_ref().map_or_else(Weak::new, Arc::downgrade);
+    fn new(handle: Arc<SnapshotHandle>, head: &layer::Head, bytes: u64) -> Self {
+        let live = handle.resident().as_ref().map_or_else(Weak::new, Arc::downgrade);
         Self {
-            contents,
+            handle,
             base: head.base,
             children: BTreeSet::new(),
             bytes,
@@ -169,12 +169,12 @@ impl Layer {
 impl Layers {
     /// Adds a layer whose base is here.
     fn add(&mut self, layer: Layer) {
-        let id = layer.contents.id;
+        let id = layer.handle.id;
         if let Some(base) = layer.base.and_then(|base| self.all.get_mut(&base)) {
             base.children.insert(id);
         }
         self.all.insert(id, layer);
-        self.suspects.insert(id);
+        self.gc_candidates.insert(id);
     }
 
     /// A layer and those under it, newest first.

@@ -8,7 +8,7 @@ use coppice_snapshot::{Lifetime, Place, SnapshotId};
 
 use super::layer::{self, Fingerprint, Root, Under};
 use super::records::{Key, SANDBOX, SNAPSHOT, SandboxRecord, Settings, SnapshotRecord};
-use super::{Contents, LAYERS, Layer, LayerId, Records, Store};
+use super::{LAYERS, Layer, LayerId, Records, SnapshotHandle, Store};
 use crate::drive::Drive;
 use crate::error::{Result, host};
 use crate::sandbox::Sandbox;
@@ -28,8 +28,8 @@ pub struct Wanted<'a> {
 /// A node that is to be written.
 struct Pending {
     record: SnapshotRecord,
-    contents: Arc<Contents>,
-    parent: Option<Arc<Contents>>,
+    handle: Arc<SnapshotHandle>,
+    parent: Option<Arc<SnapshotHandle>>,
 }
 
 impl Shared {
@@ -55,7 +55,7 @@ impl Shared {
             return Ok(());
         }
         let mut record: SandboxRecord = Container::open(&path)?.decode(SANDBOX)?;
-        record.settings.network = sandbox.core.network();
+        record.settings.network = sandbox.inner.network();
         let mut batch = store.folder.batch();
         batch.write(shelf, name, |writer| writer.encode(SANDBOX, &record))?;
         batch.commit()?;
@@ -68,10 +68,10 @@ impl Store {
     pub(super) fn write(&self, tenant: &Shared, wanted: &Wanted<'_>) -> Result<()> {
         let mut records = self.writing.lock();
         // First, since a name that was freed may be about to be used again.
-        self.remove_doomed(&mut records)?;
+        self.apply_pending_deletes(&mut records)?;
         let written = self.write_locked(tenant, &mut records, wanted);
         // Whatever was deleted meanwhile has just been written back.
-        written.and(self.remove_doomed(&mut records))
+        written.and(self.apply_pending_deletes(&mut records))
     }
 
     fn write_locked(
@@ -91,7 +91,7 @@ impl Store {
         }
         let held = sandboxes.iter().flat_map(|(_, dormant)| dormant.record.cursor.nodes());
         let nodes = pending(&registry, wanted.nodes.iter().copied().chain(held), wanted.pin);
-        let at = |id: Option<SnapshotId>| Some(registry.tree.get(id?)?.value.contents.clone());
+        let at = |id: Option<SnapshotId>| Some(registry.tree.get(id?)?.value.handle.clone());
         let stood_on: Vec<_> =
             sandboxes.iter().map(|(_, dormant)| at(dormant.record.cursor.at)).collect();
         drop(registry);
@@ -104,21 +104,26 @@ impl Store {
             held: HashMap::new(),
         };
         let (mut batch, mut needs) = (self.folder.batch(), Vec::new());
-        for Pending { record, contents, parent } in &nodes {
+        for Pending { record, handle, parent } in &nodes {
             let (key, layer) =
-                (Key::Snapshot(record.place.id), layers.add(contents, parent.as_ref())?);
+                (Key::Snapshot(record.place.id), layers.add(handle, parent.as_ref())?);
             batch.write(key.file().0, key.file().1, |writer| writer.encode(SNAPSHOT, record))?;
             needs.push((key, vec![layer]));
         }
         for ((_, dormant), at) in sandboxes.iter().zip(stood_on) {
-            let home =
-                dormant.home.as_ref().map(|home| layers.add(home, at.as_ref())).transpose()?;
-            let (key, layer) =
-                (Key::Sandbox(dormant.record.id), layers.add(&dormant.contents, home.as_ref())?);
+            let rollback_target = dormant
+                .rollback_target
+                .as_ref()
+                .map(|rollback_target| layers.add(rollback_target, at.as_ref()))
+                .transpose()?;
+            let (key, layer) = (
+                Key::Sandbox(dormant.record.id),
+                layers.add(&dormant.handle, rollback_target.as_ref())?,
+            );
             batch.write(key.file().0, key.file().1, |writer| {
                 writer.encode(SANDBOX, &dormant.record)
             })?;
-            needs.push((key, [layer].into_iter().chain(home).collect()));
+            needs.push((key, [layer].into_iter().chain(rollback_target).collect()));
         }
         layers.commit()?;
 
@@ -127,7 +132,7 @@ impl Store {
         let committed = batch.commit();
         for (key, layers) in needs {
             if committed.is_ok() {
-                self.layers.lock().suspects.extend(records.release(key));
+                self.layers.lock().gc_candidates.extend(records.release(key));
             }
             records.hold(key, layers);
         }
@@ -177,16 +182,16 @@ fn pending(
                     Lifetime::Held if pinned => Lifetime::Pinned,
                     other => other.clone(),
                 },
-                layer: entry.contents.id,
+                layer: entry.handle.id,
                 labels: entry.labels.clone(),
                 expires_ms: Settings::wall_ms(entry.expiry),
                 golden: entry.golden && !pinned,
             };
             let parent =
-                node.parent().and_then(|id| Some(registry.tree.get(id)?.value.contents.clone()));
+                node.parent().and_then(|id| Some(registry.tree.get(id)?.value.handle.clone()));
             pending.insert(
                 (node.order(), id),
-                Pending { record, contents: entry.contents.clone(), parent },
+                Pending { record, handle: entry.handle.clone(), parent },
             );
         }
     }
@@ -199,7 +204,7 @@ struct NewLayers<'a> {
     tenant: &'a Shared,
     batch: Batch<'a>,
     layers: Vec<Layer>,
-    held: HashMap<LayerId, Arc<Contents>>,
+    held: HashMap<LayerId, Arc<SnapshotHandle>>,
 }
 
 impl NewLayers<'_> {
@@ -207,32 +212,34 @@ impl NewLayers<'_> {
     /// that it first descends from. Returns the store's own reference to it.
     fn add(
         &mut self,
-        contents: &Arc<Contents>,
-        parent: Option<&Arc<Contents>>,
-    ) -> Result<Arc<Contents>> {
+        handle: &Arc<SnapshotHandle>,
+        parent: Option<&Arc<SnapshotHandle>>,
+    ) -> Result<Arc<SnapshotHandle>> {
         if let Some(stored) =
-            self.held.get(&contents.id).cloned().or_else(|| self.store.contents(contents.id))
+            self.held.get(&handle.id).cloned().or_else(|| self.store.handle(handle.id))
         {
             return Ok(stored);
         }
-        let snapshot = self.tenant.thaw(contents)?;
+        let snapshot = self.tenant.load_snapshot(handle)?;
         // A parent that cannot be read is no reason to lose its child.
-        let parent = parent.and_then(|parent| Some((parent, self.tenant.thaw(parent).ok()?)));
-        let origin = snapshot.origin.clone().map(|origin| (Contents::new(origin.clone()), origin));
+        let parent =
+            parent.and_then(|parent| Some((parent, self.tenant.load_snapshot(parent).ok()?)));
+        let origin =
+            snapshot.origin.clone().map(|origin| (SnapshotHandle::new(origin.clone()), origin));
         let mut candidates =
             parent.map(|(parent, base)| (parent.clone(), base)).into_iter().chain(origin);
         let base =
             candidates.find(|(_, base)| base.id != snapshot.id && snapshot.shares_bases(base));
         let under = match &base {
-            Some((contents, base)) => self.add(contents, None).map(|_| Under::Layer(base))?,
+            Some((handle, base)) => self.add(handle, None).map(|_| Under::Layer(base))?,
             None => Under::Nothing(self.root(&snapshot)?.into()),
         };
-        let (head, bytes) = self.batch.write(LAYERS, contents.id.to_string(), |writer| {
+        let (head, bytes) = self.batch.write(LAYERS, handle.id.to_string(), |writer| {
             layer::write(writer, &snapshot, &under)
         })?;
-        self.layers.push(Layer::new(contents.clone(), &head, bytes));
-        self.held.insert(contents.id, contents.clone());
-        Ok(contents.clone())
+        self.layers.push(Layer::new(handle.clone(), &head, bytes));
+        self.held.insert(handle.id, handle.clone());
+        Ok(handle.clone())
     }
 
     fn root(&self, snapshot: &Snapshot) -> Result<Root> {

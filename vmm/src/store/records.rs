@@ -11,7 +11,7 @@ use coppice_snapshot::{Cursor, Lifetime, Place, SandboxId, SnapshotId};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::{Contents, LayerId, SANDBOXES, SNAPSHOTS, Store};
+use super::{LayerId, SANDBOXES, SNAPSHOTS, SnapshotHandle, Store};
 
 pub const SNAPSHOT: Tag = Tag(*b"node", 0);
 pub const SANDBOX: Tag = Tag(*b"sbox", 0);
@@ -34,13 +34,13 @@ impl Key {
 /// The records on disk, each holding the layers that it needs.
 #[derive(Default)]
 pub struct Records {
-    held: HashMap<Key, Vec<Arc<Contents>>>,
+    held: HashMap<Key, Vec<Arc<SnapshotHandle>>>,
     holders: HashMap<LayerId, usize>,
 }
 
 impl Records {
     /// Adds to what a record holds.
-    pub fn hold(&mut self, key: Key, layers: Vec<Arc<Contents>>) {
+    pub fn hold(&mut self, key: Key, layers: Vec<Arc<SnapshotHandle>>) {
         layers.iter().for_each(|layer| *self.holders.entry(layer.id).or_default() += 1);
         self.held.entry(key).or_default().extend(layers);
     }
@@ -82,7 +82,8 @@ pub struct SandboxRecord {
     pub layer: LayerId,
     pub stop_reason: Option<String>,
     /// Where a rollback goes by default.
-    pub home: Option<LayerId>,
+    #[serde(rename = "home")]
+    pub rollback_target: Option<LayerId>,
     pub cursor: Cursor,
 }
 
@@ -128,17 +129,17 @@ impl Settings {
 /// only ever carried out by a tenant that lives on.
 pub struct Receipt {
     key: Key,
-    doomed: Arc<Mutex<Vec<Key>>>,
+    pending_deletes: Arc<Mutex<Vec<Key>>>,
 }
 
 impl Store {
     pub(super) fn receipt(&self, key: Key) -> Receipt {
-        Receipt { key, doomed: self.doomed.clone() }
+        Receipt { key, pending_deletes: self.pending_deletes.clone() }
     }
 }
 
 impl Drop for Receipt {
     fn drop(&mut self) {
-        self.doomed.lock().push(self.key);
+        self.pending_deletes.lock().push(self.key);
     }
 }

@@ -10,9 +10,9 @@ use serde::de::DeserializeOwned;
 
 use super::layer::{Head, LayerFile};
 use super::records::{Key, SANDBOX, SNAPSHOT, SandboxRecord, Settings, SnapshotRecord};
-use super::{Contents, HINTS, LAYERS, Layer, LayerId, SANDBOXES, SNAPSHOTS, Store};
+use super::{HINTS, LAYERS, Layer, LayerId, SANDBOXES, SNAPSHOTS, SnapshotHandle, Store};
 use crate::error::{Error, Result};
-use crate::sandbox::Core;
+use crate::sandbox::SandboxInner;
 use crate::tenant::{Entry, Shared};
 
 struct Recovery<'a> {
@@ -35,8 +35,8 @@ impl Shared {
         if recovery.damaged {
             // There is no telling which layers a damaged file needs, so all stay for this run.
             let mut layers = store.layers.lock();
-            layers.all.values().for_each(|layer| std::mem::forget(layer.contents.clone()));
-            layers.suspects.clear();
+            layers.all.values().for_each(|layer| std::mem::forget(layer.handle.clone()));
+            layers.gc_candidates.clear();
         } else {
             // A crash between two renames can leave a layer without its base, and without a record.
             let strays: Vec<_> = recovery.unusable.keys().map(LayerId::to_string).collect();
@@ -81,7 +81,7 @@ impl Recovery<'_> {
         while let Some(((head, bytes), machine)) = ready.pop() {
             let children = waiting.remove(&head.id).into_iter().flatten();
             ready.extend(children.map(|child| (child, machine.clone())));
-            layers.add(Layer::new(Contents::cold(head.id, machine), &head, bytes));
+            layers.add(Layer::new(SnapshotHandle::stored(head.id, machine), &head, bytes));
         }
 
         // The rest lie over something that is damaged or missing, which is the file to name.
@@ -113,7 +113,7 @@ impl Recovery<'_> {
             let key = Key::Snapshot(place.id);
             let name =
                 if let Lifetime::Named(name) = &lifetime { Some(name.clone()) } else { None };
-            let Some(contents) = self.hold(key, name, &[layer]).and_then(|mut held| held.pop())
+            let Some(handle) = self.hold(key, name, &[layer]).and_then(|mut held| held.pop())
             else {
                 continue;
             };
@@ -122,7 +122,7 @@ impl Recovery<'_> {
             let mut registry = self.tenant.registry.lock();
             let layers = self.store.layers.lock();
             let above =
-                || layers.chain(layer).find_map(|layer| by_layer.get(&layer.contents.id).copied());
+                || layers.chain(layer).find_map(|layer| by_layer.get(&layer.handle.id).copied());
             let parent = place
                 .parent
                 .and_then(|parent| registry.tree.get(parent).map(|_| parent).or_else(above));
@@ -130,7 +130,7 @@ impl Recovery<'_> {
             let expiry =
                 Settings::time_left(expires_ms).and_then(|left| Instant::now().checked_add(left));
             let entry = Entry {
-                contents,
+                handle,
                 labels,
                 expiry,
                 golden,
@@ -148,7 +148,7 @@ impl Recovery<'_> {
             self.read(SANDBOXES, SANDBOX, |record: &SandboxRecord| record.id.to_string())?
         {
             let key = Key::Sandbox(record.id);
-            let needed: Vec<_> = [record.layer].into_iter().chain(record.home).collect();
+            let needed: Vec<_> = [record.layer].into_iter().chain(record.rollback_target).collect();
             let Some(held) = self.hold(key, record.settings.name.clone(), &needed) else {
                 continue;
             };
@@ -156,14 +156,14 @@ impl Recovery<'_> {
             let names = [record.id.to_string()].into_iter().chain(record.settings.name.clone());
             let (id, receipt) = (record.id, || self.store.receipt(key));
             // If its TAP is gone, it stays in the store for a start at which that is back.
-            match Core::recovered(
+            match SandboxInner::recovered(
                 self.tenant,
                 record,
                 held[0].clone(),
                 held.get(1).cloned(),
                 receipt,
             ) {
-                Ok(core) => self.tenant.registry.lock().put_sandbox(&core, order, cursor),
+                Ok(inner) => self.tenant.registry.lock().put_sandbox(&inner, order, cursor),
                 Err(error) => self.report(&format_args!("{id} cannot be used: {error}"), names),
             }
         }
@@ -204,9 +204,9 @@ impl Recovery<'_> {
         key: Key,
         name: Option<String>,
         layers: &[LayerId],
-    ) -> Option<Vec<Arc<Contents>>> {
+    ) -> Option<Vec<Arc<SnapshotHandle>>> {
         let held: Result<Vec<_>, _> =
-            layers.iter().map(|&id| self.store.contents(id).ok_or(id)).collect();
+            layers.iter().map(|&id| self.store.handle(id).ok_or(id)).collect();
         let held = held.inspect_err(|&id| {
             let why = format!("{} cannot be used: {}", key.file().1, self.why_not(id));
             self.report(&why, [key.file().1].into_iter().chain(name));

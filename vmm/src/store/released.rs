@@ -55,7 +55,7 @@ fn a_store_of_version_1_opens_whole() {
         let layer = LayerFile::open(&store.layer_path(id), id).unwrap();
         layer.state().unwrap();
         disk.apply(&layer.drive(0, 16 << 10).unwrap()).unwrap();
-        let delta = layer.memory(&store.contents(id).unwrap().machine).unwrap();
+        let delta = layer.memory(&store.handle(id).unwrap().machine).unwrap();
         memory = Memory::load(delta, memory.as_ref(), 2 << 20, Load::Eagerly, pool.clone()).ok();
     }
     assert_written(&disk);

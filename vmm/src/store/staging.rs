@@ -60,7 +60,7 @@ impl Store {
     /// Takes this uploader's copy of each layer. For one that the store lacks, any copy will do.
     pub(super) fn take_staged(&self, ids: &[LayerId]) -> BTreeMap<LayerId, TempPath> {
         let take = |&id: &LayerId| {
-            let is_missing = self.contents(id).is_none();
+            let is_missing = self.handle(id).is_none();
             let latest = || self.staging.take_latest(|it| is_missing && it.id == id);
             Some((id, self.staging.take_own(id).or_else(latest)?.path))
         };

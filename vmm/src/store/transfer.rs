@@ -12,7 +12,7 @@ use tempfile::TempPath;
 
 use super::bases::PATH;
 use super::layer::LayerFile;
-use super::{BASES, Contents, LAYERS, Layer, LayerId, Store};
+use super::{BASES, LAYERS, Layer, LayerId, SnapshotHandle, Store};
 use crate::digests::is_digest;
 use crate::error::{Error, ErrorKind, Result, host};
 use crate::sandbox::Tags;
@@ -77,16 +77,16 @@ impl Tenant {
     /// Lists the layers and base images of a durable snapshot.
     pub fn manifest(&self, id_or_name: &str) -> Result<Manifest> {
         let (store, info) = (self.0.store()?, self.snapshot(id_or_name)?);
-        let (_, contents) = self.0.registry.lock().snapshot(&info.id.to_string(), None)?;
+        let (_, handle) = self.0.registry.lock().snapshot(&info.id.to_string(), None)?;
         if !info.durable {
             return Err(
                 ErrorKind::WrongState.because("the snapshot is not durable: persist it first")
             );
         }
-        let describe = |layer: &Layer| LayerInfo { id: layer.contents.id, bytes: layer.bytes };
-        let mut layers: Vec<_> = store.layers.lock().chain(contents.id).map(describe).collect();
+        let describe = |layer: &Layer| LayerInfo { id: layer.handle.id, bytes: layer.bytes };
+        let mut layers: Vec<_> = store.layers.lock().chain(handle.id).map(describe).collect();
         layers.reverse();
-        let root = layers.first().map_or(contents.id, |root| root.id);
+        let root = layers.first().map_or(handle.id, |root| root.id);
         let (root, _) = LayerFile::open(&store.layer_path(root), root)?.root()?;
         let bases = root.machine.drives.iter().zip(root.bases).map(|(drive, wanted)| {
             let base = store.base_of(&self.0, drive, &wanted).ok();
@@ -112,8 +112,8 @@ impl Tenant {
     /// on as a good copy.
     pub fn read_layer(&self, id: LayerId, offset: u64) -> Result<Vec<u8>> {
         let (offset, path) = (offset.min(self.layer(id)?.bytes), self.0.store()?.layer_path(id));
-        if let Some(contents) = self.0.store()?.contents(id).filter(|_| offset == 0) {
-            LayerFile::open(&path, id)?.check(&contents.machine)?;
+        if let Some(handle) = self.0.store()?.handle(id).filter(|_| offset == 0) {
+            LayerFile::open(&path, id)?.check(&handle.machine)?;
         }
         let mut bytes = Vec::new();
         let read = File::open(&path).and_then(|mut file| {
@@ -147,7 +147,7 @@ impl Tenant {
         tenant.check_open().and_then(|()| tags.check())?;
         let _importing = store.importing.lock();
         let id = import.id.unwrap_or_else(SnapshotId::random);
-        let present = tenant.registry.lock().tree.get(id).map(|node| node.value.contents.id);
+        let present = tenant.registry.lock().tree.get(id).map(|node| node.value.handle.id);
         match present {
             Some(layer) if Some(&layer) == import.layers.last() => {
                 return tenant.persist(id).map(|()| id);
@@ -158,24 +158,24 @@ impl Tenant {
             }
             None => tenant.registry.lock().check_snapshot_fits(None, tags)?,
         }
-        let contents = store.adopt(tenant, import, copies)?;
+        let handle = store.adopt(tenant, import, copies)?;
 
         let below: Vec<_> =
-            store.layers.lock().chain(contents.id).skip(1).map(|layer| layer.contents.id).collect();
+            store.layers.lock().chain(handle.id).skip(1).map(|layer| layer.handle.id).collect();
         let mut registry = tenant.registry.lock();
         registry.check_snapshot_fits(None, tags)?;
         let by_layer: BTreeMap<_, _> = registry
             .tree
             .nodes()
             .into_iter()
-            .map(|(id, node)| (node.value.contents.id, id))
+            .map(|(id, node)| (node.value.handle.id, id))
             .collect();
         let parent = below.iter().find_map(|layer| by_layer.get(layer).copied());
         let lifetime = tags.name.clone().map_or(Lifetime::Pinned, Lifetime::Named);
         registry.put_snapshot(
             Place { id, parent, order: 0, owner: None },
             lifetime,
-            Entry::new(contents, tags),
+            Entry::new(handle, tags),
         );
         drop(registry);
         tenant.persist(id).inspect_err(|_| drop(self.delete_snapshot(&id.to_string())))?;
@@ -190,7 +190,7 @@ impl Store {
         tenant: &Shared,
         import: &Import,
         mut copies: BTreeMap<LayerId, TempPath>,
-    ) -> Result<Arc<Contents>> {
+    ) -> Result<Arc<SnapshotHandle>> {
         let _writing = self.writing.lock();
         self.note_bases(tenant, &import.bases)?;
         let known = import
@@ -198,9 +198,9 @@ impl Store {
             .iter()
             .enumerate()
             .rev()
-            .find_map(|(index, &id)| Some((index, self.contents(id)?)));
+            .find_map(|(index, &id)| Some((index, self.handle(id)?)));
         let (staged, mut top) = match known {
-            Some((index, contents)) => (&import.layers[index + 1..], Some(contents)),
+            Some((index, handle)) => (&import.layers[index + 1..], Some(handle)),
             None => (&import.layers[..], None),
         };
 
@@ -222,8 +222,8 @@ impl Store {
             };
             file.check(&machine).map_err(unusable)?;
             batch.adopt(path, LAYERS, id.to_string());
-            let contents = top.insert(Contents::cold(id, machine)).clone();
-            new.insert(id, Layer::new(contents, &file.head, file.container.bytes()));
+            let handle = top.insert(SnapshotHandle::stored(id, machine)).clone();
+            new.insert(id, Layer::new(handle, &file.head, file.container.bytes()));
         }
         batch.commit()?;
         let mut layers = self.layers.lock();

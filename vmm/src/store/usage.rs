@@ -53,7 +53,7 @@ impl Tenant {
             return Err(registry.missing("record", name).context("the store is damaged"));
         }
         for (id, node) in registry.tree.nodes() {
-            note(&node.value.contents.machine.config, node.value.golden.then_some(id));
+            note(&node.value.handle.machine.config, node.value.golden.then_some(id));
         }
         Ok(found.into_values().collect())
     }

@@ -45,7 +45,7 @@ impl Shared {
     }
 
     pub fn used_bytes(&self) -> u64 {
-        self.stored_bytes() + self.garage.private_bytes()
+        self.stored_bytes() + self.vm_pool.private_bytes()
     }
 
     /// How much more memory a request may take.
@@ -68,7 +68,7 @@ impl Shared {
         let placement = self.slabs.place(memory, count, self.room())?;
         let needed = (placement.copy.len() * PAGE_SIZE) as u64;
         if needed >= self.room() {
-            self.garage.finish_scrapping();
+            self.vm_pool.wait_for_destruction();
         }
         if needed >= self.room() {
             return Err(ErrorKind::OverBudget.because(format_args!(
@@ -84,19 +84,22 @@ impl Shared {
     pub fn enforce_budget(self: &Arc<Self>) -> bool {
         let budget = self.limits.max_memory_bytes;
         self.measure_bases();
-        if self.stored_bytes() + self.fleet.memory_bytes() <= budget {
+        if self.stored_bytes() + self.run_slots.memory_bytes() <= budget {
             return false;
         }
         self.running().iter().for_each(|sandbox| _ = sandbox.measure());
         if self.used_bytes() > budget {
-            self.garage.finish_scrapping();
+            self.vm_pool.wait_for_destruction();
         }
         let excess = self.used_bytes().saturating_sub(budget);
         if excess == 0 {
             return true;
         }
-        let sizes: Vec<_> =
-            self.running().into_iter().map(|sandbox| (sandbox.weigh(), sandbox)).collect();
+        let sizes: Vec<_> = self
+            .running()
+            .into_iter()
+            .map(|sandbox| (sandbox.reclaimable_bytes(), sandbox))
+            .collect();
         // If stopping them all would not be enough, they are not the cause.
         let would_help = sizes.iter().map(|(bytes, _)| bytes).sum::<u64>() >= excess;
         if let Some((bytes, sandbox)) =

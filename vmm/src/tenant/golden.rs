@@ -19,10 +19,10 @@ use super::{Entry, Image, Shared};
 use crate::error::{ErrorKind, Result, host};
 use crate::machine::Machine;
 use crate::sandbox::{
-    AutoSuspend, Call, Cell, CellError, CellResult, Core, Options, PATIENT, Sandbox, Tags,
+    AutoSuspend, Call, Cell, CellError, CellResult, Options, PATIENT, Sandbox, SandboxInner, Tags,
 };
 use crate::snapshot::Snapshot;
-use crate::store::{Contents, LayerId};
+use crate::store::{LayerId, SnapshotHandle};
 
 /// How long each warm-up call may take, before the tenant's time scale.
 const WARM_LIMIT: Duration = Duration::from_secs(600);
@@ -73,18 +73,20 @@ fn wait_for_lock(file: File) -> std::io::Result<File> {
 
 impl Shared {
     /// The image's golden snapshot in the tree: loaded if it is not there, and built if need be.
-    pub(super) fn golden(self: &Arc<Self>, image: &Image) -> Result<(SnapshotId, Arc<Contents>)> {
+    pub(super) fn golden(
+        self: &Arc<Self>,
+        image: &Image,
+    ) -> Result<(SnapshotId, Arc<SnapshotHandle>)> {
         let recipe = Recipe::read(&self.images, image, &self.host.cpu)?;
         let root = self.goldens.0.lock().entry(recipe.family.clone()).or_default().clone();
         let mut root = root.lock();
         if let Some(Root { id, .. }) = root.as_ref().filter(|root| root.version == recipe.version) {
-            let contents =
-                self.registry.lock().tree.get(*id).map(|node| node.value.contents.clone());
-            let usable = |contents: &Arc<Contents>| {
-                contents.warm().is_some_and(|golden| golden.check().is_ok())
+            let handle = self.registry.lock().tree.get(*id).map(|node| node.value.handle.clone());
+            let usable = |handle: &Arc<SnapshotHandle>| {
+                handle.resident().is_some_and(|golden| golden.check().is_ok())
             };
-            if let Some(contents) = contents.filter(usable) {
-                return Ok((*id, contents));
+            if let Some(handle) = handle.filter(usable) {
+                return Ok((*id, handle));
             }
         }
         let snapshot = self.load_or_build(&recipe);
@@ -93,27 +95,26 @@ impl Shared {
         );
         let id = SnapshotId::from_bits(snapshot.id.0 as u64);
         let mut registry = self.registry.lock();
-        let contents = match registry.tree.get(id) {
+        let handle = match registry.tree.get(id) {
             // It came back from the store, but the file is shared with other tenants.
             Some(node) => {
-                node.value.contents.warm_with(snapshot);
-                node.value.contents.clone()
+                node.value.handle.make_resident(snapshot);
+                node.value.handle.clone()
             }
             None => {
                 registry.check_snapshot_fits(None, &Tags::default())?;
-                let contents = Contents::new(snapshot);
-                let entry =
-                    Entry { golden: true, ..Entry::new(contents.clone(), &Tags::default()) };
+                let handle = SnapshotHandle::new(snapshot);
+                let entry = Entry { golden: true, ..Entry::new(handle.clone(), &Tags::default()) };
                 registry.put_snapshot(
                     Place { id, parent: None, order: 0, owner: None },
                     Lifetime::Pinned,
                     entry,
                 );
-                contents
+                handle
             }
         };
         *root = Some(Root { version: recipe.version, id });
-        Ok((id, contents))
+        Ok((id, handle))
     }
 
     fn load_or_build(self: &Arc<Self>, recipe: &Recipe) -> Result<Snapshot> {
@@ -155,7 +156,7 @@ impl Shared {
             Machine::new(recipe.machine.clone(), self.host.cpu.clone(), Some(recipe.name.clone()))?;
         let options = Options { auto_suspend: AutoSuspend::Never, ..Options::default() };
         // It is in no registry, so nobody else can see it.
-        let sandbox = self.handle(Core::new(self, options, machine, None)?);
+        let sandbox = self.handle(SandboxInner::new(self, options, machine, None)?);
         // Saving needs the disk's digest, which can be worked out during the boot.
         for drive in &recipe.machine.drives {
             self.digests.learn(&Base::open(&drive.path)?);

@@ -44,14 +44,14 @@ impl Shared {
         let cores: Vec<_> = ids.filter_map(|id| registry.sandbox_by_id(id)).collect();
         let freed = registry.tree.end_lease(lease);
         drop((registry, freed));
-        cores.into_iter().for_each(|core| self.handle(core).discard());
+        cores.into_iter().for_each(|inner| self.handle(inner).discard());
     }
 }
 
 impl Sandbox {
     /// Frees it from its lease, if it has one, so that it stays until it is deleted.
     pub fn detach(&self) -> Result<()> {
-        self.tenant.registry.lock().release(&self.core)?;
+        self.tenant.registry.lock().release(&self.inner)?;
         self.tenant.persist_sandbox(self)
     }
 }

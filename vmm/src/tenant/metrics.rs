@@ -95,7 +95,7 @@ impl Tenant {
         }
         let help = "Time spent in each phase of saving and restoring VMs.";
         let metric = describe(out, "phase_seconds_total", "counter", help)?;
-        for (name, total) in self.0.garage.phases().totals() {
+        for (name, total) in self.0.vm_pool.phases().totals() {
             writeln!(out, "{metric}{{phase=\"{name}\"}} {}", total.as_secs_f64())?;
         }
         let metric = describe(out, "pages_moved_total", "counter", "Pages of memory copied.")?;
@@ -124,14 +124,14 @@ impl Tenant {
         let metric = describe(out, "memory_bytes", "gauge", help)?;
         for (kind, bytes) in [
             ("snapshots", tenant.stored_bytes().saturating_sub(tenant.pools.disk.bytes())),
-            ("private", tenant.garage.private_bytes()),
-            ("shared", tenant.fleet.memory_bytes().saturating_sub(private)),
+            ("private", tenant.vm_pool.private_bytes()),
+            ("shared", tenant.run_slots.memory_bytes().saturating_sub(private)),
         ] {
             writeln!(out, "{metric}{{kind=\"{kind}\"}} {bytes}")?;
         }
 
         let metric = describe(out, "lazy_pages_total", "counter", "Pages read in as guests ran.")?;
-        let paging = tenant.garage.paging();
+        let paging = tenant.vm_pool.paging();
         for (cause, pages) in [("fault", &paging.faulted), ("prefetch", &paging.prefetched)] {
             writeln!(out, "{metric}{{cause=\"{cause}\"}} {}", pages.load(Relaxed))?;
         }
@@ -144,8 +144,8 @@ impl Tenant {
             ("spilled_bytes", "Those of them that are in a file of the store.", spilled),
             ("store_bytes", "The size of the store's layers.", stored),
             ("snapshots", "Snapshots in the tree.", snapshots as u64),
-            ("spare_vms", "VMs built ahead of need.", tenant.garage.spares() as u64),
-            ("prefaulted_vms", "Those that are prefaulted.", tenant.garage.prefaulted() as u64),
+            ("spare_vms", "VMs built ahead of need.", tenant.vm_pool.spares() as u64),
+            ("prefaulted_vms", "Those that are prefaulted.", tenant.vm_pool.prefaulted() as u64),
         ] {
             let metric = describe(out, name, "gauge", help)?;
             writeln!(out, "{metric} {value}")?;

@@ -2,14 +2,14 @@
 
 mod budget;
 mod config;
-mod fleet;
-mod garage;
 mod golden;
 mod image;
-mod janitor;
 mod lease;
+mod maintenance;
 mod metrics;
 mod registry;
+mod run_slots;
+mod vm_pool;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -30,21 +30,23 @@ use crate::error::{ErrorKind, Result, host};
 use crate::kvm::Host;
 use crate::machine::{Machine, MachineConfig};
 use crate::network::NetworkHelper;
-use crate::sandbox::{Core, GiveUp, Options, PATIENT, Sandbox, Tags, cancelled, millis_until};
+use crate::sandbox::{
+    GiveUp, Options, PATIENT, Sandbox, SandboxInner, Tags, cancelled, millis_until,
+};
 use crate::saved::Loader;
 use crate::snapshot::{Moved, Pools, Snapshot};
-use crate::store::{Contents, Store};
+use crate::store::{SnapshotHandle, Store};
 use crate::threads::Role;
-use crate::vm::Plugs;
+use crate::vm::HostEndpoints;
 pub use config::{Config, Limits};
-use fleet::Fleet;
-pub(crate) use fleet::Seat;
-use garage::Garage;
 pub use image::ImageInfo;
 pub use lease::Lease;
 use metrics::Metrics;
 pub(crate) use metrics::Operation;
 pub(crate) use registry::{Entry, Registry, missing};
+pub(crate) use run_slots::RunPermit;
+use run_slots::RunSlots;
+use vm_pool::VmPool;
 
 /// A snapshot tree and its sandboxes. All of it ends when this and every [`Sandbox`] are dropped.
 #[derive(Clone)]
@@ -52,8 +54,8 @@ pub struct Tenant(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     pub registry: Mutex<Registry>,
-    pub fleet: Fleet,
-    pub garage: Garage,
+    pub run_slots: RunSlots,
+    pub vm_pool: VmPool,
     pub pools: Pools,
     pub limits: Limits,
     pub metrics: Metrics,
@@ -149,8 +151,8 @@ impl Tenant {
         let pools = Pools::new(&limits, store.as_ref())?;
         let shared = Arc::new(Shared {
             registry: Mutex::new(Registry::new(limits)),
-            fleet: Fleet::new(limits.max_running),
-            garage: Garage::new(host.clone(), spares)?,
+            run_slots: RunSlots::new(limits.max_running),
+            vm_pool: VmPool::new(host.clone(), spares)?,
             pools,
             limits,
             metrics: Metrics::default(),
@@ -170,7 +172,7 @@ impl Tenant {
             time_scale,
         });
         shared.recover()?;
-        janitor::start(&shared)?;
+        maintenance::start(&shared)?;
         Ok(Self(shared))
     }
 
@@ -222,7 +224,7 @@ impl Tenant {
         let cpu = self.0.host.shape_cpu(&template, machine.smt)?;
         let machine = Machine::new(machine, cpu, None)?;
         self.0.check_network(options.network.as_ref(), &machine)?;
-        let sandbox = self.add(Core::new(&self.0, options, machine, None)?, None)?;
+        let sandbox = self.add(SandboxInner::new(&self.0, options, machine, None)?, None)?;
         sandbox.boot(source).inspect_err(|_| sandbox.discard())?;
         Ok(sandbox)
     }
@@ -262,14 +264,14 @@ impl Tenant {
 
     fn start_loaded(
         &self,
-        (snapshot, plugs): (Snapshot, Plugs),
+        (snapshot, endpoints): (Snapshot, HostEndpoints),
         mut options: Options,
         paused: bool,
     ) -> Result<Sandbox> {
-        options.fall_back_on(plugs);
+        options.fall_back_on(endpoints);
         let memory = snapshot.memory.clone();
         let sandbox =
-            self.start(None, Contents::new(Arc::new(snapshot)), options, paused, PATIENT)?;
+            self.start(None, SnapshotHandle::new(Arc::new(snapshot)), options, paused, PATIENT)?;
         sandbox.mark_saved(memory);
         Ok(sandbox)
     }
@@ -277,15 +279,17 @@ impl Tenant {
     fn start(
         &self,
         at: Option<SnapshotId>,
-        snapshot: Arc<Contents>,
+        snapshot: Arc<SnapshotHandle>,
         options: Options,
         paused: bool,
         give_up: GiveUp<'_>,
     ) -> Result<Sandbox> {
         self.0.check_network(options.network.as_ref(), &snapshot.machine)?;
         let (timer, suspended) = (self.0.metrics.start(Operation::Create), options.suspended);
-        let sandbox =
-            self.add(Core::new(&self.0, options, snapshot.machine.clone(), Some(snapshot))?, at)?;
+        let sandbox = self.add(
+            SandboxInner::new(&self.0, options, snapshot.machine.clone(), Some(snapshot))?,
+            at,
+        )?;
         if !suspended {
             sandbox.start(paused, give_up).inspect_err(|_| sandbox.discard())?;
         }
@@ -293,13 +297,13 @@ impl Tenant {
         Ok(sandbox)
     }
 
-    fn add(&self, core: Arc<Core>, at: Option<SnapshotId>) -> Result<Sandbox> {
+    fn add(&self, inner: Arc<SandboxInner>, at: Option<SnapshotId>) -> Result<Sandbox> {
         let mut registry = self.0.registry.lock();
         self.0.check_open()?;
-        registry.check_new_sandboxes([&core].into_iter())?;
-        registry.add_sandbox(&core, at);
-        self.0.note_change(core.id);
-        Ok(self.0.handle(core))
+        registry.check_new_sandboxes([&inner].into_iter())?;
+        registry.add_sandbox(&inner, at);
+        self.0.note_change(inner.id);
+        Ok(self.0.handle(inner))
     }
 
     /// What every sandbox with a [`MachineConfig::mmds`] reads from its metadata service.
@@ -309,13 +313,13 @@ impl Tenant {
 
     /// The sandbox with this id or name.
     pub fn sandbox(&self, id_or_name: &str) -> Result<Sandbox> {
-        self.0.registry.lock().sandbox(id_or_name).map(|core| self.0.handle(core))
+        self.0.registry.lock().sandbox(id_or_name).map(|inner| self.0.handle(inner))
     }
 
     /// Every sandbox, oldest first.
     pub fn sandboxes(&self) -> Vec<Sandbox> {
         let cores = self.0.registry.lock().sandboxes();
-        cores.into_iter().map(|core| self.0.handle(core)).collect()
+        cores.into_iter().map(|inner| self.0.handle(inner)).collect()
     }
 
     /// Describes the snapshot with this id or name.
@@ -379,14 +383,15 @@ fn describe<'a>(
     id: SnapshotId,
     node: &Node<Entry>,
 ) -> impl FnOnce() -> SnapshotInfo + use<'a> {
-    let Entry { contents, labels, expiry, durable, .. } = &node.value;
+    let Entry { handle, labels, expiry, durable, .. } = &node.value;
     let (snapshot, labels, expires_in_ms, durable) =
-        (contents.clone(), labels.clone(), millis_until(*expiry), *durable);
+        (handle.clone(), labels.clone(), millis_until(*expiry), *durable);
     let (parent, name) = (node.parent(), node.name().map(String::from));
     let sandbox = node.owner();
-    let above = parent.and_then(|id| registry.tree.get(id)).map(|node| node.value.contents.clone());
+    let above = parent.and_then(|id| registry.tree.get(id)).map(|node| node.value.handle.clone());
     move || {
-        let compared = |above: Arc<Contents>| snapshot.warm()?.difference(&*above.warm()?);
+        let compared =
+            |above: Arc<SnapshotHandle>| snapshot.resident()?.difference(&*above.resident()?);
         let stored = || tenant.store.as_ref()?.own(snapshot.id);
         let own = above.and_then(|above| compared(above).or_else(stored)).unwrap_or_default();
         let bytes = |pages| (pages * PAGE_SIZE) as u64;
@@ -410,8 +415,8 @@ fn describe<'a>(
 }
 
 impl Shared {
-    pub fn handle(self: &Arc<Self>, core: Arc<Core>) -> Sandbox {
-        Sandbox { tenant: self.clone(), core }
+    pub fn handle(self: &Arc<Self>, inner: Arc<SandboxInner>) -> Sandbox {
+        Sandbox { tenant: self.clone(), inner }
     }
 
     fn loader(&self) -> Loader<'_> {
@@ -465,13 +470,13 @@ impl Shared {
     pub fn add_fork(
         self: &Arc<Self>,
         parent: SandboxId,
-        snapshot: &Arc<Contents>,
+        snapshot: &Arc<SnapshotHandle>,
         children: impl Iterator<Item = Options>,
     ) -> Result<(SnapshotId, Vec<(Sandbox, bool)>)> {
         let children = children.map(|options| {
             let suspended = options.suspended;
             Ok((
-                self.handle(Core::new(
+                self.handle(SandboxInner::new(
                     self,
                     options,
                     snapshot.machine.clone(),
@@ -483,10 +488,10 @@ impl Shared {
         let children = children.collect::<Result<Vec<_>>>()?;
         let mut registry = self.registry.lock();
         self.check_open()?;
-        registry.check_new_sandboxes(children.iter().map(|(child, _)| &child.core))?;
+        registry.check_new_sandboxes(children.iter().map(|(child, _)| &child.inner))?;
         let id = registry.add_snapshot(parent, snapshot.clone(), &Tags::default())?;
         for (child, _) in &children {
-            registry.add_sandbox(&child.core, Some(id));
+            registry.add_sandbox(&child.inner, Some(id));
             self.note_change(child.id());
         }
         Ok((id, children))

@@ -9,15 +9,15 @@ use coppice_snapshot::{Cursor, LeaseId, Lifetime, Node, Place, SandboxId, Snapsh
 
 use super::Limits;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sandbox::{Core, Tags};
-use crate::store::{Contents, Receipt};
+use crate::sandbox::{SandboxInner, Tags};
+use crate::store::{Receipt, SnapshotHandle};
 
 /// How many snapshots an error lists, if a name is ambiguous.
 const MOST_LISTED: usize = 10;
 
 /// A node of the tree.
 pub struct Entry {
-    pub contents: Arc<Contents>,
+    pub handle: Arc<SnapshotHandle>,
     pub labels: BTreeMap<String, String>,
     pub expiry: Option<Instant>,
     /// It is an image's golden snapshot.
@@ -28,14 +28,14 @@ pub struct Entry {
 }
 
 impl Entry {
-    pub fn new(contents: Arc<Contents>, tags: &Tags) -> Self {
+    pub fn new(handle: Arc<SnapshotHandle>, tags: &Tags) -> Self {
         let (labels, expiry) = (tags.labels.clone(), tags.expiry());
-        Self { contents, labels, expiry, golden: false, durable: false, receipt: None }
+        Self { handle, labels, expiry, golden: false, durable: false, receipt: None }
     }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Mortal {
+pub enum Expiring {
     Sandbox(SandboxId),
     Snapshot(SnapshotId),
 }
@@ -49,11 +49,11 @@ pub struct Registry {
     /// The sandboxes under each lease that has not ended.
     pub leases: HashMap<LeaseId, BTreeSet<SandboxId>>,
     /// With the order in which they were added.
-    sandboxes: HashMap<SandboxId, (u64, Arc<Core>)>,
+    sandboxes: HashMap<SandboxId, (u64, Arc<SandboxInner>)>,
     names: HashMap<String, SandboxId>,
     added: u64,
     /// May list what has already gone.
-    expiries: BTreeSet<(Instant, Mortal)>,
+    expiries: BTreeSet<(Instant, Expiring)>,
     limits: Limits,
 }
 
@@ -72,13 +72,13 @@ impl Registry {
         }
     }
 
-    pub fn sandbox(&self, id_or_name: &str) -> Result<Arc<Core>> {
+    pub fn sandbox(&self, id_or_name: &str) -> Result<Arc<SandboxInner>> {
         let id = id_or_name.parse().ok().or_else(|| self.names.get(id_or_name).copied());
         id.and_then(|id| self.sandbox_by_id(id)).ok_or_else(|| self.missing("sandbox", id_or_name))
     }
 
-    pub fn sandbox_by_id(&self, id: SandboxId) -> Option<Arc<Core>> {
-        self.sandboxes.get(&id).map(|(_, core)| core.clone())
+    pub fn sandbox_by_id(&self, id: SandboxId) -> Option<Arc<SandboxInner>> {
+        self.sandboxes.get(&id).map(|(_, inner)| inner.clone())
     }
 
     pub fn sandbox_order(&self, id: SandboxId) -> Option<u64> {
@@ -100,18 +100,18 @@ impl Registry {
     }
 
     /// Oldest first.
-    pub fn sandboxes(&self) -> Vec<Arc<Core>> {
+    pub fn sandboxes(&self) -> Vec<Arc<SandboxInner>> {
         let mut all: Vec<_> = self.sandboxes.values().collect();
         all.sort_unstable_by_key(|(order, _)| *order);
-        all.into_iter().map(|(_, core)| core.clone()).collect()
+        all.into_iter().map(|(_, inner)| inner.clone()).collect()
     }
 
     pub fn snapshot(
         &self,
         id_or_name: &str,
         asker: Option<SandboxId>,
-    ) -> Result<(SnapshotId, Arc<Contents>)> {
-        self.node(id_or_name, asker).map(|(id, node)| (id, node.value.contents.clone()))
+    ) -> Result<(SnapshotId, Arc<SnapshotHandle>)> {
+        self.node(id_or_name, asker).map(|(id, node)| (id, node.value.handle.clone()))
     }
 
     /// The node that an id or a name means to `asker`.
@@ -134,7 +134,7 @@ impl Registry {
             let Some(owner) = self.tree.get(id).and_then(Node::owner) else {
                 return id.to_string();
             };
-            let name = self.sandbox_by_id(owner).and_then(|core| core.tags.name.clone());
+            let name = self.sandbox_by_id(owner).and_then(|inner| inner.tags.name.clone());
             format!("{id} (of {})", name.unwrap_or_else(|| owner.to_string()))
         };
         let listed: Vec<_> = ids.iter().take(MOST_LISTED).map(describe).collect();
@@ -168,15 +168,15 @@ impl Registry {
     /// Fails unless all of these can be added.
     pub fn check_new_sandboxes<'a>(
         &self,
-        cores: impl ExactSizeIterator<Item = &'a Arc<Core>>,
+        cores: impl ExactSizeIterator<Item = &'a Arc<SandboxInner>>,
     ) -> Result<()> {
         self.check_sandboxes_fit(cores.len())?;
         let mut new = BTreeSet::new();
-        for core in cores {
-            if let Some(lease) = core.lease.filter(|lease| !self.leases.contains_key(lease)) {
+        for inner in cores {
+            if let Some(lease) = inner.lease.filter(|lease| !self.leases.contains_key(lease)) {
                 return Err(ended(lease));
             }
-            let name = core.tags.name.as_deref();
+            let name = inner.tags.name.as_deref();
             if let Some(name) = name.filter(|&it| self.names.contains_key(it) || !new.insert(it)) {
                 return Err(taken("sandbox", name));
             }
@@ -185,36 +185,36 @@ impl Registry {
     }
 
     /// Adds a sandbox that has passed [`Self::check_new_sandboxes`].
-    pub fn add_sandbox(&mut self, core: &Arc<Core>, at: Option<SnapshotId>) {
-        self.put_sandbox(core, self.added + 1, Cursor::default());
-        if let Some(leased) = core.lease.and_then(|lease| self.leases.get_mut(&lease)) {
-            leased.insert(core.id);
+    pub fn add_sandbox(&mut self, inner: &Arc<SandboxInner>, at: Option<SnapshotId>) {
+        self.put_sandbox(inner, self.added + 1, Cursor::default());
+        if let Some(leased) = inner.lease.and_then(|lease| self.leases.get_mut(&lease)) {
+            leased.insert(inner.id);
         }
         if let Some(id) = at {
-            self.tree.stand(core.id, id);
+            self.tree.stand(inner.id, id);
         }
     }
 
     /// Adds a sandbox whatever the budget. If its name is taken, it is found only by id.
-    pub fn put_sandbox(&mut self, core: &Arc<Core>, order: u64, cursor: Cursor) {
+    pub fn put_sandbox(&mut self, inner: &Arc<SandboxInner>, order: u64, cursor: Cursor) {
         self.added = self.added.max(order);
-        self.sandboxes.insert(core.id, (order, core.clone()));
-        if let Some(name) = &core.tags.name {
-            self.names.entry(name.clone()).or_insert(core.id);
+        self.sandboxes.insert(inner.id, (order, inner.clone()));
+        if let Some(name) = &inner.tags.name {
+            self.names.entry(name.clone()).or_insert(inner.id);
         }
-        self.expire(core.expiry, Mortal::Sandbox(core.id));
-        self.tree.put_back(core.id, cursor);
+        self.expire(inner.expiry, Expiring::Sandbox(inner.id));
+        self.tree.put_back(inner.id, cursor);
     }
 
     /// Adds a child of the node that `under` stands on.
     pub fn add_snapshot(
         &mut self,
         under: SandboxId,
-        contents: Arc<Contents>,
+        handle: Arc<SnapshotHandle>,
         tags: &Tags,
     ) -> Result<SnapshotId> {
         self.check_snapshot_fits(Some(under), tags)?;
-        let entry = Entry::new(contents, tags);
+        let entry = Entry::new(handle, tags);
         let (expiry, lifetime) =
             (entry.expiry, tags.name.clone().map_or(Lifetime::Held, Lifetime::Named));
         let id = self.tree.insert(Some(under), lifetime, entry);
@@ -222,7 +222,7 @@ impl Registry {
         if let Some(lease) = tags.lease {
             self.tree.lease(lease, id);
         }
-        self.expire(expiry, Mortal::Snapshot(id));
+        self.expire(expiry, Expiring::Snapshot(id));
         Ok(id)
     }
 
@@ -232,43 +232,43 @@ impl Registry {
         if let Err(entry) = self.tree.insert_at(place, lifetime, entry) {
             let _ = self.tree.insert_at(place, Lifetime::Pinned, entry);
         }
-        self.expire(expiry, Mortal::Snapshot(place.id));
+        self.expire(expiry, Expiring::Snapshot(place.id));
         place.id
     }
 
     /// Returns the snapshots that this frees, to be dropped outside the lock.
-    pub fn remove_sandbox(&mut self, core: &Core) -> Vec<Entry> {
-        self.sandboxes.remove(&core.id);
-        let _ = self.release(core);
+    pub fn remove_sandbox(&mut self, inner: &SandboxInner) -> Vec<Entry> {
+        self.sandboxes.remove(&inner.id);
+        let _ = self.release(inner);
         if let Some(name) =
-            core.tags.name.as_ref().filter(|&name| self.names.get(name) == Some(&core.id))
+            inner.tags.name.as_ref().filter(|&name| self.names.get(name) == Some(&inner.id))
         {
             self.names.remove(name);
         }
-        self.tree.leave(core.id)
+        self.tree.leave(inner.id)
     }
 
     /// Takes a sandbox out of its lease, unless it is too late for that.
-    pub fn release(&mut self, core: &Core) -> Result<()> {
-        let Some(lease) = core.lease.filter(|_| core.is_leased()) else { return Ok(()) };
-        self.leases.get_mut(&lease).ok_or_else(|| ended(lease))?.remove(&core.id);
-        core.detached.store(true, Ordering::Relaxed);
+    pub fn release(&mut self, inner: &SandboxInner) -> Result<()> {
+        let Some(lease) = inner.lease.filter(|_| inner.is_leased()) else { return Ok(()) };
+        self.leases.get_mut(&lease).ok_or_else(|| ended(lease))?.remove(&inner.id);
+        inner.detached.store(true, Ordering::Relaxed);
         Ok(())
     }
 
     /// Takes one thing whose time is up.
-    pub fn next_expired(&mut self) -> Option<Mortal> {
+    pub fn next_expired(&mut self) -> Option<Expiring> {
         self.expiries.first().filter(|(when, _)| *when <= Instant::now())?;
         self.expiries.pop_first().map(|(_, mortal)| mortal)
     }
 
-    fn expire(&mut self, when: Option<Instant>, mortal: Mortal) {
+    fn expire(&mut self, when: Option<Instant>, mortal: Expiring) {
         let Some(when) = when else { return };
         self.expiries.insert((when, mortal));
         if self.expiries.len() > 2 * (self.sandboxes.len() + self.tree.count()) {
             self.expiries.retain(|(_, mortal)| match *mortal {
-                Mortal::Sandbox(id) => self.sandboxes.contains_key(&id),
-                Mortal::Snapshot(id) => self.tree.get(id).is_some(),
+                Expiring::Sandbox(id) => self.sandboxes.contains_key(&id),
+                Expiring::Snapshot(id) => self.tree.get(id).is_some(),
             });
         }
     }

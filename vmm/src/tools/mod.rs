@@ -183,7 +183,7 @@ impl Dispatcher {
     }
 
     fn record(&self, sandbox: &Sandbox, tool: &str, denied: Value, target: &str) {
-        let name = sandbox.core.tags.name.as_deref();
+        let name = sandbox.inner.tags.name.as_deref();
         let mut entry = audit::entry(sandbox.id(), name, &[("tool", tool), ("target", target)]);
         entry["denied"] = denied;
         self.audit.as_ref().unwrap_or(&sandbox.tenant.audit).record(entry);

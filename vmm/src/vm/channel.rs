@@ -8,8 +8,8 @@ use std::time::SystemTime;
 use coppice_devices::Devices;
 use coppice_protocol::{Begin, Exit, Frame, MAX_REPLY, MAX_REQUEST, Reply, Request, Resource};
 
-use super::wiring::random;
-use super::{Board, Link, Order, Wiring};
+use super::host_resources::random;
+use super::{CallRequest, CallStream, DeviceBus, HostResources};
 use crate::drive::Drive;
 use crate::error::{ErrorKind, Result};
 
@@ -18,7 +18,7 @@ const MAX_BACKLOG: usize = 64 << 20;
 
 /// How a call ended.
 #[derive(Clone, Debug)]
-pub enum End {
+pub enum CallEnd {
     Exited(Exit, Option<Resource>),
     /// Init would not start it.
     Refused(String),
@@ -32,7 +32,7 @@ pub enum End {
 
 /// A call's end, and its output until then.
 pub struct Finished {
-    pub end: End,
+    pub end: CallEnd,
     pub output: Output,
 }
 
@@ -49,20 +49,20 @@ struct Pending {
     output: Output,
     limit: usize,
     atomic: bool,
-    link: Option<Arc<Link>>,
+    stream: Option<Arc<CallStream>>,
     exceeded: Option<Resource>,
     caller: SyncSender<Finished>,
 }
 
 pub struct Channel {
-    wiring: Arc<Wiring>,
+    resources: Arc<HostResources>,
     /// The present timeline, once init has been told of it.
     epoch: Option<u64>,
     calls: HashMap<u64, Pending>,
     /// Init's, once it has said. Every snapshot that a VM can move to has the same init.
     version: Option<u32>,
     /// Calls that wait for the version, since an old init would not survive a new request.
-    deferred: Vec<(u64, Order, Weak<Board>)>,
+    deferred: Vec<(u64, CallRequest, Weak<DeviceBus>)>,
     last_call: u64,
     heard: u64,
     busy: Option<bool>,
@@ -74,9 +74,9 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub fn new(wiring: Arc<Wiring>) -> Self {
+    pub fn new(resources: Arc<HostResources>) -> Self {
         Self {
-            wiring,
+            resources,
             epoch: None,
             calls: HashMap::new(),
             version: None,
@@ -93,7 +93,7 @@ impl Channel {
     /// After a restore: ends the old timeline's calls, and begins the new one if the guest is to
     /// run `now`. Otherwise the time that init is told would be stale.
     pub fn restart(&mut self, devices: &mut Devices<Drive>, now: bool) {
-        self.end_all(&End::RolledBack);
+        self.end_all(&CallEnd::RolledBack);
         (self.epoch, self.busy) = (None, None);
         self.frozen = false;
         if now {
@@ -111,7 +111,7 @@ impl Channel {
         if let Some(epoch) = self.epoch {
             return Ok(epoch);
         }
-        let Wiring { hostname, machine_id, .. } = &*self.wiring;
+        let HostResources { hostname, machine_id, .. } = &*self.resources;
         let begin = Begin {
             seed: random()?,
             now_ns: now_ns(),
@@ -125,7 +125,7 @@ impl Channel {
     }
 
     fn can_freeze(&self, devices: &Devices<Drive>) -> bool {
-        devices.has_processes.is_some() && !self.wiring.frozen
+        devices.has_processes.is_some() && !self.resources.frozen
     }
 
     /// Has init freeze its processes, if it may have any. What this returns is closed once it has.
@@ -153,8 +153,8 @@ impl Channel {
     pub fn start(
         &mut self,
         devices: &mut Devices<Drive>,
-        order: Order,
-        board: &Arc<Board>,
+        call_request: CallRequest,
+        bus: &Arc<DeviceBus>,
     ) -> Result<(u64, Receiver<Finished>)> {
         if devices.has_processes.is_some() {
             // No earlier init says that, so there is no need to ask.
@@ -162,15 +162,16 @@ impl Channel {
         }
         let id = self.last_call + 1;
         let (caller, finished) = mpsc::sync_channel(1);
-        let (limit, atomic, link) = (order.limit, order.atomic, order.link.clone());
-        if order.is_plain() || self.version.is_some() {
-            self.dispatch(devices, id, order, Arc::downgrade(board))?;
+        let (limit, atomic, stream) =
+            (call_request.limit, call_request.atomic, call_request.stream.clone());
+        if call_request.is_plain() || self.version.is_some() {
+            self.dispatch(devices, id, call_request, Arc::downgrade(bus))?;
         } else {
             self.ping(devices)?;
-            self.deferred.push((id, order, Arc::downgrade(board)));
+            self.deferred.push((id, call_request, Arc::downgrade(bus)));
         }
         let output = Output::default();
-        self.calls.insert(id, Pending { output, limit, atomic, link, exceeded: None, caller });
+        self.calls.insert(id, Pending { output, limit, atomic, stream, exceeded: None, caller });
         (self.last_call, self.busy) = (id, None);
         Ok((id, finished))
     }
@@ -179,9 +180,9 @@ impl Channel {
         if self.version.is_none() {
             return;
         }
-        for (id, order, board) in std::mem::take(&mut self.deferred) {
-            if let Err(error) = self.dispatch(devices, id, order, board) {
-                self.abandon(devices, id, End::Refused(error.to_string()));
+        for (id, call_request, bus) in std::mem::take(&mut self.deferred) {
+            if let Err(error) = self.dispatch(devices, id, call_request, bus) {
+                self.abandon(devices, id, CallEnd::Refused(error.to_string()));
             }
         }
     }
@@ -190,17 +191,17 @@ impl Channel {
         &mut self,
         devices: &mut Devices<Drive>,
         id: u64,
-        order: Order,
-        board: Weak<Board>,
+        call_request: CallRequest,
+        bus: Weak<DeviceBus>,
     ) -> Result<()> {
-        let (epoch, link) = (self.epoch(devices)?, order.link.clone());
-        let requests = order.requests(self.version, now_ns()).ok_or_else(|| {
+        let (epoch, stream) = (self.epoch(devices)?, call_request.stream.clone());
+        let requests = call_request.requests(self.version, now_ns()).ok_or_else(|| {
             ErrorKind::BadRequest.because(
                 "this guest's init is too old for terminals, limits and background processes",
             )
         })?;
         send(devices, epoch, id, requests)?;
-        link.inspect(|link| link.connect(board, id));
+        stream.inspect(|stream| stream.connect(bus, id));
         Ok(())
     }
 
@@ -211,10 +212,11 @@ impl Channel {
             return true;
         }
         let sent = send(devices, epoch, id, [request]);
-        sent.map_err(|error| self.abandon(devices, id, End::GuestFailed(error.to_string()))).is_ok()
+        sent.map_err(|error| self.abandon(devices, id, CallEnd::GuestFailed(error.to_string())))
+            .is_ok()
     }
 
-    pub fn abandon(&mut self, devices: &mut Devices<Drive>, id: u64, end: End) {
+    pub fn abandon(&mut self, devices: &mut Devices<Drive>, id: u64, end: CallEnd) {
         self.deferred.retain(|(deferred, ..)| *deferred != id);
         if let (Some(call), Some(epoch)) = (self.calls.remove(&id), self.epoch) {
             let _ = send(devices, epoch, id, [Request::Kill]);
@@ -262,9 +264,9 @@ impl Channel {
             return;
         }
         let end = match (body, self.calls.get_mut(&id)) {
-            (Reply::Exit(exit), Some(call)) => End::Exited(exit, call.exceeded),
-            (Reply::Failed(why), _) => End::Refused(why),
-            (Reply::Unknown, _) => End::Unknown,
+            (Reply::Exit(exit), Some(call)) => CallEnd::Exited(exit, call.exceeded),
+            (Reply::Failed(why), _) => CallEnd::Refused(why),
+            (Reply::Unknown, _) => CallEnd::Unknown,
             (Reply::Stdout(bytes), Some(call)) => {
                 return call.append(&bytes, |output| &mut output.stdout);
             }
@@ -274,8 +276,8 @@ impl Channel {
             (Reply::Offsets(offsets), Some(call)) => return call.output.offsets = Some(offsets),
             (Reply::Frozen, _) if id == self.freezes => return self.freezer = None,
             (Reply::Exceeded(resource), Some(call)) => return call.exceeded = Some(resource),
-            (Reply::Credit(bytes), Some(Pending { link: Some(link), .. })) => {
-                return link.add_credit(bytes.into());
+            (Reply::Credit(bytes), Some(Pending { stream: Some(stream), .. })) => {
+                return stream.add_credit(bytes.into());
             }
             (Reply::Pong { busy }, call) => {
                 // A later version would have said hello first.
@@ -292,7 +294,7 @@ impl Channel {
         }
     }
 
-    pub fn end_all(&mut self, end: &End) {
+    pub fn end_all(&mut self, end: &CallEnd) {
         self.deferred.clear();
         self.freezer = None;
         self.calls.drain().for_each(|(_, call)| call.finish(end.clone()));
@@ -326,9 +328,9 @@ impl Pending {
             kept.extend_from_slice(&bytes[..bytes.len().min(room)]);
             output.truncated |= bytes.len() > room;
         };
-        match &self.link {
+        match &self.stream {
             // A reader makes room again, but must not get what follows a hole.
-            Some(link) => link.receive(|unread| {
+            Some(stream) => stream.receive(|unread| {
                 if !unread.truncated {
                     append(unread);
                 }
@@ -337,7 +339,7 @@ impl Pending {
         }
     }
 
-    fn finish(self, end: End) {
+    fn finish(self, end: CallEnd) {
         // There is room for this one message, and a caller who has gone needs none.
         let _ = self.caller.try_send(Finished { end, output: self.output });
     }

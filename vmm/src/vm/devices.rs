@@ -10,26 +10,26 @@ use coppice_uplink::Policy;
 
 use super::events::{EventThread, HostSocket};
 use super::vhost::VhostDrive;
-use super::{Board, Spare, Vm, Wiring};
+use super::{BareVm, DeviceBus, HostResources, Vm};
 use crate::drive::Drive;
 use crate::error::{ErrorKind, Result};
 use crate::kvm::ioctl;
 use crate::machine::{DriveConfig, InterfaceConfig, Machine};
 
-impl Spare {
+impl BareVm {
     pub(super) fn equip(
         mut self,
         machine: &Arc<Machine>,
         drives: Vec<Drive>,
-        wiring: &Arc<Wiring>,
+        resources: &Arc<HostResources>,
     ) -> Result<Vm> {
-        let machine = wiring.limited(machine)?;
+        let machine = resources.limited(machine)?;
         let drives = machine.config.own_drives().zip(drives).map(|(config, disk)| {
             let (id, read_only, flush) = (config.id.clone(), config.read_only, config.flush);
             coppice_devices::Drive { id, read_only, flush, limit: config.limit, disk }
         });
         let interfaces =
-            machine.config.interfaces.iter().map(|config| interface(config, &machine, wiring));
+            machine.config.interfaces.iter().map(|config| interface(config, &machine, resources));
         let config = Config {
             drives: drives.collect(),
             remote_drives: self.connect_drives(&machine)?,
@@ -37,7 +37,7 @@ impl Spare {
             rng: machine.config.rng.then_some(machine.config.rng_limit),
             interfaces: interfaces.collect(),
             balloon: machine.config.balloon.map(|config| (config, self.ram.discarder())),
-            console: wiring.console_writer(),
+            console: resources.console_writer(),
         };
         // Unlike an irqfd, this has been delivered when it returns, so a pause has nothing to flush.
         let fd = self.fd.clone();
@@ -46,12 +46,13 @@ impl Spare {
         });
         let mut devices = Devices::new(config, self.ram.for_devices().clone(), interrupt)?;
         devices.install_doorbells(|bell, at, value| ioctl::ioeventfd(&self.fd, bell, at, value))?;
-        let board = Arc::new(Board::new(devices, self.vcpus.throttle(), wiring.clone()));
-        let socket = wiring.plugs.vsock_path.as_deref().map(|path| HostSocket::bind(path, &board));
+        let bus = Arc::new(DeviceBus::new(devices, self.vcpus.gate(), resources.clone()));
+        let socket =
+            resources.endpoints.vsock_path.as_deref().map(|path| HostSocket::bind(path, &bus));
         let socket = socket.transpose()?;
-        let watched = board.lock().devices.needs_watching();
-        let events = watched.then(|| EventThread::spawn(&board)).transpose()?;
-        Ok(Vm { socket, events, board, parts: self, machine, anchor: None })
+        let watched = bus.lock().devices.needs_watching();
+        let events = watched.then(|| EventThread::spawn(&bus)).transpose()?;
+        Ok(Vm { socket, events, bus, parts: self, machine, dirty_baseline: None })
     }
 
     fn connect_drives(&self, machine: &Machine) -> Result<Vec<RemoteDrive>> {
@@ -72,15 +73,15 @@ impl Spare {
     }
 }
 
-fn interface(config: &InterfaceConfig, machine: &Machine, wiring: &Wiring) -> Interface {
+fn interface(config: &InterfaceConfig, machine: &Machine, resources: &HostResources) -> Interface {
     let mmds = machine.config.mmds.as_ref().filter(|mmds| mmds.interfaces.contains(&config.id));
     Interface {
         id: config.id.clone(),
         mac: config.mac,
         mtu: config.mtu,
-        link: wiring.link(&config.id),
-        uplink: config.uplink.then(|| wiring.network.uplink()),
-        responder: mmds.map(|mmds| Box::new(Mmds::new(mmds, wiring.metadata.clone())) as _),
+        link: resources.link(&config.id),
+        uplink: config.uplink.then(|| resources.network.uplink()),
+        responder: mmds.map(|mmds| Box::new(Mmds::new(mmds, resources.metadata.clone())) as _),
         receive_limit: config.receive_limit,
         transmit_limit: config.transmit_limit,
     }
@@ -96,8 +97,8 @@ impl Vm {
         let machine =
             self.machine.changed(|config| config.limit(&limited).map(|to| *to = limit))?;
         self.watch()?;
-        self.board.change(|devices| devices.set_limit(&limited, limit))?;
-        self.board.wiring.limits.lock().insert(limited, limit);
+        self.bus.change(|devices| devices.set_limit(&limited, limit))?;
+        self.bus.resources.limits.lock().insert(limited, limit);
         self.machine = machine;
         Ok(())
     }
@@ -107,7 +108,7 @@ impl Vm {
         if !policy.is_closed() {
             self.watch()?;
         }
-        self.board.drive(&mut self.board.lock(), |devices| devices.set_policy(policy));
+        self.bus.drive(&mut self.bus.lock(), |devices| devices.set_policy(policy));
         Ok(())
     }
 
@@ -116,7 +117,7 @@ impl Vm {
             config.balloon = Some(balloon);
             config.check_balloon()
         })?;
-        self.board.change(|devices| devices.set_balloon(balloon))?;
+        self.bus.change(|devices| devices.set_balloon(balloon))?;
         self.machine = machine;
         Ok(())
     }
@@ -131,7 +132,7 @@ impl Vm {
         let drive = config.drive(id)?;
         drive.path = path.into();
         let disk = Drive::open(drive, pool)?;
-        self.board.change(|devices| devices.replace_disk(id, disk))?;
+        self.bus.change(|devices| devices.replace_disk(id, disk))?;
         self.machine = self.machine.with(config);
         Ok(())
     }
@@ -139,24 +140,24 @@ impl Vm {
     /// Starts the devices' thread, unless there is one.
     fn watch(&mut self) -> Result<()> {
         if self.events.is_none() {
-            self.events = Some(EventThread::spawn(&self.board)?);
+            self.events = Some(EventThread::spawn(&self.bus)?);
         }
         Ok(())
     }
 }
 
-impl Board {
+impl DeviceBus {
     /// Lets the host do something to the devices of a guest that has not stopped.
     pub fn change<T>(
         &self,
         change: impl FnOnce(&mut Devices<Drive>) -> Result<T, coppice_devices::Error>,
     ) -> Result<T> {
-        let circuit = &mut *self.lock();
-        circuit.check_alive()?;
-        change(&mut circuit.devices).map_err(|error| match error {
+        let bus_state = &mut *self.lock();
+        bus_state.check_alive()?;
+        change(&mut bus_state.devices).map_err(|error| match error {
             coppice_devices::Error::Failed { .. } => {
                 let failure = ErrorKind::GuestFailed.because(&error);
-                self.drive(circuit, |_| Err(error));
+                self.drive(bus_state, |_| Err(error));
                 failure
             }
             coppice_devices::Error::Missing(_) => ErrorKind::NotFound.because(error),
@@ -167,7 +168,7 @@ impl Board {
     /// Adds what the devices have done to the sandbox's totals.
     pub fn collect_counters(&self) {
         for (device, counters) in self.lock().devices.take_counters() {
-            *self.wiring.counters.lock().entry(device).or_default() += counters;
+            *self.resources.counters.lock().entry(device).or_default() += counters;
         }
     }
 }

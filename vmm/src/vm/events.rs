@@ -9,7 +9,7 @@ use std::thread::JoinHandle;
 use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
 
-use super::Board;
+use super::DeviceBus;
 use crate::error::{ErrorKind, Result, host};
 use crate::threads::Role;
 
@@ -23,7 +23,7 @@ pub struct EventThread {
 }
 
 struct Server {
-    board: Arc<Board>,
+    bus: Arc<DeviceBus>,
     /// Readable whenever a device has something to do.
     ready: OwnedFd,
     quit: Arc<EventFd>,
@@ -31,13 +31,13 @@ struct Server {
 }
 
 impl HostSocket {
-    pub fn bind(path: &Path, board: &Board) -> Result<Self> {
+    pub fn bind(path: &Path, bus: &DeviceBus) -> Result<Self> {
         let listener = UnixListener::bind(path).map_err(|error| {
             ErrorKind::blame(&error)
                 .because(format_args!("cannot create the vsock socket {path:?}: {error}"))
         })?;
         let this = Self(path.into());
-        board.lock().devices.attach_vsock(listener, path.into())?;
+        bus.lock().devices.attach_vsock(listener, path.into())?;
         Ok(this)
     }
 }
@@ -49,16 +49,16 @@ impl Drop for HostSocket {
 }
 
 impl EventThread {
-    pub fn spawn(board: &Arc<Board>) -> Result<Self> {
+    pub fn spawn(bus: &Arc<DeviceBus>) -> Result<Self> {
         let quit = Arc::new(EventFd::new(EFD_CLOEXEC).map_err(host("create an eventfd"))?);
         let mut events = EventManager::new().map_err(host("create an event loop"))?;
-        let (ready, board) = (board.lock().devices.watch()?, board.clone());
-        let server = Server { board: board.clone(), ready, quit: quit.clone(), done: false };
+        let (ready, bus) = (bus.lock().devices.watch()?, bus.clone());
+        let server = Server { bus: bus.clone(), ready, quit: quit.clone(), done: false };
         let id = events.add_subscriber(server);
         let serve = move || {
             while events.subscriber_mut(id).is_ok_and(|server| !server.done) {
                 if let Err(error) = events.run() {
-                    return board.fail(&format!("cannot wait for the devices' input: {error}"));
+                    return bus.fail(&format!("cannot wait for the devices' input: {error}"));
                 }
             }
         };
@@ -72,7 +72,7 @@ impl MutEventSubscriber for Server {
         let sources =
             [Events::new(&self.ready, EventSet::IN), Events::new(&*self.quit, EventSet::IN)];
         if let Err(error) = sources.into_iter().try_for_each(|source| ops.add(source)) {
-            self.board.fail(&format!("cannot watch for the devices' input: {error}"));
+            self.bus.fail(&format!("cannot watch for the devices' input: {error}"));
             self.done = true;
         }
     }
@@ -81,7 +81,7 @@ impl MutEventSubscriber for Server {
         if events.fd() == self.quit.as_raw_fd() {
             self.done = true;
         } else {
-            self.board.drive(&mut self.board.lock(), |devices| devices.serve_host());
+            self.bus.drive(&mut self.bus.lock(), |devices| devices.serve_host());
         }
     }
 }

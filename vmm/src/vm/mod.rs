@@ -2,18 +2,18 @@
 //!
 //! A VM serves one sandbox and is then destroyed, so nothing can carry over to another.
 
-mod board;
+mod call_request;
+mod call_stream;
 mod channel;
+mod device_bus;
 mod devices;
 mod events;
 mod guest_time;
-mod link;
-mod order;
+mod host_resources;
 mod paused;
 mod tap;
 mod vcpus;
 mod vhost;
-mod wiring;
 
 use std::sync::Arc;
 
@@ -28,18 +28,18 @@ use crate::machine::{Machine, Shape};
 use crate::ram::{self, Footprint, GuestRam};
 use crate::snapshot::{Pools, Snapshot};
 use crate::store::LayerId;
-pub use board::Board;
-pub use channel::{End, Finished};
+pub use call_request::CallRequest;
+pub use call_stream::CallStream;
+pub use channel::{CallEnd, Finished};
+pub use device_bus::DeviceBus;
 use events::{EventThread, HostSocket};
-pub use link::Link;
-pub use order::Order;
+pub use host_resources::{Event, HostEndpoints, HostResources, Observer, random};
 pub use paused::{Paused, UntrackedBlock, Verification};
 pub use tap::Tap;
 use vcpus::Vcpus;
-pub use wiring::{Event, Observer, Plugs, Wiring, random};
 
 /// A VM with no contents or devices yet: all that is slow to make, made ahead of need.
-pub struct Spare {
+pub struct BareVm {
     // The vCPUs go first, so that none runs once RAM is unmapped.
     vcpus: Vcpus,
     ram: GuestRam,
@@ -52,14 +52,14 @@ pub struct Vm {
     socket: Option<HostSocket>,
     /// Only a VM whose devices can have input from the host has one.
     events: Option<EventThread>,
-    board: Arc<Board>,
-    parts: Spare,
+    bus: Arc<DeviceBus>,
+    parts: BareVm,
     machine: Arc<Machine>,
     /// What it was at its last capture or restore, and so what "dirty" is measured from.
-    anchor: Option<Arc<Snapshot>>,
+    dirty_baseline: Option<Arc<Snapshot>>,
 }
 
-impl Spare {
+impl BareVm {
     pub fn new(host: &Arc<Host>, shape: &Shape, common: &Arc<ram::Common>) -> Result<Self> {
         let fd = Arc::new(host.create_vm()?);
         let ram = GuestRam::new(fd.clone(), shape.memory_bytes(), common.clone())?;
@@ -68,8 +68,8 @@ impl Spare {
     }
 
     /// Takes the faults that its guest is expected to.
-    pub fn prefault(&mut self, forecast: &Footprint) -> Result<()> {
-        self.ram.prefault(forecast, &self.vcpus.stop()[0])
+    pub fn prefault(&mut self, expected: &Footprint) -> Result<()> {
+        self.ram.prefault(expected, &self.vcpus.stop()[0])
     }
 
     pub fn is_prefaulted(&self) -> bool {
@@ -88,30 +88,30 @@ impl Spare {
         machine: Arc<Machine>,
         source: &BootSource,
         pools: &Pools,
-        wiring: &Arc<Wiring>,
+        resources: &Arc<HostResources>,
     ) -> Result<Vm> {
         let drives = machine.config.own_drives().map(|drive| Drive::open(drive, &pools.disk));
         let drives = drives.collect::<Result<_>>()?;
         self.ram.map_zeros(&source.busy_ranges(machine.shape.memory_bytes()))?;
-        let mut vm = self.equip(&machine, drives, wiring)?;
+        let mut vm = self.equip(&machine, drives, resources)?;
         vm.pause().prepare(|ram, fd, vcpus| boot::load(source, &machine, ram, fd, vcpus))?;
         Ok(vm)
     }
 
-    /// Goes on from a snapshot, or is ready to if `held`. Returns how many pages that copied.
+    /// Goes on from a snapshot, or is ready to if `user_paused`. Returns how many pages that copied.
     pub fn resume(
         mut self,
         snapshot: &Arc<Snapshot>,
         placement: Placement,
-        wiring: &Arc<Wiring>,
-        held: bool,
+        resources: &Arc<HostResources>,
+        user_paused: bool,
     ) -> Result<(Vm, usize)> {
-        let throttle = self.vcpus.throttle();
+        let gate = self.vcpus.gate();
         let copied =
-            self.ram.map_memory(&snapshot.memory, placement, move |why| throttle.ruin(why))?;
-        let mut vm = self.equip(&snapshot.machine, snapshot.drives.clone(), wiring)?;
+            self.ram.map_memory(&snapshot.memory, placement, move |why| gate.poison(why))?;
+        let mut vm = self.equip(&snapshot.machine, snapshot.drives.clone(), resources)?;
         let mut paused = vm.pause();
-        paused.hold(held);
+        paused.set_user_paused(user_paused);
         paused.restore(snapshot)?;
         drop(paused);
         Ok((vm, copied))
@@ -124,18 +124,18 @@ impl Vm {
         Paused::new(self)
     }
 
-    pub fn board(&self) -> &Arc<Board> {
-        &self.board
+    pub fn bus(&self) -> &Arc<DeviceBus> {
+        &self.bus
     }
 
     /// The snapshot that its next capture is measured from.
-    pub fn anchor(&self) -> Option<LayerId> {
-        self.anchor.as_ref().map(|anchor| anchor.id)
+    pub fn dirty_baseline(&self) -> Option<LayerId> {
+        self.dirty_baseline.as_ref().map(|dirty_baseline| dirty_baseline.id)
     }
 
     /// Whether [`Paused::restore`] can take it there. Rate limits need the devices' thread.
     pub fn can_move_to(&self, target: &Snapshot) -> bool {
-        self.anchor.as_ref().is_some_and(|anchor| anchor.is_related(target))
+        self.dirty_baseline.as_ref().is_some_and(|dirty_baseline| dirty_baseline.is_related(target))
             && (self.events.is_some() || !target.machine.config.has_limits())
     }
 
@@ -144,11 +144,13 @@ impl Vm {
         self.parts.ram.private_bytes()
     }
 
-    /// What its disks hold beyond its anchor's.
+    /// What its disks hold beyond the dirty baseline's.
     pub fn dirty_disk_bytes(&self) -> u64 {
-        let (mut circuit, saved) =
-            (self.board.lock(), self.anchor.iter().flat_map(|anchor| &anchor.drives));
-        circuit
+        let (mut bus_state, saved) = (
+            self.bus.lock(),
+            self.dirty_baseline.iter().flat_map(|dirty_baseline| &dirty_baseline.drives),
+        );
+        bus_state
             .devices
             .disks()
             .zip(saved)
@@ -162,10 +164,10 @@ impl Vm {
     }
 
     /// Ends the guest and its calls for good. What is left is slow to drop, and safe to anywhere.
-    pub fn retire(mut self, end: End) -> Spare {
-        self.board.shut_down(end);
+    pub fn retire(mut self, end: CallEnd) -> BareVm {
+        self.bus.shut_down(end);
         (self.socket, self.events) = (None, None);
-        self.board.collect_counters();
+        self.bus.collect_counters();
         self.parts
     }
 }

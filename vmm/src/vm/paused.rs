@@ -9,8 +9,8 @@ use kvm_ioctls::{VcpuFd, VmFd};
 use parking_lot::MutexGuard;
 use serde::Serialize;
 
-use super::board::Circuit;
-use super::{Board, End, Spare, Vm};
+use super::device_bus::BusState;
+use super::{BareVm, CallEnd, DeviceBus, Vm};
 use crate::drive::Drive;
 use crate::error::{ErrorKind, Result};
 use crate::kvm::{self, Host};
@@ -56,13 +56,13 @@ pub struct UntrackedBlock {
 /// Dropping it lets the guest go on, unless that has stopped or the user holds it.
 pub struct Paused<'a> {
     vcpus: Vec<MutexGuard<'a, VcpuFd>>,
-    circuit: MutexGuard<'a, Circuit>,
-    board: &'a Arc<Board>,
+    bus_state: MutexGuard<'a, BusState>,
+    bus: &'a Arc<DeviceBus>,
     ram: &'a mut GuestRam,
     fd: &'a VmFd,
     host: &'a Host,
     machine: &'a mut Arc<Machine>,
-    anchor: &'a mut Option<Arc<Snapshot>>,
+    dirty_baseline: &'a mut Option<Arc<Snapshot>>,
     since: Instant,
 }
 
@@ -73,20 +73,33 @@ impl Vm {
             return Ok(());
         }
         let paused = &mut self.pause();
-        paused.anchor.as_deref().map_or(Ok(()), |anchor| paused.ram.give_back(&anchor.memory))
+        paused
+            .dirty_baseline
+            .as_deref()
+            .map_or(Ok(()), |dirty_baseline| paused.ram.give_back(&dirty_baseline.memory))
     }
 }
 
 impl<'a> Paused<'a> {
     pub(super) fn new(vm: &'a mut Vm) -> Self {
-        let Vm { board, parts: Spare { vcpus, ram, fd, host }, machine, anchor, .. } = vm;
+        let Vm { bus, parts: BareVm { vcpus, ram, fd, host }, machine, dirty_baseline, .. } = vm;
         let common = ram.common().clone();
-        let mut laps = common.phases.start();
-        let (board, vcpus) = (&*board, vcpus.stop());
-        let mut circuit = board.lock();
-        board.pause(&mut circuit);
-        laps.end(Phase::Pause);
-        Self { vcpus, circuit, board, ram, fd, host, machine, anchor, since: Instant::now() }
+        let mut timer = common.phases.start();
+        let (bus, vcpus) = (&*bus, vcpus.stop());
+        let mut bus_state = bus.lock();
+        bus.pause(&mut bus_state);
+        timer.end(Phase::Pause);
+        Self {
+            vcpus,
+            bus_state,
+            bus,
+            ram,
+            fd,
+            host,
+            machine,
+            dirty_baseline,
+            since: Instant::now(),
+        }
     }
 
     /// Sets up a new VM to boot.
@@ -100,91 +113,91 @@ impl<'a> Paused<'a> {
 
     /// Turns what is dirty into a snapshot, storing at most `room` bytes in `pool`.
     pub fn capture(&mut self, pool: &Arc<Pool>, room: u64) -> Result<(Arc<Snapshot>, usize)> {
-        self.circuit.check_alive()?;
+        self.bus_state.check_alive()?;
         self.machine.check_can_be_saved()?;
         let common = self.ram.common().clone();
-        let laps = &mut common.phases.start();
+        let timer = &mut common.phases.start();
         // Reading KVM's state can write guest RAM, so memory comes last.
         let kvm = kvm::State::save(self.host, self.fd, &self.vcpus())?;
-        laps.end(Phase::Kvm);
-        let devices = self.circuit.devices.save();
-        laps.end(Phase::Devices);
-        let (memory, pages) = match self.anchor.as_deref() {
-            Some(anchor) => {
-                anchor.check().and_then(|()| self.ram.capture(&anchor.memory, room, laps))?
-            }
+        timer.end(Phase::Kvm);
+        let devices = self.bus_state.devices.save();
+        timer.end(Phase::Devices);
+        let (memory, pages) = match self.dirty_baseline.as_deref() {
+            Some(dirty_baseline) => dirty_baseline
+                .check()
+                .and_then(|()| self.ram.capture(&dirty_baseline.memory, room, timer))?,
             None => {
-                for disk in self.circuit.devices.disks().filter_map(|drive| drive.overlay()) {
+                for disk in self.bus_state.devices.disks().filter_map(|drive| drive.overlay()) {
                     disk.base().accept_as_it_is()?;
                 }
                 (self.ram.capture_first(pool)?, 0)
             }
         };
-        self.board.check_memory()?;
-        let drives = self.circuit.devices.disks().map(Drive::seal).collect();
-        let (id, origin) = (LayerId::random(), self.anchor.as_ref().map(Snapshot::origin));
+        self.bus.check_memory()?;
+        let drives = self.bus_state.devices.disks().map(Drive::seal).collect();
+        let (id, origin) = (LayerId::random(), self.dirty_baseline.as_ref().map(Snapshot::origin));
         let snapshot =
             Snapshot { id, origin, machine: self.machine.clone(), memory, drives, kvm, devices };
-        Ok((self.anchor.insert(Arc::new(snapshot)).clone(), pages))
+        Ok((self.dirty_baseline.insert(Arc::new(snapshot)).clone(), pages))
     }
 
-    /// Moves the VM to a snapshot related to its anchor. One that has no anchor must have been
+    /// Moves the VM to a snapshot related to its dirty baseline. One that has none must have been
     /// mapped with the snapshot's memory. If this fails the guest never runs again.
     pub fn restore(&mut self, target: &Arc<Snapshot>) -> Result<Moved> {
-        self.circuit.stopped = Some("a restore failed half way".into());
-        self.circuit.channel.end_all(&End::RolledBack);
+        self.bus_state.stopped = Some("a restore failed half way".into());
+        self.bus_state.channel.end_all(&CallEnd::RolledBack);
         let common = self.ram.common().clone();
-        let laps = &mut common.phases.start();
+        let timer = &mut common.phases.start();
 
         // Setting KVM's state writes guest RAM, so memory comes first.
         let mut moved = Moved::default();
-        if let Some(anchor) = self.anchor.as_deref() {
+        if let Some(dirty_baseline) = self.dirty_baseline.as_deref() {
             let vcpus: Vec<_> = self.vcpus.iter().map(|vcpu| &**vcpu).collect();
-            moved.pages = self.ram.revert(&anchor.memory, &target.memory, &vcpus, laps)?;
+            moved.pages = self.ram.revert(&dirty_baseline.memory, &target.memory, &vcpus, timer)?;
         }
-        for (drive, saved) in self.circuit.devices.disks().zip(&target.drives) {
+        for (drive, saved) in self.bus_state.devices.disks().zip(&target.drives) {
             moved.blocks += drive.diff(saved).len();
             *drive = saved.clone();
         }
-        self.circuit.devices.restore(&target.devices)?;
+        self.bus_state.devices.restore(&target.devices)?;
         if !Arc::ptr_eq(self.machine, &target.machine) {
-            *self.machine = self.board.wiring.limited(&target.machine)?;
+            *self.machine = self.bus.resources.limited(&target.machine)?;
             for (limited, limit) in self.machine.config.limits() {
-                self.circuit.devices.set_limit(&limited, limit)?;
+                self.bus_state.devices.set_limit(&limited, limit)?;
             }
         }
-        laps.end(Phase::Devices);
+        timer.end(Phase::Devices);
         target.kvm.restore(self.host, self.fd, &self.vcpus())?;
         // The snapshot may be from the middle of a long pause, through which its clocks ran.
         self.announce_pause();
-        laps.end(Phase::Kvm);
-        *self.anchor = Some(target.clone());
+        timer.end(Phase::Kvm);
+        *self.dirty_baseline = Some(target.clone());
         self.begin_timeline()?;
-        laps.end(Phase::Resume);
+        timer.end(Phase::Resume);
         Ok(moved)
     }
 
     /// Tells the guest that it is not the one that was saved, and lets it run.
     fn begin_timeline(&mut self) -> Result<()> {
-        let Circuit { devices, channel, stopped, held, .. } = &mut *self.circuit;
+        let BusState { devices, channel, stopped, user_paused, .. } = &mut *self.bus_state;
         devices.new_generation()?;
-        self.board.check_memory()?;
-        channel.restart(devices, !*held);
-        self.board.wiring.begin_timeline();
+        self.bus.check_memory()?;
+        channel.restart(devices, !*user_paused);
+        self.bus.resources.begin_timeline();
         *stopped = None;
         Ok(())
     }
 
-    /// Compares all of RAM and every disk with the anchor.
+    /// Compares all of RAM and every disk with the dirty baseline.
     pub fn verify(&mut self) -> Result<Verification> {
-        let anchor = self.anchor.as_deref().ok_or_else(|| {
+        let dirty_baseline = self.dirty_baseline.as_deref().ok_or_else(|| {
             ErrorKind::WrongState.because("the sandbox has no snapshot to be compared with")
         })?;
-        anchor.check()?;
-        let (pages, dirty_pages) = self.ram.untracked(&anchor.memory)?;
+        dirty_baseline.check()?;
+        let (pages, dirty_pages) = self.ram.untracked(&dirty_baseline.memory)?;
         let (mut blocks, mut untracked_blocks) = (0, Vec::new());
-        let saved = anchor.drives.iter().zip(&self.machine.config.drives);
-        for (drive, (saved, config)) in self.circuit.devices.disks().zip(saved) {
+        let saved = dirty_baseline.drives.iter().zip(&self.machine.config.drives);
+        for (drive, (saved, config)) in self.bus_state.devices.disks().zip(saved) {
             blocks += drive.overlay().map_or(0, |disk| disk.bytes().div_ceil(4096));
             let untracked =
                 drive.untracked(saved)?.into_iter().take(MAX_LISTED - untracked_blocks.len());
@@ -203,10 +216,10 @@ impl<'a> Paused<'a> {
     }
 
     /// Sets whether the guest stays paused after this guard.
-    pub fn hold(&mut self, held: bool) {
-        if std::mem::replace(&mut self.circuit.held, held) && !held {
+    pub fn set_user_paused(&mut self, user_paused: bool) {
+        if std::mem::replace(&mut self.bus_state.user_paused, user_paused) && !user_paused {
             self.announce_pause();
-            let Circuit { devices, channel, .. } = &mut *self.circuit;
+            let BusState { devices, channel, .. } = &mut *self.bus_state;
             channel.begin(devices);
         }
     }
@@ -225,20 +238,20 @@ impl<'a> Paused<'a> {
 
 impl Drop for Paused<'_> {
     fn drop(&mut self) {
-        if self.circuit.stopped.is_some() || self.circuit.held {
+        if self.bus_state.stopped.is_some() || self.bus_state.user_paused {
             return;
         }
-        let mut laps = self.ram.common().phases.start();
+        let mut timer = self.ram.common().phases.start();
         if self.since.elapsed() > LONG_PAUSE {
             self.announce_pause();
         }
         self.vcpus.clear();
-        let Circuit { devices, channel, .. } = &mut *self.circuit;
+        let BusState { devices, channel, .. } = &mut *self.bus_state;
         channel.thaw(devices);
-        self.board.drive(&mut self.circuit, |devices| devices.resume());
-        if self.circuit.stopped.is_none() {
-            self.board.throttle.open(self.board.clone());
+        self.bus.drive(&mut self.bus_state, |devices| devices.resume());
+        if self.bus_state.stopped.is_none() {
+            self.bus.gate.resume(self.bus.clone());
         }
-        laps.end(Phase::Resume);
+        timer.end(Phase::Resume);
     }
 }

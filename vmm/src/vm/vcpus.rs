@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use kvm_ioctls::{VcpuExit, VcpuFd};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::Board;
-use super::board::Stop;
+use super::DeviceBus;
+use super::device_bus::Stop;
 use super::guest_time::VcpuClock;
 use crate::error::{Result, host};
 use crate::threads::Role;
@@ -19,22 +19,22 @@ const SPIN: Duration = Duration::from_micros(200);
 
 /// A VM's vCPUs, each with a thread that holds its lock for as long as it runs.
 pub struct Vcpus {
-    throttle: Arc<Throttle>,
+    gate: Arc<VcpuGate>,
     threads: Vec<JoinHandle<()>>,
 }
 
 /// Tells the threads whether to run.
-pub struct Throttle {
+pub struct VcpuGate {
     vcpus: Vec<Vcpu>,
-    order: Mutex<Order>,
+    command: Mutex<Command>,
     changed: Condvar,
     /// Why the guest must never run again.
-    ruin: OnceLock<String>,
+    poison: OnceLock<String>,
 }
 
-enum Order {
+enum Command {
     Wait,
-    Run(Arc<Board>),
+    Run(Arc<DeviceBus>),
     Exit,
 }
 
@@ -56,17 +56,17 @@ impl Vcpus {
             thread: OnceLock::new(),
             clock: VcpuClock::default(),
         });
-        let throttle = Throttle {
+        let gate = VcpuGate {
             vcpus: vcpus.collect(),
-            order: Order::Wait.into(),
+            command: Command::Wait.into(),
             changed: Condvar::new(),
-            ruin: OnceLock::new(),
+            poison: OnceLock::new(),
         };
-        let mut this = Self { throttle: Arc::new(throttle), threads: Vec::new() };
-        for (index, vcpu) in this.throttle.vcpus.iter().enumerate() {
-            let throttle = this.throttle.clone();
+        let mut this = Self { gate: Arc::new(gate), threads: Vec::new() };
+        for (index, vcpu) in this.gate.vcpus.iter().enumerate() {
+            let gate = this.gate.clone();
             let thread = Role::Vcpu
-                .spawn(&format!("vcpu{index}"), move || throttle.serve(index))
+                .spawn(&format!("vcpu{index}"), move || gate.serve(index))
                 .map_err(host("start a vCPU's thread"))?;
             vcpu.thread.get_or_init(|| thread.as_pthread_t());
             this.threads.push(thread);
@@ -74,40 +74,40 @@ impl Vcpus {
         Ok(this)
     }
 
-    pub fn throttle(&self) -> Arc<Throttle> {
-        self.throttle.clone()
+    pub fn gate(&self) -> Arc<VcpuGate> {
+        self.gate.clone()
     }
 
     /// Returns once every vCPU is out of the guest, with no exit half done.
     pub fn stop(&self) -> Vec<MutexGuard<'_, VcpuFd>> {
-        self.throttle.close();
+        self.gate.kick();
         // A vCPU is out sooner than this thread could be put to sleep and woken.
         let since = Instant::now();
-        while self.throttle.vcpus.iter().any(|vcpu| vcpu.fd.is_locked()) && since.elapsed() < SPIN {
+        while self.gate.vcpus.iter().any(|vcpu| vcpu.fd.is_locked()) && since.elapsed() < SPIN {
             std::thread::yield_now();
         }
-        self.throttle.vcpus.iter().map(|vcpu| vcpu.fd.lock()).collect()
+        self.gate.vcpus.iter().map(|vcpu| vcpu.fd.lock()).collect()
     }
 }
 
 impl Drop for Vcpus {
     fn drop(&mut self) {
-        self.throttle.close();
-        *self.throttle.order.lock() = Order::Exit;
-        self.throttle.changed.notify_all();
+        self.gate.kick();
+        *self.gate.command.lock() = Command::Exit;
+        self.gate.changed.notify_all();
         for thread in self.threads.drain(..) {
             let _ = thread.join();
         }
     }
 }
 
-impl Throttle {
+impl VcpuGate {
     /// Lets the vCPUs run.
-    pub fn open(&self, board: Arc<Board>) {
-        let mut order = self.order.lock();
-        if matches!(*order, Order::Wait) {
-            self.vcpus.iter().for_each(|vcpu| vcpu.set_immediate_exit(self.ruined().is_some()));
-            *order = Order::Run(board);
+    pub fn resume(&self, bus: Arc<DeviceBus>) {
+        let mut command = self.command.lock();
+        if matches!(*command, Command::Wait) {
+            self.vcpus.iter().for_each(|vcpu| vcpu.set_immediate_exit(self.poisoned().is_some()));
+            *command = Command::Run(bus);
             self.changed.notify_all();
         }
     }
@@ -116,49 +116,49 @@ impl Throttle {
     ///
     /// The signal ends a `KVM_RUN` under way, and the flag one that is about to start. With the
     /// flag set, `KVM_RUN` still completes the port or MMIO access that it last returned for.
-    pub fn close(&self) {
-        let mut order = self.order.lock();
-        if !matches!(*order, Order::Run(_)) {
+    pub fn kick(&self) {
+        let mut command = self.command.lock();
+        if !matches!(*command, Command::Run(_)) {
             return;
         }
-        *order = Order::Wait;
+        *command = Command::Wait;
         for vcpu in &self.vcpus {
             vcpu.set_immediate_exit(true);
-            vcpu.kick(&order);
+            vcpu.kick(&command);
         }
     }
 
     /// The least time that any of the vCPUs has had, while somebody was asking.
     pub fn guest_time(&self, time_scale: u32) -> Duration {
-        let read = |vcpu: &Vcpu| vcpu.clock.read(time_scale, || vcpu.kick(&self.order.lock()));
+        let read = |vcpu: &Vcpu| vcpu.clock.read(time_scale, || vcpu.kick(&self.command.lock()));
         self.vcpus.iter().map(read).min().unwrap_or_default()
     }
 
     /// Keeps the guest from taking another step, for good. It takes no lock that a thread waiting
-    /// on the guest's memory could hold; the next to use the board stops that.
-    pub fn ruin(&self, reason: String) {
-        self.ruin.get_or_init(|| reason);
-        self.close();
+    /// on the guest's memory could hold; the next to use the bus stops the guest.
+    pub fn poison(&self, reason: String) {
+        self.poison.get_or_init(|| reason);
+        self.kick();
     }
 
-    pub fn ruined(&self) -> Option<&str> {
-        self.ruin.get().map(String::as_str)
+    pub fn poisoned(&self) -> Option<&str> {
+        self.poison.get().map(String::as_str)
     }
 
     fn serve(&self, index: usize) {
         unblock_kicks();
         self.warm_up(&self.vcpus[index]);
-        while let Some(board) = self.wait_to_run() {
+        while let Some(bus) = self.wait_to_run() {
             let vcpu = &self.vcpus[index];
-            run(&mut vcpu.fd.lock(), &board, &vcpu.clock);
-            self.ruined().into_iter().for_each(|reason| board.fail(reason));
+            run(&mut vcpu.fd.lock(), &bus, &vcpu.clock);
+            self.poisoned().into_iter().for_each(|reason| bus.fail(reason));
         }
     }
 
     /// A VM's first `KVM_RUN` starts a thread of KVM's own. This one does so and enters no guest.
     fn warm_up(&self, vcpu: &Vcpu) {
         // Others take these two in the other order, so the second is only tried.
-        if let Order::Wait = &*self.order.lock()
+        if let Command::Wait = &*self.command.lock()
             && let Some(mut fd) = vcpu.fd.try_lock()
         {
             vcpu.set_immediate_exit(true);
@@ -166,13 +166,13 @@ impl Throttle {
         }
     }
 
-    fn wait_to_run(&self) -> Option<Arc<Board>> {
-        let mut order = self.order.lock();
+    fn wait_to_run(&self) -> Option<Arc<DeviceBus>> {
+        let mut command = self.command.lock();
         loop {
-            match &*order {
-                Order::Wait => self.changed.wait(&mut order),
-                Order::Run(board) => return Some(board.clone()),
-                Order::Exit => return None,
+            match &*command {
+                Command::Wait => self.changed.wait(&mut command),
+                Command::Run(bus) => return Some(bus.clone()),
+                Command::Exit => return None,
             }
         }
     }
@@ -180,9 +180,9 @@ impl Throttle {
 
 impl Vcpu {
     /// Ends a `KVM_RUN` that is under way.
-    fn kick(&self, order: &MutexGuard<'_, Order>) {
-        if let Some(&thread) = self.thread.get().filter(|_| !matches!(**order, Order::Exit)) {
-            // SAFETY: threads end only on `Order::Exit`, which the lock keeps from being given.
+    fn kick(&self, command: &MutexGuard<'_, Command>) {
+        if let Some(&thread) = self.thread.get().filter(|_| !matches!(**command, Command::Exit)) {
+            // SAFETY: threads end only on `Command::Exit`, which the lock keeps from being given.
             unsafe { libc::pthread_kill(thread, libc::SIGRTMIN()) };
         }
     }
@@ -196,18 +196,18 @@ impl Vcpu {
 }
 
 /// Runs the guest until interrupted.
-fn run(vcpu: &mut VcpuFd, board: &Board, clock: &VcpuClock) {
+fn run(vcpu: &mut VcpuFd, bus: &DeviceBus, clock: &VcpuClock) {
     loop {
         clock.answer();
         match vcpu.run() {
-            Ok(VcpuExit::IoIn(port, data)) => board.port_read(port, data),
-            Ok(VcpuExit::IoOut(port, data)) => board.port_write(port, data),
-            Ok(VcpuExit::MmioRead(address, data)) => board.mmio_read(address, data),
-            Ok(VcpuExit::MmioWrite(address, data)) => board.mmio_write(address, data),
+            Ok(VcpuExit::IoIn(port, data)) => bus.port_read(port, data),
+            Ok(VcpuExit::IoOut(port, data)) => bus.port_write(port, data),
+            Ok(VcpuExit::MmioRead(address, data)) => bus.mmio_read(address, data),
+            Ok(VcpuExit::MmioWrite(address, data)) => bus.mmio_write(address, data),
             Ok(VcpuExit::Shutdown) => {
-                board.stop(Stop::orderly("the guest crashed with a triple fault"))
+                bus.stop(Stop::orderly("the guest crashed with a triple fault"))
             }
-            Ok(exit) => board.stop(Stop::failed(format!("KVM cannot run the guest on: {exit:?}"))),
+            Ok(exit) => bus.stop(Stop::failed(format!("KVM cannot run the guest on: {exit:?}"))),
             // A secondary vCPU has just been started, or KVM cannot start a thread of its own yet. It
             // says that before it looks whether to stop, so the order has to be looked at instead.
             Err(error) if error.errno() == libc::EAGAIN => return std::thread::sleep(SPIN),
@@ -215,9 +215,9 @@ fn run(vcpu: &mut VcpuFd, board: &Board, clock: &VcpuClock) {
             Err(error) if error.errno() == libc::EFAULT => {
                 let why = "the host could not supply a page of the guest's memory: its memory file \
                            may have been cut short, or be on a tmpfs that is full";
-                return board.stop(Stop::failed(why));
+                return bus.stop(Stop::failed(why));
             }
-            Err(error) => return board.stop(Stop::failed(format!("KVM_RUN failed: {error}"))),
+            Err(error) => return bus.stop(Stop::failed(format!("KVM_RUN failed: {error}"))),
         }
     }
 }

@@ -16,8 +16,8 @@ use serde_json::{Value, json};
 
 use crate::api::{Api, Request, Result, bad, body};
 use crate::flags::Flags;
+use crate::line_writer::LineWriter;
 use crate::log;
-use crate::sink::Sink;
 
 const PERIOD: Duration = Duration::from_secs(60);
 
@@ -46,7 +46,7 @@ impl Table {
 }
 
 struct Output {
-    sink: Sink,
+    sink: LineWriter,
     settings: Settings,
     /// The totals at the last line that was written. A dropped line's counts are in the next.
     reported: Table,
@@ -80,7 +80,7 @@ impl Metrics {
         if output.is_some() {
             return Err(ErrorKind::WrongState.because("the metrics have a file already"));
         }
-        let sink = Sink::open(path)
+        let sink = LineWriter::open(path)
             .map_err(|error| bad(format_args!("cannot open the metrics file {path:?}: {error}")))?;
         let api = self.api.clone();
         let flush_periodically = move || {

@@ -14,10 +14,10 @@ const SPIN: Duration = Duration::from_micros(50);
 type Work = dyn Fn() + Sync;
 
 /// One for a whole tenant. Dropping it ends the thread.
-pub struct SecondHand(Arc<Desk>);
+pub struct CopyHelper(Arc<WorkSlot>);
 
 #[derive(Default)]
-struct Desk {
+struct WorkSlot {
     task: Mutex<Task>,
     changed: Condvar,
 }
@@ -32,12 +32,12 @@ enum Task {
     Quit,
 }
 
-impl SecondHand {
+impl CopyHelper {
     pub fn new() -> Result<Self> {
-        let desk = Arc::new(Desk::default());
-        let theirs = desk.clone();
+        let slot = Arc::new(WorkSlot::default());
+        let theirs = slot.clone();
         Role::Device.spawn("copier", move || theirs.serve()).map_err(host("start a thread"))?;
-        Ok(Self(desk))
+        Ok(Self(slot))
     }
 
     /// Calls `each` on all the items, in batches, here and on the other thread, which has a head
@@ -63,7 +63,7 @@ impl SecondHand {
     }
 }
 
-impl Drop for SecondHand {
+impl Drop for CopyHelper {
     fn drop(&mut self) {
         *self.0.task.lock() = Task::Quit;
         self.0.changed.notify_all();
@@ -71,7 +71,7 @@ impl Drop for SecondHand {
 }
 
 /// Dropping it ends the other thread's use of the work.
-struct Offer<'a>(&'a Desk);
+struct Offer<'a>(&'a WorkSlot);
 
 impl Drop for Offer<'_> {
     fn drop(&mut self) {
@@ -86,7 +86,7 @@ impl Drop for Offer<'_> {
     }
 }
 
-impl Desk {
+impl WorkSlot {
     fn offer(&self, work: &'static Work) -> Option<Offer<'_>> {
         let mut task = self.task.lock();
         matches!(*task, Task::None).then(|| {
@@ -119,7 +119,7 @@ mod tests {
 
     #[test]
     fn every_item_is_done_once_however_many_callers_compete() {
-        let hand = SecondHand::new().unwrap();
+        let hand = CopyHelper::new().unwrap();
         std::thread::scope(|scope| {
             for _ in 0..3 {
                 scope.spawn(|| {

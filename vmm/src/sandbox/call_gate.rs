@@ -7,7 +7,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::{GiveUp, cancelled};
 use crate::error::{Error, ErrorKind, Result};
-use crate::line::Line;
+use crate::wait_queue::WaitQueue;
 
 /// How long to wait for one stream. Its client may be the very one that waits.
 const STREAM_PATIENCE: Duration = Duration::from_secs(20);
@@ -40,19 +40,19 @@ pub struct Claim {
     pub limit: Option<Duration>,
 }
 
-pub struct Turns {
+pub struct CallGate {
     queue: Mutex<Queue>,
 }
 
 struct Queue {
-    waiting: Line,
+    waiting: WaitQueue,
     /// By ticket, each with the start of its turn. An exclusive one is alone.
     holders: BTreeMap<u64, (Claim, Instant)>,
     last_used: Instant,
 }
 
-pub struct Turn<'a> {
-    turns: &'a Turns,
+pub struct GatePass<'a> {
+    gate: &'a CallGate,
     ticket: u64,
     /// Told when the turn ends. Our own housekeeping has none, and does not count as use.
     on_end: Option<&'a Condvar>,
@@ -65,10 +65,13 @@ impl Claim {
     }
 }
 
-impl Turns {
+impl CallGate {
     pub fn new() -> Self {
-        let queue =
-            Queue { waiting: Line::default(), holders: BTreeMap::new(), last_used: Instant::now() };
+        let queue = Queue {
+            waiting: WaitQueue::default(),
+            holders: BTreeMap::new(),
+            last_used: Instant::now(),
+        };
         Self { queue: Mutex::new(queue) }
     }
 
@@ -77,7 +80,7 @@ impl Turns {
         claim: Claim,
         give_up: GiveUp<'_>,
         on_end: &'a Condvar,
-    ) -> Result<Turn<'a>> {
+    ) -> Result<GatePass<'a>> {
         let began = Instant::now();
         let mut queue = self.queue.lock();
         let ticket = queue.waiting.join();
@@ -93,7 +96,7 @@ impl Turns {
                 break Err(error);
             }
             let gave_up = MutexGuard::unlocked(&mut queue, || {
-                Line::wait(ahead);
+                WaitQueue::wait(ahead);
                 give_up()
             });
             if gave_up {
@@ -103,16 +106,16 @@ impl Turns {
         queue.waiting.leave(ticket);
         admitted?;
         queue.holders.insert(ticket, (claim, Instant::now()));
-        Ok(Turn { turns: self, ticket, on_end: Some(on_end) })
+        Ok(GatePass { gate: self, ticket, on_end: Some(on_end) })
     }
 
     /// An exclusive turn, if nobody has one or wants one.
-    pub fn take_if_idle(&self) -> Option<Turn<'_>> {
+    pub fn take_if_idle(&self) -> Option<GatePass<'_>> {
         let mut queue = self.queue.lock();
         queue.idle_for()?;
         // No ticket of the line is 0.
         queue.holders.insert(0, (Claim::new(Access::Exclusive, "a suspend"), Instant::now()));
-        Some(Turn { turns: self, ticket: 0, on_end: None })
+        Some(GatePass { gate: self, ticket: 0, on_end: None })
     }
 
     pub fn idle_for(&self) -> Option<Duration> {
@@ -166,9 +169,9 @@ impl Queue {
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for GatePass<'_> {
     fn drop(&mut self) {
-        let mut queue = self.turns.queue.lock();
+        let mut queue = self.gate.queue.lock();
         queue.holders.remove(&self.ticket);
         queue.waiting.wake_first();
         if let Some(on_end) = self.on_end {

@@ -1,33 +1,33 @@
-//! Where a streaming call's input and output meet the channel. Its lock comes after the board's.
+//! Where a streaming call's input and output meet the channel. Its lock comes after the bus's.
 
 use std::sync::{Arc, Weak};
 
 use coppice_protocol::{MAX_CHUNK, Request};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::Board;
+use super::DeviceBus;
 use super::channel::Output;
 use crate::sandbox::{GiveUp, TICK};
 
 #[derive(Default)]
-pub struct Link {
+pub struct CallStream {
     state: Mutex<State>,
     changed: Condvar,
 }
 
 #[derive(Default)]
 struct State {
-    /// The call's board and id, once init has been asked to start it.
-    route: Option<(Weak<Board>, u64)>,
+    /// The call's bus and id, once init has been asked to start it.
+    route: Option<(Weak<DeviceBus>, u64)>,
     unread: Output,
     /// How much input init has room for.
     credit: i64,
     ended: bool,
 }
 
-impl Link {
-    pub(super) fn connect(&self, board: Weak<Board>, id: u64) {
-        self.update(|state| state.route = Some((board, id)));
+impl CallStream {
+    pub(super) fn connect(&self, bus: Weak<DeviceBus>, id: u64) {
+        self.update(|state| state.route = Some((bus, id)));
     }
 
     pub(super) fn add_credit(&self, bytes: i64) {
@@ -107,8 +107,7 @@ impl State {
     }
 }
 
-fn tell(route: Option<(Weak<Board>, u64)>, request: Request) -> bool {
-    let board: Option<(Arc<Board>, u64)> =
-        route.and_then(|(board, id)| Some((board.upgrade()?, id)));
-    board.is_some_and(|(board, id)| board.tell_call(id, request))
+fn tell(route: Option<(Weak<DeviceBus>, u64)>, request: Request) -> bool {
+    let bus: Option<(Arc<DeviceBus>, u64)> = route.and_then(|(bus, id)| Some((bus.upgrade()?, id)));
+    bus.is_some_and(|(bus, id)| bus.tell_call(id, request))
 }

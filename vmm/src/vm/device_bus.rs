@@ -8,9 +8,9 @@ use coppice_devices::{Devices, Power, layout};
 use coppice_protocol::Request;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::channel::{Channel, End, Finished};
-use super::vcpus::Throttle;
-use super::{Event, Order, Wiring};
+use super::channel::{CallEnd, Channel, Finished};
+use super::vcpus::VcpuGate;
+use super::{CallRequest, Event, HostResources};
 use crate::drive::Drive;
 use crate::error::{ErrorKind, Result};
 
@@ -31,38 +31,38 @@ impl Stop {
     }
 }
 
-pub struct Board {
-    circuit: Mutex<Circuit>,
-    pub(super) throttle: Arc<Throttle>,
-    pub(super) wiring: Arc<Wiring>,
+pub struct DeviceBus {
+    bus_state: Mutex<BusState>,
+    pub(super) gate: Arc<VcpuGate>,
+    pub(super) resources: Arc<HostResources>,
 }
 
-pub(super) struct Circuit {
+pub(super) struct BusState {
     pub devices: Devices<Drive>,
     pub channel: Channel,
     /// Why the guest cannot run until it is restored.
     pub stopped: Option<String>,
     /// The user has paused it.
-    pub held: bool,
+    pub user_paused: bool,
 }
 
-impl Board {
+impl DeviceBus {
     pub(super) fn new(
         devices: Devices<Drive>,
-        throttle: Arc<Throttle>,
-        wiring: Arc<Wiring>,
+        gate: Arc<VcpuGate>,
+        resources: Arc<HostResources>,
     ) -> Self {
-        let channel = Channel::new(wiring.clone());
+        let channel = Channel::new(resources.clone());
         let stopped = Some("the guest has not been started".into());
         Self {
-            circuit: Mutex::new(Circuit { devices, channel, stopped, held: false }),
-            throttle,
-            wiring,
+            bus_state: Mutex::new(BusState { devices, channel, stopped, user_paused: false }),
+            gate,
+            resources,
         }
     }
 
-    pub(super) fn lock(&self) -> MutexGuard<'_, Circuit> {
-        self.circuit.lock()
+    pub(super) fn lock(&self) -> MutexGuard<'_, BusState> {
+        self.bus_state.lock()
     }
 
     pub(super) fn port_read(&self, port: u16, data: &mut [u8]) {
@@ -74,7 +74,7 @@ impl Board {
         let reason = match power {
             None => return,
             Some(Power::Off) => "the guest powered off".into(),
-            Some(Power::Reset) => match self.wiring.panic_message() {
+            Some(Power::Reset) => match self.resources.panic_message() {
                 Some(message) => format!("the guest's kernel panicked: {message}"),
                 None => "the guest rebooted".into(),
             },
@@ -88,7 +88,7 @@ impl Board {
 
     pub(super) fn mmio_write(&self, address: u64, data: &[u8]) {
         if address == layout::BOOT_TIMER_ADDRESS && data == [layout::BOOTED] {
-            return self.wiring.report(Event::Booted);
+            return self.resources.report(Event::Booted);
         }
         self.drive(&mut self.lock(), |devices| devices.mmio_write(address, data));
     }
@@ -96,49 +96,49 @@ impl Board {
     /// Lets the devices do something, then reads whatever that brought in on the call channel.
     pub(super) fn drive(
         &self,
-        circuit: &mut Circuit,
+        bus_state: &mut BusState,
         action: impl FnOnce(&mut Devices<Drive>) -> Result<(), coppice_devices::Error>,
     ) {
-        let Circuit { devices, channel, .. } = circuit;
+        let BusState { devices, channel, .. } = bus_state;
         let done = action(devices).map_err(Into::into);
         let done = self.check_memory().and(done).and_then(|()| channel.receive(devices));
         if let Err(error) = done {
-            self.stop_locked(circuit, Stop::failed(error));
+            self.stop_locked(bus_state, Stop::failed(error));
         }
     }
 
     /// Lets the devices finish what the guest has asked of them, and holds back the rest.
-    pub(super) fn pause(&self, circuit: &mut Circuit) {
-        if let Err(error) = circuit.devices.answer_doorbells() {
-            self.stop_locked(circuit, Stop::failed(error));
+    pub(super) fn pause(&self, bus_state: &mut BusState) {
+        if let Err(error) = bus_state.devices.answer_doorbells() {
+            self.stop_locked(bus_state, Stop::failed(error));
         }
-        circuit.devices.pause();
+        bus_state.devices.pause();
     }
 
     /// Fails if a page of the guest's memory could not be read, at any time so far.
     pub(super) fn check_memory(&self) -> Result<()> {
-        self.throttle.ruined().map_or(Ok(()), |reason| Err(ErrorKind::Host.because(reason)))
+        self.gate.poisoned().map_or(Ok(()), |reason| Err(ErrorKind::Host.because(reason)))
     }
 
     pub(super) fn stop(&self, stop: Stop) {
         self.stop_locked(&mut self.lock(), stop);
     }
 
-    fn stop_locked(&self, circuit: &mut Circuit, Stop { reason, failed }: Stop) {
-        self.throttle.close();
-        if circuit.stopped.is_some() {
+    fn stop_locked(&self, bus_state: &mut BusState, Stop { reason, failed }: Stop) {
+        self.gate.kick();
+        if bus_state.stopped.is_some() {
             return;
         }
         if !failed {
             // It stops whatever comes of this.
-            let _ = circuit.devices.answer_doorbells();
+            let _ = bus_state.devices.answer_doorbells();
         }
-        circuit.devices.pause();
-        if !circuit.channel.has_atomic_call() {
-            self.wiring.report(Event::Stopped { reason: &reason, failed });
+        bus_state.devices.pause();
+        if !bus_state.channel.has_atomic_call() {
+            self.resources.report(Event::Stopped { reason: &reason, failed });
         }
-        circuit.channel.end_all(&End::GuestFailed(reason.clone()));
-        circuit.stopped = Some(reason);
+        bus_state.channel.end_all(&CallEnd::GuestFailed(reason.clone()));
+        bus_state.stopped = Some(reason);
     }
 
     /// Stops a guest that the host cannot keep.
@@ -146,21 +146,21 @@ impl Board {
         self.stop(Stop::failed(reason));
     }
 
-    pub(super) fn shut_down(&self, end: End) {
-        let mut circuit = self.lock();
-        self.throttle.close();
-        self.pause(&mut circuit);
-        circuit.devices.unplug();
-        circuit.channel.end_all(&end);
-        circuit.stopped.get_or_insert_with(|| "its VM is gone".into());
+    pub(super) fn shut_down(&self, end: CallEnd) {
+        let mut bus_state = self.lock();
+        self.gate.kick();
+        self.pause(&mut bus_state);
+        bus_state.devices.unplug();
+        bus_state.channel.end_all(&end);
+        bus_state.stopped.get_or_insert_with(|| "its VM is gone".into());
     }
 
     pub fn stop_reason(&self) -> Option<String> {
         self.lock().stopped.clone()
     }
 
-    pub fn is_held(&self) -> bool {
-        self.lock().held
+    pub fn is_user_paused(&self) -> bool {
+        self.lock().user_paused
     }
 
     /// Types on the serial console, and returns how many bytes it took.
@@ -170,24 +170,27 @@ impl Board {
 
     /// Whether init has connected. Fails if the guest is not running.
     pub fn accepts_calls(&self) -> Result<bool> {
-        let circuit = self.lock();
-        circuit.check_running().map(|()| circuit.devices.channel_open())
+        let bus_state = self.lock();
+        bus_state.check_running().map(|()| bus_state.devices.channel_open())
     }
 
     /// Starts a call. Returns its id, and where its end will arrive.
-    pub fn start_call(self: &Arc<Self>, order: Order) -> Result<(u64, Receiver<Finished>)> {
-        let circuit = &mut *self.lock();
-        circuit.check_running()?;
-        circuit.channel.start(&mut circuit.devices, order, self)
+    pub fn start_call(
+        self: &Arc<Self>,
+        call_request: CallRequest,
+    ) -> Result<(u64, Receiver<Finished>)> {
+        let bus_state = &mut *self.lock();
+        bus_state.check_running()?;
+        bus_state.channel.start(&mut bus_state.devices, call_request, self)
     }
 
     /// Has init freeze the guest's processes until the next pause is over. So in every copy of a
     /// snapshot they go on only after init has reseeded the kernel and set the clock.
     pub fn freeze(&self, patience: Duration) {
         let mut guard = self.lock();
-        let circuit = &mut *guard;
-        let running = circuit.check_running().ok();
-        let answer = running.and_then(|()| circuit.channel.freeze(&mut circuit.devices));
+        let bus_state = &mut *guard;
+        let running = bus_state.check_running().ok();
+        let answer = running.and_then(|()| bus_state.channel.freeze(&mut bus_state.devices));
         drop(guard);
         // A guest that does not answer is saved as it is.
         answer.map(|answer| answer.recv_timeout(patience));
@@ -195,31 +198,31 @@ impl Board {
 
     /// A clock that runs only while the host lets the guest run. It must be read often.
     pub fn guest_time(&self, time_scale: u32) -> Duration {
-        self.throttle.guest_time(time_scale)
+        self.gate.guest_time(time_scale)
     }
 
     /// Sends init a request about a call. Returns false if the call is over.
     pub(super) fn tell_call(&self, id: u64, request: Request) -> bool {
-        let circuit = &mut *self.lock();
-        circuit.channel.tell(&mut circuit.devices, id, request)
+        let bus_state = &mut *self.lock();
+        bus_state.channel.tell(&mut bus_state.devices, id, request)
     }
 
     /// Ends a call on our side, and asks init to kill it.
-    pub fn abandon_call(&self, id: u64, end: End) {
-        let circuit = &mut *self.lock();
-        circuit.channel.abandon(&mut circuit.devices, id, end);
+    pub fn abandon_call(&self, id: u64, end: CallEnd) {
+        let bus_state = &mut *self.lock();
+        bus_state.channel.abandon(&mut bus_state.devices, id, end);
     }
 
     /// How many frames init has sent, or `None` while the user has paused the guest.
     pub fn frames_heard(&self) -> Option<u64> {
-        let circuit = self.lock();
-        (!circuit.held).then(|| circuit.channel.heard())
+        let bus_state = self.lock();
+        (!bus_state.user_paused).then(|| bus_state.channel.heard())
     }
 
     /// Asks init for a sign of life. Returns whether there is an init to ask.
     pub fn ping(&self) -> bool {
-        let circuit = &mut *self.lock();
-        circuit.channel.ping(&mut circuit.devices).is_ok()
+        let bus_state = &mut *self.lock();
+        bus_state.channel.ping(&mut bus_state.devices).is_ok()
     }
 
     /// Takes init's answer to a ping since the last call: whether calls left processes behind.
@@ -228,14 +231,14 @@ impl Board {
     }
 }
 
-impl Circuit {
+impl BusState {
     pub fn check_alive(&self) -> Result<()> {
         self.stopped.as_deref().map_or(Ok(()), |reason| Err(crate::sandbox::stopped(reason)))
     }
 
     fn check_running(&self) -> Result<()> {
         self.check_alive()?;
-        if self.held {
+        if self.user_paused {
             return Err(ErrorKind::WrongState.because("the sandbox is paused; resume it first"));
         }
         Ok(())

@@ -39,18 +39,18 @@ pub type Observer = Arc<dyn Fn(Event<'_>) + Send + Sync>;
 
 /// The names of a sandbox's ends on the host. Its saved files record them.
 #[derive(Clone)]
-pub struct Plugs {
+pub struct HostEndpoints {
     pub vsock_path: Option<PathBuf>,
     /// The TAP of each network interface that has one.
     pub taps: BTreeMap<String, String>,
 }
 
-pub struct Wiring {
+pub struct HostResources {
     pub hostname: String,
     pub machine_id: [u8; 16],
     /// The processes of its snapshots stay frozen.
     pub frozen: bool,
-    pub plugs: Plugs,
+    pub endpoints: HostEndpoints,
     pub metadata: Arc<Metadata>,
     pub network: Arc<Network>,
     /// The rate limits that have been set since the sandbox was made.
@@ -69,12 +69,12 @@ struct Console {
     fresh: usize,
 }
 
-impl Wiring {
+impl HostResources {
     pub fn new(
         hostname: String,
         machine_id: [u8; 16],
         machine: &Machine,
-        plugs: Plugs,
+        endpoints: HostEndpoints,
         metadata: Arc<Metadata>,
         network: Arc<Network>,
         observer: Option<Observer>,
@@ -96,8 +96,8 @@ impl Wiring {
             hostname,
             machine_id,
             frozen: false,
-            taps: Mutex::new(plugs.taps.iter().map(open).collect::<Result<_>>()?),
-            plugs,
+            taps: Mutex::new(endpoints.taps.iter().map(open).collect::<Result<_>>()?),
+            endpoints,
             metadata,
             network,
             limits: Mutex::default(),
@@ -160,7 +160,7 @@ impl Wiring {
     }
 }
 
-struct ConsoleWriter(Arc<Wiring>);
+struct ConsoleWriter(Arc<HostResources>);
 
 impl Write for ConsoleWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {

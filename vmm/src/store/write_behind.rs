@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use coppice_snapshot::{SandboxId, held_descriptors};
 use parking_lot::Mutex;
 
+use super::load::WORKING_SET;
 use super::persist::Wanted;
-use super::thaw::WORKING_SET;
 use super::{HINTS, Store};
 use crate::error::Result;
 use crate::sandbox::Sandbox;
@@ -42,13 +42,13 @@ impl Shared {
         }
     }
 
-    /// One round of the store's chores. Returns how long to wait for the next.
-    pub fn tend_store(self: &Arc<Self>) -> Duration {
+    /// One round of the store's background work. Returns how long to wait for the next.
+    pub fn write_behind(self: &Arc<Self>) -> Duration {
         let Some(store) = &self.store else { return RETRY };
         store.staging.drop_abandoned();
         let written = store.write_unsaved(self);
         store.unsaved.due.lock().extend(store.unsaved.new.lock().drain());
-        let done = [written, store.collect(self), store.write_hints(), store.relieve(self)];
+        let done = [written, store.collect(self), store.write_hints(), store.evict_snapshots(self)];
         match done.into_iter().collect() {
             Ok(()) => EVERY,
             Err::<(), _>(error) => {
@@ -62,7 +62,7 @@ impl Shared {
     /// run short, moves snapshots to the store. If that fails, the request meets the budget.
     pub fn make_room(self: &Arc<Self>) {
         if let Some(store) = &self.store {
-            let _ = store.relieve(self);
+            let _ = store.evict_snapshots(self);
         }
     }
 
@@ -97,7 +97,8 @@ impl Store {
                 let cores: Vec<_> =
                     ids.iter().filter_map(|&id| registry.sandbox_by_id(id)).collect();
                 drop(registry);
-                let sandboxes: Vec<_> = cores.into_iter().map(|core| tenant.handle(core)).collect();
+                let sandboxes: Vec<_> =
+                    cores.into_iter().map(|inner| tenant.handle(inner)).collect();
                 self.write(tenant, &Wanted { sandboxes: &sandboxes, ..Wanted::default() })?;
                 ids.iter().for_each(|id| _ = due.remove(id));
                 Ok(())
@@ -123,7 +124,7 @@ impl Store {
         }))
     }
 
-    fn relieve(&self, tenant: &Arc<Shared>) -> Result<()> {
+    fn evict_snapshots(&self, tenant: &Arc<Shared>) -> Result<()> {
         let memory_above =
             |tenths| tenant.used_bytes() > tenant.limits.max_memory_bytes / 10 * tenths;
         let above =
@@ -140,25 +141,26 @@ impl Store {
         // All is written before any is dropped, since a layer is written against its parent. For
         // the same reason, what running sandboxes stand on stays.
         let written = self.write_all(tenant);
-        let homes: HashSet<_> = tenant.running().iter().filter_map(Sandbox::home_layer).collect();
+        let homes: HashSet<_> =
+            tenant.running().iter().filter_map(Sandbox::rollback_layer).collect();
         let layers = self.layers.lock();
         let warm = layers
             .all
             .values()
-            .filter_map(|layer| Some((layer.contents.last_used()?, layer.contents.clone())));
-        let mut warm: Vec<_> = warm.filter(|(_, contents)| !homes.contains(&contents.id)).collect();
+            .filter_map(|layer| Some((layer.handle.last_used()?, layer.handle.clone())));
+        let mut warm: Vec<_> = warm.filter(|(_, handle)| !homes.contains(&handle.id)).collect();
         drop(layers);
         warm.sort_unstable_by_key(|(when, _)| *when);
 
         let mut freed = false;
-        for (_, contents) in warm.into_iter().take_while(|_| above(LOW)) {
+        for (_, handle) in warm.into_iter().take_while(|_| above(LOW)) {
             // A mapped golden file is the page cache's to drop, and pages over it hold no descriptor.
-            if contents.warm().is_some_and(|snapshot| {
+            if handle.resident().is_some_and(|snapshot| {
                 snapshot.memory.base().is_in_memory()
                     || (snapshot.origin.is_some() && memory_above(LOW))
             }) {
                 freed = true;
-                if contents.cool().is_some_and(|snapshot| snapshot.origin.is_none()) {
+                if handle.evict().is_some_and(|snapshot| snapshot.origin.is_none()) {
                     tenant.measure_bases();
                 }
             }

@@ -57,42 +57,42 @@ impl From<LayerId> for String {
     }
 }
 
-/// What nodes and sandboxes hold. It is *warm* while it has its snapshot in memory. Once that is in
-/// the store it may go cold, and [`thaw`](crate::tenant::Shared::thaw) brings it back.
-pub struct Contents {
+/// What nodes and sandboxes hold. The snapshot is *resident* while it is in memory. Once stored, it may
+/// be evicted, and is loaded again at its next use.
+pub struct SnapshotHandle {
     pub id: LayerId,
     pub machine: Arc<Machine>,
     /// With the time of its last use.
-    warm: Mutex<Option<(Arc<Snapshot>, Instant)>>,
+    resident: Mutex<Option<(Arc<Snapshot>, Instant)>>,
 }
 
-impl Contents {
+impl SnapshotHandle {
     pub fn new(snapshot: Arc<Snapshot>) -> Arc<Self> {
-        let this = Self::cold(snapshot.id, snapshot.machine.clone());
-        this.warm_with(snapshot);
+        let this = Self::stored(snapshot.id, snapshot.machine.clone());
+        this.make_resident(snapshot);
         this
     }
 
-    pub(super) fn cold(id: LayerId, machine: Arc<Machine>) -> Arc<Self> {
-        Arc::new(Self { id, machine, warm: Mutex::new(None) })
+    pub(super) fn stored(id: LayerId, machine: Arc<Machine>) -> Arc<Self> {
+        Arc::new(Self { id, machine, resident: Mutex::new(None) })
     }
 
     /// The snapshot, if it is in memory.
-    pub fn warm(&self) -> Option<Arc<Snapshot>> {
-        self.warm.lock().as_ref().map(|(snapshot, _)| snapshot.clone())
+    pub fn resident(&self) -> Option<Arc<Snapshot>> {
+        self.resident.lock().as_ref().map(|(snapshot, _)| snapshot.clone())
     }
 
     /// Counts as a use.
-    pub fn warm_with(&self, snapshot: Arc<Snapshot>) -> Arc<Snapshot> {
-        *self.warm.lock() = Some((snapshot.clone(), Instant::now()));
+    pub fn make_resident(&self, snapshot: Arc<Snapshot>) -> Arc<Snapshot> {
+        *self.resident.lock() = Some((snapshot.clone(), Instant::now()));
         snapshot
     }
 
     pub(super) fn last_used(&self) -> Option<Instant> {
-        self.warm.lock().as_ref().map(|(_, when)| *when)
+        self.resident.lock().as_ref().map(|(_, when)| *when)
     }
 
-    pub(super) fn cool(&self) -> Option<Arc<Snapshot>> {
-        self.warm.lock().take().map(|(snapshot, _)| snapshot)
+    pub(super) fn evict(&self) -> Option<Arc<Snapshot>> {
+        self.resident.lock().take().map(|(snapshot, _)| snapshot)
     }
 }

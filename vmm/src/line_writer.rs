@@ -5,13 +5,13 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-pub struct Sink {
+pub struct LineWriter {
     file: File,
     /// The end of a line that did not fit. It goes first, so that no reader sees a torn one.
     unsent: Vec<u8>,
 }
 
-impl Sink {
+impl LineWriter {
     pub fn open(path: &Path) -> io::Result<Self> {
         Ok(Self { file: open(path, libc::O_NONBLOCK)?, unsent: Vec::new() })
     }

@@ -5,34 +5,32 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::Shared;
-use super::registry::Mortal;
+use super::registry::Expiring;
 use crate::error::{Result, host};
 use crate::threads::Role;
 
-const CHORES_EVERY: Duration = Duration::from_millis(100);
+const INTERVAL: Duration = Duration::from_millis(100);
 const TRIM_EVERY: Duration = Duration::from_secs(1);
 /// Pages that are given back cost a fault each in the next call.
-const SLIM_AFTER: Duration = Duration::from_secs(10);
+const RELEASE_PAGES_AFTER: Duration = Duration::from_secs(10);
 /// A guest dirties up to some tens of MiB in this time.
-const WATCH_CLOSELY: Duration = Duration::from_millis(20);
+const TIGHT_BUDGET_INTERVAL: Duration = Duration::from_millis(20);
 
-/// Starts the threads. The budget has its own, since a large suspend can hold up the chores.
+/// Starts the threads. The budget has its own, since a large suspend can hold up the rest.
 pub fn start(tenant: &Arc<Shared>) -> Result<()> {
-    repeat(
-        "budget",
-        tenant,
-        |tenant| if tenant.enforce_budget() { WATCH_CLOSELY } else { CHORES_EVERY },
-    )?;
+    repeat("budget", tenant, |tenant| {
+        if tenant.enforce_budget() { TIGHT_BUDGET_INTERVAL } else { INTERVAL }
+    })?;
     if tenant.store.is_some() {
-        repeat("scribe", tenant, Shared::tend_store)?;
+        repeat("write-behind", tenant, Shared::write_behind)?;
     }
     let mut trimmer = Trimmer { last: Instant::now(), operations: 0, owed: false };
-    repeat("janitor", tenant, move |tenant| {
+    repeat("maintenance", tenant, move |tenant| {
         tenant.audit.flush();
         expire(tenant);
-        tend_idle(tenant);
+        handle_idle_sandboxes(tenant);
         trimmer.run(tenant);
-        CHORES_EVERY
+        INTERVAL
     })
 }
 
@@ -56,25 +54,25 @@ fn expire(tenant: &Arc<Shared>) {
         let expired = tenant.registry.lock().next_expired();
         match expired {
             None => return,
-            Some(Mortal::Snapshot(id)) => tenant.remove_snapshot(id),
-            Some(Mortal::Sandbox(id)) => {
-                let core = tenant.registry.lock().sandbox_by_id(id);
-                core.into_iter().for_each(|core| tenant.handle(core).discard());
+            Some(Expiring::Snapshot(id)) => tenant.remove_snapshot(id),
+            Some(Expiring::Sandbox(id)) => {
+                let inner = tenant.registry.lock().sandbox_by_id(id);
+                inner.into_iter().for_each(|inner| tenant.handle(inner).discard());
             }
         }
     }
 }
 
-fn tend_idle(tenant: &Arc<Shared>) {
+fn handle_idle_sandboxes(tenant: &Arc<Shared>) {
     for sandbox in tenant.running() {
         let Some(idle) = sandbox.idle_for() else { continue };
         if tenant.limits.idle_suspend.is_some_and(|limit| idle >= limit) {
             // One that cannot be suspended runs on, and is tried again after another idle time.
             tenant.make_room();
-            let _ = sandbox.doze();
-        } else if idle >= SLIM_AFTER {
+            let _ = sandbox.suspend_if_idle();
+        } else if idle >= RELEASE_PAGES_AFTER {
             // If this fails it merely keeps its memory.
-            let _ = sandbox.slim();
+            let _ = sandbox.release_clean_pages();
         }
     }
 }
@@ -92,7 +90,7 @@ impl Trimmer {
             return;
         }
         self.last = Instant::now();
-        tenant.garage.trim();
+        tenant.vm_pool.trim();
         tenant.slabs.trim();
         tenant.pools.memory.trim();
         tenant.pools.disk.trim();

@@ -47,8 +47,8 @@ impl GuestRam {
     }
 
     /// Readies the RAM of a spare for a VM that will write these pages.
-    pub fn prefault(&mut self, forecast: &Footprint, vcpu: &VcpuFd) -> Result<()> {
-        let Footprint { base, pages } = self.prefaulted.insert(forecast.clone());
+    pub fn prefault(&mut self, expected: &Footprint, vcpu: &VcpuFd) -> Result<()> {
+        let Footprint { base, pages } = self.prefaulted.insert(expected.clone());
         self.slots.map(base.base().file(), 0..self.slots.pages(), MapFlags::PRIVATE)?;
         let mut kvm_can = true;
         for run in pages.chunk_by(|a, b| a.0 + 1 == b.0) {

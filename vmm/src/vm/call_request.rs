@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use coppice_protocol::{MAX_CHUNK, Request, Setting, Start, Task};
 
-use super::Link;
+use super::CallStream;
 
 /// How much of a streaming call's output may be on its way to the client.
 const WINDOW: u32 = 256 << 10;
 
-pub struct Order {
+pub struct CallRequest {
     pub task: Task,
     /// Its first input.
     pub stdin: Vec<u8>,
@@ -19,13 +19,13 @@ pub struct Order {
     pub limit: usize,
     pub atomic: bool,
     /// Where its output goes as it comes.
-    pub link: Option<Arc<Link>>,
+    pub stream: Option<Arc<CallStream>>,
 }
 
-impl Order {
+impl CallRequest {
     /// Whether every init takes it in the same words.
     pub(super) fn is_plain(&self) -> bool {
-        self.link.is_none()
+        self.stream.is_none()
             && matches!(self.task, Task::Run(_, setting) if setting == Setting::default())
     }
 
@@ -44,14 +44,14 @@ impl Order {
         }
         let first = match task {
             task if version_2 => {
-                Request::Start(Start { task, window: self.link.is_some().then_some(WINDOW) })
+                Request::Start(Start { task, window: self.stream.is_some().then_some(WINDOW) })
             }
             Task::Run(exec, setting) if setting == Setting::default() => Request::Exec(exec),
             _ => return None,
         };
-        if let Some(link) = &self.link {
+        if let Some(stream) = &self.stream {
             let credit = if version_2 { 0 } else { i64::MAX };
-            link.add_credit(credit.saturating_sub_unsigned(self.stdin.len() as u64));
+            stream.add_credit(credit.saturating_sub_unsigned(self.stdin.len() as u64));
         }
         let input = self.stdin.chunks(MAX_CHUNK).map(|chunk| Request::Stdin(chunk.into()));
         let end = self.close_stdin.then_some(Request::CloseStdin);

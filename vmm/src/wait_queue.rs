@@ -6,13 +6,13 @@ use std::thread::{self, Thread};
 use crate::sandbox::TICK;
 
 #[derive(Default)]
-pub struct Line {
+pub struct WaitQueue {
     /// By ascending ticket.
     waiting: VecDeque<(u64, Thread)>,
     tickets: u64,
 }
 
-impl Line {
+impl WaitQueue {
     /// Puts this thread at the end, and returns its ticket.
     pub fn join(&mut self) -> u64 {
         self.tickets += 1;

@@ -6,7 +6,7 @@ use coppice_snapshot::store::{Container, Tag};
 use coppice_snapshot::{Base, Load, Memory, memfd};
 
 use super::layer::LayerFile;
-use super::{Contents, HINTS, LayerId, Layers, Store};
+use super::{HINTS, LayerId, Layers, SnapshotHandle, Store};
 use crate::drive::Drive;
 use crate::error::{ErrorKind, Result};
 use crate::machine::Machine;
@@ -22,31 +22,31 @@ pub(super) const WORKING_SET: Tag = Tag(*b"wset", 0);
 
 impl Shared {
     /// The snapshot, from the store if it has left memory.
-    pub fn thaw(&self, contents: &Contents) -> Result<Arc<Snapshot>> {
-        match contents.warm() {
-            Some(snapshot) => Ok(contents.warm_with(snapshot)),
-            None => self.store()?.thaw(self, contents.id),
+    pub fn load_snapshot(&self, handle: &SnapshotHandle) -> Result<Arc<Snapshot>> {
+        match handle.resident() {
+            Some(snapshot) => Ok(handle.make_resident(snapshot)),
+            None => self.store()?.load_snapshot(self, handle.id),
         }
     }
 }
 
 impl Store {
-    fn thaw(&self, tenant: &Shared, id: LayerId) -> Result<Arc<Snapshot>> {
+    fn load_snapshot(&self, tenant: &Shared, id: LayerId) -> Result<Arc<Snapshot>> {
         let mut layers = self.layers.lock();
         let (mut cold, mut snapshot) = (Vec::new(), None);
         for layer in layers.chain(id) {
-            snapshot = layer.contents.warm().or_else(|| layer.live.upgrade());
+            snapshot = layer.handle.resident().or_else(|| layer.live.upgrade());
             // One over a golden file that has since been changed is read again.
             if snapshot.take_if(|snapshot| snapshot.check().is_err()).is_some()
                 || snapshot.is_none()
             {
-                cold.push(layer.contents.id);
+                cold.push(layer.handle.id);
             } else {
                 break;
             }
         }
 
-        // Its origin and nearest ancestors stay warm too, for its siblings and for rollbacks.
+        // Its origin and nearest ancestors stay resident too, for its siblings and for rollbacks.
         let mut related: Vec<Arc<Snapshot>> = snapshot.clone().into_iter().collect();
         for id in cold.into_iter().rev() {
             let file = self.open_shared(&mut layers, id)?;
@@ -61,7 +61,7 @@ impl Store {
         }
         for snapshot in related {
             if let Some(layer) = layers.all.get_mut(&snapshot.id) {
-                layer.live = Arc::downgrade(&layer.contents.warm_with(snapshot));
+                layer.live = Arc::downgrade(&layer.handle.make_resident(snapshot));
             }
         }
         snapshot
