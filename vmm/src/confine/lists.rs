@@ -3,6 +3,7 @@
 
 use syscalls::Sysno::{self, *};
 
+use super::ioctls::*;
 use crate::threads::Role;
 
 pub enum Allow {
@@ -84,13 +85,12 @@ fn emulation() -> Vec<Allow> {
         when(socketpair, 0, &[libc::AF_UNIX]),
         when(setsockopt, 2, &[libc::SO_SNDBUF]),
         when(fcntl, 1, &[libc::F_ADD_SEALS, libc::F_GETFD]),
-        ioctls(KVM, &[0x61]), // IRQ_LINE
-        ioctls(TUN, &[0xd0]), // SETOFFLOAD
+        ioctls(&[KVM_IRQ_LINE, TUNSETOFFLOAD]),
     ]
 }
 
 fn vcpu() -> Vec<Allow> {
-    vec![ioctls(KVM, &[0x80])] // RUN
+    vec![ioctls(&[KVM_RUN])]
 }
 
 fn device() -> Vec<Allow> {
@@ -123,42 +123,38 @@ fn control() -> Vec<Allow> {
         when(fcntl, 1, &[
             libc::F_SETFD, libc::F_GETFL, libc::F_SETFL, libc::F_DUPFD_CLOEXEC, libc::F_GET_SEALS,
         ]),
-        ioctls(KVM, &[
-            0x42, 0xc0,             // GET_DIRTY_LOG, CLEAR_DIRTY_LOG
-            0x81, 0x82, 0x83, 0x84, // GET and SET: REGS, SREGS
-            0x88, 0x89, 0x8e, 0x8f, // GET and SET: MSRS, LAPIC
-            0x98, 0x99, 0x9f, 0xa0, // GET and SET: MP_STATE, VCPU_EVENTS
-            0xa1, 0xa2, 0xa6, 0xa7, // GET and SET: DEBUGREGS, XCRS
-            0xa4, 0xa5, 0xcf,       // GET_XSAVE, SET_XSAVE, GET_XSAVE2
-            0x62, 0x63, 0x7c, 0x7b, // GET and SET: IRQCHIP, CLOCK
-            0xe2, 0xe1,             // GET and SET: DEVICE_ATTR
-            0x01, 0x41, 0x60,       // CREATE: VM, VCPU, IRQCHIP
-            0x46, 0x47, 0x90,       // SET: USER_MEMORY_REGION, TSS_ADDR, CPUID2
-            0x91,                   // GET_CPUID2
-            0xa3,                   // ENABLE_CAP and GET_TSC_KHZ
-            0x76, 0x79,             // IRQFD, IOEVENTFD
-            0xad, 0xd5,             // KVMCLOCK_CTRL, PRE_FAULT_MEMORY
-            0x02, 0x03, 0x04, 0x05, // GET_MSR_INDEX_LIST, CHECK_EXTENSION, GET_VCPU_MMAP_SIZE,
-                                    // GET_SUPPORTED_CPUID
+        // Making a VM.
+        ioctls(&[
+            KVM_CHECK_EXTENSION, KVM_GET_MSR_INDEX_LIST, KVM_GET_SUPPORTED_CPUID,
+            KVM_GET_VCPU_MMAP_SIZE, KVM_CREATE_VM, KVM_CREATE_VCPU, KVM_CREATE_IRQCHIP,
+            KVM_ENABLE_CAP, KVM_SET_USER_MEMORY_REGION, KVM_SET_TSS_ADDR, KVM_PRE_FAULT_MEMORY,
+            KVM_GET_CPUID2, KVM_SET_CPUID2, KVM_GET_TSC_KHZ, KVM_SET_TSC_KHZ,
+            KVM_IRQFD, KVM_IOEVENTFD,
         ]),
-        // NEW and REGISTER, UNREGISTER, WAKE, COPY, ZEROPAGE, API
-        ioctls(USERFAULTFD, &[0x00, 0x01, 0x02, 0x03, 0x04, 0x3f]),
-        // SETIFF, SETVNETHDRSZ
-        ioctls(TUN, &[0xca, 0xd8]),
-        // TCGETS, TCSETS, TCGETS2, TCSETS2, TIOCGPGRP, FIONBIO
-        ioctls(TERMINAL, &[0x01, 0x02, 0x2a, 0x2b, 0x0f, 0x21]),
+        // Saving and restoring one.
+        ioctls(&[
+            KVM_GET_DIRTY_LOG, KVM_CLEAR_DIRTY_LOG, KVM_KVMCLOCK_CTRL,
+            KVM_GET_REGS, KVM_SET_REGS, KVM_GET_SREGS, KVM_SET_SREGS,
+            KVM_GET_MSRS, KVM_SET_MSRS, KVM_GET_LAPIC, KVM_SET_LAPIC,
+            KVM_GET_MP_STATE, KVM_SET_MP_STATE, KVM_GET_VCPU_EVENTS, KVM_SET_VCPU_EVENTS,
+            KVM_GET_DEBUGREGS, KVM_SET_DEBUGREGS, KVM_GET_XCRS, KVM_SET_XCRS,
+            KVM_GET_XSAVE, KVM_GET_XSAVE2, KVM_SET_XSAVE,
+            KVM_GET_IRQCHIP, KVM_SET_IRQCHIP, KVM_GET_CLOCK, KVM_SET_CLOCK,
+            KVM_GET_DEVICE_ATTR, KVM_SET_DEVICE_ATTR,
+        ]),
+        ioctls(&[
+            USERFAULTFD_IOC_NEW, UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER,
+            UFFDIO_COPY, UFFDIO_ZEROPAGE, UFFDIO_WAKE,
+        ]),
+        ioctls(&[TUNSETIFF, TUNSETVNETHDRSZ]),
+        ioctls(&[TCGETS, TCSETS, TCGETS2, TCSETS2, TIOCGPGRP, FIONBIO]),
     ]
 }
 
 const PR_GET_AUXV: i32 = 0x4155_5856;
-const KVM: u8 = 0xae;
-const USERFAULTFD: u8 = 0xaa;
-const TUN: u8 = b'T';
-const TERMINAL: u8 = b'T';
 
-/// Requests by type and number, whatever the size of their argument.
-fn ioctls(kind: u8, numbers: &[u8]) -> Allow {
-    let one_of = numbers.iter().map(|&number| u16::from_be_bytes([kind, number]).into()).collect();
+fn ioctls(requests: &[u16]) -> Allow {
+    let one_of = requests.iter().copied().map(u32::from).collect();
     Allow::When { call: ioctl, argument: 1, mask: 0xffff, one_of }
 }
 

@@ -1,5 +1,6 @@
 //! Giving up, for good, what a monitor never needs: most system calls, and most of the host.
 
+mod ioctls;
 mod lists;
 mod paths;
 mod seccomp;
