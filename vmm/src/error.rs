@@ -60,6 +60,19 @@ impl Error {
     }
 }
 
+pub(crate) fn stopped(reason: &str) -> Error {
+    ErrorKind::WrongState
+        .because(format_args!("the sandbox has stopped ({reason}); roll it back or delete it"))
+}
+
+pub(crate) fn cancelled() -> Error {
+    ErrorKind::Cancelled.because("the caller gave up")
+}
+
+pub(crate) fn deleted() -> Error {
+    ErrorKind::NotFound.because("the sandbox has been deleted")
+}
+
 /// A message may quote what a client or a guest sent. If that is long, it loses its middle.
 fn shorten(message: String) -> String {
     const KEPT: usize = 700;

@@ -19,12 +19,15 @@
 
 mod audit;
 mod boot;
+mod cancel;
 mod confine;
+mod defaults;
 mod digests;
 mod drive;
 mod error;
 mod json;
 mod kvm;
+mod layer_id;
 mod machine;
 mod network;
 mod ram;
@@ -49,6 +52,7 @@ pub use coppice_snapshot::{LeaseId, SandboxId, SnapshotId};
 pub use coppice_uplink::{Policy as NetworkPolicy, PolicyError as NetworkPolicyError};
 pub use error::{Error, ErrorKind};
 pub use kvm::{CpuBaseline, CpuTemplate, KvmReport};
+pub use layer_id::LayerId;
 pub use machine::{DriveConfig, InterfaceConfig, MachineConfig};
 pub use network::NetworkHelper;
 pub use sandbox::{
@@ -56,7 +60,7 @@ pub use sandbox::{
     Language, Options, Outcome, Rollback, Sandbox, SandboxInfo, Status, Stream, Tags, Upload,
 };
 pub use snapshot::Moved;
-pub use store::{BaseImage, BaseUse, Import, LayerId, LayerInfo, Manifest};
+pub use store::{BaseImage, BaseUse, Import, LayerInfo, Manifest};
 pub use tenant::{Config, Image, ImageInfo, Lease, Limits, SnapshotInfo, Tenant};
 pub use threads::Role;
 pub use tools::{Dispatcher, Halt, Tier, ToolCall, ToolOutcome};

@@ -8,9 +8,9 @@ use coppice_devices::layout::MAX_VIRTIO;
 use coppice_devices::{BalloonConfig, DeviceId, Limited, MmdsConfig, RateLimit};
 use serde::{Deserialize, Serialize};
 
+use crate::defaults::Defaults;
 use crate::error::{Error, ErrorKind, Result};
 use crate::kvm::{CpuModel, CpuTemplate};
-use crate::sandbox::Defaults;
 
 const MAX_VCPUS: u32 = 32;
 const MEMORY_MIB: std::ops::RangeInclusive<u64> = 2..=1 << 20;

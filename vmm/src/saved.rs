@@ -15,9 +15,9 @@ use crate::digests::Digests;
 use crate::drive::Drive;
 use crate::error::{ErrorKind, Result, host};
 use crate::kvm::{self, CpuModel, Host};
+use crate::layer_id::LayerId;
 use crate::machine::{DriveConfig, Machine, MachineConfig};
 use crate::snapshot::{Pools, Snapshot};
-use crate::store::LayerId;
 use crate::vm::HostEndpoints;
 
 /// No guest sees a mark in this page, since every restore writes a new generation id over it.

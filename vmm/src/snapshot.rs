@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::drive::Drive;
 use crate::error::Result;
 use crate::kvm;
+use crate::layer_id::LayerId;
 use crate::machine::Machine;
-use crate::store::LayerId;
 
 /// Immutable, and shared by the tree and every sandbox that needs it.
 pub struct Snapshot {

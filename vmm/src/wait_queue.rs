@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::thread::{self, Thread};
 
-use crate::sandbox::TICK;
+use crate::cancel::TICK;
 
 #[derive(Default)]
 pub struct WaitQueue {

@@ -117,3 +117,18 @@ fn a_changed_image_never_gets_the_old_golden_snapshot() {
     let vmm = vmm.stop().image("default", image("2")).start();
     assert_eq!(ask(&vmm.create(), "state"), 2);
 }
+
+#[test]
+fn a_golden_snapshot_that_is_built_anew_says_what_was_wrong_with_it() {
+    let vmm = Vmm::probe().start();
+    vmm.create();
+    assert_eq!(vmm.log(), "");
+    let golden = files(&vmm.folder().join("golden"));
+    let state = golden.iter().find(|path| path.extension().is_some_and(|end| end == "state"));
+    let setup = vmm.stop();
+    damage(state.unwrap(), overwrite);
+
+    let vmm = setup.start();
+    assert_eq!(vmm.create().run("echo alive"), "alive");
+    assert!(vmm.log().contains(state.unwrap().to_str().unwrap()), "{}", vmm.log());
+}

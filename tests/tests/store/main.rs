@@ -19,5 +19,6 @@ mod registry;
 mod released;
 mod restarts;
 mod space;
+mod stalls;
 mod support;
 mod uffd;

@@ -54,6 +54,14 @@ impl Mount {
         self.folder.path().join("mount")
     }
 
+    /// Holds up every write while `work` runs.
+    pub fn stalled(&self, work: impl FnOnce()) {
+        self.shell("fsfreeze --freeze mount");
+        let outcome = panic::catch_unwind(panic::AssertUnwindSafe(work));
+        self.shell("fsfreeze --unfreeze mount");
+        outcome.unwrap_or_else(|why| panic::resume_unwind(why));
+    }
+
     /// Drops every write that was not synced, and mounts the image again.
     pub fn lose_power(&self) {
         fs::write(self.path().join("unsynced"), "lost").unwrap();

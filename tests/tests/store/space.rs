@@ -164,13 +164,13 @@ fn looking_at_all_of_ram_fills_no_hole_of_a_golden_file_on_a_tmpfs() {
 #[test]
 fn keeping_only_the_latest_checkpoint_takes_bounded_disk_and_memory() {
     let vmm = with_store().start();
-    let sandbox = vmm.create_with(json!({"memory_mib": 8}));
+    let sandbox = vmm.create_with(json!({"memory_mib": 24}));
     sandbox.run("fill");
     let mut latest = Saved::persisted(&sandbox, 1, 1);
     let live = layer_bytes(&vmm);
     let resident = || vmm.metric(r#"coppice_memory_bytes{kind="snapshots"}"#);
-    for value in 2..=rounds(40, 14) {
-        let earlier = std::mem::replace(&mut latest, Saved::persisted(&sandbox, 400, value));
+    for value in 2..=rounds(40, 18) {
+        let earlier = std::mem::replace(&mut latest, Saved::persisted(&sandbox, 450, value));
         vmm.delete(&earlier.route());
         wait_until("the store to shrink", || layer_bytes(&vmm) < 2 * live);
         wait_until("the memory to shrink", || resident() < 2.0 * live as f64);

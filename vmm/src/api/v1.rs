@@ -192,7 +192,7 @@ impl Api {
             Some(_) if vcpus.is_some() || memory_mib.or(disk_mib).is_some() => Err(bad(
                 "a snapshot keeps its machine, so vcpus, memory_mib and disk_mib go only with an image",
             )),
-            Some(snapshot) => self.tenant.create_from_unless(&snapshot, options, gave_up),
+            Some(snapshot) => self.tenant.create_from(&snapshot, options, gave_up),
             None => {
                 let mut image = Image::named(image.unwrap_or_else(|| "default".into()));
                 (image.vcpus, image.memory_mib, image.disk_mib) = (vcpus, memory_mib, disk_mib);

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::{Lifecycle, Options, Sandbox, SandboxInner, Tags};
 use crate::error::Result;
-use crate::store::{LayerId, Receipt, SandboxRecord, Settings, SnapshotHandle};
+use crate::layer_id::LayerId;
+use crate::store::{Receipt, SandboxRecord, Settings, SnapshotHandle};
 use crate::tenant::Shared;
 
 /// A sandbox that has no VM: its record, and the snapshots that that names.

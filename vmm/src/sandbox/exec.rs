@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use super::StateGuard;
 use coppice_protocol::{Exit, Task};
-use parking_lot::MutexGuard;
 
 use super::call::{TIMED_OUT, interrupted, milliseconds};
-use super::{Call, GiveUp, Lifecycle, Outcome, PATIENT, Sandbox, State, TICK, cancelled, deleted};
+use super::{Call, GiveUp, Lifecycle, Outcome, PATIENT, Sandbox, TICK, cancelled, deleted};
 use crate::error::{ErrorKind, Result};
 use crate::tenant::Operation;
 use crate::vm::{CallEnd, CallRequest, DeviceBus, Finished};
@@ -105,8 +105,12 @@ impl Sandbox {
         } else if state.timeline != timeline {
             return Err(interrupted());
         } else if !keep {
-            // Even if it gets no VM it is rolled back, and its next call will say why.
-            pages += self.move_to(&mut state, &before).map_or(0, |moved| moved.pages);
+            match self.move_to(&mut state, &before) {
+                Ok(moved) => pages += moved.pages,
+                Err(error) => self
+                    .tenant
+                    .warn(format_args!("{} is rolled back, but suspended: {error}", self.id())),
+            }
         }
         timer.finish(pages);
         outcome.map(|outcome| Outcome { rolled_back: !keep, pages, ..outcome })
@@ -138,7 +142,7 @@ impl Sandbox {
     }
 
     /// Wakes the sandbox if need be, and returns its state once it has an init to take calls.
-    fn wake_to_init(&self, give_up: GiveUp<'_>) -> Result<MutexGuard<'_, State>> {
+    fn wake_to_init(&self, give_up: GiveUp<'_>) -> Result<StateGuard<'_>> {
         let limit = self.tenant.scaled(BOOT_LIMIT);
         let mut started = None;
         loop {

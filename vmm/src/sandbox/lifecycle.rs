@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::MutexGuard;
+use super::StateGuard;
 
 use super::{
     Access, AutoSuspend, Claim, GiveUp, Lifecycle, PATIENT, Running, Sandbox, State, cancelled,
@@ -89,11 +89,11 @@ impl Sandbox {
     }
 
     /// The state of the sandbox, which is not suspended.
-    pub(super) fn wake(&self, give_up: GiveUp<'_>) -> Result<MutexGuard<'_, State>> {
+    pub(super) fn wake(&self, give_up: GiveUp<'_>) -> Result<StateGuard<'_>> {
         self.wake_as(give_up, false)
     }
 
-    fn wake_as(&self, give_up: GiveUp<'_>, user_paused: bool) -> Result<MutexGuard<'_, State>> {
+    fn wake_as(&self, give_up: GiveUp<'_>, user_paused: bool) -> Result<StateGuard<'_>> {
         let asleep = || matches!(self.inner.state.lock().lifecycle, Lifecycle::Suspended(_));
         loop {
             let state = self.inner.state.lock();
@@ -256,7 +256,7 @@ impl Sandbox {
     pub(crate) fn try_evict(&self) -> Result<bool> {
         let Some(_pass) = self.inner.gate.take_if_idle() else { return Ok(false) };
         let Some(mut state) = self.inner.state.try_lock() else { return Ok(false) };
-        let Ok(vm) = state.vm() else { return Ok(false) };
+        let Some(vm) = state.responsive_vm() else { return Ok(false) };
         match vm.bus().stop_reason() {
             Some(reason) => {
                 self.set_lifecycle(&mut state, Lifecycle::Stopped(reason), CallEnd::Cancelled)
@@ -271,7 +271,7 @@ impl Sandbox {
     /// whether it is busy in one step, and the answer is used in the next.
     pub(crate) fn suspend_if_idle(&self) -> Result<()> {
         let Some(mut state) = self.inner.state.try_lock() else { return Ok(()) };
-        let Ok(vm) = state.vm() else { return Ok(()) };
+        let Some(vm) = state.responsive_vm() else { return Ok(()) };
         let bus = vm.bus();
         let wanted =
             self.inner.auto_suspend == AutoSuspend::EvenWhenBusy || bus.stop_reason().is_some();
@@ -293,7 +293,7 @@ impl Sandbox {
     /// Returns to the host what memory it can without being suspended.
     pub(crate) fn release_clean_pages(&self) -> Result<()> {
         let Some(mut state) = self.inner.state.try_lock() else { return Ok(()) };
-        state.vm().map_or(Ok(()), Vm::give_back_memory)
+        state.responsive_vm().map_or(Ok(()), Vm::give_back_memory)
     }
 
     /// The memory that only its VM uses, or 0 if that cannot be looked at right now.
@@ -302,11 +302,17 @@ impl Sandbox {
         state.and_then(|mut state| state.vm().and_then(Vm::measure).ok()).unwrap_or(0)
     }
 
-    /// What stopping it would free: its VM's own memory, and its unsaved disk writes.
+    /// What stopping it would free: its VM's own memory, and its unsaved disk writes. One that is
+    /// waiting for a disk cannot be stopped, and takes no more memory meanwhile.
     pub(crate) fn reclaimable_bytes(&self) -> u64 {
-        let mut state = self.inner.state.lock();
+        const PATIENCE: Duration = Duration::from_secs(1);
+        let Some(mut state) = self.inner.state.try_lock_for(self.tenant.scaled(PATIENCE)) else {
+            return 0;
+        };
         let unspilled = self.tenant.pools.disk.bytes();
-        state.vm().map_or(0, |vm| vm.private_bytes() + vm.dirty_disk_bytes().min(unspilled))
+        state
+            .responsive_vm()
+            .map_or(0, |vm| vm.private_bytes() + vm.dirty_disk_bytes().min(unspilled))
     }
 
     /// Takes its VM away without a checkpoint. It can still be rolled back.

@@ -1,12 +1,11 @@
 //! A sandbox: a cursor on the snapshot tree, which borrows a VM while it runs.
 //!
-//! Locks are taken in this order: a turn, the sandbox's state, then either its VM's or the
-//! tenant's. Nothing waits for a guest, or for a place to run, while it holds the state.
+//! Locks are taken in this order: the call gate, the sandbox's state, then either its VM's or the
+//! tenant's. Nothing waits for a run slot while it holds the state, nor for a guest, except to freeze it.
 
 mod call;
 mod call_gate;
 mod code;
-mod defaults;
 mod devices;
 mod durable;
 mod exec;
@@ -16,41 +15,37 @@ mod moves;
 mod options;
 mod ports;
 mod processes;
+mod state;
 mod stream;
 mod throwaway;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use coppice_snapshot::{LeaseId, Memory, SandboxId, SnapshotId};
-use parking_lot::Mutex;
+use coppice_snapshot::{LeaseId, SandboxId, SnapshotId};
 use serde::Serialize;
 
 use crate::NetworkPolicy;
-use crate::error::{Error, ErrorKind, Result};
+use crate::cancel::{GiveUp, PATIENT, TICK};
+use crate::defaults::check_env;
+use crate::error::{ErrorKind, Result, cancelled, deleted};
 use crate::machine::Machine;
 use crate::network::Network;
-use crate::store::{Receipt, SnapshotHandle};
-use crate::tenant::{Operation, RunPermit, Shared, SnapshotInfo};
-use crate::vm::{CallEnd, HostEndpoints, HostResources, Vm, random};
+use crate::store::SnapshotHandle;
+use crate::tenant::{Operation, Shared, SnapshotInfo};
+use crate::vm::{CallEnd, HostEndpoints, HostResources, random};
 pub use call::{Call, CallLimits, Outcome};
 use call_gate::{Access, CallGate, Claim, GatePass, Pace};
 pub use code::{Cell, CellError, CellResult, Language};
-pub(crate) use defaults::{Defaults, check_env};
 pub use files::{GuestPath, Upload};
 pub use moves::{Checkpoint, Fork, Rollback};
 pub use options::{AutoSuspend, Options, Tags};
 pub(crate) use options::{check_name, millis_until};
+pub use state::Status;
+use state::{Lifecycle, Running, State, StateGuard, StateLock, Summary};
 pub use stream::{Chunk, Stream};
-
-/// How often anything that waits looks whether its caller has given up.
-pub(crate) const TICK: Duration = Duration::from_millis(50);
-
-/// Says whether the caller has stopped waiting.
-pub(crate) type GiveUp<'a> = &'a dyn Fn() -> bool;
-pub(crate) const PATIENT: GiveUp<'static> = &|| false;
 
 /// A handle on a sandbox, for any number of threads. Dropping it does not delete the sandbox.
 #[derive(Clone)]
@@ -71,48 +66,7 @@ pub(crate) struct SandboxInner {
     auto_suspend: AutoSuspend,
     resources: Arc<HostResources>,
     gate: CallGate,
-    state: Mutex<State>,
-}
-
-struct State {
-    lifecycle: Lifecycle,
-    machine: Arc<Machine>,
-    /// The snapshot that it last took or moved to, where a rollback goes by default.
-    rollback_target: Option<Arc<SnapshotHandle>>,
-    /// How many rollbacks there have been.
-    timeline: u64,
-    /// Its memory when it was last saved to files, or loaded from them.
-    saved: Option<Memory>,
-    /// It has a record in the store.
-    receipt: Option<Receipt>,
-}
-
-enum Lifecycle {
-    Running(Box<Running>),
-    Suspended(Arc<SnapshotHandle>),
-    /// It has no VM and no present state, for this reason. A rollback revives it.
-    Stopped(String),
-    Deleted,
-}
-
-struct Running {
-    vm: Vm,
-    _permit: RunPermit,
-}
-
-/// What a sandbox is doing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Status {
-    /// It has a VM, which runs.
-    Running,
-    /// It has a VM, which [`Sandbox::set_paused`] holds still.
-    Paused,
-    /// It is only a snapshot, until its next call.
-    Suspended,
-    /// Its guest has ended. It can still be rolled back.
-    Stopped,
+    state: StateLock,
 }
 
 /// A description of a sandbox.
@@ -202,7 +156,7 @@ impl SandboxInner {
             auto_suspend,
             resources: Arc::new(resources),
             gate: CallGate::new(),
-            state: Mutex::new(State {
+            state: StateLock::new(State {
                 lifecycle,
                 machine,
                 rollback_target: snapshot,
@@ -237,18 +191,18 @@ impl Sandbox {
 
     /// Describes it.
     pub fn info(&self) -> Result<SandboxInfo> {
-        let state = self.inner.state.lock();
-        let (status, stop_reason) = state.status().ok_or_else(deleted)?;
+        let Summary { status, stop_reason, machine } =
+            self.inner.state.summary().ok_or_else(deleted)?;
         Ok(SandboxInfo {
             id: self.id(),
             name: self.inner.tags.name.clone(),
             state: status,
             stop_reason,
             snapshot: self.tenant.registry.lock().tree.position(self.id()),
-            image: state.machine.image.clone(),
-            vcpus: state.machine.config.vcpus,
-            memory_mib: state.machine.config.memory_mib,
-            disk_mib: state.machine.config.disk_mib(),
+            image: machine.image.clone(),
+            vcpus: machine.config.vcpus,
+            memory_mib: machine.config.memory_mib,
+            disk_mib: machine.config.disk_mib(),
             network: self.inner.network(),
             leased: self.inner.is_leased(),
             labels: self.inner.tags.labels.clone(),
@@ -296,51 +250,11 @@ impl Sandbox {
     }
 
     pub(crate) fn status(&self) -> Option<Status> {
-        self.inner.state.lock().status().map(|(status, _)| status)
+        self.inner.state.summary().map(|summary| summary.status)
     }
 
     fn enter_gate(&self, claim: Claim, give_up: GiveUp<'_>) -> Result<GatePass<'_>> {
         let pass = self.inner.gate.take(claim, give_up, self.tenant.run_slots.vacancy());
         self.tenant.check_open().and(pass)
     }
-}
-
-impl State {
-    /// What it is doing and why it stopped, unless it is deleted.
-    fn status(&self) -> Option<(Status, Option<String>)> {
-        Some(match &self.lifecycle {
-            Lifecycle::Running(running) => match running.vm.bus().stop_reason() {
-                None if running.vm.bus().is_user_paused() => (Status::Paused, None),
-                None => (Status::Running, None),
-                reason => (Status::Stopped, reason),
-            },
-            Lifecycle::Suspended(_) => (Status::Suspended, None),
-            Lifecycle::Stopped(reason) => (Status::Stopped, Some(reason.clone())),
-            Lifecycle::Deleted => return None,
-        })
-    }
-
-    fn vm(&mut self) -> Result<&mut Vm> {
-        match &mut self.lifecycle {
-            Lifecycle::Running(running) => Ok(&mut running.vm),
-            Lifecycle::Suspended(_) => {
-                Err(ErrorKind::WrongState.because("the sandbox is suspended"))
-            }
-            Lifecycle::Stopped(reason) => Err(stopped(reason)),
-            Lifecycle::Deleted => Err(deleted()),
-        }
-    }
-}
-
-pub(crate) fn stopped(reason: &str) -> Error {
-    ErrorKind::WrongState
-        .because(format_args!("the sandbox has stopped ({reason}); roll it back or delete it"))
-}
-
-pub(crate) fn cancelled() -> Error {
-    ErrorKind::Cancelled.because("the caller gave up")
-}
-
-fn deleted() -> Error {
-    ErrorKind::NotFound.because("the sandbox has been deleted")
 }

@@ -55,13 +55,8 @@ impl Sandbox {
         self.checkpoint_unless(tags, false, PATIENT)
     }
 
-    /// Takes a snapshot, but goes on standing where it did, as an atomic call does. With
-    /// [`Self::rollback_aside`] that makes a transaction of several calls.
-    pub fn checkpoint_aside(&self, tags: Tags) -> Result<Checkpoint> {
-        self.checkpoint_unless(tags, true, PATIENT)
-    }
-
-    /// Either of those, unless `give_up` says so while it waits.
+    /// As [`Self::checkpoint`], unless `give_up` says so while it waits. With `aside`, its default
+    /// rollback stays where it was: with [`Self::rollback_aside`], that makes a transaction of calls.
     pub fn checkpoint_unless(
         &self,
         tags: Tags,
@@ -170,8 +165,13 @@ impl Sandbox {
             user_paused = vm.bus().is_user_paused();
             // A VM whose restore fails is left stopped, and replaced like one that cannot move.
             let snapshot = target.resident().filter(|snapshot| vm.can_move_to(snapshot));
-            if let Some(Ok(moved)) = snapshot.map(|snapshot| vm.pause().restore(&snapshot)) {
-                return Ok(moved);
+            match snapshot.map(|snapshot| vm.pause().restore(&snapshot)) {
+                Some(Ok(moved)) => return Ok(moved),
+                Some(Err(error)) => self.tenant.warn(format_args!(
+                    "{} gets a new VM, since a rollback in place failed: {error}",
+                    self.id()
+                )),
+                None => {}
             }
         }
         state.machine = target.machine.clone();

@@ -33,9 +33,10 @@ use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 
 use crate::error::{ErrorKind, Result, host};
+use crate::layer_id::LayerId;
 use crate::snapshot::{Moved, Snapshot};
 use crate::tenant::Shared;
-pub use handle::{LayerId, SnapshotHandle};
+pub use handle::SnapshotHandle;
 use records::{Key, Records};
 pub use records::{Receipt, SandboxRecord, Settings};
 pub use transfer::{BaseImage, Import, LayerInfo, Manifest};

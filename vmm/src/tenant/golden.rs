@@ -16,13 +16,15 @@ use sha2::{Digest, Sha256};
 
 use super::image::{Action, Recipe, Warm};
 use super::{Entry, Image, Shared};
+use crate::cancel::PATIENT;
 use crate::error::{ErrorKind, Result, host};
+use crate::layer_id::LayerId;
 use crate::machine::Machine;
 use crate::sandbox::{
-    AutoSuspend, Call, Cell, CellError, CellResult, Options, PATIENT, Sandbox, SandboxInner, Tags,
+    AutoSuspend, Call, Cell, CellError, CellResult, Options, Sandbox, SandboxInner, Tags,
 };
 use crate::snapshot::Snapshot;
-use crate::store::{LayerId, SnapshotHandle};
+use crate::store::SnapshotHandle;
 
 /// How long each warm-up call may take, before the tenant's time scale.
 const WARM_LIMIT: Duration = Duration::from_secs(600);
@@ -127,7 +129,13 @@ impl Shared {
         let lock = create_private_folder(&self.golden).and_then(|()| File::create(path("lock")));
         let lock = lock.and_then(wait_for_lock);
         // The files are only a cache, so whatever is wrong with them is mended by building anew.
-        let snapshot = self.load(&files).or_else(|_| {
+        let snapshot = self.load(&files).or_else(|error| {
+            if files.state.exists() {
+                self.warn(format_args!(
+                    "building the golden snapshot of {:?} anew: {error}",
+                    recipe.name
+                ));
+            }
             lock.as_ref()
                 .map_err(host(&format!("write a golden snapshot in {:?}", self.golden)))?;
             self.build(recipe, &files)?;

@@ -12,10 +12,11 @@ use sha2::{Digest, Sha256};
 
 use super::{Image, Shared, Tenant};
 use crate::boot::BootSource;
+use crate::defaults::{Defaults, check_env};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kvm::CpuModel;
 use crate::machine::{DriveConfig, InterfaceConfig, MachineConfig};
-use crate::sandbox::{Defaults, Language, check_env, check_name};
+use crate::sandbox::{Language, check_name};
 
 const MAX_FILE: u64 = 1 << 20;
 /// A panic reboots at once, which is how the monitor learns of it. The rest keeps an idle guest from

@@ -25,14 +25,13 @@ use serde::Serialize;
 
 use crate::audit::AuditLog;
 use crate::boot::BootSource;
+use crate::cancel::{GiveUp, PATIENT};
 use crate::digests::Digests;
-use crate::error::{ErrorKind, Result, host};
+use crate::error::{ErrorKind, Result, cancelled, host};
 use crate::kvm::Host;
 use crate::machine::{Machine, MachineConfig};
 use crate::network::NetworkHelper;
-use crate::sandbox::{
-    GiveUp, Options, PATIENT, Sandbox, SandboxInner, Tags, cancelled, millis_until,
-};
+use crate::sandbox::{Options, Sandbox, SandboxInner, Tags, millis_until};
 use crate::saved::Loader;
 use crate::snapshot::{Moved, Pools, Snapshot};
 use crate::store::{SnapshotHandle, Store};
@@ -197,13 +196,8 @@ impl Tenant {
         self.start(Some(id), snapshot, options, false, give_up)
     }
 
-    /// A new sandbox at a snapshot, given by id or name.
-    pub fn create_from(&self, snapshot: &str, options: Options) -> Result<Sandbox> {
-        self.create_from_unless(snapshot, options, PATIENT)
-    }
-
-    /// As [`Self::create_from`], unless `give_up` says so while it waits for a place.
-    pub fn create_from_unless(
+    /// A new sandbox at a snapshot, given by id or name, unless `give_up` says so while it waits.
+    pub fn create_from(
         &self,
         snapshot: &str,
         options: Options,

@@ -8,8 +8,9 @@ use std::sync::{Arc, Weak};
 use parking_lot::{Condvar, Mutex};
 
 use super::Shared;
+use crate::cancel::{GiveUp, TICK};
 use crate::error::{ErrorKind, Result};
-use crate::sandbox::{GiveUp, Sandbox, SandboxInner, TICK};
+use crate::sandbox::{Sandbox, SandboxInner};
 use crate::wait_queue::WaitQueue;
 
 pub struct RunSlots(Arc<SlotTable>);

@@ -7,7 +7,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::DeviceBus;
 use super::channel::Output;
-use crate::sandbox::{GiveUp, TICK};
+use crate::cancel::{GiveUp, TICK};
 
 #[derive(Default)]
 pub struct CallStream {

@@ -12,7 +12,10 @@ use super::channel::{CallEnd, Channel, Finished};
 use super::vcpus::VcpuGate;
 use super::{CallRequest, Event, HostResources};
 use crate::drive::Drive;
-use crate::error::{ErrorKind, Result};
+use crate::error::{ErrorKind, Result, stopped};
+
+/// No device holds the bus for this long, unless it waits for the host.
+const STALL: Duration = Duration::from_millis(50);
 
 /// Why a guest no longer runs.
 pub struct Stop {
@@ -33,8 +36,16 @@ impl Stop {
 
 pub struct DeviceBus {
     bus_state: Mutex<BusState>,
+    /// Readable while a device, waiting for a slow disk, holds the bus.
+    published: Mutex<RunState>,
     pub(super) gate: Arc<VcpuGate>,
     pub(super) resources: Arc<HostResources>,
+}
+
+#[derive(Default)]
+struct RunState {
+    stopped: Option<String>,
+    user_paused: bool,
 }
 
 pub(super) struct BusState {
@@ -56,6 +67,7 @@ impl DeviceBus {
         let stopped = Some("the guest has not been started".into());
         Self {
             bus_state: Mutex::new(BusState { devices, channel, stopped, user_paused: false }),
+            published: Mutex::default(),
             gate,
             resources,
         }
@@ -63,6 +75,16 @@ impl DeviceBus {
 
     pub(super) fn lock(&self) -> MutexGuard<'_, BusState> {
         self.bus_state.lock()
+    }
+
+    pub(super) fn publish(&self, bus_state: &BusState) {
+        let stopped = bus_state.stopped.clone();
+        *self.published.lock() = RunState { stopped, user_paused: bus_state.user_paused };
+    }
+
+    /// Whether a device is in the middle of something slow, which a pause would have to wait for.
+    pub fn is_stalled(&self) -> bool {
+        self.bus_state.try_lock_for(STALL).is_none()
     }
 
     pub(super) fn port_read(&self, port: u16, data: &mut [u8]) {
@@ -134,11 +156,12 @@ impl DeviceBus {
             let _ = bus_state.devices.answer_doorbells();
         }
         bus_state.devices.pause();
+        bus_state.stopped = Some(reason.clone());
+        self.publish(bus_state);
         if !bus_state.channel.has_atomic_call() {
             self.resources.report(Event::Stopped { reason: &reason, failed });
         }
-        bus_state.channel.end_all(&CallEnd::GuestFailed(reason.clone()));
-        bus_state.stopped = Some(reason);
+        bus_state.channel.end_all(&CallEnd::GuestFailed(reason));
     }
 
     /// Stops a guest that the host cannot keep.
@@ -156,11 +179,11 @@ impl DeviceBus {
     }
 
     pub fn stop_reason(&self) -> Option<String> {
-        self.lock().stopped.clone()
+        self.published.lock().stopped.clone()
     }
 
     pub fn is_user_paused(&self) -> bool {
-        self.lock().user_paused
+        self.published.lock().user_paused
     }
 
     /// Types on the serial console, and returns how many bytes it took.
@@ -233,7 +256,7 @@ impl DeviceBus {
 
 impl BusState {
     pub fn check_alive(&self) -> Result<()> {
-        self.stopped.as_deref().map_or(Ok(()), |reason| Err(crate::sandbox::stopped(reason)))
+        self.stopped.as_deref().map_or(Ok(()), |reason| Err(stopped(reason)))
     }
 
     fn check_running(&self) -> Result<()> {

@@ -14,10 +14,10 @@ use super::{BareVm, CallEnd, DeviceBus, Vm};
 use crate::drive::Drive;
 use crate::error::{ErrorKind, Result};
 use crate::kvm::{self, Host};
+use crate::layer_id::LayerId;
 use crate::machine::Machine;
 use crate::ram::{GuestRam, Phase};
 use crate::snapshot::{Moved, Snapshot};
-use crate::store::LayerId;
 
 /// After a pause this long the guest is told of it, so that it does not suspect a lockup.
 const LONG_PAUSE: Duration = Duration::from_secs(1);
@@ -238,6 +238,7 @@ impl<'a> Paused<'a> {
 
 impl Drop for Paused<'_> {
     fn drop(&mut self) {
+        self.bus.publish(&self.bus_state);
         if self.bus_state.stopped.is_some() || self.bus_state.user_paused {
             return;
         }

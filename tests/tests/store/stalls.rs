@@ -1,0 +1,40 @@
+//! A disk that does not answer.
+
+use std::fs;
+
+use crate::mounts::Mount;
+use crate::support::*;
+
+fn count_waiting_for_disk(vmm: &Vmm) -> usize {
+    let threads = fs::read_dir(format!("/proc/{}/task", vmm.pid())).unwrap().flatten();
+    let stats = threads.filter_map(|thread| fs::read_to_string(thread.path().join("stat")).ok());
+    stats.filter(|stat| stat.contains("(vcpu0) D ")).count()
+}
+
+#[test]
+fn one_sandboxs_stalled_disk_holds_up_no_other_sandbox_listing_or_metric() {
+    Mount::ext4(|mount| {
+        let drive = mount.path().join("drive.img");
+        write_drive(&drive, 1);
+        let vmm = with_store().start();
+        let body = json!({"drive_id": "d", "path_on_host": drive, "is_root_device": false});
+        vmm.put("/drives/d", body);
+        let stalled = boot_default(&vmm);
+        let other = vmm.create();
+        let mut pause = vmm.connect();
+        mount.stalled(|| {
+            let _write = stalled.begin("exec", json!({"command": "write 0 7"}));
+            wait_until("the write to stall", || count_waiting_for_disk(&vmm) == 1);
+            pause.send("PATCH", "/vm", Some(&json!({"state": "Paused"}))).unwrap();
+
+            Saved::persisted(&other, SMALL, 1).check(&vmm);
+            other.suspend();
+            let states: Vec<_> = vmm.sandboxes().iter().map(|it| text(&it["state"])).collect();
+            assert_eq!(states, ["running", "suspended"]);
+            assert_eq!(vmm.metric(r#"coppice_sandboxes{state="running"}"#), 1.0);
+        });
+        pause.receive().unwrap();
+        assert_eq!(stalled.state(), "paused");
+        assert_eq!(fs::read(drive).unwrap()[..8], 7_u64.to_le_bytes());
+    });
+}
