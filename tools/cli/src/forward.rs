@@ -97,7 +97,9 @@ impl Target {
                 return true;
             }
             Ok(Some(user)) => format!("the user {user}"),
-            Ok(None) => "a client that left before it could be identified".into(),
+            Ok(None) => {
+                "a client that has left, or that a kernel without tcp_diag cannot name".into()
+            }
             Err(error) => format!("a client that could not be identified ({error})"),
         };
         notice(format_args!("port {}: refused {who}; --public lets anyone connect", self.port));
