@@ -91,14 +91,16 @@ def metrics(path):
         return connection.makefile("rb").read()
 
 
-async def test_a_cancelled_fork_leaves_no_sandboxes(probe):
+async def test_a_cancelled_fork_leaves_no_sandboxes(probe, tmp_path):
+    short = tmp_path / "socket"
+    short.symlink_to(probe.socket)
     async with AsyncSandbox.create() as box:
         async with box.stream(f"print 999; sleep {1 << 50}", atomic=True) as busy:
             await anext(busy)
             with pytest.raises(asyncio.TimeoutError):
                 await asyncio.wait_for(box.fork(3), 0.5)
         # The fork goes ahead all the same.
-        eventually(lambda: b'_count{operation="fork"} 1' in metrics(probe.socket))
+        eventually(lambda: b'_count{operation="fork"} 1' in metrics(short))
         eventually(lambda: probe.ids() == {box.id})
 
 
