@@ -1,811 +1,2419 @@
-openapi: 3.1.0
+# Generated from vmm/api by: COPPICE_BLESS=1 cargo test -p coppice-api
+components:
+  responses:
+    Error:
+      content:
+        application/json:
+          schema:
+            $ref: '#/components/schemas/Error'
+      description: Status 400, 404, 409, 429, 500 or 502, by the code.
+    Stream:
+      description: 'Both sides now send frames: one byte for the kind, a big-endian 32-bit length, and the payload. The client sends 0 (stdin; empty for its end), 4 (rows and columns, each 16 bits big-endian) and 5 (a signal''s number, one byte). The monitor sends 1 (stdout), 2 (stderr), and last 3: an Outcome with empty stdout and stderr, or an Error, as JSON. See api.md.'
+  schemas:
+    AttachRequest:
+      additionalProperties: false
+      description: How to read a process's log.
+      properties:
+        encoding:
+          anyOf:
+          - $ref: '#/components/schemas/Encoding'
+          - type: 'null'
+          description: Of stdin, stdout and stderr. By default utf8.
+        stderr_offset:
+          description: The same, for stderr.
+          format: uint64
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+        stdin:
+          description: More input, which does not end it.
+          type:
+          - string
+          - 'null'
+        stdout_offset:
+          description: How many bytes of stdout to pass over. By default none.
+          format: uint64
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+        timeout_ms:
+          description: When to let go, with timed_out.
+          format: uint64
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+      type: object
+    Audit:
+      description: The end of the audit log.
+      properties:
+        entries:
+          description: Oldest first.
+          items:
+            $ref: '#/components/schemas/AuditEntry'
+          type: array
+      required:
+      - entries
+      type: object
+    AuditEntry:
+      description: A line of the audit log.
+      properties:
+        denied:
+          description: The kind of thing that it was denied.
+          enum:
+          - read
+          - write
+          - http
+          - socket
+          - tool
+          - dns
+          - network
+          type: string
+        reason:
+          description: Of a network's denial.
+          type:
+          - string
+          - 'null'
+        sandbox:
+          $ref: '#/components/schemas/SandboxId'
+          description: The sandbox's id.
+        sandbox_name:
+          description: Its name.
+          type:
+          - string
+          - 'null'
+        skipped:
+          description: Denials before it that were too many to log.
+          format: uint64
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+        target:
+          description: The path, address or name that it wanted.
+          type: string
+        time_ms:
+          description: Since 1970.
+          format: uint64
+          minimum: 0
+          type: integer
+        tool:
+          description: The tool that tried.
+          type:
+          - string
+          - 'null'
+      required:
+      - time_ms
+      - sandbox
+      - sandbox_name
+      - denied
+      - target
+      type: object
+    BaseImage:
+      description: A disk image that a snapshot needs.
+      properties:
+        bytes:
+          description: Its size.
+          format: uint64
+          minimum: 0
+          type: integer
+        digest:
+          description: Its digest.
+          type: string
+        path:
+          description: Where it is on this host, if any file there has that digest.
+          type:
+          - string
+          - 'null'
+      required:
+      - digest
+      - path
+      - bytes
+      type: object
+    BaseUse:
+      description: A file under a drive.
+      properties:
+        golden:
+          description: The golden snapshots over it, which can be made again.
+          items:
+            $ref: '#/components/schemas/SnapshotId'
+          type: array
+        path:
+          description: Where it is, or was.
+          type: string
+        used:
+          description: Whether a sandbox needs it, or a snapshot that is not golden.
+          type: boolean
+      required:
+      - path
+      - used
+      - golden
+      type: object
+    Bases:
+      description: The files under every drive.
+      properties:
+        bases:
+          description: By path.
+          items:
+            $ref: '#/components/schemas/BaseUse'
+          type: array
+      required:
+      - bases
+      type: object
+    Block:
+      description: A block of a drive.
+      properties:
+        block:
+          description: The number of the 4 KiB block.
+          format: uint32
+          minimum: 0
+          type: integer
+        drive:
+          description: The drive's id.
+          type: string
+      required:
+      - drive
+      - block
+      type: object
+    CallLimits:
+      additionalProperties: false
+      description: Limits on all of a call's processes together. Passing any but cpus ends the call.
+      properties:
+        cpus:
+          description: CPU time for each second, such as 0.5.
+          format: double
+          maximum: 32
+          minimum: 0.01
+          type:
+          - number
+          - 'null'
+        memory_mib:
+          description: By default, what the other calls leave.
+          format: uint64
+          maximum: 1048576
+          minimum: 1
+          type:
+          - integer
+          - 'null'
+        output_bytes:
+          description: Of both streams together. By default 256 MiB, unless it streams or is in the background.
+          format: uint64
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+        processes:
+          description: Processes and threads. By default, one for each MiB of the guest's free memory.
+          format: uint32
+          minimum: 1
+          type:
+          - integer
+          - 'null'
+      type: object
+    CellError:
+      description: Why a cell failed.
+      properties:
+        message:
+          description: Its message.
+          type: string
+        name:
+          description: The exception's type.
+          type: string
+        traceback:
+          description: As the language prints it.
+          type: string
+      required:
+      - name
+      - message
+      - traceback
+      type: object
+    Checkpoint:
+      description: A new snapshot, and how much it differs from the one that the sandbox stood on.
+      properties:
+        blocks:
+          description: 4 KiB blocks of disk.
+          format: uint
+          minimum: 0
+          type: integer
+        id:
+          $ref: '#/components/schemas/SnapshotId'
+          description: Its id.
+        pages:
+          description: 4 KiB pages of memory.
+          format: uint
+          minimum: 0
+          type: integer
+        parent:
+          anyOf:
+          - $ref: '#/components/schemas/SnapshotId'
+          - type: 'null'
+          description: Its parent in the tree.
+      required:
+      - id
+      - parent
+      - pages
+      - blocks
+      type: object
+    CheckpointRequest:
+      additionalProperties: false
+      description: A new snapshot of a sandbox.
+      properties:
+        aside:
+          description: The target of the sandbox's default rollback stays what it was.
+          type:
+          - boolean
+          - 'null'
+        labels:
+          additionalProperties:
+            type: string
+          description: Up to 64, of 4 KiB in all.
+          type:
+          - object
+          - 'null'
+        lease:
+          anyOf:
+          - $ref: '#/components/schemas/LeaseId'
+          - type: 'null'
+          description: It stays at least as long as this lease.
+        name:
+          description: A snapshot with a name stays until it is deleted.
+          pattern: ^(?!s[bn]-)[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$
+          type:
+          - string
+          - 'null'
+        ttl_ms:
+          description: Delete it after this long.
+          format: uint64
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+      type: object
+    CodeOutcome:
+      description: How a cell ended. Its exit_code is 1 if it raised an error, and the interpreter's own if that died.
+      properties:
+        error:
+          anyOf:
+          - $ref: '#/components/schemas/CellError'
+          - type: 'null'
+          description: What it raised, or `InterpreterDied`.
+        exceeded:
+          description: What it ran out of.
+          enum:
+          - memory
+          - processes
+          - disk
+          - output
+          - null
+          type:
+          - string
+          - 'null'
+        exit_code:
+          description: As a shell has it; 124 after a timeout, and 255 if the guest failed.
+          format: int32
+          type: integer
+        figures:
+          description: Its matplotlib figures, as PNG in base64.
+          items:
+            type: string
+          type: array
+        guest_failure:
+          description: Why the guest stopped, or that it stopped answering.
+          type:
+          - string
+          - 'null'
+        out_of_memory:
+          description: One of its processes was killed for lack of memory.
+          type: boolean
+        pages:
+          description: The pages that an atomic call's checkpoint and rollback moved.
+          format: uint
+          minimum: 0
+          type: integer
+        rolled_back:
+          description: It was atomic and did not succeed, so it has left no trace.
+          type: boolean
+        stderr:
+          description: Its error output.
+          type: string
+        stderr_offset:
+          description: The same, for stderr.
+          format: uint64
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+        stdout:
+          description: Its output.
+          type: string
+        stdout_offset:
+          description: 'Only of an attachment: where the next one is to go on.'
+          format: uint64
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+        timed_out:
+          description: Its time limit ended it.
+          type: boolean
+        truncated:
+          description: Some output was dropped.
+          type: boolean
+        value:
+          description: Its last expression, as the language shows it.
+          type:
+          - string
+          - 'null'
+      required:
+      - exit_code
+      - stdout
+      - stderr
+      - truncated
+      - timed_out
+      - out_of_memory
+      - exceeded
+      - guest_failure
+      - rolled_back
+      - pages
+      - value
+      - error
+      - figures
+      type: object
+    CodeRequest:
+      additionalProperties: false
+      description: A cell to run.
+      properties:
+        atomic:
+          description: Roll the sandbox back on an error or a timeout.
+          type:
+          - boolean
+          - 'null'
+        code:
+          description: Its source.
+          type: string
+        language:
+          description: By default python. The last two are the same.
+          enum:
+          - python
+          - node
+          - javascript
+          - null
+          type:
+          - string
+          - 'null'
+        timeout_ms:
+          description: When to interrupt it.
+          format: uint64
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+      required:
+      - code
+      type: object
+    CreateRequest:
+      additionalProperties: false
+      description: A new sandbox.
+      properties:
+        disk_mib:
+          description: At least the size of the image's root disk.
+          format: uint64
+          maximum: 16777215
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+        env:
+          additionalProperties:
+            type:
+            - string
+            - 'null'
+          description: For every call and cell. Forks inherit it.
+          type:
+          - object
+          - 'null'
+        frozen:
+          description: The processes of its snapshot stay frozen, and only new calls run.
+          type:
+          - boolean
+          - 'null'
+        image:
+          description: By default `default`.
+          type:
+          - string
+          - 'null'
+        labels:
+          additionalProperties:
+            type: string
+          description: Up to 64, of 4 KiB in all.
+          type:
+          - object
+          - 'null'
+        lease:
+          anyOf:
+          - $ref: '#/components/schemas/LeaseId'
+          - type: 'null'
+          description: Delete it when this lease ends.
+        memory_mib:
+          description: By default the image's.
+          format: uint64
+          maximum: 1048576
+          minimum: 2
+          type:
+          - integer
+          - 'null'
+        name:
+          description: Usable wherever its id is.
+          pattern: ^(?!s[bn]-)[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$
+          type:
+          - string
+          - 'null'
+        network:
+          anyOf:
+          - $ref: '#/components/schemas/Network'
+          - type: 'null'
+          description: By default `none`.
+        snapshot:
+          description: An id or a name. It excludes image, vcpus, memory_mib and disk_mib.
+          type:
+          - string
+          - 'null'
+        suspend_when_busy:
+          description: Suspend it when idle, even if calls left processes running.
+          type:
+          - boolean
+          - 'null'
+        suspended:
+          description: It gets no VM until its first call.
+          type:
+          - boolean
+          - 'null'
+        taps:
+          additionalProperties:
+            type: string
+          description: The TAP for each network interface, by its id. One that has none has its link down.
+          type:
+          - object
+          - 'null'
+        ttl_ms:
+          description: Delete it after this long.
+          format: uint64
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+        vcpus:
+          description: By default the image's.
+          format: uint32
+          maximum: 32
+          minimum: 1
+          type:
+          - integer
+          - 'null'
+        vsock_path:
+          description: A Unix socket for vsock connections, as Firecracker has them.
+          type:
+          - string
+          - 'null'
+      type: object
+    Encoding:
+      description: How bytes are put in JSON.
+      oneOf:
+      - const: utf8
+        description: As text. Invalid output becomes U+FFFD.
+        type: string
+      - const: base64
+        description: In standard base64.
+        type: string
+    Error:
+      description: The body of a refusal.
+      properties:
+        code:
+          $ref: '#/components/schemas/ErrorKind'
+          description: What can be done about it.
+        fault_message:
+          description: The cause, in words.
+          type: string
+      required:
+      - fault_message
+      - code
+      type: object
+    ErrorKind:
+      description: What a caller can do about an error.
+      oneOf:
+      - const: bad_request
+        description: The request, or a file that it names, is wrong.
+        type: string
+      - const: not_found
+        description: There is no such sandbox, snapshot or image.
+        type: string
+      - const: conflict
+        description: The name is taken.
+        type: string
+      - const: wrong_state
+        description: The sandbox cannot do that as it is now.
+        type: string
+      - const: interrupted_by_rollback
+        description: The sandbox was rolled back under the call, whose effects are gone.
+        type: string
+      - const: cancelled
+        description: The caller gave up. An atomic call has been rolled back.
+        type: string
+      - const: over_budget
+        description: One of the tenant's limits is reached.
+        type: string
+      - const: guest_failed
+        description: The guest did not start, or did not keep to the protocol.
+        type: string
+      - const: internal
+        description: The host lacks something, or refused it.
+        type: string
+    ExecRequest:
+      additionalProperties: false
+      description: A program to run. Give one of argv and command.
+      properties:
+        argv:
+          description: A program, found through PATH, and its arguments.
+          items:
+            type: string
+          minItems: 1
+          type:
+          - array
+          - 'null'
+        atomic:
+          description: Roll the sandbox back unless the call succeeds.
+          type:
+          - boolean
+          - 'null'
+        command:
+          description: For bash -c.
+          type:
+          - string
+          - 'null'
+        cwd:
+          description: By default the image's, or the user's home.
+          type:
+          - string
+          - 'null'
+        encoding:
+          anyOf:
+          - $ref: '#/components/schemas/Encoding'
+          - type: 'null'
+          description: Of stdin, stdout and stderr. By default utf8.
+        env:
+          additionalProperties:
+            type:
+            - string
+            - 'null'
+          description: Set over the image's environment, and the sandbox's.
+          type:
+          - object
+          - 'null'
+        interactive:
+          description: Its input stays open. Only when streaming, or in the background.
+          type:
+          - boolean
+          - 'null'
+        limits:
+          anyOf:
+          - $ref: '#/components/schemas/CallLimits'
+          - type: 'null'
+          description: What it may use.
+        stdin:
+          description: By default the input is empty.
+          type:
+          - string
+          - 'null'
+        timeout_ms:
+          description: Its wait to start counts too. By default there is no limit.
+          format: uint64
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+        tty:
+          anyOf:
+          - $ref: '#/components/schemas/Tty'
+          - type: 'null'
+          description: Gives it a terminal, whose output is stdout.
+        user:
+          description: A name or uid, with or without :group. By default the image's, or root.
+          type:
+          - string
+          - 'null'
+      type: object
+    ExportRequest:
+      additionalProperties: false
+      description: Where to write a drive.
+      properties:
+        path:
+          description: A new file of the monitor's host.
+          type: string
+      required:
+      - path
+      type: object
+    Fork:
+      description: The children of a fork.
+      properties:
+        sandboxes:
+          description: Their ids.
+          items:
+            $ref: '#/components/schemas/SandboxId'
+          type: array
+        snapshot:
+          $ref: '#/components/schemas/SnapshotId'
+          description: The snapshot that they stand on.
+      required:
+      - snapshot
+      - sandboxes
+      type: object
+    ForkRequest:
+      additionalProperties: false
+      description: The children to make.
+      properties:
+        count:
+          description: By default the number of vsock_paths or taps, or 1.
+          format: uint
+          minimum: 1
+          type:
+          - integer
+          - 'null'
+        labels:
+          additionalProperties:
+            type: string
+          description: Up to 64, of 4 KiB in all.
+          type:
+          - object
+          - 'null'
+        lease:
+          anyOf:
+          - $ref: '#/components/schemas/LeaseId'
+          - type: 'null'
+          description: Delete them when this lease ends.
+        name:
+          description: Only with a count of 1.
+          pattern: ^(?!s[bn]-)[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$
+          type:
+          - string
+          - 'null'
+        suspend_when_busy:
+          description: Suspend them when idle, even if calls left processes running.
+          type:
+          - boolean
+          - 'null'
+        suspended:
+          description: They get no VM until their first call.
+          type:
+          - boolean
+          - 'null'
+        taps:
+          description: One for each child.
+          items:
+            additionalProperties:
+              type: string
+            type:
+            - object
+            - 'null'
+          type:
+          - array
+          - 'null'
+        ttl_ms:
+          description: Delete them after this long.
+          format: uint64
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+        vsock_paths:
+          description: One for each child.
+          items:
+            type:
+            - string
+            - 'null'
+          type:
+          - array
+          - 'null'
+      type: object
+    Halt:
+      description: What ended a tool's call early.
+      oneOf:
+      - const: denied
+        description: It reached for something that is not granted.
+        type: string
+      - const: trap
+        description: Its Wasm trapped.
+        type: string
+      - const: timeout
+        description: Its limit on time.
+        type: string
+      - const: fuel
+        description: Its limit on fuel.
+        type: string
+      - const: memory
+        description: Its limit on memory, or all that there is.
+        type: string
+      - const: output
+        description: Its limit on output.
+        type: string
+      - const: processes
+        description: Its limit on processes.
+        type: string
+      - const: disk
+        description: The disk is full.
+        type: string
+      - const: guest_failure
+        description: The guest stopped, or stopped answering.
+        type: string
+    Image:
+      description: A description of an image.
+      properties:
+        disk_mib:
+          description: How large its root disk is by default.
+          format: uint64
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+        error:
+          description: Why it cannot be used.
+          type:
+          - string
+          - 'null'
+        memory_mib:
+          description: How much memory it has by default.
+          format: uint64
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+        name:
+          description: Its name.
+          type: string
+        source:
+          description: Where it came from.
+          type:
+          - string
+          - 'null'
+        vcpus:
+          description: How many vCPUs it has by default.
+          format: uint32
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+      required:
+      - name
+      - vcpus
+      - memory_mib
+      - disk_mib
+      - source
+      - error
+      type: object
+    Images:
+      description: Every image.
+      properties:
+        images:
+          description: By name.
+          items:
+            $ref: '#/components/schemas/Image'
+          type: array
+      required:
+      - images
+      type: object
+    ImportRequest:
+      additionalProperties: false
+      description: A snapshot to add to the store.
+      properties:
+        bases:
+          additionalProperties:
+            type: string
+          description: The absolute path of each disk image that came with it, by digest.
+          type:
+          - object
+          - 'null'
+        id:
+          anyOf:
+          - $ref: '#/components/schemas/SnapshotId'
+          - type: 'null'
+          description: The id that it had, to keep it.
+        labels:
+          additionalProperties:
+            type: string
+          description: Up to 64, of 4 KiB in all.
+          type:
+          - object
+          - 'null'
+        layers:
+          description: The root first. Those above the last that the store has must be staged.
+          items:
+            $ref: '#/components/schemas/LayerId'
+          type: array
+        name:
+          description: Usable wherever its id is.
+          pattern: ^(?!s[bn]-)[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$
+          type:
+          - string
+          - 'null'
+        ttl_ms:
+          description: Delete it after this long.
+          format: uint64
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+      required:
+      - layers
+      type: object
+    Layer:
+      description: A layer in a store.
+      properties:
+        bytes:
+          description: The size of its file, which changes if a deleted layer is merged into it.
+          format: uint64
+          minimum: 0
+          type: integer
+        id:
+          $ref: '#/components/schemas/LayerId'
+          description: Its id.
+      required:
+      - id
+      - bytes
+      type: object
+    LayerId:
+      description: Names what a snapshot holds, in any store, whichever layers that is put together from.
+      pattern: ^[0-9a-f]{32}$
+      type: string
+    Lease:
+      description: A connection's lease.
+      properties:
+        id:
+          $ref: '#/components/schemas/LeaseId'
+          description: Its id.
+      required:
+      - id
+      type: object
+    LeaseId:
+      description: The id of a lease on sandboxes.
+      pattern: ^ls-[0-9a-f]{16}$
+      type: string
+    Manifest:
+      description: What a durable snapshot is made of.
+      properties:
+        bases:
+          description: The disk images under its drives, which no layer contains.
+          items:
+            $ref: '#/components/schemas/BaseImage'
+          type: array
+        id:
+          $ref: '#/components/schemas/SnapshotId'
+          description: Its id.
+        labels:
+          additionalProperties:
+            type: string
+          description: Its labels.
+          type: object
+        layers:
+          description: Its layers, the root first.
+          items:
+            $ref: '#/components/schemas/Layer'
+          type: array
+        name:
+          description: Its name.
+          type:
+          - string
+          - 'null'
+      required:
+      - id
+      - name
+      - labels
+      - layers
+      - bases
+      type: object
+    Network:
+      anyOf:
+      - description: Nowhere, or all of the internet.
+        enum:
+        - none
+        - open
+        type: string
+      - description: Only where these rules allow.
+        items:
+          type: string
+        maxItems: 1024
+        type: array
+      description: Where a sandbox may connect. See network.md.
+    NetworkRequest:
+      additionalProperties: false
+      description: A change to where a sandbox may connect.
+      properties:
+        add:
+          description: Keep what it may reach already.
+          type:
+          - boolean
+          - 'null'
+        network:
+          $ref: '#/components/schemas/Network'
+          description: The new rules.
+      required:
+      - network
+      type: object
+    Outcome:
+      description: How a call ended, well or not.
+      properties:
+        exceeded:
+          description: What it ran out of.
+          enum:
+          - memory
+          - processes
+          - disk
+          - output
+          - null
+          type:
+          - string
+          - 'null'
+        exit_code:
+          description: As a shell has it; 124 after a timeout, and 255 if the guest failed.
+          format: int32
+          type: integer
+        guest_failure:
+          description: Why the guest stopped, or that it stopped answering.
+          type:
+          - string
+          - 'null'
+        out_of_memory:
+          description: One of its processes was killed for lack of memory.
+          type: boolean
+        pages:
+          description: The pages that an atomic call's checkpoint and rollback moved.
+          format: uint
+          minimum: 0
+          type: integer
+        rolled_back:
+          description: It was atomic and did not succeed, so it has left no trace.
+          type: boolean
+        stderr:
+          description: Its error output.
+          type: string
+        stderr_offset:
+          description: The same, for stderr.
+          format: uint64
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+        stdout:
+          description: Its output.
+          type: string
+        stdout_offset:
+          description: 'Only of an attachment: where the next one is to go on.'
+          format: uint64
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+        timed_out:
+          description: Its time limit ended it.
+          type: boolean
+        truncated:
+          description: Some output was dropped.
+          type: boolean
+      required:
+      - exit_code
+      - stdout
+      - stderr
+      - truncated
+      - timed_out
+      - out_of_memory
+      - exceeded
+      - guest_failure
+      - rolled_back
+      - pages
+      type: object
+    Process:
+      description: A call that is running, has left processes behind, or has ended in the background.
+      properties:
+        attached:
+          description: A client is getting its output.
+          type: boolean
+        command:
+          description: Its first 256 characters.
+          type: string
+        exit_code:
+          description: Of its first process.
+          format: int32
+          type:
+          - integer
+          - 'null'
+        id:
+          description: The same after a rollback and in a fork. It is not a pid.
+          format: uint64
+          minimum: 0
+          type: integer
+        running:
+          description: Any of its processes is alive.
+          type: boolean
+      required:
+      - id
+      - command
+      - running
+      - exit_code
+      - attached
+      type: object
+    Processes:
+      description: A sandbox's processes.
+      properties:
+        processes:
+          description: Oldest first.
+          items:
+            $ref: '#/components/schemas/Process'
+          type: array
+      required:
+      - processes
+      type: object
+    Rollback:
+      description: Where a rollback went, and how much had to change.
+      properties:
+        blocks:
+          description: 4 KiB blocks of disk.
+          format: uint
+          minimum: 0
+          type: integer
+        name:
+          description: Its name.
+          type:
+          - string
+          - 'null'
+        pages:
+          description: 4 KiB pages of memory.
+          format: uint
+          minimum: 0
+          type: integer
+        snapshot:
+          anyOf:
+          - $ref: '#/components/schemas/SnapshotId'
+          - type: 'null'
+          description: The snapshot that the sandbox stands on, unless that has been deleted from the tree.
+      required:
+      - snapshot
+      - name
+      - pages
+      - blocks
+      type: object
+    RollbackRequest:
+      additionalProperties: false
+      description: Where to roll back to.
+      properties:
+        aside:
+          description: The target of the sandbox's default rollback stays what it was.
+          type:
+          - boolean
+          - 'null'
+        snapshot:
+          description: An id or a name. By default the last checkpoint that it took or went to.
+          type:
+          - string
+          - 'null'
+      type: object
+    Sandbox:
+      description: A description of a sandbox.
+      properties:
+        disk_mib:
+          description: How large its root disk is, if its image or its creator said.
+          format: uint64
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+        expires_in_ms:
+          description: How long it has left.
+          format: uint64
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+        id:
+          $ref: '#/components/schemas/SandboxId'
+          description: Its id.
+        image:
+          description: The image that it descends from.
+          type:
+          - string
+          - 'null'
+        labels:
+          additionalProperties:
+            type: string
+          description: Its labels.
+          type: object
+        leased:
+          description: Whether it ends with a lease.
+          type: boolean
+        memory_mib:
+          description: How much memory it has.
+          format: uint64
+          minimum: 0
+          type: integer
+        name:
+          description: Its name.
+          type:
+          - string
+          - 'null'
+        network:
+          $ref: '#/components/schemas/Network'
+          description: Where it may connect.
+        snapshot:
+          anyOf:
+          - $ref: '#/components/schemas/SnapshotId'
+          - type: 'null'
+          description: The snapshot that it stands on, unless there is none yet or that was deleted.
+        state:
+          $ref: '#/components/schemas/Status'
+          description: What it is doing.
+        stop_reason:
+          description: Why it is stopped.
+          type:
+          - string
+          - 'null'
+        vcpus:
+          description: How many vCPUs it has.
+          format: uint32
+          minimum: 0
+          type: integer
+      required:
+      - id
+      - name
+      - state
+      - stop_reason
+      - snapshot
+      - image
+      - vcpus
+      - memory_mib
+      - disk_mib
+      - network
+      - leased
+      - labels
+      - expires_in_ms
+      type: object
+    SandboxId:
+      description: A sandbox's id.
+      pattern: ^sb-[0-9a-f]{16}$
+      type: string
+    Sandboxes:
+      description: Every sandbox.
+      properties:
+        sandboxes:
+          description: Oldest first.
+          items:
+            $ref: '#/components/schemas/Sandbox'
+          type: array
+      required:
+      - sandboxes
+      type: object
+    SignalRequest:
+      additionalProperties: false
+      description: The signal to send.
+      properties:
+        signal:
+          description: By default 15.
+          format: uint8
+          maximum: 31
+          minimum: 1
+          type:
+          - integer
+          - 'null'
+      type: object
+    Snapshot:
+      description: |-
+        A description of a snapshot. Its pages and blocks are those not shared with its parent, and none
+        for a root.
+      properties:
+        blocks:
+          description: 4 KiB blocks of disk.
+          format: uint
+          minimum: 0
+          type: integer
+        durable:
+          description: Whether it would survive power loss.
+          type: boolean
+        expires_in_ms:
+          description: How long it has left.
+          format: uint64
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+        id:
+          $ref: '#/components/schemas/SnapshotId'
+          description: Its id.
+        image:
+          description: The image that it descends from.
+          type:
+          - string
+          - 'null'
+        labels:
+          additionalProperties:
+            type: string
+          description: Its labels.
+          type: object
+        name:
+          description: Its name.
+          type:
+          - string
+          - 'null'
+        own_bytes:
+          description: The size of its own pages and blocks.
+          format: uint64
+          minimum: 0
+          type: integer
+        pages:
+          description: 4 KiB pages of memory.
+          format: uint
+          minimum: 0
+          type: integer
+        parent:
+          anyOf:
+          - $ref: '#/components/schemas/SnapshotId'
+          - type: 'null'
+          description: Its nearest ancestor that has not been deleted.
+        sandbox:
+          anyOf:
+          - $ref: '#/components/schemas/SandboxId'
+          - type: 'null'
+          description: The sandbox that took it, among whose names its own is.
+        shared_bytes:
+          description: The size of the rest of its memory.
+          format: uint64
+          minimum: 0
+          type: integer
+      required:
+      - id
+      - parent
+      - name
+      - sandbox
+      - pages
+      - blocks
+      - durable
+      - own_bytes
+      - shared_bytes
+      - image
+      - labels
+      - expires_in_ms
+      type: object
+    SnapshotId:
+      description: A snapshot's id.
+      pattern: ^sn-[0-9a-f]{16}$
+      type: string
+    Snapshots:
+      description: Every snapshot.
+      properties:
+        snapshots:
+          description: Oldest first.
+          items:
+            $ref: '#/components/schemas/Snapshot'
+          type: array
+      required:
+      - snapshots
+      type: object
+    Started:
+      description: A background process that has started.
+      properties:
+        id:
+          description: Its id.
+          format: uint64
+          minimum: 0
+          type: integer
+      required:
+      - id
+      type: object
+    Status:
+      description: What a sandbox is doing.
+      oneOf:
+      - const: running
+        description: It has a VM, which runs.
+        type: string
+      - const: paused
+        description: It has a VM, which its user has paused.
+        type: string
+      - const: suspended
+        description: It is only a snapshot, until its next call.
+        type: string
+      - const: stopped
+        description: Its guest has ended. It can still be rolled back.
+        type: string
+    Tier:
+      description: Where a tool runs.
+      oneOf:
+      - const: wasm
+        description: In the guest's Wasmtime.
+        type: string
+      - const: process
+        description: As a confined process of the guest.
+        type: string
+    ToolOutcome:
+      description: How a tool ended, well or not.
+      properties:
+        exit_code:
+          description: Its own, unless it was halted.
+          format: int32
+          type: integer
+        halted:
+          anyOf:
+          - $ref: '#/components/schemas/Halt'
+          - type: 'null'
+          description: What ended it early.
+        message:
+          description: The same in words.
+          type:
+          - string
+          - 'null'
+        rolled_back:
+          description: Its own state is as before, or the whole sandbox if it is atomic.
+          type: boolean
+        stderr:
+          description: Its error output.
+          type: string
+        stdout:
+          description: Its output.
+          type: string
+        tier:
+          $ref: '#/components/schemas/Tier'
+          description: The tier that ran it.
+        timed_out:
+          description: Its limit on time ended it.
+          type: boolean
+      required:
+      - tier
+      - exit_code
+      - stdout
+      - stderr
+      - halted
+      - message
+      - timed_out
+      - rolled_back
+      type: object
+    Tty:
+      additionalProperties: false
+      description: A terminal's size.
+      properties:
+        cols:
+          description: By default 80.
+          format: uint16
+          maximum: 65535
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+        rows:
+          description: By default 24.
+          format: uint16
+          maximum: 65535
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+      type: object
+    Verification:
+      description: What a comparison of a sandbox with its last snapshot found.
+      properties:
+        blocks:
+          description: The blocks of disk covered.
+          format: uint64
+          minimum: 0
+          type: integer
+        clean:
+          description: Every difference is tracked as dirty, so a checkpoint or rollback would miss nothing.
+          type: boolean
+        dirty_pages:
+          description: The pages tracked as dirty.
+          format: uint
+          minimum: 0
+          type: integer
+        pages:
+          description: The pages of memory compared.
+          format: uint64
+          minimum: 0
+          type: integer
+        untracked_blocks:
+          description: The first 1,000 such blocks.
+          items:
+            $ref: '#/components/schemas/Block'
+          type: array
+        untracked_pages:
+          description: The first 1,000 pages that differ without being tracked.
+          items:
+            format: uint32
+            minimum: 0
+            type: integer
+          type: array
+      required:
+      - clean
+      - pages
+      - blocks
+      - dirty_pages
+      - untracked_pages
+      - untracked_blocks
+      type: object
 info:
+  description: The routes under /v1 of coppice-vmm's Unix socket. In a request, a null is the same as an absent field and an empty body the same as {}. Pages and blocks are 4 KiB. Limits are in limits.md.
+  license:
+    identifier: Apache-2.0
+    name: Apache-2.0
   title: Coppice
   version: 0.1.0
-  license: {name: Apache-2.0, identifier: Apache-2.0}
-  description: >-
-    The routes under /v1 of coppice-vmm's Unix socket. In a request, a null is the same as an absent
-    field and an empty body the same as {}. Pages and blocks are 4 KiB. Limits are in limits.md.
-servers: [{url: 'http://localhost'}]
-
+openapi: 3.1.0
 paths:
-  /v1/sandboxes:
-    post:
-      operationId: createSandbox
-      summary: Create a sandbox
-      description: The first use of an image in a machine shape boots it. Unless suspended, waits for a place to run.
-      requestBody:
-        content: {application/json: {schema: {$ref: '#/components/schemas/CreateRequest'}}}
+  /v1/audit:
+    get:
+      operationId: readAudit
+      parameters:
+      - in: query
+        name: limit
+        required: false
+        schema:
+          description: The most lines. By default 1000.
+          format: uint
+          maximum: 10000
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+      - in: query
+        name: sandbox
+        required: false
+        schema:
+          description: An id or a name, even of one that is deleted.
+          type:
+          - string
+          - 'null'
       responses:
         '200':
-          description: The new sandbox.
-          content: {application/json: {schema: {$ref: '#/components/schemas/Sandbox'}}}
-        default: {$ref: '#/components/responses/Error'}
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Audit'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Read the end of the audit log
+  /v1/bases:
+    get:
+      operationId: listBases
+      parameters: []
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Bases'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: List the files under the drives of every sandbox and snapshot
+  /v1/bases/{digest}:
+    get:
+      operationId: findBase
+      parameters:
+      - in: path
+        name: digest
+        required: true
+        schema:
+          type: string
+      responses:
+        '204':
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Succeed if the monitor has the disk image with this digest
+  /v1/images:
+    get:
+      operationId: listImages
+      parameters: []
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Images'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: List the images
+  /v1/layers/{layer}:
+    get:
+      operationId: getLayer
+      parameters:
+      - in: path
+        name: layer
+        required: true
+        schema:
+          $ref: '#/components/schemas/LayerId'
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Layer'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Describe a layer of the store
+  /v1/layers/{layer}/{offset}:
+    get:
+      description: At offset 0, all of it is checked first.
+      operationId: readLayer
+      parameters:
+      - in: path
+        name: layer
+        required: true
+        schema:
+          $ref: '#/components/schemas/LayerId'
+      - in: path
+        name: offset
+        required: true
+        schema:
+          minimum: 0
+          type: integer
+      responses:
+        '200':
+          content:
+            application/octet-stream: {}
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Read up to 8 MiB of a layer's file, and nothing at its end
+    put:
+      operationId: stageLayer
+      parameters:
+      - in: path
+        name: layer
+        required: true
+        schema:
+          $ref: '#/components/schemas/LayerId'
+      - in: path
+        name: offset
+        required: true
+        schema:
+          minimum: 0
+          type: integer
+      requestBody:
+        content:
+          application/octet-stream: {}
+      responses:
+        '204':
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Add to a layer's staged copy, at its end or anew at 0
+  /v1/leases:
+    post:
+      operationId: lease
+      parameters: []
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Lease'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Get this connection's lease, whose sandboxes are deleted when it closes
+  /v1/metrics:
+    get:
+      operationId: metrics
+      parameters: []
+      responses:
+        '200':
+          content:
+            text/plain:
+              schema:
+                type: string
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Read the metrics, in Prometheus's text format
+  /v1/sandboxes:
     get:
       operationId: listSandboxes
+      parameters: []
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Sandboxes'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
       summary: List the sandboxes
-      responses:
-        '200':
-          description: Oldest first.
-          content: {application/json: {schema: {$ref: '#/components/schemas/Sandboxes'}}}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/sandboxes/{id}:
-    parameters: [{$ref: '#/components/parameters/Id'}]
-    get:
-      operationId: getSandbox
-      summary: Describe a sandbox
-      responses:
-        '200':
-          description: The sandbox.
-          content: {application/json: {schema: {$ref: '#/components/schemas/Sandbox'}}}
-        default: {$ref: '#/components/responses/Error'}
-    delete:
-      operationId: deleteSandbox
-      summary: End a sandbox and its calls, and free the unnamed snapshots that only it held
-      responses:
-        '204': {description: Done.}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/sandboxes/{id}/exec:
-    parameters: [{$ref: '#/components/parameters/Id'}]
     post:
-      operationId: exec
-      summary: Run a call
-      description: Wakes the sandbox. Closing the connection kills the call, and undoes it if it is atomic.
-      parameters: [{$ref: '#/components/parameters/Upgrade'}]
-      requestBody:
-        content: {application/json: {schema: {$ref: '#/components/schemas/ExecRequest'}}}
-      responses:
-        '101': {$ref: '#/components/responses/Stream'}
-        '200':
-          description: The call ended, well or not.
-          content: {application/json: {schema: {$ref: '#/components/schemas/Outcome'}}}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/sandboxes/{id}/processes:
-    parameters: [{$ref: '#/components/parameters/Id'}]
-    post:
-      operationId: startProcess
-      summary: Start a call in the background
-      description: It cannot be atomic. Its time limit and other limits still hold.
-      requestBody:
-        content: {application/json: {schema: {$ref: '#/components/schemas/ExecRequest'}}}
-      responses:
-        '200':
-          description: It has started.
-          content: {application/json: {schema: {type: object, required: [id], properties: {id: {type: integer}}}}}
-        default: {$ref: '#/components/responses/Error'}
-    get:
-      operationId: listProcesses
-      summary: List background processes, running calls, and calls that left processes behind
-      responses:
-        '200':
-          description: Oldest first.
-          content: {application/json: {schema: {$ref: '#/components/schemas/Processes'}}}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/sandboxes/{id}/processes/{process}:
-    parameters: [{$ref: '#/components/parameters/Id'}, {$ref: '#/components/parameters/Process'}]
-    delete:
-      operationId: removeProcess
-      summary: Kill a process and all that it started, and forget it
-      responses:
-        '204': {description: Done.}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/sandboxes/{id}/processes/{process}/signal:
-    parameters: [{$ref: '#/components/parameters/Id'}, {$ref: '#/components/parameters/Process'}]
-    post:
-      operationId: signalProcess
-      summary: Send a signal to a process and all that it started
-      requestBody:
-        content: {application/json: {schema: {$ref: '#/components/schemas/SignalRequest'}}}
-      responses:
-        '204': {description: Sent.}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/sandboxes/{id}/processes/{process}/attach:
-    parameters: [{$ref: '#/components/parameters/Id'}, {$ref: '#/components/parameters/Process'}]
-    post:
-      operationId: attach
-      summary: Read a process's log and feed its input, until it ends
-      description: A timeout or a closed connection only lets go of it.
-      parameters: [{$ref: '#/components/parameters/Upgrade'}]
-      requestBody:
-        content: {application/json: {schema: {$ref: '#/components/schemas/AttachRequest'}}}
-      responses:
-        '101': {$ref: '#/components/responses/Stream'}
-        '200':
-          description: The process ended, or the wait timed out.
-          content: {application/json: {schema: {$ref: '#/components/schemas/Outcome'}}}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/sandboxes/{id}/code:
-    parameters: [{$ref: '#/components/parameters/Id'}]
-    post:
-      operationId: runCode
-      summary: Run a cell in an interpreter that keeps its state
-      description: Closing the connection interrupts the cell, and undoes it if it is atomic.
-      requestBody:
-        content: {application/json: {schema: {$ref: '#/components/schemas/CodeRequest'}}}
-      responses:
-        '200':
-          description: The cell ended, well or not.
-          content: {application/json: {schema: {$ref: '#/components/schemas/CodeOutcome'}}}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/sandboxes/{id}/tools/{name}:
-    parameters:
-      - {$ref: '#/components/parameters/Id'}
-      - {name: name, in: path, required: true, description: Its name in the policy., schema: {type: string}}
-      - {name: fork, in: query, description: Run it in a throwaway fork., schema: {type: boolean, default: false}}
-      - {name: encoding, in: query, description: Of stdout and stderr., schema: {enum: [utf8, base64], default: utf8}}
-    post:
-      operationId: callTool
-      summary: Call a tool, on the tier and with the grants that the policy gives it
-      description: Closing the connection stops the tool, and undoes it if it is atomic.
-      requestBody:
-        description: The tool's input as it is, up to 16 MiB.
-        content: {'*/*': {}}
-      responses:
-        '200':
-          description: The tool ended, well or not.
-          content: {application/json: {schema: {$ref: '#/components/schemas/ToolOutcome'}}}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/sandboxes/{id}/files:
-    parameters:
-      - {$ref: '#/components/parameters/Id'}
-      - {name: path, in: query, required: true, description: 'Absolute, or relative to where a call starts.', schema: {type: string}}
-      - {name: user, in: query, description: 'Who reads or writes it, as for a call.', schema: {type: string}}
-      - {name: format, in: query, schema: {enum: [raw, tar], default: raw}}
-    get:
-      operationId: readFile
-      summary: Read a regular file, or any file or folder as a tar archive
-      responses:
-        '200':
-          description: In chunks if it is over 1 MiB. A failure after that leaves out the last chunk.
-          content: {application/octet-stream: {}}
-        default: {$ref: '#/components/responses/Error'}
-    put:
-      operationId: writeFile
-      summary: Replace a file, or unpack a tar archive in a folder
-      parameters:
-        - {name: mode, in: query, description: 'In octal. By default the old file''s, or 644.', schema: {type: string, pattern: '^[0-7]+$'}}
-      requestBody:
-        description: Of any size, with a Content-Length or in chunks.
-        content: {application/octet-stream: {}}
-      responses:
-        '204': {description: Done.}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/sandboxes/{id}/ports/{port}:
-    parameters:
-      - {$ref: '#/components/parameters/Id'}
-      - {name: port, in: path, required: true, schema: {type: integer, minimum: 1, maximum: 65535}}
-    post:
-      operationId: connect
-      summary: Make a TCP connection to the guest's localhost
-      description: It has only the streaming form, whose stdin and stdout are the connection's bytes.
-      parameters: [{$ref: '#/components/parameters/Upgrade'}]
-      responses:
-        '101': {$ref: '#/components/responses/Stream'}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/sandboxes/{id}/network:
-    parameters: [{$ref: '#/components/parameters/Id'}]
-    put:
-      operationId: setNetwork
-      summary: Change what a sandbox may reach, and reset the connections that it no longer may have
+      description: The first use of an image in a machine shape boots it. Unless it is to be suspended, waits for a place to run.
+      operationId: createSandbox
+      parameters: []
       requestBody:
         content:
           application/json:
             schema:
-              type: object
-              additionalProperties: false
-              required: [network]
-              properties:
-                network: {$ref: '#/components/schemas/Network'}
-                add: {type: [boolean, 'null'], description: 'Keep what it may reach already.'}
+              $ref: '#/components/schemas/CreateRequest'
       responses:
         '200':
-          description: The sandbox.
-          content: {application/json: {schema: {$ref: '#/components/schemas/Sandbox'}}}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/sandboxes/{id}/lease:
-    parameters: [{$ref: '#/components/parameters/Id'}]
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Sandbox'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Create a sandbox
+  /v1/sandboxes/{id}:
     delete:
-      operationId: detach
-      summary: Free a sandbox from its lease, if it has one
+      operationId: deleteSandbox
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
       responses:
-        '204': {description: Done.}
-        default: {$ref: '#/components/responses/Error'}
+        '204':
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: End a sandbox and its calls, and free the unnamed snapshots that only it held
+    get:
+      operationId: getSandbox
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Sandbox'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Describe a sandbox
   /v1/sandboxes/{id}/checkpoint:
-    parameters: [{$ref: '#/components/parameters/Id'}]
     post:
       operationId: checkpoint
-      summary: Take a snapshot and stand on it
-      requestBody:
-        content: {application/json: {schema: {$ref: '#/components/schemas/CheckpointRequest'}}}
-      responses:
-        '200':
-          description: The new snapshot.
-          content: {application/json: {schema: {$ref: '#/components/schemas/Checkpoint'}}}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/sandboxes/{id}/rollback:
-    parameters: [{$ref: '#/components/parameters/Id'}]
-    post:
-      operationId: rollback
-      summary: Go to a snapshot, interrupting the calls under way
-      requestBody:
-        content: {application/json: {schema: {$ref: '#/components/schemas/RollbackRequest'}}}
-      responses:
-        '200':
-          description: Where it went.
-          content: {application/json: {schema: {$ref: '#/components/schemas/Rollback'}}}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/sandboxes/{id}/snapshots/{name}:
-    parameters:
-      - {$ref: '#/components/parameters/Id'}
-      - {name: name, in: path, required: true, schema: {type: string}}
-    get:
-      operationId: findSnapshot
-      summary: Describe the snapshot that a name means to this sandbox
-      responses:
-        '200':
-          description: Its own of that name, or else its nearest ancestor's, or else the only one.
-          content: {application/json: {schema: {$ref: '#/components/schemas/Snapshot'}}}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/sandboxes/{id}/fork:
-    parameters: [{$ref: '#/components/parameters/Id'}]
-    post:
-      operationId: fork
-      summary: Make sandboxes that go on from here
-      description: Makes all or none. Those for which no place is free are born suspended.
-      requestBody:
-        content: {application/json: {schema: {$ref: '#/components/schemas/ForkRequest'}}}
-      responses:
-        '200':
-          description: All the children.
-          content: {application/json: {schema: {$ref: '#/components/schemas/Fork'}}}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/sandboxes/{id}/suspend:
-    parameters: [{$ref: '#/components/parameters/Id'}]
-    post:
-      operationId: suspend
-      summary: Give the VM back, once the calls under way have ended
-      responses:
-        '204': {description: Done.}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/sandboxes/{id}/verify:
-    parameters: [{$ref: '#/components/parameters/Id'}]
-    post:
-      operationId: verify
-      summary: Compare all RAM and disk with the last capture or restore
-      responses:
-        '200':
-          description: What was found.
-          content: {application/json: {schema: {$ref: '#/components/schemas/Verification'}}}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/sandboxes/{id}/console:
-    parameters: [{$ref: '#/components/parameters/Id'}]
-    get:
-      operationId: console
-      summary: Read the serial console
-      responses:
-        '200':
-          description: Its last 64 KiB, across rollbacks, as raw bytes.
-          content: {text/plain: {schema: {type: string}}}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/sandboxes/{id}/drives/{drive}/export:
-    parameters:
-      - {$ref: '#/components/parameters/Id'}
-      - {name: drive, in: path, required: true, schema: {type: string}}
-    post:
-      operationId: exportDrive
-      summary: Write a drive, with all that the guest has written to it, to a new file
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
       requestBody:
         content:
           application/json:
-            schema: {type: object, additionalProperties: false, required: [path], properties: {path: {type: string}}}
-      responses:
-        '204': {description: Done.}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/leases:
-    post:
-      operationId: lease
-      summary: Get this connection's lease, whose sandboxes are deleted when it closes
+            schema:
+              $ref: '#/components/schemas/CheckpointRequest'
       responses:
         '200':
-          description: The lease.
-          content: {application/json: {schema: {type: object, required: [id], properties: {id: {type: string}}}}}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/audit:
-    get:
-      operationId: readAudit
-      summary: Read the end of the audit log
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Checkpoint'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Take a snapshot and stand on it
+  /v1/sandboxes/{id}/code:
+    post:
+      description: Closing the connection interrupts the cell, and undoes it if it is atomic.
+      operationId: runCode
       parameters:
-        - {name: sandbox, in: query, description: 'An id or a name, even of one that is deleted.', schema: {type: string}}
-        - {name: limit, in: query, schema: {type: integer, minimum: 0, maximum: 10000, default: 1000}}
-      responses:
-        '200':
-          description: Oldest first.
-          content: {application/json: {schema: {$ref: '#/components/schemas/Audit'}}}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/images:
-    get:
-      operationId: listImages
-      summary: List the images
-      responses:
-        '200':
-          description: By name.
-          content: {application/json: {schema: {$ref: '#/components/schemas/Images'}}}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/snapshots:
-    get:
-      operationId: listSnapshots
-      summary: List the snapshots
-      responses:
-        '200':
-          description: Oldest first.
-          content: {application/json: {schema: {$ref: '#/components/schemas/Snapshots'}}}
-        default: {$ref: '#/components/responses/Error'}
-    post:
-      operationId: importSnapshot
-      summary: Check staged layers, and add their snapshot to the tree
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
       requestBody:
-        content: {application/json: {schema: {$ref: '#/components/schemas/ImportRequest'}}}
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/CodeRequest'
       responses:
         '200':
-          description: The snapshot, which is durable.
-          content: {application/json: {schema: {$ref: '#/components/schemas/Snapshot'}}}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/snapshots/{id}:
-    parameters: [{$ref: '#/components/parameters/Id'}]
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/CodeOutcome'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Run a cell in an interpreter that keeps its state
+  /v1/sandboxes/{id}/console:
     get:
-      operationId: getSnapshot
-      summary: Describe a snapshot
+      operationId: console
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
       responses:
         '200':
-          description: The snapshot.
-          content: {application/json: {schema: {$ref: '#/components/schemas/Snapshot'}}}
-        default: {$ref: '#/components/responses/Error'}
-    delete:
-      operationId: deleteSnapshot
-      summary: Delete a snapshot, harming neither its children nor the sandboxes on it
-      responses:
-        '204': {description: Done.}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/snapshots/{id}/persist:
-    parameters: [{$ref: '#/components/parameters/Id'}]
+          content:
+            text/plain:
+              schema:
+                type: string
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Read the last 64 KiB of the serial console, across rollbacks, as raw bytes
+  /v1/sandboxes/{id}/drives/{drive}/export:
     post:
-      operationId: persist
-      summary: Write a snapshot and its ancestors to the store
+      operationId: exportDrive
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      - in: path
+        name: drive
+        required: true
+        schema:
+          type: string
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/ExportRequest'
+      responses:
+        '204':
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Write a drive, with all that the guest has written to it, to a new file
+  /v1/sandboxes/{id}/exec:
+    post:
+      description: Wakes the sandbox. Closing the connection kills the call, and undoes it if it is atomic.
+      operationId: exec
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      - in: header
+        name: Upgrade
+        schema:
+          const: coppice-stream
+          description: Asks for the streaming form.
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/ExecRequest'
+      responses:
+        '101':
+          $ref: '#/components/responses/Stream'
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Outcome'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Run a call
+  /v1/sandboxes/{id}/files:
+    get:
+      description: A reply of over 1 MiB comes in chunks. A failure after that leaves out the last chunk.
+      operationId: readFile
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      - in: query
+        name: format
+        required: false
+        schema:
+          description: With tar, any file or folder as an archive. By default raw.
+          enum:
+          - raw
+          - tar
+          type:
+          - string
+          - 'null'
+      - in: query
+        name: mode
+        required: false
+        schema:
+          description: In octal, and only for writing one file. By default the old file's, or 644.
+          pattern: ^[0-7]+$
+          type:
+          - string
+          - 'null'
+      - in: query
+        name: path
+        required: true
+        schema:
+          description: Absolute, or relative to where a call starts.
+          type: string
+      - in: query
+        name: user
+        required: false
+        schema:
+          description: Who reads or writes it, as for a call.
+          type:
+          - string
+          - 'null'
       responses:
         '200':
-          description: It would survive power loss.
-          content: {application/json: {schema: {$ref: '#/components/schemas/Snapshot'}}}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/snapshots/{id}/layers:
-    parameters: [{$ref: '#/components/parameters/Id'}]
-    get:
-      operationId: listLayers
-      summary: List the layers and base images of a durable snapshot
-      responses:
-        '200':
-          description: What it is made of.
-          content: {application/json: {schema: {$ref: '#/components/schemas/Manifest'}}}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/layers/{layer}:
-    parameters:
-      - {name: layer, in: path, required: true, schema: {$ref: '#/components/schemas/Hex32'}}
-    get:
-      operationId: getLayer
-      summary: Describe a layer of the store
-      responses:
-        '200':
-          description: The layer.
-          content: {application/json: {schema: {$ref: '#/components/schemas/Layer'}}}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/layers/{layer}/{offset}:
-    parameters:
-      - {name: layer, in: path, required: true, schema: {$ref: '#/components/schemas/Hex32'}}
-      - {name: offset, in: path, required: true, schema: {type: integer, minimum: 0}}
-    get:
-      operationId: readLayer
-      summary: Read up to 8 MiB of a layer's file; at offset 0, after checking all of it
-      responses:
-        '200': {description: 'Its bytes; none at its end.', content: {application/octet-stream: {}}}
-        default: {$ref: '#/components/responses/Error'}
+          content:
+            application/octet-stream: {}
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Read a regular file, or any file or folder as a tar archive
     put:
-      operationId: stageLayer
-      summary: Add to a layer's staged copy, at its end or anew at 0
-      requestBody: {content: {application/octet-stream: {}}}
+      description: The body has any size, and comes with a Content-Length or in chunks.
+      operationId: writeFile
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      - in: query
+        name: format
+        required: false
+        schema:
+          description: With tar, any file or folder as an archive. By default raw.
+          enum:
+          - raw
+          - tar
+          type:
+          - string
+          - 'null'
+      - in: query
+        name: mode
+        required: false
+        schema:
+          description: In octal, and only for writing one file. By default the old file's, or 644.
+          pattern: ^[0-7]+$
+          type:
+          - string
+          - 'null'
+      - in: query
+        name: path
+        required: true
+        schema:
+          description: Absolute, or relative to where a call starts.
+          type: string
+      - in: query
+        name: user
+        required: false
+        schema:
+          description: Who reads or writes it, as for a call.
+          type:
+          - string
+          - 'null'
+      requestBody:
+        content:
+          application/octet-stream: {}
       responses:
-        '204': {description: Done.}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/bases:
-    get:
-      operationId: listBases
-      summary: List the files under the drives of every sandbox and snapshot
+        '204':
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Replace a file, or unpack a tar archive in a folder
+  /v1/sandboxes/{id}/fork:
+    post:
+      description: Makes all or none. Those for which no place to run is free are born suspended.
+      operationId: fork
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/ForkRequest'
       responses:
         '200':
-          description: By path.
-          content: {application/json: {schema: {$ref: '#/components/schemas/Bases'}}}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/bases/{digest}:
-    parameters: [{name: digest, in: path, required: true, schema: {type: string}}]
-    get:
-      operationId: findBase
-      summary: Ask whether the monitor has the disk image with this digest
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Fork'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Make sandboxes that go on from here
+  /v1/sandboxes/{id}/lease:
+    delete:
+      operationId: detach
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
       responses:
-        '204': {description: It has.}
-        default: {$ref: '#/components/responses/Error'}
-  /v1/metrics:
-    get:
-      operationId: metrics
-      summary: Read the metrics
+        '204':
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Free a sandbox from its lease, if it has one
+  /v1/sandboxes/{id}/network:
+    put:
+      operationId: setNetwork
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/NetworkRequest'
       responses:
         '200':
-          description: Prometheus's text format.
-          content: {text/plain: {schema: {type: string}}}
-        default: {$ref: '#/components/responses/Error'}
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Sandbox'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Change what a sandbox may reach, and reset the connections that it no longer may have
+  /v1/sandboxes/{id}/ports/{port}:
+    post:
+      description: It has only the streaming form, whose stdin and stdout are the connection's bytes.
+      operationId: connect
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      - in: path
+        name: port
+        required: true
+        schema:
+          maximum: 65535
+          minimum: 1
+          type: integer
+      - in: header
+        name: Upgrade
+        schema:
+          const: coppice-stream
+          description: Asks for the streaming form.
+      responses:
+        '101':
+          $ref: '#/components/responses/Stream'
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Make a TCP connection to the guest's localhost
+  /v1/sandboxes/{id}/processes:
+    get:
+      operationId: listProcesses
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Processes'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: List background processes, running calls, and calls that left processes behind
+    post:
+      description: It cannot be atomic. Its time limit and other limits still hold.
+      operationId: startProcess
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/ExecRequest'
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Started'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Start a call in the background
+  /v1/sandboxes/{id}/processes/{process}:
+    delete:
+      operationId: removeProcess
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      - in: path
+        name: process
+        required: true
+        schema:
+          minimum: 0
+          type: integer
+      responses:
+        '204':
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Kill a process and all that it started, and forget it
+  /v1/sandboxes/{id}/processes/{process}/attach:
+    post:
+      description: A timeout or a closed connection only lets go of it.
+      operationId: attach
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      - in: path
+        name: process
+        required: true
+        schema:
+          minimum: 0
+          type: integer
+      - in: header
+        name: Upgrade
+        schema:
+          const: coppice-stream
+          description: Asks for the streaming form.
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/AttachRequest'
+      responses:
+        '101':
+          $ref: '#/components/responses/Stream'
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Outcome'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Read a process's log and feed its input, until it ends
+  /v1/sandboxes/{id}/processes/{process}/signal:
+    post:
+      operationId: signalProcess
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      - in: path
+        name: process
+        required: true
+        schema:
+          minimum: 0
+          type: integer
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/SignalRequest'
+      responses:
+        '204':
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Send a signal to a process and all that it started
+  /v1/sandboxes/{id}/rollback:
+    post:
+      operationId: rollback
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/RollbackRequest'
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Rollback'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Go to a snapshot, interrupting the calls under way
+  /v1/sandboxes/{id}/snapshots/{name}:
+    get:
+      description: That is its own of that name, or else its nearest ancestor's, or else the only one.
+      operationId: findSnapshot
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      - in: path
+        name: name
+        required: true
+        schema:
+          type: string
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Snapshot'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Describe the snapshot that a name means to this sandbox
+  /v1/sandboxes/{id}/suspend:
+    post:
+      operationId: suspend
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      responses:
+        '204':
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Give the VM back, once the calls under way have ended
+  /v1/sandboxes/{id}/tools/{name}:
+    post:
+      description: The body is the tool's input as it is, up to 16 MiB. Closing the connection stops the tool, and undoes it if it is atomic.
+      operationId: callTool
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      - in: path
+        name: name
+        required: true
+        schema:
+          type: string
+      - in: query
+        name: encoding
+        required: false
+        schema:
+          anyOf:
+          - $ref: '#/components/schemas/Encoding'
+          - type: 'null'
+          description: Of stdout and stderr. By default utf8.
+      - in: query
+        name: fork
+        required: false
+        schema:
+          description: Run it in a throwaway fork.
+          type:
+          - boolean
+          - 'null'
+      requestBody:
+        content:
+          application/octet-stream: {}
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ToolOutcome'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Call a tool, on the tier and with the grants that the policy gives it
+  /v1/sandboxes/{id}/verify:
+    post:
+      operationId: verify
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Verification'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Compare all RAM and disk with the last capture or restore
   /v1/shutdown:
     post:
       operationId: shutdown
-      summary: End the monitor, after writing everything to its store if it has one
+      parameters: []
       responses:
-        '204': {description: Done.}
-        default: {$ref: '#/components/responses/Error'}
-
-components:
-  parameters:
-    Id: {name: id, in: path, required: true, description: An id or a name., schema: {type: string}}
-    Process: {name: process, in: path, required: true, schema: {type: integer}}
-    Upgrade: {name: Upgrade, in: header, description: Asks for the streaming form., schema: {const: coppice-stream}}
-  responses:
-    Stream:
-      description: >-
-        Both sides now send frames: one byte for the kind, a big-endian 32-bit length, and the payload.
-        The client sends 0 (stdin; empty for its end), 4 (rows and columns, each 16 bits big-endian)
-        and 5 (a signal's number, one byte). The monitor sends 1 (stdout), 2 (stderr), and last 3: an
-        Outcome with empty stdout and stderr, or an Error, as JSON. See api.md.
-    Error:
-      description: Status 400, 404, 409, 429, 500 or 502, by the code.
-      content: {application/json: {schema: {$ref: '#/components/schemas/Error'}}}
-  schemas:
-    Name: {type: [string, 'null'], pattern: '^(?!s[bn]-)[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$'}
-    Labels: {type: [object, 'null'], maxProperties: 64, additionalProperties: {type: string}}
-    Lease: {type: [string, 'null'], description: 'Delete it when this lease ends.', examples: [ls-0123456789abcdef]}
-    Network:
-      description: See network.md.
-      oneOf: [{enum: [none, open]}, {type: array, maxItems: 1024, items: {type: string}}]
-    Audit:
-      type: object
-      required: [entries]
-      properties:
-        entries:
-          type: array
-          items:
-            type: object
-            required: [time_ms, sandbox, sandbox_name, denied, target]
-            properties:
-              time_ms: {type: integer, description: 'Since 1970.'}
-              sandbox: {type: string}
-              sandbox_name: {$ref: '#/components/schemas/Name'}
-              denied: {enum: [read, write, http, socket, tool, dns, network]}
-              target: {type: string}
-              tool: {type: string}
-              reason: {type: string, description: 'Of a network''s denial.'}
-              skipped: {type: integer, description: 'Denials before it that were too many to log.'}
-    Bases:
-      type: object
-      required: [bases]
-      properties:
-        bases:
-          type: array
-          items:
-            type: object
-            required: [path, used, golden]
-            properties:
-              path: {type: string}
-              used: {type: boolean, description: 'By a sandbox, or a snapshot that is not golden.'}
-              golden: {type: array, items: {type: string}, description: 'The golden snapshots over it.'}
-    Images:
-      type: object
-      required: [images]
-      properties:
-        images:
-          type: array
-          items:
-            type: object
-            required: [name, vcpus, memory_mib, disk_mib, source, error]
-            properties:
-              name: {type: string}
-              vcpus: {type: [integer, 'null']}
-              memory_mib: {type: [integer, 'null']}
-              disk_mib: {type: [integer, 'null']}
-              source: {type: [string, 'null'], description: 'Where it came from.'}
-              error: {type: [string, 'null'], description: 'Why it cannot be used.'}
-    Taps:
-      type: [object, 'null']
-      description: The TAP for each network interface, by its id. One that has none has its link down.
-      additionalProperties: {type: string}
-    CreateRequest:
-      type: object
-      additionalProperties: false
-      properties:
-        image: {type: [string, 'null'], default: default}
-        snapshot: {type: [string, 'null'], description: 'An id or a name. Excludes image, vcpus, memory_mib and disk_mib.'}
-        vcpus: {type: [integer, 'null'], minimum: 1, maximum: 32}
-        memory_mib: {type: [integer, 'null'], minimum: 2, maximum: 1048576}
-        disk_mib: {type: [integer, 'null'], maximum: 16777215, description: 'At least the size of the image''s root disk.'}
-        env: {type: [object, 'null'], additionalProperties: {type: [string, 'null']}, description: 'For every call and cell. Forks inherit it.'}
-        lease: {$ref: '#/components/schemas/Lease'}
-        network: {anyOf: [{$ref: '#/components/schemas/Network'}, {type: 'null'}], default: none}
-        vsock_path: {type: [string, 'null'], description: 'A Unix socket for vsock connections, as Firecracker has them.'}
-        taps: {$ref: '#/components/schemas/Taps'}
-        name: {$ref: '#/components/schemas/Name'}
-        labels: {$ref: '#/components/schemas/Labels'}
-        ttl_ms: {type: [integer, 'null'], minimum: 0, description: 'Delete it after this long.'}
-        suspended: {type: [boolean, 'null'], description: 'No VM until its first call.'}
-        suspend_when_busy: {type: [boolean, 'null'], description: 'Suspend when idle even if calls left processes running.'}
-        frozen: {type: [boolean, 'null'], description: 'The processes of its snapshot stay frozen, and only new calls run.'}
-    ExecRequest:
-      type: object
-      description: Give one of argv and command.
-      additionalProperties: false
-      properties:
-        argv: {type: [array, 'null'], minItems: 1, items: {type: string}}
-        command: {type: [string, 'null'], description: 'For bash -c.'}
-        stdin: {type: [string, 'null'], description: 'By default the input is empty.'}
-        interactive: {type: [boolean, 'null'], description: 'Its input stays open. Only when streaming, or in the background.'}
-        tty:
-          type: [object, 'null']
-          description: Gives it a terminal, whose output is stdout.
-          additionalProperties: false
-          properties:
-            rows: {type: [integer, 'null'], minimum: 0, maximum: 65535, default: 24}
-            cols: {type: [integer, 'null'], minimum: 0, maximum: 65535, default: 80}
-        limits:
-          type: [object, 'null']
-          description: On all its processes together. Passing any but cpus ends the call.
-          additionalProperties: false
-          properties:
-            memory_mib: {type: [integer, 'null'], minimum: 1, maximum: 1048576}
-            cpus: {type: [number, 'null'], minimum: 0.01, maximum: 32}
-            processes: {type: [integer, 'null'], minimum: 1}
-            output_bytes: {type: [integer, 'null'], minimum: 0, description: 'By default 256 MiB, unless it streams or is in the background.'}
-        env: {type: [object, 'null'], additionalProperties: {type: [string, 'null']}}
-        cwd: {type: [string, 'null'], description: 'By default the image''s, or the user''s home.'}
-        user: {type: [string, 'null'], description: 'A name or uid, with or without :group. By default the image''s, or root.'}
-        timeout_ms: {type: [integer, 'null'], minimum: 0, description: 'Its wait for a turn counts too. By default there is no limit.'}
-        atomic: {type: [boolean, 'null'], description: 'Roll the sandbox back unless the call succeeds.'}
-        encoding:
-          enum: [utf8, base64, null]
-          default: utf8
-          description: Of stdin, stdout and stderr. With utf8, invalid output becomes U+FFFD.
-    AttachRequest:
-      type: object
-      additionalProperties: false
-      properties:
-        stdout_offset: {type: [integer, 'null'], minimum: 0, default: 0, description: 'How many bytes to pass over.'}
-        stderr_offset: {type: [integer, 'null'], minimum: 0, default: 0}
-        stdin: {type: [string, 'null'], description: 'More input, which does not end it.'}
-        timeout_ms: {type: [integer, 'null'], minimum: 0, description: 'When to let go, with timed_out.'}
-        encoding: {enum: [utf8, base64, null], default: utf8}
-    SignalRequest:
-      type: object
-      additionalProperties: false
-      properties:
-        signal: {type: [integer, 'null'], minimum: 1, maximum: 31, default: 15}
-    Processes:
-      type: object
-      required: [processes]
-      properties:
-        processes:
-          type: array
-          items:
-            type: object
-            required: [id, command, running, exit_code, attached]
-            properties:
-              id: {type: integer, description: 'The same after a rollback and in a fork. It is not a pid.'}
-              command: {type: string, description: 'Its first 256 characters.'}
-              running: {type: boolean, description: 'Any of its processes is alive.'}
-              exit_code: {type: [integer, 'null'], description: 'Of its first process.'}
-              attached: {type: boolean, description: 'A client is getting its output.'}
-    ToolOutcome:
-      type: object
-      required: [tier, exit_code, stdout, stderr, halted, message, timed_out, rolled_back]
-      properties:
-        tier: {enum: [wasm, process]}
-        exit_code: {type: integer}
-        stdout: {type: string}
-        stderr: {type: string}
-        halted:
-          description: What ended it early.
-          enum: [null, denied, trap, timeout, fuel, memory, output, processes, disk, guest_failure]
-        message: {type: [string, 'null'], description: The same in words.}
-        timed_out: {type: boolean}
-        rolled_back: {type: boolean, description: 'Its own state is as before, or the whole sandbox if it is atomic.'}
-    CodeRequest:
-      type: object
-      additionalProperties: false
-      required: [code]
-      properties:
-        language: {enum: [python, node, javascript, null], default: python, description: 'The last two are the same.'}
-        code: {type: string}
-        timeout_ms: {type: [integer, 'null'], minimum: 0, description: 'When to interrupt it.'}
-        atomic: {type: [boolean, 'null'], description: 'Roll the sandbox back on an error or a timeout.'}
-    CodeOutcome:
-      description: Its exit_code is 1 if it raised an error, and the interpreter's own if that died.
-      allOf: [{$ref: '#/components/schemas/Outcome'}]
-      required: [value, error, figures]
-      properties:
-        value: {type: [string, 'null'], description: 'Its last expression, as the language shows it.'}
-        error:
-          type: [object, 'null']
-          required: [name, message, traceback]
-          properties: {name: {type: string}, message: {type: string}, traceback: {type: string}}
-        figures: {type: array, items: {type: string, contentEncoding: base64, contentMediaType: image/png}}
-    CheckpointRequest:
-      type: object
-      additionalProperties: false
-      properties:
-        aside: {type: [boolean, 'null'], description: 'The sandbox goes on standing where it did, so its default rollback stays.'}
-        name: {$ref: '#/components/schemas/Name'}
-        labels: {$ref: '#/components/schemas/Labels'}
-        ttl_ms: {type: [integer, 'null'], minimum: 0, description: 'Delete it after this long.'}
-        lease: {type: [string, 'null'], description: 'It stays at least as long as this lease.'}
-    RollbackRequest:
-      type: object
-      additionalProperties: false
-      properties:
-        aside: {type: [boolean, 'null'], description: 'The sandbox goes on standing where it did, so its default rollback stays.'}
-        snapshot: {type: [string, 'null'], description: 'An id or a name. By default the last checkpoint that it took or went to.'}
-    ForkRequest:
-      type: object
-      description: A name goes only with a count of 1.
-      additionalProperties: false
-      properties:
-        count: {type: [integer, 'null'], minimum: 1, description: 'By default the number of vsock_paths or taps, or 1.'}
-        lease: {$ref: '#/components/schemas/Lease'}
-        vsock_paths: {type: [array, 'null'], items: {type: [string, 'null']}, description: 'One for each child.'}
-        taps: {type: [array, 'null'], items: {$ref: '#/components/schemas/Taps'}, description: 'One for each child.'}
-        name: {$ref: '#/components/schemas/Name'}
-        labels: {$ref: '#/components/schemas/Labels'}
-        ttl_ms: {type: [integer, 'null'], minimum: 0, description: 'Delete it after this long.'}
-        suspended: {type: [boolean, 'null'], description: 'No VM until its first call.'}
-        suspend_when_busy: {type: [boolean, 'null'], description: 'Suspend when idle even if calls left processes running.'}
-    Sandbox:
-      type: object
-      required: [id, name, state, stop_reason, snapshot, image, vcpus, memory_mib, disk_mib, network, leased, labels, expires_in_ms]
-      properties:
-        id: {type: string, examples: [sb-0123456789abcdef]}
-        name: {$ref: '#/components/schemas/Name'}
-        state: {enum: [running, paused, suspended, stopped]}
-        stop_reason: {type: [string, 'null']}
-        snapshot: {type: [string, 'null'], description: 'The one that it stands on, if that is in the tree.'}
-        image: {type: [string, 'null']}
-        vcpus: {type: integer}
-        memory_mib: {type: integer}
-        disk_mib: {type: [integer, 'null'], description: 'Null if the disk is just as its file is.'}
-        network: {$ref: '#/components/schemas/Network'}
-        leased: {type: boolean}
-        labels: {$ref: '#/components/schemas/Labels'}
-        expires_in_ms: {type: [integer, 'null']}
-    Sandboxes:
-      type: object
-      required: [sandboxes]
-      properties:
-        sandboxes: {type: array, items: {$ref: '#/components/schemas/Sandbox'}}
-    Snapshot:
-      type: object
-      required: [id, parent, name, sandbox, pages, blocks, durable, own_bytes, shared_bytes, image, labels, expires_in_ms]
-      properties:
-        id: {type: string, examples: [sn-0123456789abcdef]}
-        parent: {type: [string, 'null'], description: 'Its nearest ancestor that is still there.'}
-        name: {$ref: '#/components/schemas/Name'}
-        sandbox: {type: [string, 'null'], description: 'The one that took it, among whose names its own is.'}
-        pages: {type: integer, description: 'Pages of memory not shared with its parent; 0 for a root.'}
-        blocks: {type: integer, description: 'The same, of disk.'}
-        durable: {type: boolean, description: 'Whether it would survive power loss.'}
-        own_bytes: {type: integer, description: 'The size of those pages and blocks.'}
-        shared_bytes: {type: integer, description: 'The size of the rest of its RAM.'}
-        image: {type: [string, 'null']}
-        labels: {$ref: '#/components/schemas/Labels'}
-        expires_in_ms: {type: [integer, 'null']}
-    Snapshots:
-      type: object
-      required: [snapshots]
-      properties:
-        snapshots: {type: array, items: {$ref: '#/components/schemas/Snapshot'}}
-    Hex32: {type: string, pattern: '^[0-9a-f]{32}$'}
-    Layer:
-      type: object
-      required: [id, bytes]
-      properties:
-        id: {$ref: '#/components/schemas/Hex32'}
-        bytes: {type: integer, description: 'It changes if a deleted layer is merged into this one.'}
-    Manifest:
-      type: object
-      required: [id, name, labels, layers, bases]
-      properties:
-        id: {type: string}
-        name: {$ref: '#/components/schemas/Name'}
-        labels: {$ref: '#/components/schemas/Labels'}
-        layers: {type: array, description: 'The root first.', items: {$ref: '#/components/schemas/Layer'}}
-        bases:
-          type: array
-          items:
-            type: object
-            properties: {digest: {type: string}, path: {type: [string, 'null']}, bytes: {type: integer}}
-    ImportRequest:
-      type: object
-      additionalProperties: false
-      required: [layers]
-      properties:
-        layers:
-          type: array
-          description: The root first. Those above the last that the store has must be staged.
-          items: {$ref: '#/components/schemas/Hex32'}
-        id: {type: [string, 'null'], description: 'The id that it had, to keep it.'}
-        name: {$ref: '#/components/schemas/Name'}
-        labels: {$ref: '#/components/schemas/Labels'}
-        ttl_ms: {type: [integer, 'null'], minimum: 0}
-        bases:
-          type: [object, 'null']
-          description: The absolute path of each disk image that came with it, by digest.
-          additionalProperties: {type: string}
-    Outcome:
-      type: object
-      required: [exit_code, stdout, stderr, truncated, timed_out, out_of_memory, exceeded, guest_failure, rolled_back, pages]
-      properties:
-        exit_code: {type: integer, description: 'As a shell has it; 124 after a timeout, 255 if the guest failed.'}
-        stdout: {type: string}
-        stderr: {type: string}
-        truncated: {type: boolean, description: 'Some output was dropped.'}
-        timed_out: {type: boolean}
-        out_of_memory: {type: boolean}
-        exceeded: {enum: [memory, processes, disk, output, null], description: 'What it ran out of.'}
-        guest_failure: {type: [string, 'null'], description: 'Why the guest stopped, or that it stopped answering.'}
-        rolled_back: {type: boolean}
-        pages: {type: integer, description: 'Pages moved by an atomic call''s checkpoint and rollback.'}
-        stdout_offset: {type: integer, description: 'Only of an attachment: where the next is to go on.'}
-        stderr_offset: {type: integer}
-    Checkpoint:
-      type: object
-      required: [id, parent, pages, blocks]
-      properties:
-        id: {type: string}
-        parent: {type: [string, 'null']}
-        pages: {type: integer, description: 'Pages not shared with the snapshot that the sandbox stood on.'}
-        blocks: {type: integer, description: 'The same, of disk.'}
-    Rollback:
-      type: object
-      required: [snapshot, name, pages, blocks]
-      properties:
-        snapshot: {type: [string, 'null'], description: 'Null if it is not in the tree.'}
-        name: {$ref: '#/components/schemas/Name'}
-        pages: {type: integer, description: 'Pages of memory that had to change.'}
-        blocks: {type: integer, description: 'The same, of disk.'}
-    Fork:
-      type: object
-      required: [snapshot, sandboxes]
-      properties:
-        snapshot: {type: string}
-        sandboxes: {type: array, items: {type: string}}
-    Verification:
-      type: object
-      required: [clean, pages, blocks, dirty_pages, untracked_pages, untracked_blocks]
-      properties:
-        clean: {type: boolean, description: 'Every difference is tracked as dirty.'}
-        pages: {type: integer, description: 'Pages compared.'}
-        blocks: {type: integer, description: 'Blocks covered.'}
-        dirty_pages: {type: integer}
-        untracked_pages: {type: array, maxItems: 1000, items: {type: integer}}
-        untracked_blocks: {type: array, maxItems: 1000, items: {$ref: '#/components/schemas/Block'}}
-    Block:
-      type: object
-      required: [drive, block]
-      properties:
-        drive: {type: string}
-        block: {type: integer}
-    Error:
-      type: object
-      required: [fault_message, code]
-      properties:
-        fault_message: {type: string}
-        code:
-          enum: [bad_request, not_found, conflict, wrong_state, interrupted_by_rollback, cancelled,
-            over_budget, internal, guest_failed]
+        '204':
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: End the monitor, after writing everything to its store if it has one
+  /v1/snapshots:
+    get:
+      operationId: listSnapshots
+      parameters: []
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Snapshots'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: List the snapshots
+    post:
+      operationId: importSnapshot
+      parameters: []
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/ImportRequest'
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Snapshot'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Check staged layers, and add their snapshot to the tree, durable
+  /v1/snapshots/{id}:
+    delete:
+      operationId: deleteSnapshot
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      responses:
+        '204':
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Delete a snapshot, harming neither its children nor the sandboxes on it
+    get:
+      operationId: getSnapshot
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Snapshot'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Describe a snapshot
+  /v1/snapshots/{id}/layers:
+    get:
+      operationId: listLayers
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Manifest'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: List the layers and base images of a durable snapshot
+  /v1/snapshots/{id}/persist:
+    post:
+      operationId: persist
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Snapshot'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Write a snapshot and its ancestors to the store, so that they would survive power loss
+servers:
+- url: http://localhost

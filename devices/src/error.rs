@@ -2,6 +2,7 @@
 
 use std::io;
 
+use coppice_api::ErrorKind;
 use vm_memory::GuestMemoryError;
 
 use crate::DeviceId;
@@ -47,6 +48,16 @@ pub enum Error {
     /// The guest has not read the earlier keys.
     #[error("the guest does not read its keyboard; its kernel needs the i8042 and atkbd drivers")]
     KeyboardFull,
+}
+
+impl From<Error> for coppice_api::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error {
+            Error::Watch(_) => ErrorKind::Host,
+            _ => ErrorKind::BadRequest,
+        };
+        kind.caused_by(error)
+    }
 }
 
 /// The cause of a device's failure.

@@ -78,7 +78,8 @@ impl Limiter {
     /// request is too large ever to be served.
     pub fn admits(&mut self) -> bool {
         if self.is_active() {
-            let (now, levels) = (Instant::now(), self.bandwidth.iter().chain(&self.ops));
+            let now = Instant::now();
+            let levels = self.bandwidth.iter().chain(&self.ops);
             self.held_until = levels.filter_map(|level| level.empty_until(now)).max();
         }
         self.held_until.is_none()

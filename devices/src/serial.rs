@@ -22,7 +22,7 @@ type Output = Box<dyn Write + Send>;
 
 pub(crate) struct Serial(vm_superio::Serial<Line, NoEvents, Output>);
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct State {
     divisor_low: u8,
     divisor_high: u8,

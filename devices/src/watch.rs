@@ -71,7 +71,8 @@ impl Watch {
 
     /// Which devices have input, without waiting for any.
     pub fn poll(&mut self) -> io::Result<[bool; MAX_VIRTIO]> {
-        let (mut events, mut input) = ([MaybeUninit::uninit(); MAX_VIRTIO + 1], [false; _]);
+        let mut events = [MaybeUninit::uninit(); MAX_VIRTIO + 1];
+        let mut input = [false; _];
         let (events, _) = match epoll::wait(&self.epoll, &mut events, Some(&Timespec::default())) {
             Err(Errno::INTR) => return Ok(input),
             result => result?,

@@ -125,7 +125,8 @@ impl Archive {
             claimed.is_none_or(|hex| !is_hex(hex, 64) || hex == Blob::of(&config).digest.hex());
         ensure!(intact, "its config is damaged: it does not match its digest");
 
-        let (layers, mut found) = (saved.layers.as_deref().unwrap_or_default(), HashMap::new());
+        let layers = saved.layers.as_deref().unwrap_or_default();
+        let mut found = HashMap::new();
         let image = Image::new(&config, layers.len(), |index, diff_id| {
             found.insert(diff_id.clone(), layers[index].clone());
             Ok(Blob { digest: diff_id.clone(), size: self.open(&layers[index])?.limit() })
@@ -229,7 +230,8 @@ fn tidy(path: &[u8]) -> Vec<u8> {
 }
 
 fn scan(mut file: &File) -> Result<HashMap<Vec<u8>, Place>> {
-    let (length, mut members) = (file.metadata()?.len(), HashMap::new());
+    let length = file.metadata()?.len();
+    let mut members = HashMap::new();
     file.rewind()?;
     for _ in 0..MAX_MEMBERS {
         let Some(Member { path, kind, stored, .. }) = Member::read(&mut file)? else {

@@ -7,7 +7,6 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::blob::{Blob, Blobs, Digest, read_document};
-use crate::layer::Layer;
 
 /// The media types of indexes and manifests, OCI's and Docker's, as an `Accept` header lists them.
 pub const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
@@ -24,6 +23,12 @@ const CONFIG_TYPES: [&str; 3] = [
 const NAMES: [&str; 2] = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
 const MAX_NESTING: usize = 4;
 const MAX_LAYERS: usize = 1024;
+
+pub struct Layer {
+    pub blob: Blob,
+    /// The digest of its tar archive, without compression.
+    pub diff_id: Digest,
+}
 
 /// An image for Linux on x86-64, whose layers have not been read yet.
 pub struct Image {

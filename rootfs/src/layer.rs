@@ -7,21 +7,16 @@ use anyhow::{Context, Result, ensure};
 
 use crate::blob::{Blob, Blobs, Digest, Hashed};
 use crate::ext4::{self, Blocks};
+use crate::image::{Image, Layer};
 use crate::member::{Kind, Member, padding};
+use crate::shown;
 use crate::stream::{counted, decompress, limited, skip, too_big};
 use crate::tree::{Body, Change, Node, Tree};
-use crate::{Image, shown};
 
 /// Part of a disk's name. It must change whenever an image would come out as other bytes.
 const FORMAT: &str = "2";
 /// Names and attributes may take a byte of memory for this many of the limit, and at most 4 GiB.
 const BYTES_PER_BYTE_OF_NAMES: u64 = 64;
-
-pub struct Layer {
-    pub blob: Blob,
-    /// The digest of its tar archive, without compression.
-    pub diff_id: Digest,
-}
 
 /// A layer whose contents are in the disk, and whose names are not yet in the tree.
 struct Unpacked {
@@ -54,7 +49,8 @@ impl Image {
         ensure!(self.bytes() <= limit, too_big(limit));
         let mut blocks = Blocks::new(disk, limit);
         let mut tree = Tree::new((limit / BYTES_PER_BYTE_OF_NAMES).min(4 << 30));
-        let (mut fetched, mut unpacked) = (0, 0);
+        let mut fetched = 0;
+        let mut unpacked = 0;
         for (number, Layer { blob, diff_id }) in (1..).zip(&self.layers) {
             let start = blocks.position();
             let layer = blobs.get(blob, |from| {
@@ -79,7 +75,8 @@ impl Image {
 fn unpack(from: impl Read, diff_id: &Digest, blocks: &mut Blocks, tree: &Tree) -> Result<Unpacked> {
     let mut hashed = Hashed::new(from);
     let mut from = BufReader::with_capacity(64 << 10, &mut hashed);
-    let (mut changes, mut cost) = (Vec::new(), 0);
+    let mut changes = Vec::new();
+    let mut cost = 0;
     while let Some(Member { path, kind, attributes, stored }) = Member::read(&mut from)? {
         let mut contents = from.by_ref().take(stored);
         let add = |body| Change::Add(Node { attributes, body });

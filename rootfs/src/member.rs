@@ -67,7 +67,9 @@ pub fn padding(stored: u64) -> u64 {
 impl Member {
     /// Reads the headers of the next member, and leaves `from` at its contents.
     pub fn read(from: &mut impl Read) -> Result<Option<Self>> {
-        let (mut records, mut long_name, mut long_link) = Default::default();
+        let mut records = Records::default();
+        let mut long_name = None;
+        let mut long_link = None;
         while let Some(header) = read_header(from)? {
             let without_nul = |text: Vec<u8>| text.split(|&byte| byte == 0).next().map(Vec::from);
             match header.as_old().linkflag[0] {
@@ -181,10 +183,13 @@ fn file(
         (Some(size), _) => (size, records.sparse_map()?),
         (None, _) => (*stored, vec![0, *stored]),
     };
-    let (mut pieces, mut end, mut total) = (Vec::new(), 0, 0);
+    let mut pieces = Vec::new();
+    let mut end = 0;
+    let mut total = 0;
     for &[start, length] in map.as_chunks().0 {
         ensure!((end..=size).contains(&start) && length <= size - start, "its map is out of order");
-        (end, total) = (start + length, total + length);
+        end = start + length;
+        total = total + length;
         pieces.push(start..end);
     }
     ensure!(total == *stored, "its map does not match its size");
@@ -216,7 +221,8 @@ fn map_in_headers(
 
 /// Lines of decimal digits, in whole blocks: a count, then that many offsets and lengths.
 fn map_in_contents(stored: &mut u64, from: &mut impl Read) -> Result<Vec<u64>> {
-    let (mut numbers, mut line) = (Vec::<u64>::new(), Vec::new());
+    let mut numbers = Vec::<u64>::new();
+    let mut line = Vec::new();
     loop {
         let mut block = [0; BLOCK as usize];
         *stored = stored.checked_sub(BLOCK).context("its map is longer than it is")?;

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::ext4::Extent;
 use crate::member::{Attributes, Special};
 use crate::shown;
 
@@ -22,6 +21,14 @@ const OVERHEAD: u64 = 256;
 pub struct Node {
     pub attributes: Attributes,
     pub body: Body,
+}
+
+/// A run of a file's blocks. None leaves its group, so none is longer than ext4 allows.
+#[derive(Clone, Copy)]
+pub struct Extent {
+    pub in_file: u32,
+    pub on_disk: u32,
+    pub length: u32,
 }
 
 pub enum Body {
@@ -193,7 +200,8 @@ impl Tree {
     fn walk(&mut self, steps: &[&[u8]], aim: Aim) -> Result<Option<usize>> {
         let create = aim == Aim::Create;
         let mut ahead: Vec<Vec<u8>> = steps.iter().rev().map(|&step| step.into()).collect();
-        let (mut behind, mut symlinks) = (Vec::new(), 0);
+        let mut behind = Vec::new();
+        let mut symlinks = 0;
         loop {
             let here = behind.last().copied().unwrap_or(ROOT);
             let Some(step) = ahead.pop() else { return Ok(Some(here)) };
@@ -251,7 +259,8 @@ impl Tree {
 
     /// Hides all that lower layers put in a folder, at any depth.
     fn clear(&mut self, folder: usize) {
-        let (layer, mut pending) = (self.layer, vec![folder]);
+        let layer = self.layer;
+        let mut pending = vec![folder];
         while let Some(node) = pending.pop() {
             if let Some(folder) = self.folder(node).filter(|folder| folder.cleared != layer) {
                 folder.cleared = layer;

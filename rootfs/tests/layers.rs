@@ -63,7 +63,8 @@ fn assert_sound(disk: &NamedTempFile) {
 }
 
 fn member(kind: u8, records: &[(&str, &[u8])], contents: &[u8]) -> Vec<u8> {
-    let (mut builder, mut header) = (Builder::new(Vec::new()), Header::new_gnu());
+    let mut builder = Builder::new(Vec::new());
+    let mut header = Header::new_gnu();
     builder.append_pax_extensions(records.iter().copied()).unwrap();
     header.set_entry_type(EntryType::new(kind));
     header.set_size(contents.len() as u64);

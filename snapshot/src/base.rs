@@ -109,7 +109,9 @@ impl Base {
     /// holes are neither read, nor told from zeros that were written.
     pub fn digest(&self) -> Result<String, Error> {
         const STEP: u32 = 256;
-        let (mut hash, mut pages, mut hashed) = (blake3::Hasher::new(), Vec::new(), Vec::new());
+        let mut hash = blake3::Hasher::new();
+        let mut pages = Vec::new();
+        let mut hashed = Vec::new();
         hash.update(&self.bytes.to_le_bytes());
         let mut next = 0;
         for extent in self.extents() {
@@ -206,7 +208,8 @@ impl Base {
     /// The ranges of pages that are not holes. Reading a memfd's hole would fill it.
     pub(crate) fn extents(&self) -> Vec<std::ops::Range<u32>> {
         let seek = |to| fs::seek(&self.file, to);
-        let (mut extents, mut offset) = (Vec::new(), 0);
+        let mut extents = Vec::new();
+        let mut offset = 0;
         while offset < self.bytes {
             let start = match seek(fs::SeekFrom::Data(offset)) {
                 Err(rustix::io::Errno::NXIO) => break,

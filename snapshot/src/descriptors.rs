@@ -1,6 +1,7 @@
 //! Counting the descriptors that snapshots keep open. Like their limit, the count is the process's.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 static HELD: AtomicU64 = AtomicU64::new(0);
 

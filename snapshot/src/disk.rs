@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+use crate::format::{Delta, DeltaWriter, Writer};
 use crate::index::Index;
-use crate::store::{Delta, DeltaWriter, Writer};
 use crate::{Base, Error, PAGE_SIZE, Page, PageNumber, Pool, ZERO_PAGE};
 
 /// The contents of a disk: a base that is only read, and the 4 KiB blocks written over it. Clones

@@ -5,7 +5,7 @@
 
 use std::fs::{File, Permissions};
 use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
 use crate::sparse::Sparse;
+use crate::temporary::temporary;
 use crate::{Base, Disk, Error, Memory, Page, PageNumber, ZERO_PAGE};
 
 const MAGIC: [u8; 8] = *b"COPPICE\0";
@@ -20,8 +21,6 @@ const VERSION: u32 = 1;
 /// The magic, the version, the CRC-32 of all that follows the header, and the body's length.
 const HEADER: u64 = 24;
 const MAX_BODY: u64 = 256 << 20;
-const TEMPORARY_PREFIX: &str = ".tmp";
-const TEMPORARY_LETTERS: usize = 6;
 
 #[derive(Serialize, Deserialize)]
 struct Body<T> {
@@ -88,22 +87,6 @@ fn folder(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-/// Whether [`temporary`] could have chosen this name.
-pub(crate) fn is_temporary(name: &str) -> bool {
-    let random = name.strip_prefix(TEMPORARY_PREFIX).unwrap_or_default();
-    random.len() == TEMPORARY_LETTERS && random.bytes().all(|byte| byte.is_ascii_alphanumeric())
-}
-
-/// Unlike `NamedTempFile::new_in` it keeps the errno, which tells a full disk from a wrong path.
-pub(crate) fn temporary(folder: &Path) -> io::Result<NamedTempFile> {
-    let mut options = File::options();
-    options.read(true).write(true).create_new(true).mode(0o600);
-    tempfile::Builder::new()
-        .prefix(TEMPORARY_PREFIX)
-        .rand_bytes(TEMPORARY_LETTERS)
-        .make_in(folder, |path| options.open(path))
-}
-
 fn stage(
     path: &Path,
     write: impl FnOnce(&File) -> Result<(), Error>,
@@ -119,7 +102,8 @@ fn stage(
 }
 
 fn write_state<T: Serialize>(mut file: &File, state: &T, disks: &[&Disk]) -> io::Result<()> {
-    let (mut overlays, mut blocks) = (Vec::new(), Vec::<&Page>::new());
+    let mut overlays = Vec::new();
+    let mut blocks = Vec::<&Page>::new();
     for disk in disks {
         let is_zero = |&block: &PageNumber| disk.index.get(block) == Some(&ZERO_PAGE);
         let (zero, stored): (Vec<_>, Vec<_>) = disk.index.pages().into_iter().partition(is_zero);
@@ -133,13 +117,15 @@ fn write_state<T: Serialize>(mut file: &File, state: &T, disks: &[&Disk]) -> io:
     }
 
     file.seek(SeekFrom::Start(HEADER))?;
-    let (mut out, mut crc) = (BufWriter::with_capacity(1 << 20, file), crc32fast::Hasher::new());
+    let mut out = BufWriter::with_capacity(1 << 20, file);
+    let mut crc = crc32fast::Hasher::new();
     for bytes in [&body[..]].into_iter().chain(blocks.into_iter().map(|block| &block[..])) {
         crc.update(bytes);
         out.write_all(bytes)?;
     }
     out.flush()?;
-    let (version, crc) = (VERSION.to_le_bytes(), crc.finalize().to_le_bytes());
+    let version = VERSION.to_le_bytes();
+    let crc = crc.finalize().to_le_bytes();
     let header = [&MAGIC[..], &version, &crc, &(body.len() as u64).to_le_bytes()].concat();
     file.write_all_at(&header, 0)
 }
@@ -155,12 +141,16 @@ pub struct Overlays {
 pub fn load<T: DeserializeOwned>(path: &Path) -> Result<(T, Overlays), Error> {
     let (file, bytes) = Base::open_seekable(path, false)?;
     let mut reader = BufReader::with_capacity(64 << 10, file);
-    let (mut magic, mut version, mut crc, mut len) = ([0; 8], [0; 4], [0; 4], [0; 8]);
+    let mut magic = [0; 8];
+    let mut version = [0; 4];
+    let mut crc = [0; 4];
+    let mut len = [0; 8];
     let fields: [&mut [u8]; 4] = [&mut magic, &mut version, &mut crc, &mut len];
     if fields.into_iter().any(|field| reader.read_exact(field).is_err()) || magic != MAGIC {
         return Err(Error::invalid(path, "it is not the state file of a Coppice snapshot"));
     }
-    let (version, len) = (u32::from_le_bytes(version), u64::from_le_bytes(len));
+    let version = u32::from_le_bytes(version);
+    let len = u64::from_le_bytes(len);
     if version != VERSION {
         let why = format!("its format is version {version}, and this Coppice reads {VERSION}");
         return Err(Error::invalid(path, why));

@@ -85,7 +85,8 @@ impl Index {
     }
 
     fn entry(&self, page: PageNumber) -> Entry {
-        let (mut link, mut level) = (&self.root, self.height);
+        let mut link = &self.root;
+        let mut level = self.height;
         loop {
             match link.as_deref() {
                 None => return Entry::BASE,

@@ -8,31 +8,30 @@ mod base;
 mod descriptors;
 mod disk;
 pub mod file;
+pub mod format;
 mod holes;
-mod id;
 mod index;
-mod lazy;
 mod mapping;
 mod memory;
 mod pool;
 mod seal;
 mod slab;
 mod sparse;
-pub mod store;
+mod temporary;
 mod tree;
 
 use std::io;
 use std::path::PathBuf;
 
+use coppice_api::ErrorKind;
 use serde::{Deserialize, Serialize};
 
 pub use base::Base;
 pub use descriptors::held_descriptors;
 pub use disk::Disk;
 pub use holes::HoleGuard;
-pub use id::{BadId, LeaseId, SandboxId, SnapshotId};
-pub use lazy::{External, Pager, Paging, check_userfaultfd};
 pub use mapping::{LINE, memfd, prefetch};
+pub use memory::lazy::{External, Pager, Paging, check_userfaultfd};
 pub use memory::{Load, Memory};
 pub use pool::{Kept, Pool};
 pub use seal::Seal;
@@ -135,5 +134,18 @@ impl Error {
 
     fn invalid(path: &std::path::Path, why: impl Into<String>) -> Self {
         Self::Invalid { path: path.into(), why: why.into() }
+    }
+}
+
+impl From<Error> for coppice_api::Error {
+    fn from(error: Error) -> Self {
+        let kind = match &error {
+            Error::Full { .. } => ErrorKind::OverBudget,
+            Error::BaseChanged { .. } => ErrorKind::WrongState,
+            Error::File { cause, .. } => ErrorKind::blame(cause),
+            Error::Invalid { .. } => ErrorKind::BadRequest,
+            Error::Allocate(_) | Error::Damaged { .. } | Error::Paging(_) => ErrorKind::Host,
+        };
+        kind.caused_by(error)
     }
 }

@@ -43,8 +43,8 @@ impl Mapping {
     }
 
     pub(crate) fn anonymous(pages: usize) -> io::Result<Self> {
-        let (prot, flags) =
-            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
+        let prot = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: the kernel picks the address, so nothing that exists is replaced.
         Self::at(
             unsafe { mm::mmap_anonymous(ptr::null_mut(), pages * PAGE_SIZE, prot, flags) }?,

@@ -106,8 +106,14 @@ impl Pool {
             Mapping::read_only(&file, pages(bytes)).map(|mapping| Shelf { file, mapping })
         });
         let spill = spill.transpose().map_err(Error::Allocate)?;
-        let (memory, (slots, bases)) = (Shelf { file, mapping }, Default::default());
-        Ok(Arc::new(Self { name, memory, spill, slots, bases }))
+        let memory = Shelf { file, mapping };
+        Ok(Arc::new(Self {
+            name,
+            memory,
+            spill,
+            slots: Default::default(),
+            bases: Default::default(),
+        }))
     }
 
     /// The size of the pages in memory that something still needs.
@@ -160,7 +166,8 @@ impl Pool {
     pub fn keep(&self, pages: &[&Page]) -> Result<Vec<Kept<'_>>, Error> {
         let mut kept: Vec<_> =
             pages.iter().map(|_| Kept { pool: self, entry: Entry::ZERO }).collect();
-        let (mut copies, mut spills) = (Vec::with_capacity(pages.len()), Vec::new());
+        let mut copies = Vec::with_capacity(pages.len());
+        let mut spills = Vec::new();
         let wanted: Vec<_> =
             pages.iter().zip(&mut kept).filter(|(page, _)| ***page != ZERO_PAGE).collect();
         {

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 
 use crate::index::WeakIndex;
 use crate::sparse::Sparse;
@@ -73,6 +73,8 @@ pub struct Placement {
 #[derive(Default)]
 pub struct Slabs {
     state: Mutex<State>,
+    /// A build has ended.
+    built: Condvar,
     total: Arc<AtomicU64>,
 }
 
@@ -81,6 +83,8 @@ struct State {
     live: Vec<Weak<Slab>>,
     /// The newest slab and its source, for forks that come and go one at a time.
     newest: Option<(Arc<Slab>, Memory)>,
+    /// The sources of the slabs that are being written, which takes as long as their disk does.
+    building: Vec<Arc<Memory>>,
     /// Pages of large placements copied since a slab was last built.
     copied: usize,
     /// Whether there was a large placement since the last trim.
@@ -99,6 +103,9 @@ impl Slabs {
         }
         let mut state = self.state.lock();
         state.busy = true;
+        let would_serve =
+            |source: &Arc<Memory>| source.shares_base(memory) && source.diff(memory).len() < SMALL;
+        self.built.wait_while(&mut state, |state| state.building.iter().any(would_serve));
         let nearest = state
             .live
             .iter()
@@ -120,23 +127,36 @@ impl Slabs {
             return Ok(nearest);
         }
 
-        let file = memfd("coppice-slab", memory.base().bytes())?;
-        memory.write_ranges(&runs, &mut Sparse::new(&file, "a memfd".as_ref()))?;
-        // That may have read all of the base, which the VMs that map the slab will not need.
-        memory.release_base();
-        self.total.fetch_add(bytes(&runs), Ordering::Relaxed);
-        let slab = Arc::new(Slab {
-            file,
-            runs,
-            rest: rest.clone(),
-            source: memory.index.downgrade(),
-            base: base_id(memory),
-            total: self.total.clone(),
-        });
+        let source = Arc::new(memory.clone());
+        state.building.push(source.clone());
+        drop(state);
+        let slab = self.build(memory, runs, rest.clone());
+        let mut state = self.state.lock();
+        state.building.retain(|other| !Arc::ptr_eq(other, &source));
+        self.built.notify_all();
+        let slab = Arc::new(slab?);
         state.live.push(Arc::downgrade(&slab));
         state.newest = Some((slab.clone(), memory.clone()));
         state.copied = 0;
         Ok(Placement { slab: Some(slab), copy: rest })
+    }
+
+    fn build(
+        &self,
+        memory: &Memory,
+        runs: Vec<Range<u32>>,
+        rest: Vec<PageNumber>,
+    ) -> Result<Slab, Error> {
+        let file = memfd("coppice-slab", memory.base().bytes())?;
+        // It counts from now, so that builds side by side do not each take all of the room.
+        self.total.fetch_add(bytes(&runs), Ordering::Relaxed);
+        let source = memory.index.downgrade();
+        let total = self.total.clone();
+        let slab = Slab { file, runs, rest, source, base: base_id(memory), total };
+        memory.write_ranges(&slab.runs, &mut Sparse::new(&slab.file, "a memfd".as_ref()))?;
+        // That may have read all of the base, which the VMs that map the slab will not need.
+        memory.release_base();
+        Ok(slab)
     }
 
     /// The size of all slabs.
@@ -170,7 +190,8 @@ fn dense_runs(pages: &[PageNumber]) -> Vec<Range<u32>> {
     let mut runs: Vec<Range<u32>> = Vec::new();
     let chunks = pages.chunk_by(|a, b| a.0 / CHUNK == b.0 / CHUNK);
     for chunk in chunks.filter(|chunk| chunk.len() >= DENSE) {
-        let (start, end) = (chunk[0].0, chunk[chunk.len() - 1].0 + 1);
+        let start = chunk[0].0;
+        let end = chunk[chunk.len() - 1].0 + 1;
         match runs.last_mut() {
             Some(last) if start - last.end <= GAP => last.end = end,
             _ => runs.push(start..end),
@@ -184,4 +205,47 @@ fn dense_runs(pages: &[PageNumber]) -> Vec<Range<u32>> {
 
 fn bytes(runs: &[Range<u32>]) -> u64 {
     runs.iter().map(|run| (run.len() * PAGE_SIZE) as u64).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixListener;
+    use std::time::Duration;
+
+    use super::*;
+    use crate::{Base, External, Pool};
+
+    const BYTES: u64 = 16 << 20;
+
+    fn with_every_other_page(mut memory: Memory, pool: &Pool) -> Memory {
+        let kept = pool.keep(&[&[1; PAGE_SIZE]; 2 * SMALL]).unwrap();
+        memory.insert((0..).step_by(2).map(PageNumber).zip(kept));
+        memory
+    }
+
+    #[test]
+    fn a_slab_that_waits_for_its_handler_holds_up_no_other() {
+        let folder = tempfile::tempdir().unwrap();
+        let socket = folder.path().join("handler");
+        let _listener = UnixListener::bind(&socket).unwrap();
+        let (handler, never_run) =
+            External::connect(&socket, BYTES, Duration::from_secs(60)).unwrap();
+        let pool = Pool::new("test", 2 * BYTES).unwrap();
+        let slow = Memory::from_handler(handler, BYTES, pool.clone()).unwrap();
+        let slow = with_every_other_page(slow, &pool);
+        let quick = Memory::new(Base::seal(memfd("test", BYTES).unwrap()).unwrap(), pool.clone());
+        let quick = with_every_other_page(quick.unwrap(), &pool);
+
+        let slabs = Slabs::default();
+        std::thread::scope(|scope| {
+            let waiting = scope.spawn(|| slabs.place(&slow, 8, u64::MAX));
+            while slabs.bytes() == 0 && !waiting.is_finished() {
+                std::thread::yield_now();
+            }
+            assert!(slabs.place(&quick, 8, u64::MAX).unwrap().slab.is_some());
+            assert!(!waiting.is_finished());
+            drop(never_run);
+            assert!(waiting.join().unwrap().is_err());
+        });
+    }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::{LeaseId, SandboxId, SnapshotId};
+use coppice_api::{LeaseId, SandboxId, SnapshotId};
 
 /// How long a node stays.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -348,7 +348,8 @@ impl<T> Tree<T> {
             if let Some(cursor) = self.cursors.get_mut(sandbox) {
                 cursor.kept.remove(&id);
                 if cursor.at == Some(id) {
-                    (cursor.at, cursor.displaced) = (above, true);
+                    cursor.at = above;
+                    cursor.displaced = true;
                 }
             }
         }

@@ -67,7 +67,8 @@ impl<E: VmmExecutor> Running<E> {
     }
 
     fn ask_guest(&self, command: &str) -> String {
-        let (mut client, body) = (Client::connect(&self.1).unwrap(), json!({"command": command}));
+        let mut client = Client::connect(&self.1).unwrap();
+        let body = json!({"command": command});
         let reply = client.request("POST", "/v1/sandboxes/default/exec", Some(&body)).unwrap();
         assert_eq!(reply["exit_code"], 0, "{reply}");
         reply["stdout"].as_str().unwrap().into()
@@ -90,7 +91,8 @@ impl<E: VmmExecutor> Drop for Running<E> {
 
 impl Scenario<'_> {
     fn machine(&self, resources: &mut Resources) -> VmConfigurationData {
-        let (kernel, drive) = (self.folder.join("kernel"), self.folder.join("drive.img"));
+        let kernel = self.folder.join("kernel");
+        let drive = self.folder.join("drive.img");
         fs::copy(in_checkout("target/release/coppice-probe"), &kernel).unwrap();
         fs::write(&drive, [0; 4096]).unwrap();
         let mut add = |path: PathBuf, kind| resources.create_resource(path, kind).unwrap();
@@ -148,8 +150,8 @@ impl Scenario<'_> {
         let mut resources = Resources::new(DirectProcessSpawner, TokioRuntime, self.owner);
         let data = self.machine(&mut resources);
         let configuration = VmConfiguration::New { init_method: self.init_method, data };
-        let (monitor, jailer) =
-            (in_checkout("target/release/coppice-vmm"), in_checkout("tools/jailer"));
+        let monitor = in_checkout("target/release/coppice-vmm");
+        let jailer = in_checkout("tools/jailer");
         let installation = VmmInstallation::new(monitor, jailer, PathBuf::new());
         let vm =
             Vm::prepare(executor("first"), resources, installation, configuration).await.unwrap();
@@ -165,7 +167,8 @@ impl Scenario<'_> {
             let resources = first.0.get_resource_system_mut();
             resources.create_resource(self.inside.join(name), ResourceType::Produced).unwrap()
         };
-        let (snapshot, mem_file) = (produced("state"), produced("memory"));
+        let snapshot = produced("state");
+        let mem_file = produced("memory");
         let request =
             CreateSnapshot { snapshot_type: Some(SnapshotType::Full), snapshot, mem_file };
         let snapshot = first.0.create_snapshot(request).await.unwrap();
@@ -211,7 +214,8 @@ fn reboot() -> VmShutdownMethod {
 
 fn directly(init_method: impl Fn(&Path) -> InitMethod) {
     let folder = TempDir::new().unwrap();
-    let (folder, owner) = (folder.path(), VmmOwnershipModel::Shared);
+    let folder = folder.path();
+    let owner = VmmOwnershipModel::Shared;
     Scenario {
         folder,
         inside: folder,
@@ -224,7 +228,8 @@ fn directly(init_method: impl Fn(&Path) -> InitMethod) {
 
 fn jailed(last_stop: VmShutdownMethod, extend: impl Fn(JailerArguments) -> JailerArguments) {
     let folder = TempDir::new_in("/var/tmp").unwrap();
-    let (folder, inside) = (folder.path(), Path::new("/"));
+    let folder = folder.path();
+    let inside = Path::new("/");
     Scenario { folder, inside, owner: NOBODY, init_method: InitMethod::ViaApiCalls, last_stop }
         .run(|name| {
             let jail = JailerArguments::new(VmmId::new(name).unwrap()).chroot_base_dir(folder);

@@ -6,7 +6,8 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -37,8 +38,8 @@ pub struct Handler {
 impl Handler {
     /// Serves the memory file `memory` to the monitor that connects to `socket`.
     pub fn start(socket: &Path, memory: &Path) -> Self {
-        let (listener, memory) =
-            (UnixListener::bind(socket).unwrap(), std::fs::read(memory).unwrap());
+        let listener = UnixListener::bind(socket).unwrap();
+        let memory = std::fs::read(memory).unwrap();
         listener.set_nonblocking(true).unwrap();
         let shared = Arc::<Shared>::default();
         let ours = shared.clone();
@@ -74,8 +75,8 @@ impl Drop for Handler {
 }
 
 fn handshake(stream: &UnixStream) -> (OwnedFd, Vec<Value>) {
-    let (mut body, mut space) =
-        ([0; 1024], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let mut body = [0; 1024];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let buffers = &mut [IoSliceMut::new(&mut body)];
     let length = recvmsg(stream, buffers, &mut control, RecvFlags::CMSG_CLOEXEC).unwrap().bytes;
@@ -95,7 +96,8 @@ fn serve(uffd: &OwnedFd, regions: &[Value], mut memory: Vec<u8>, shared: &Shared
         };
         regions.iter().find_map(within).expect("an address outside every mapping")
     };
-    let (tick, mut waiting) = (Timespec::try_from(Duration::from_millis(5)).unwrap(), Vec::new());
+    let tick = Timespec::try_from(Duration::from_millis(5)).unwrap();
+    let mut waiting = Vec::new();
     while !shared.dying.load(SeqCst) {
         poll(&mut [PollFd::new(uffd, PollFlags::IN)], Some(&tick)).unwrap();
         let mut event = [0; 32];

@@ -102,7 +102,8 @@ impl Internet {
     }
 
     fn answer(&self, query: &[u8]) -> Vec<u8> {
-        let (mut labels, mut at) = (Vec::new(), 12);
+        let mut labels = Vec::new();
+        let mut at = 12;
         while let len @ 1.. = usize::from(query[at]) {
             labels.push(String::from_utf8_lossy(&query[at + 1..=at + len]));
             at += 1 + len;
@@ -148,7 +149,8 @@ pub fn serve_pages(port: u16, page: impl Fn(&TcpStream, &str) -> Vec<u8> + Send 
 }
 
 fn serve(port: u16, each: impl Fn(TcpStream) -> io::Result<()> + Send + Sync + 'static) {
-    let (listener, each) = (TcpListener::bind(("::", port)).unwrap(), Arc::new(each));
+    let listener = TcpListener::bind(("::", port)).unwrap();
+    let each = Arc::new(each);
     rustix::net::listen(&listener, 1024).unwrap();
     thread::spawn(move || {
         for (stream, each) in listener.incoming().flatten().zip(std::iter::repeat(each)) {
@@ -158,7 +160,8 @@ fn serve(port: u16, each: impl Fn(TcpStream) -> io::Result<()> + Send + Sync + '
 }
 
 fn serve_datagrams(address: &str, reply: impl Fn(&[u8]) -> Vec<u8> + Send + 'static) {
-    let (socket, mut buffer) = (UdpSocket::bind(address).unwrap(), vec![0; 1 << 16]);
+    let socket = UdpSocket::bind(address).unwrap();
+    let mut buffer = vec![0; 1 << 16];
     thread::spawn(move || {
         while let Ok((len, from)) = socket.recv_from(&mut buffer) {
             socket.send_to(&reply(&buffer[..len]), from).unwrap();

@@ -8,7 +8,6 @@ mod handler;
 pub mod internet;
 mod network;
 mod rng;
-mod sandbox;
 mod user;
 mod vmm;
 
@@ -22,9 +21,9 @@ pub use coppice_client::{Client, Error, folders};
 pub use handler::Handler;
 pub use network::{HOST_ADDRESS, ip, with_taps};
 pub use rng::Rng;
-pub use sandbox::{Output, Sandbox, Snapshot};
 pub use serde_json::{Value, json};
 pub use user::{Ran, User};
+pub use vmm::sandbox::{Output, Sandbox, Snapshot};
 pub use vmm::{Builder, Usage, Vmm};
 
 /// A program of this workspace as `tools/setup` builds it, such as `coppice-vmm`.

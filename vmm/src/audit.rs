@@ -7,12 +7,9 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
-use coppice_snapshot::SandboxId;
+use coppice_api::{AuditEntry, ErrorKind, Result, SandboxId, host};
 use parking_lot::Mutex;
-use serde_json::{Value, json};
-
-use crate::Tenant;
-use crate::error::{ErrorKind, Result, host};
+use serde_json::json;
 
 /// A log of this size becomes `NAME.1`, in place of the one before.
 const MAX_BYTES: u64 = 64 << 20;
@@ -26,42 +23,50 @@ const MAX_LINES: usize = 10_000;
 pub struct AuditLog {
     path: PathBuf,
     /// Held while the files are renamed, written or opened.
-    turn: Mutex<()>,
-    queued: Mutex<Vec<Value>>,
-    warn: fn(&dyn std::fmt::Display),
+    files_lock: Mutex<()>,
+    queued: Mutex<Vec<AuditEntry>>,
 }
 
-/// A line, dated now. `details` are its other fields.
-pub fn entry(id: SandboxId, name: Option<&str>, details: &[(&str, &str)]) -> Value {
-    let time_ms = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
-    let mut entry = json!({"time_ms": time_ms, "sandbox": id, "sandbox_name": name});
-    for (field, text) in details {
-        entry[field] = text.chars().take(MAX_TEXT).collect::<String>().into();
+/// A line, dated now.
+pub fn entry(sandbox: SandboxId, name: Option<&str>, denied: &str, target: &str) -> AuditEntry {
+    AuditEntry {
+        time_ms: UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64,
+        sandbox,
+        sandbox_name: name.map(String::from),
+        denied: denied.into(),
+        target: clip(target),
+        tool: None,
+        reason: None,
+        skipped: None,
     }
-    entry
+}
+
+/// As much of a text as a line may hold.
+pub fn clip(text: &str) -> String {
+    text.chars().take(MAX_TEXT).collect()
 }
 
 impl AuditLog {
-    pub fn new(path: PathBuf, warn: fn(&dyn std::fmt::Display)) -> Self {
-        Self { path, turn: Mutex::default(), queued: Mutex::default(), warn }
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, files_lock: Mutex::default(), queued: Mutex::default() }
     }
 
     /// As [`Self::new`], for a file that must be usable now.
-    pub fn checked(path: &Path, warn: fn(&dyn std::fmt::Display)) -> Result<Self> {
-        let log = Self::new(path.into(), warn);
+    pub fn checked(path: &Path) -> Result<Self> {
+        let log = Self::new(path.into());
         log.open().map(|_| log).map_err(|why| {
             ErrorKind::BadRequest.because(format!("cannot open the audit log {path:?}: {why}"))
         })
     }
 
     /// The line is on disk when this returns, or else in the monitor's own log.
-    pub fn record(&self, entry: Value) {
+    pub fn record(&self, entry: AuditEntry) {
         self.write(Some(entry));
     }
 
     /// Leaves the line for the next [`flush`](Self::flush), as a thread that serves a guest must.
     /// Returns false if too many are waiting.
-    pub fn queue(&self, entry: Value) -> bool {
+    pub fn queue(&self, entry: AuditEntry) -> bool {
         let mut queued = self.queued.lock();
         (queued.len() < MAX_LINES).then(|| queued.push(entry)).is_some()
     }
@@ -70,30 +75,32 @@ impl AuditLog {
         self.write(None);
     }
 
-    fn write(&self, last: Option<Value>) {
-        let turn = self.turn.lock();
+    fn write(&self, last: Option<AuditEntry>) {
+        let files_lock = self.files_lock.lock();
         let mut entries = std::mem::take(&mut *self.queued.lock());
         entries.extend(last);
         if entries.is_empty() {
             return;
         }
         let appended = self.append(&entries);
-        drop(turn);
+        drop(files_lock);
         let sync = |log: File| if log.metadata()?.is_file() { log.sync_data() } else { Ok(()) };
         if let Err(why) = appended.and_then(sync) {
             for entry in entries {
-                (self.warn)(&format_args!("cannot write to {:?}: {why}: {entry}", self.path));
+                tracing::warn!("cannot write to {:?}: {why}: {}", self.path, json!(entry));
             }
         }
     }
 
-    fn append(&self, entries: &[Value]) -> io::Result<File> {
+    fn append(&self, entries: &[AuditEntry]) -> io::Result<File> {
         if fs::metadata(&self.path).is_ok_and(|log| log.len() >= MAX_BYTES) {
             fs::rename(&self.path, self.older())?;
         }
         let mut log = self.open()?;
         // One write for each, so that a pipe, or a file that monitors share, has only whole lines.
-        entries.iter().try_for_each(|entry| log.write_all(format!("{entry}\n").as_bytes()))?;
+        entries
+            .iter()
+            .try_for_each(|entry| log.write_all(format!("{}\n", json!(entry)).as_bytes()))?;
         Ok(log)
     }
 
@@ -110,18 +117,28 @@ impl AuditLog {
     }
 
     /// The last lines of the sandbox with this id or name, or of all. Damaged ones are passed over.
-    fn read(&self, sandbox: Option<&str>, limit: usize) -> io::Result<Vec<Value>> {
+    pub fn tail(&self, sandbox: Option<&str>, limit: usize) -> Result<Vec<AuditEntry>> {
+        if limit > MAX_LINES {
+            return Err(ErrorKind::BadRequest
+                .because(format_args!("the limit is at most {MAX_LINES} lines, not {limit}")));
+        }
+        self.read(sandbox, limit).map_err(host(&format!("read the audit log {:?}", self.path)))
+    }
+
+    fn read(&self, sandbox: Option<&str>, limit: usize) -> io::Result<Vec<AuditEntry>> {
         self.flush();
-        let turn = self.turn.lock();
+        let files_lock = self.files_lock.lock();
         let files = [open_regular(&self.path)?, open_regular(&self.older())?];
-        drop(turn);
+        drop(files_lock);
         // The text is searched first, since parsing all of a full log would take a second.
         let fields = ["sandbox", "sandbox_name"];
         let marks =
             sandbox.map(|wanted| fields.map(|field| format!("\"{field}\":{}", json!(wanted))));
         let mut entries = Vec::new();
         for mut file in files.into_iter().flatten().map(BufReader::new) {
-            let (room, mut last, mut line) = (limit - entries.len(), VecDeque::new(), Vec::new());
+            let room = limit - entries.len();
+            let mut last = VecDeque::new();
+            let mut line = Vec::new();
             while room > 0 && file.by_ref().take(MAX_LINE).read_until(b'\n', &mut line)? > 0 {
                 let text = str::from_utf8(&line).unwrap_or_default();
                 let marked = |marks: &[String; 2]| marks.iter().any(|mark| text.contains(mark));
@@ -134,7 +151,7 @@ impl AuditLog {
                 }
                 line.clear();
             }
-            entries.splice(..0, last.iter().filter_map(|line| line.parse().ok()));
+            entries.splice(..0, last.iter().filter_map(|line| serde_json::from_str(line).ok()));
         }
         Ok(entries)
     }
@@ -147,21 +164,5 @@ fn open_regular(path: &Path) -> io::Result<Option<File>> {
         Ok(_) => Err(io::Error::other("it is not a regular file")),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(error) => Err(error),
-    }
-}
-
-impl Tenant {
-    /// The last `limit` lines of the audit log, up to 10,000 and oldest first: of every sandbox, or
-    /// of the one with this id or name, which may have been deleted.
-    pub fn audit(&self, sandbox: Option<&str>, limit: usize) -> Result<Vec<Value>> {
-        if limit > MAX_LINES {
-            return Err(ErrorKind::BadRequest
-                .because(format_args!("the limit is at most {MAX_LINES} lines, not {limit}")));
-        }
-        // A name may have been another's before.
-        let id = sandbox.and_then(|name| Some(self.sandbox(name).ok()?.id().to_string()));
-        let log = &self.0.audit;
-        let entries = log.read(id.as_deref().or(sandbox), limit);
-        entries.map_err(host(&format!("read the audit log {:?}", log.path)))
     }
 }

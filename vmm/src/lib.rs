@@ -15,53 +15,48 @@
 //! # Ok::<(), coppice_vmm::Error>(())
 //! ```
 //!
-//! The `coppice-vmm` binary serves this library on a socket, and uses nothing that is private to it.
+//! The `coppice-vmm` binary serves this library on a socket. Trouble that no caller is waiting to
+//! hear of is logged through [`tracing`].
 
 mod audit;
-mod boot;
-mod cancel;
-mod confine;
-mod defaults;
-mod digests;
-mod drive;
-mod error;
-mod json;
-mod kvm;
-mod layer_id;
-mod machine;
+mod budget;
+mod catalog;
+mod config;
+mod durability;
+mod handle;
+mod images;
+mod metrics;
 mod network;
-mod ram;
+mod run_slots;
 mod sandbox;
-mod saved;
-mod snapshot;
-mod store;
+mod table;
+mod tags;
 mod tenant;
-mod threads;
 mod tools;
-mod vm;
 mod wait_queue;
 
-pub use boot::BootSource;
-pub use confine::Confinement;
+pub use config::{Config, Limits};
+pub use coppice_api::{
+    AuditEntry, BaseImage, BaseUse, CallLimits, CellError, CellResult, Checkpoint, Error,
+    ErrorKind, Halt, ImageInfo, Language, LayerId, LayerInfo, LeaseId, Manifest, Moved, Rollback,
+    SandboxId, SandboxInfo, SnapshotId, SnapshotInfo, Status, Tier, UntrackedBlock, Verification,
+};
+pub use coppice_confine::monitor::{Confinement, Role};
 pub use coppice_devices::{
     BalloonConfig, BalloonReport, Bucket, Counters, DeviceId, Flow, Limited, Metadata, MmdsConfig,
     MmdsCounters, RateLimit,
 };
+pub use coppice_machine::arch::{CpuBaseline, CpuTemplate};
+pub use coppice_machine::{DriveConfig, InterfaceConfig, MachineConfig};
 pub use coppice_protocol::{Process, Resource, Size};
-pub use coppice_snapshot::{LeaseId, SandboxId, SnapshotId};
+pub use coppice_store::AutoSuspend;
 pub use coppice_uplink::{Policy as NetworkPolicy, PolicyError as NetworkPolicyError};
-pub use error::{Error, ErrorKind};
-pub use kvm::{CpuBaseline, CpuTemplate, KvmReport};
-pub use layer_id::LayerId;
-pub use machine::{DriveConfig, InterfaceConfig, MachineConfig};
+pub use coppice_vm::{BootSource, CancelToken, Event, Hypervisor, KvmReport, Observer, check_tap};
+pub use durability::Import;
+pub use handle::{Cell, Chunk, Fork, GuestPath, Sandbox, Stream, Upload};
+pub use images::Image;
 pub use network::NetworkHelper;
-pub use sandbox::{
-    AutoSuspend, Call, CallLimits, Cell, CellError, CellResult, Checkpoint, Chunk, Fork, GuestPath,
-    Language, Options, Outcome, Rollback, Sandbox, SandboxInfo, Status, Stream, Tags, Upload,
-};
-pub use snapshot::Moved;
-pub use store::{BaseImage, BaseUse, Import, LayerInfo, Manifest};
-pub use tenant::{Config, Image, ImageInfo, Lease, Limits, SnapshotInfo, Tenant};
-pub use threads::Role;
-pub use tools::{Dispatcher, Halt, Tier, ToolCall, ToolOutcome};
-pub use vm::{Event, Observer, UntrackedBlock, Verification};
+pub use sandbox::{Call, CheckpointOptions, Options, Outcome, RollbackOptions};
+pub use tags::Tags;
+pub use tenant::{Lease, Tenant};
+pub use tools::{Dispatcher, ToolCall, ToolOutcome};

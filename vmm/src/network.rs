@@ -7,17 +7,16 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use coppice_api::{ErrorKind, Result, SandboxId, host};
 use coppice_devices::UplinkConfig;
-use coppice_snapshot::SandboxId;
+use coppice_machine::Machine;
 use coppice_uplink::Policy;
 use coppice_uplink::link::{self, Denial, Link};
+use coppice_vm::Uplink;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::audit::{self, AuditLog};
-use crate::error::{ErrorKind, Result, host};
-use crate::machine::Machine;
-use crate::tenant::Shared;
 
 /// A sandbox may add this many lines to the audit log at once, and then one for each interval.
 const BURST: u32 = 100;
@@ -52,14 +51,19 @@ impl NetworkHelper {
     }
 }
 
+/// What a tenant's networks have in common.
+pub(crate) struct NetworkHost {
+    pub helper: Option<NetworkHelper>,
+    pub audit: Arc<AuditLog>,
+}
+
 /// It belongs to the sandbox, and outlasts its rollbacks and VMs.
 pub(crate) struct Network {
     /// Changed only under the sandbox's state, so that no VM is equipped with an old one.
     pub policy: Mutex<Policy>,
     id: SandboxId,
     name: Option<String>,
-    helper: Option<NetworkHelper>,
-    audit: Arc<AuditLog>,
+    host: Arc<NetworkHost>,
     quota: Mutex<Quota>,
 }
 
@@ -71,23 +75,30 @@ struct Quota {
     skipped: u64,
 }
 
-impl Network {
-    pub fn new(tenant: &Shared, id: SandboxId, name: Option<String>, policy: Policy) -> Arc<Self> {
-        let (helper, audit) = (tenant.network_helper.clone(), tenant.audit.clone());
-        Arc::new(Self { policy: policy.into(), id, name, helper, audit, quota: Mutex::default() })
-    }
-
-    pub fn uplink(self: &Arc<Self>) -> UplinkConfig {
-        let (opener, reporter) = (self.clone(), self.clone());
+impl Uplink for Network {
+    fn config(self: Arc<Self>) -> UplinkConfig {
+        let policy = self.policy.lock().clone();
+        let reporter = self.clone();
         UplinkConfig {
-            policy: self.policy.lock().clone(),
-            open: Box::new(move || opener.open()),
+            policy,
+            open: Box::new(move || self.open()),
             report: Box::new(move |denial| reporter.report(denial)),
         }
     }
+}
+
+impl Network {
+    pub fn new(
+        host: Arc<NetworkHost>,
+        id: SandboxId,
+        name: Option<String>,
+        policy: Policy,
+    ) -> Self {
+        Self { policy: policy.into(), id, name, host, quota: Mutex::default() }
+    }
 
     fn open(&self) -> io::Result<Link> {
-        let helper = self.helper.as_ref().ok_or_else(|| io::Error::other(ABSENT))?;
+        let helper = self.host.helper.as_ref().ok_or_else(|| io::Error::other(ABSENT))?;
         Link::open(&helper.0).map_err(|error| match error.kind() {
             io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => io::Error::other(ENDED),
             _ => io::Error::other(format!("cannot reach coppice-net: {error}")),
@@ -95,7 +106,8 @@ impl Network {
     }
 
     fn report(&self, denial: Denial) {
-        let (mut quota, now) = (self.quota.lock(), Instant::now());
+        let mut quota = self.quota.lock();
+        let now = Instant::now();
         // One lookup is several questions, and one failure often several tries.
         if quota.last.as_ref().is_some_and(|(last, at)| **last == denial && now - *at < INTERVAL) {
             return;
@@ -103,15 +115,12 @@ impl Network {
         let full_at = quota.full_at.map_or(now, |at| at.max(now)) + INTERVAL;
         let entry = || {
             let denied = if denial.lookup { "dns" } else { "network" };
-            let details =
-                [("denied", denied), ("target", &denial.target), ("reason", &denial.reason)];
-            let mut entry = audit::entry(self.id, self.name.as_deref(), &details);
-            if quota.skipped > 0 {
-                entry["skipped"] = quota.skipped.into();
-            }
+            let mut entry = audit::entry(self.id, self.name.as_deref(), denied, &denial.target);
+            entry.reason = Some(audit::clip(&denial.reason));
+            entry.skipped = Some(quota.skipped).filter(|&count| count > 0);
             entry
         };
-        if full_at - now <= INTERVAL * BURST && self.audit.queue(entry()) {
+        if full_at - now <= INTERVAL * BURST && self.host.audit.queue(entry()) {
             *quota = Quota { full_at: Some(full_at), last: Some((denial.into(), now)), skipped: 0 };
         } else {
             quota.skipped += 1;
@@ -119,9 +128,9 @@ impl Network {
     }
 }
 
-impl Shared {
+impl NetworkHost {
     /// Fails if a sandbox of this machine could not use what the policy allows.
-    pub fn check_network(&self, policy: Option<&Policy>, machine: &Machine) -> Result<()> {
+    pub fn check(&self, policy: Option<&Policy>, machine: &Machine) -> Result<()> {
         if policy.is_none_or(Policy::is_closed) {
             return Ok(());
         }
@@ -131,7 +140,7 @@ impl Shared {
                  from an image, or was booted by a Coppice that had no network",
             ));
         }
-        let control = NetworkHelper::control(self.network_helper.as_ref());
+        let control = NetworkHelper::control(self.helper.as_ref());
         control.map(drop).map_err(|why| ErrorKind::Host.because(why))
     }
 }

@@ -1,9 +1,7 @@
-//! Threads that wait their turn. Only the first is ever woken, so a long line costs its length.
+//! Threads that wait their turn. Only the first are ever woken, so a long queue costs its length.
 
 use std::collections::VecDeque;
 use std::thread::{self, Thread};
-
-use crate::cancel::TICK;
 
 #[derive(Default)]
 pub struct WaitQueue {
@@ -27,23 +25,20 @@ impl WaitQueue {
 
     pub fn leave(&mut self, ticket: u64) {
         let place = self.ahead(ticket);
-        place.and_then(|place| self.waiting.remove(place));
+        if let Some(place) = place {
+            self.waiting.remove(place);
+        }
         if place == Some(0) {
-            self.wake_first();
+            self.wake(1);
         }
     }
 
-    pub fn wake_first(&self) {
-        self.waiting.front().into_iter().for_each(|(_, thread)| thread.unpark());
+    /// Unparks the first `count`.
+    pub fn wake(&self, count: usize) {
+        self.waiting.iter().take(count).for_each(|(_, thread)| thread.unpark());
     }
 
     pub fn is_empty(&self) -> bool {
         self.waiting.is_empty()
-    }
-
-    /// Sleeps until woken, or until it is time to look whether the caller has given up. Those far
-    /// back look seldom.
-    pub fn wait(ahead: usize) {
-        thread::park_timeout(TICK * (1 + ahead as u32 / 32));
     }
 }

@@ -35,7 +35,8 @@ impl<D: Disk> Devices<D> {
     /// Serves sockets, links and timers without blocking. The descriptor stays readable only if
     /// another call would make progress.
     pub fn serve_host(&mut self) -> Result<(), Error> {
-        let (input, now) = (self.watched()?.poll().map_err(Error::Watch)?, Instant::now());
+        let input = self.watched()?.poll().map_err(Error::Watch)?;
+        let now = Instant::now();
         let served = (0..self.virtio.len()).map(|index| {
             let transport = &mut self.virtio[index];
             if input[index] {

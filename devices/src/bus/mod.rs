@@ -47,14 +47,13 @@ pub struct Config<D> {
 
 impl<D> Default for Config<D> {
     fn default() -> Self {
-        let (drives, remote_drives, vsock_cid, rng, interfaces, balloon) = Default::default();
         Self {
-            drives,
-            remote_drives,
-            vsock_cid,
-            rng,
-            interfaces,
-            balloon,
+            drives: Default::default(),
+            remote_drives: Default::default(),
+            vsock_cid: Default::default(),
+            rng: Default::default(),
+            interfaces: Default::default(),
+            balloon: Default::default(),
             console: Box::new(std::io::sink()),
         }
     }
@@ -72,7 +71,7 @@ pub enum Power {
 /// All that the devices hold outside guest RAM and the disks.
 ///
 /// Snapshots store it by field name, so no field within it is ever renamed or given a new meaning.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct State {
     serial: serial::State,
     virtio: Vec<mmio::State>,

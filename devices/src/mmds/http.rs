@@ -137,7 +137,8 @@ impl Service {
 impl Answer {
     fn encode(self, last: bool) -> Reply {
         let Self { status, content_type, headers, body } = self;
-        let (connection, len) = (if last { "close" } else { "keep-alive" }, body.len());
+        let connection = if last { "close" } else { "keep-alive" };
+        let len = body.len();
         let whole = format!(
             "HTTP/1.1 {status}\r\nServer: Coppice\r\nConnection: {connection}\r\n{headers}\
              Content-Type: {content_type}\r\nContent-Length: {len}\r\n\r\n{body}"
@@ -181,7 +182,8 @@ mod tests {
 
     fn replies(bytes: &[u8], step: usize) -> Vec<Vec<u8>> {
         let mut service = Service::new(&MmdsConfig::default(), Arc::default());
-        let (mut received, mut replies) = (Vec::new(), Vec::new());
+        let mut received = Vec::new();
+        let mut replies = Vec::new();
         for piece in bytes.chunks(step) {
             received.extend(piece);
             while let Some(reply) = service.answer(&mut received) {

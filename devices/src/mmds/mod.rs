@@ -120,11 +120,13 @@ impl Mmds {
     /// What a frame holds and who sent it, if it is for us.
     fn parse<'a>(&self, frame: &'a [u8]) -> Option<(Incoming<'a>, EthernetAddress)> {
         let frame = EthernetFrame::new_checked(frame).ok()?;
-        let (mut ethertype, mut payload) = (frame.ethertype(), frame.payload());
+        let mut ethertype = frame.ethertype();
+        let mut payload = frame.payload();
         // The host would take a frame of VLAN 0 as it does one with no tag.
         while let (0x8100 | 0x88a8, [_, _, high, low, rest @ ..]) = (u16::from(ethertype), payload)
         {
-            (ethertype, payload) = (u16::from_be_bytes([*high, *low]).into(), rest);
+            ethertype = u16::from_be_bytes([*high, *low]).into();
+            payload = rest;
         }
         let (incoming, target) = match (ethertype, payload) {
             (EthernetProtocol::Arp, payload) => {
@@ -196,7 +198,8 @@ impl Responder for Mmds {
     }
 
     fn reset(&mut self) {
-        (self.tcp, self.arp_reply) = (None, None);
+        self.tcp = None;
+        self.arp_reply = None;
         self.service.revoke_tokens();
     }
 }

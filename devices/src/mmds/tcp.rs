@@ -45,7 +45,8 @@ struct Connection {
 
 impl Server {
     pub fn new(address: Ipv4Addr, metadata: Arc<Metadata>) -> Self {
-        let (mut config, mut seed) = (Config::new(HardwareAddress::Ip), [0; 8]);
+        let mut config = Config::new(HardwareAddress::Ip);
+        let mut seed = [0; 8];
         // It only keeps sequence numbers apart from those before a restore.
         let _ = random::fill(&mut seed);
         config.random_seed = u64::from_le_bytes(seed);
@@ -54,7 +55,8 @@ impl Server {
         let mut interface = Interface::new(config, &mut wire, Instant::ZERO);
         // With no prefix, any address of the guest's is a neighbour.
         interface.update_ip_addrs(|addresses| addresses.extend([IpCidr::new(address.into(), 0)]));
-        let (sockets, started) = (SocketSet::new(Vec::new()), std::time::Instant::now());
+        let sockets = SocketSet::new(Vec::new());
+        let started = std::time::Instant::now();
         Self { interface, sockets, connections: VecDeque::new(), queued, metadata, started }
     }
 
@@ -93,8 +95,13 @@ impl Server {
         // A guest that routes packets cannot pass ours on.
         socket.set_hop_limit(Some(1));
         if socket.listen(PORT).is_ok() {
-            let (socket, (request, reply)) = (self.sockets.add(socket), Default::default());
-            self.connections.push_back(Connection { socket, request, reply, closing: false });
+            let socket = self.sockets.add(socket);
+            self.connections.push_back(Connection {
+                socket,
+                request: Default::default(),
+                reply: Default::default(),
+                closing: false,
+            });
             self.metadata.counters.lock().connections_opened += 1;
         }
     }

@@ -78,7 +78,8 @@ fn requests_beyond_the_advertised_limits_are_refused() {
     let [size, segments] = [8, 12].map(|field| machine.read(BLOCK, VIRTIO_MMIO_CONFIG + field));
     for (extra, expected) in [(0, OK), (512, IO_ERROR)] {
         let ring = &mut machine.rings[REQUESTS];
-        let (request, reply) = (ring.place(&header(VIRTIO_BLK_T_IN, 0)), ring.place(&[9, 0]));
+        let request = ring.place(&header(VIRTIO_BLK_T_IN, 0));
+        let reply = ring.place(&[9, 0]);
         ring.describe(0, descriptor(request, 16, NEXT, 1));
         for index in 1..=8 {
             ring.describe(

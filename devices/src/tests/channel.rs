@@ -36,7 +36,8 @@ fn a_large_send_follows_the_guests_credit_and_buffers() {
         let mut machine = Machine::with(drive(), event_idx).boot();
         let mut link = Packet { window: 100_000, ..Packet::between(1000, PORT) };
         machine.send(&link.op(REQUEST));
-        let (data, mut arrived) = (pattern(1_000_000), Vec::new());
+        let data = pattern(1_000_000);
+        let mut arrived = Vec::new();
         machine.devices.channel_send(&data).unwrap();
         while arrived.len() < data.len() {
             arrived.extend(payload(&machine.receive()));
@@ -54,8 +55,10 @@ fn a_guest_that_keeps_to_its_credit_never_stalls() {
     for window in [4096, 256 << 10] {
         let (mut machine, link) = opened();
         let link = Packet { window, ..link };
-        let (data, mut arrived) = (pattern(2 << 20), Vec::<u8>::new());
-        let (mut sent, mut limit) = (0, window as usize);
+        let data = pattern(2 << 20);
+        let mut arrived = Vec::<u8>::new();
+        let mut sent = 0;
+        let mut limit = window as usize;
         while arrived.len() < data.len() {
             let end = limit.min(data.len()).min(sent + 50_000);
             if end > sent {

@@ -89,7 +89,8 @@ impl Ring {
             readable.iter().map(|bytes| (self.place(bytes), bytes.len())).collect();
         let outputs: Vec<_> =
             writable.iter().map(|&len| (self.place(&vec![0xee; len]), len)).collect();
-        let (head, count) = (self.next_descriptor, inputs.len() + outputs.len());
+        let head = self.next_descriptor;
+        let count = inputs.len() + outputs.len();
         let first = if self.indirect { 0 } else { head };
         let mut chain = Vec::new();
         for (index, &(address, len)) in inputs.iter().chain(&outputs).enumerate() {
@@ -112,7 +113,8 @@ impl Ring {
 
     /// Whether the device wants to hear of what was added, by the specification's rules.
     pub fn needs_notify(&mut self, event_idx: bool) -> bool {
-        let (old, new) = (std::mem::replace(&mut self.notified, self.added), self.added);
+        let old = std::mem::replace(&mut self.notified, self.added);
+        let new = self.added;
         if !event_idx {
             return old != new && self.load(self.used) == 0;
         }
@@ -186,7 +188,8 @@ impl Packet {
     }
 
     pub fn header(&self) -> Vec<u8> {
-        let (len, kind) = (self.data.len() as u32, 1 | u32::from(self.op) << 16);
+        let len = self.data.len() as u32;
+        let kind = 1 | u32::from(self.op) << 16;
         let Self { guest, host, flags, window, consumed, .. } = *self;
         let words = [CID, 0, 2, 0, guest, host, len, kind, flags, window, consumed];
         words.map(u32::to_le_bytes).concat()

@@ -124,7 +124,8 @@ fn a_segment_gets_its_checksum_for_any_other_driver() {
 #[test]
 fn a_frame_leaves_whole_however_the_driver_cuts_it() {
     let (mut card, link) = Card::linked();
-    let (sent, mut heard) = (pattern(50_000), vec![0; 70_000]);
+    let sent = pattern(50_000);
+    let mut heard = vec![0; 70_000];
     card.tx.add(&[&sent[..5], &[], &sent[5..9000], &sent[9000..]], &[]);
     card.write(VIRTIO_MMIO_QUEUE_NOTIFY, 1);
     let len = link.recv(&mut heard).unwrap();

@@ -19,7 +19,8 @@ struct Attached {
 
 impl Attached {
     fn new() -> Self {
-        let (mut machine, folder) = (Machine::booted(), TempDir::new().unwrap());
+        let mut machine = Machine::booted();
+        let folder = TempDir::new().unwrap();
         let path = folder.path().join("v");
         machine.devices.attach_vsock(UnixListener::bind(&path).unwrap(), path).unwrap();
         let events = machine.devices.watch().unwrap();
@@ -159,8 +160,11 @@ fn either_side_can_half_close_and_still_get_its_answer() {
 #[test]
 fn a_user_who_stops_reading_holds_up_nobody_and_loses_nothing() {
     let mut host = Attached::new();
-    let ((mut slow, link), (mut other, other_link)) = (host.open(), host.open());
-    let (data, mut sent, mut limit) = (pattern(16 << 20), 0, 256 << 10);
+    let (mut slow, link) = host.open();
+    let (mut other, other_link) = host.open();
+    let data = pattern(16 << 20);
+    let mut sent = 0;
+    let mut limit = 256 << 10;
     while sent < limit {
         let end = limit.min(sent + 50_000);
         host.machine.send(&link.data(&data[sent..end]));

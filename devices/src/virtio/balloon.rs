@@ -171,7 +171,8 @@ impl Balloon {
             self.next_poll = None;
             return Ok(());
         }
-        let (request, mut bytes) = (queue.take()?, [0; STATISTIC * MAX_STATISTICS]);
+        let request = queue.take()?;
+        let mut bytes = [0; STATISTIC * MAX_STATISTICS];
         let bytes = &mut bytes[..request.readable().min(STATISTIC * MAX_STATISTICS)];
         request.read(0, bytes)?;
         for statistic in bytes.as_chunks::<STATISTIC>().0 {
@@ -194,7 +195,8 @@ impl Balloon {
     }
 
     pub(super) fn reset(&mut self) {
-        (self.report, self.next_poll) = Default::default();
+        self.report = Default::default();
+        self.next_poll = Default::default();
     }
 
     pub(super) fn save(&self) -> State {
@@ -207,7 +209,8 @@ impl Balloon {
 
     pub(super) fn restore(&mut self, state: &State) {
         self.reset();
-        (self.config, self.report.pages) = (state.config, state.pages);
+        self.config = state.config;
+        self.report.pages = state.pages;
     }
 
     fn check_features(&self, config: &BalloonConfig) -> Result<(), Fault> {

@@ -29,7 +29,8 @@ impl Span<'_> {
         // SAFETY: all zeros are a valid `msghdr`, and the rest is as in `write_to`.
         self.pass(|list, count| unsafe {
             let mut message: libc::msghdr = std::mem::zeroed();
-            (message.msg_iov, message.msg_iovlen) = (list.cast_mut(), count.into());
+            message.msg_iov = list.cast_mut();
+            message.msg_iovlen = count.into();
             libc::sendmsg(socket.as_fd().as_raw_fd(), &raw const message, libc::MSG_NOSIGNAL)
         })
     }

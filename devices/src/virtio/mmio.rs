@@ -73,8 +73,17 @@ pub(crate) struct Checked<'a> {
 impl<D: Disk> Transport<D> {
     pub fn new(device: Device<D>, ram: Ram, interrupt: Interrupt, irq: u32) -> Self {
         let registers = Registers::new(device.queues_offered());
-        let (counters, deadline, started, queues) = Default::default();
-        Self { device, counters, deadline, started, registers, queues, ram, interrupt, irq }
+        Self {
+            device,
+            counters: Default::default(),
+            deadline: Default::default(),
+            started: Default::default(),
+            registers,
+            queues: Default::default(),
+            ram,
+            interrupt,
+            irq,
+        }
     }
 
     pub fn vsock(&self) -> Option<&Vsock> {

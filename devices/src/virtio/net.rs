@@ -183,7 +183,8 @@ impl Net {
     pub(super) fn start(&mut self, features: u64) -> Result<(), Fault> {
         let has = |feature: u32| features & 1 << feature != 0;
         let checksum = has(VIRTIO_NET_F_GUEST_CSUM);
-        (self.merges, self.trusts) = (has(VIRTIO_NET_F_MRG_RXBUF), checksum);
+        self.merges = has(VIRTIO_NET_F_MRG_RXBUF);
+        self.trusts = checksum;
         let Some(link) = &self.interface.link else { return Ok(()) };
         let tcp4 = checksum && has(VIRTIO_NET_F_GUEST_TSO4);
         let tcp6 = checksum && has(VIRTIO_NET_F_GUEST_TSO6);
@@ -331,7 +332,8 @@ impl Net {
     }
 
     fn next_from_tap(&mut self, flow: &mut Flow) -> Option<usize> {
-        let (link, room) = (self.interface.link.as_ref()?, room(&mut self.incoming));
+        let link = self.interface.link.as_ref()?;
+        let room = room(&mut self.incoming);
         let read = retry_on_intr(|| rustix::io::read(link, &mut *room));
         // Any other error means that the TAP was deleted, which the guest outlives.
         flow.errors += u64::from(read.is_err_and(|error| error != Errno::AGAIN));

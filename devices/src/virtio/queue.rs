@@ -87,7 +87,8 @@ impl Queue {
     /// Asking before serving, not after, is what bounds a notification: a vCPU that refills the
     /// ring meanwhile has to send its own, so nobody need loop until the ring is empty.
     pub fn waiting(&mut self) -> Result<u16, Fault> {
-        let (ram, ring) = (&self.request.ram, &self.ring);
+        let ram = &self.request.ram;
+        let ring = &self.ring;
         let avail_event = GuestAddress(ring.used_ring() + 4 + 8 * u64::from(ring.size()));
         let mut end = ring.avail_idx(ram, Ordering::Acquire)?.0;
         // Nothing is completed meanwhile, so an honest driver runs out of entries.
@@ -127,7 +128,8 @@ impl Queue {
     /// Merges the requests behind the one peeked at into it, until it can take `len` bytes or is the
     /// whole ring. If they run out, the driver is to notify us when there are more.
     pub fn gather(&mut self, len: usize) -> Result<bool, Fault> {
-        let (first, mut room) = (self.ring.next_avail(), self.request.writable());
+        let first = self.ring.next_avail();
+        let mut room = self.request.writable();
         let mut count = self.request.chains.len() as u16;
         self.ring.set_next_avail(first.wrapping_add(count));
         let mut found = true;
@@ -165,13 +167,15 @@ impl Queue {
     ///
     /// The driver must see merged requests all at once, which `add_used` cannot do.
     pub fn complete(&mut self, mut written: usize) -> Result<(), Fault> {
-        let (Request { ram, chains, .. }, ring) = (&self.request, &mut self.ring);
+        let Request { ram, chains, .. } = &self.request;
+        let ring = &mut self.ring;
         let mut next = ring.next_used();
         for &(head, room) in chains {
             let entry = GuestAddress(ring.used_ring() + 4 + 8 * u64::from(next % ring.size()));
             let len = written.min(room);
             ram.write_obj([head.into(), len as u32].map(u32::to_le), entry)?;
-            (written, next) = (written - len, next.wrapping_add(1));
+            written = written - len;
+            next = next.wrapping_add(1);
         }
         ram.store(next.to_le(), GuestAddress(ring.used_ring() + 2), Ordering::Release)?;
         ring.set_next_used(next);
@@ -182,7 +186,8 @@ impl Queue {
 
     /// Whether the driver wants an interrupt for what was completed since the last call.
     pub fn wants_interrupt(&mut self) -> Result<bool, Fault> {
-        let (completed, ring) = (std::mem::take(&mut self.completed), &self.ring);
+        let completed = std::mem::take(&mut self.completed);
+        let ring = &self.ring;
         if completed == 0 {
             return Ok(false);
         }
@@ -205,9 +210,11 @@ impl Queue {
         let Some(chain) = self.ring.iter(&*ram)?.next() else {
             return Ok(false);
         };
-        let (head, mut room) = (chain.head_index(), 0);
+        let head = chain.head_index();
+        let mut room = 0;
         for descriptor in chain.take(MAX_SIZE.into()) {
-            let (address, len) = (descriptor.addr(), descriptor.len() as usize);
+            let address = descriptor.addr();
+            let len = descriptor.len() as usize;
             require(ram.check_range(address, len), "a buffer is outside guest RAM")?;
             if descriptor.is_write_only() {
                 writable.0.push((address, len));

@@ -16,7 +16,8 @@ pub(super) fn serve(
         if !limiter.admits() {
             break;
         }
-        let (request, mut bytes) = (queue.take()?, [0; MAX_BYTES]);
+        let request = queue.take()?;
+        let mut bytes = [0; MAX_BYTES];
         let bytes = &mut bytes[..request.writable().min(MAX_BYTES)];
         random::fill(bytes)?;
         request.write(0, bytes)?;

@@ -68,8 +68,14 @@ pub(super) struct State {
 
 impl Uplink {
     pub fn new(config: UplinkConfig) -> Self {
-        let (open, names, connections, lost, replies) = Default::default();
-        Self { config, open, names, connections, lost, replies }
+        Self {
+            config,
+            open: Default::default(),
+            names: Default::default(),
+            connections: Default::default(),
+            lost: Default::default(),
+            replies: Default::default(),
+        }
     }
 
     pub fn is_closed(&self) -> bool {
@@ -199,9 +205,16 @@ impl Uplink {
             return Err("the sandbox has no network".into());
         }
         let link = (self.config.open)().map_err(|error| error.to_string())?;
-        let (readable, full, watched) = Default::default();
-        let (owes_policy, next_name) = (true, Some(0));
-        self.open = Some(Open { link, owes_policy, next_name, readable, full, watched });
+        let owes_policy = true;
+        let next_name = Some(0);
+        self.open = Some(Open {
+            link,
+            owes_policy,
+            next_name,
+            readable: Default::default(),
+            full: Default::default(),
+            watched: Default::default(),
+        });
         Ok(())
     }
 
@@ -217,7 +230,8 @@ impl Uplink {
     }
 
     fn refuse(&mut self, packet: &Packet<'_>, reason: String) {
-        let (to, query) = (packet.flow.to, packet.query());
+        let to = packet.flow.to;
+        let query = packet.query();
         let name = match to.ip() {
             IpAddr::V4(address) => self.names.name(address),
             IpAddr::V6(_) => None,

@@ -52,7 +52,8 @@ impl Query {
     /// `None` for anything but a standard query with one question.
     pub fn parse(message: &[u8]) -> Option<Self> {
         let [_, _, 0..8, _, 0, 1, ..] = message else { return None };
-        let (mut name, mut at) = (String::new(), HEADER);
+        let mut name = String::new();
+        let mut at = HEADER;
         while let len @ 1.. = usize::from(*message.get(at)?) {
             if len > MAX_LABEL || at + len > HEADER + MAX_NAME {
                 return None;
@@ -123,7 +124,8 @@ mod tests {
             }
             message.extend([0, 0, A, 0, INTERNET]);
             prop_assert!(Query::parse(&message[..cut % message.len()]).is_none());
-            let (query, joined) = (Query::parse(&message), labels.join(".").to_ascii_lowercase());
+            let query = Query::parse(&message);
+            let joined = labels.join(".").to_ascii_lowercase();
             prop_assert_eq!(query.is_some(), joined.len() <= MAX_NAME);
             if let Some(query) = query {
                 let plain = labels.iter().all(|label| label.bytes().all(|b| b.is_ascii_alphabetic()));

@@ -75,8 +75,8 @@ impl Link {
         for end in [&socket, &far] {
             sockopt::set_socket_send_buffer_size(end, BUFFER)?;
         }
-        let (far, mut space) =
-            ([far.as_fd()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let far = [far.as_fd()];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut rights = SendAncillaryBuffer::new(&mut space);
         rights.push(SendAncillaryMessage::ScmRights(&far));
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
@@ -88,10 +88,11 @@ impl Link {
     /// has gone.
     pub fn accept(control: impl AsFd) -> io::Result<Option<Self>> {
         loop {
-            let (mut byte, mut space) =
-                ([0], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+            let mut byte = [0];
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
             let mut rights = RecvAncillaryBuffer::new(&mut space);
-            let (into, flags) = (&mut [IoSliceMut::new(&mut byte)], RecvFlags::CMSG_CLOEXEC);
+            let into = &mut [IoSliceMut::new(&mut byte)];
+            let flags = RecvFlags::CMSG_CLOEXEC;
             if retry_on_intr(|| net::recvmsg(&control, into, &mut rights, flags))?.bytes == 0 {
                 return Ok(None);
             }
@@ -109,15 +110,16 @@ impl Link {
             Message::Packet(bytes) => ([PACKET], *bytes),
             Message::Note(note) => ([NOTE], &serde_json::to_vec(note)?[..]),
         };
-        let (parts, none) =
-            ([&kind[..], bytes].map(IoSlice::new), &mut SendAncillaryBuffer::default());
+        let parts = [&kind[..], bytes].map(IoSlice::new);
+        let none = &mut SendAncillaryBuffer::default();
         retry_on_intr(|| net::sendmsg(&self.socket, &parts, none, self.flags))?;
         Ok(())
     }
 
     /// The next message, if one is waiting. A packet is at the start of `buffer`.
     pub fn receive<'a>(&self, buffer: &'a mut [u8]) -> io::Result<Option<Message<'a>>> {
-        let (mut kind, none) = ([0], &mut RecvAncillaryBuffer::default());
+        let mut kind = [0];
+        let none = &mut RecvAncillaryBuffer::default();
         let parts = &mut [IoSliceMut::new(&mut kind), IoSliceMut::new(buffer)];
         let len = match net::recvmsg(&self.socket, parts, none, RecvFlags::DONTWAIT) {
             Err(rustix::io::Errno::AGAIN) => return Ok(None),

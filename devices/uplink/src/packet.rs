@@ -170,7 +170,8 @@ impl Flow {
         if self.from.is_ipv4() != self.to.is_ipv4() {
             return None;
         }
-        let (from, to) = (self.from.ip().into(), self.to.ip().into());
+        let from = self.from.ip().into();
+        let to = self.to.ip().into();
         let header = IpRepr::new(from, to, protocol, len, 64);
         let mut bytes =
             (header.buffer_len() <= MTU.into()).then(|| vec![0; header.buffer_len()])?;

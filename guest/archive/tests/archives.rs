@@ -35,7 +35,8 @@ fn mode(path: &Path) -> u32 {
 #[test]
 fn a_tree_arrives_with_its_modes_and_links_under_any_name() {
     let home = tempfile::tempdir().unwrap();
-    let (source, long) = (home.path().join("source"), "-a \n".repeat(60));
+    let source = home.path().join("source");
+    let long = "-a \n".repeat(60);
     fs::create_dir_all(source.join("shut")).unwrap();
     fs::write(source.join("shut").join(&long), b"\0\xff").unwrap();
     fs::set_permissions(source.join("shut").join(&long), Permissions::from_mode(0o4751)).unwrap();
@@ -47,10 +48,12 @@ fn a_tree_arrives_with_its_modes_and_links_under_any_name() {
         (source.clone(), Some("."), ""),
         (source.join("shut/.."), Some("other"), "other"),
     ] {
-        let (out, mut archive) = (tempfile::tempdir().unwrap(), Vec::new());
+        let out = tempfile::tempdir().unwrap();
+        let mut archive = Vec::new();
         pack(&from, &mut archive).unwrap();
         unpack(&archive[..], to(out.path(), name)).unwrap();
-        let (copy, shut) = (out.path().join(copy), out.path().join(copy).join("shut"));
+        let copy = out.path().join(copy);
+        let shut = copy.join("shut");
         assert_eq!(fs::read(shut.join(&long)).unwrap(), b"\0\xff");
         assert_eq!((mode(&shut), mode(&shut.join(&long))), (0o500, 0o751));
         assert_eq!(fs::read_link(copy.join("link")).unwrap(), Path::new("/no/where"));
@@ -86,7 +89,8 @@ proptest! {
     ) {
         use EntryType::{Directory, Fifo, Link, Regular, Symlink};
         let home = tempfile::tempdir().unwrap();
-        let (home, secret) = (home.path(), home.path().join("secret"));
+        let home = home.path();
+        let secret = home.join("secret");
         fs::write(&secret, "kept").unwrap();
         let paths = ["t", "t/a", "t/a/secret", "t/a/new", "t/../secret", "secret", "..", "../secret", secret.to_str().unwrap()];
         let before = (mode(home), mode(&secret));

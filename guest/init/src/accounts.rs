@@ -28,7 +28,8 @@ impl Account {
     /// Finds `name`, `uid`, or either with `:group`.
     pub fn look_up(spec: &str) -> Result<Self> {
         let read = |path| files::read_regular(Path::new(path), LONGEST_FILE).unwrap_or_default();
-        let (passwd, group) = (read("/etc/passwd"), read("/etc/group"));
+        let passwd = read("/etc/passwd");
+        let group = read("/etc/group");
         Self::resolve(spec, &String::from_utf8_lossy(&passwd), &String::from_utf8_lossy(&group))
     }
 

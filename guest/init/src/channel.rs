@@ -58,7 +58,8 @@ impl Channel {
             Ok(_) | Err(Errno::AGAIN | Errno::INTR | Errno::NOMEM) => {}
             Err(error) => return Err(error).context("cannot read the call channel"),
         }
-        let (mut requests, mut used) = (Vec::new(), 0);
+        let mut requests = Vec::new();
+        let mut used = 0;
         while let Some((frame, len)) = Frame::decode(&self.incoming[used..], MAX_REQUEST)
             .context("cannot understand the host")?
         {

@@ -102,7 +102,8 @@ fn prepare(exec: &Exec, ends: &Ends) -> Result<BTreeMap<String, String>> {
 }
 
 fn assume(account: &Account, terminal: bool) -> rustix::io::Result<()> {
-    let (uid, gid) = (Uid::from_raw(account.uid), Gid::from_raw(account.gid));
+    let uid = Uid::from_raw(account.uid);
+    let gid = Gid::from_raw(account.gid);
     if !uid.is_root() {
         // Opening /dev/stdout opens the pipe anew, which only its owner may do.
         for stream in [stdio::stdin(), stdio::stdout(), stdio::stderr()] {

@@ -1,6 +1,6 @@
 //! Keeps the wall clock with the host's.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rustix::time::{ClockId, Timespec, clock_gettime, clock_settime};
@@ -63,4 +63,9 @@ mod tests {
         assert!(is_wrong(2 * SECOND, 2 * SECOND));
         assert!(is_wrong(3600 * SECOND, 0));
     }
+}
+
+/// The deadline of a time limit that starts now.
+pub fn after(milliseconds: Option<u64>) -> Option<Instant> {
+    Instant::now().checked_add(Duration::from_millis(milliseconds?))
 }

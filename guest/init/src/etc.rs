@@ -3,10 +3,9 @@
 //! Each is a link into a folder with a tmpfs on it, so a call can replace it as it can any file.
 //! Under the mount lies what the image had, to which the link leads wherever else the disk is used.
 
-use std::fs;
-use std::io;
 use std::os::unix::fs::symlink;
 use std::path::Path;
+use std::{fs, io};
 
 use rustix::fs::CWD;
 use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags, mount, move_mount, open_tree};

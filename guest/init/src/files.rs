@@ -196,7 +196,8 @@ mod tests {
     #[test]
     fn files_changed_since_boot_are_hashed() {
         let records = listing(0);
-        let (file, link) = (format!("3 {ABC} /dir/a b\n"), format!("3 {ABC} /link"));
+        let file = format!("3 {ABC} /dir/a b\n");
+        let link = format!("3 {ABC} /link");
         assert_eq!(records[..4], ["0 - /", "0 - /dir", &file, &link]);
         assert!(records[4].starts_with("0 h") && records[4].ends_with(" /pipe"));
     }

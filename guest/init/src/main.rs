@@ -33,10 +33,11 @@ mod tasks;
 mod terminal;
 mod transfer;
 
-use coppice_protocol::{ESCAPED_FILES, NO_SUCH_FILE, unescape};
-use rustix::system::{RebootCommand, reboot};
 use std::fmt::Display;
 use std::io::{self, Write};
+
+use coppice_protocol::{ESCAPED_FILES, NO_SUCH_FILE, unescape};
+use rustix::system::{RebootCommand, reboot};
 
 #[cfg_attr(not(test), unsafe(no_mangle))]
 #[cfg_attr(test, allow(dead_code))]

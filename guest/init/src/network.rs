@@ -77,7 +77,8 @@ impl Interface {
     }
 
     fn request(&self, kind: u16, parts: &[&[u8]]) -> Result<()> {
-        let (body, flags) = (parts.concat(), (NLM_F_REQUEST | NLM_F_ACK | NLM_F_CREATE) as u16);
+        let body = parts.concat();
+        let flags = (NLM_F_REQUEST | NLM_F_ACK | NLM_F_CREATE) as u16;
         let len = (16 + body.len() as u32).to_ne_bytes();
         let message =
             [&len[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], &body].concat();

@@ -25,7 +25,8 @@ pub fn connect(port: &str) -> i32 {
 /// Ends when the server has no more to say.
 fn relay(server: TcpStream) -> io::Result<()> {
     server.set_nodelay(true)?;
-    let (input, theirs) = (unbuffered(io::stdin())?, server.try_clone()?);
+    let input = unbuffered(io::stdin())?;
+    let theirs = server.try_clone()?;
     std::thread::Builder::new().spawn(move || {
         // A server that has stopped reading may still be answering.
         let _ = pump(input, &theirs);

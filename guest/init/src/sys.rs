@@ -36,7 +36,8 @@ pub fn execve(path: &CStr, argv: &[CString], env: &[CString]) -> Error {
         let items = list.iter().map(|item| item.as_ptr());
         items.chain([ptr::null()]).collect()
     };
-    let (argv, env) = (pointers(argv), pointers(env));
+    let argv = pointers(argv);
+    let env = pointers(env);
     // SAFETY: both lists end in a null, and their strings outlive the call.
     unsafe { libc::execve(path.as_ptr(), argv.as_ptr(), env.as_ptr()) };
     Error::last_os_error()
@@ -144,7 +145,8 @@ pub fn connect_to_host(port: u32) -> Result<OwnedFd> {
     let fd = socket.as_raw_fd();
     // SAFETY: each call reads one structure, of the size given.
     unsafe {
-        let (value, len) = ((&raw const patience).cast(), size_of_val(&patience) as _);
+        let value = (&raw const patience).cast();
+        let len = size_of_val(&patience) as _;
         check(libc::setsockopt(fd, libc::AF_VSOCK, CONNECT_TIMEOUT, value, len))?;
         check(libc::connect(fd, (&raw const address).cast(), size_of_val(&address) as _))?;
     }

@@ -7,10 +7,11 @@ use anyhow::{Context, Result, bail, ensure};
 use coppice_protocol::{Exec, Reply, Setting, Start, Task, pack};
 use rustix::io::Errno;
 
-use crate::call::{Call, after};
+use crate::call::Call;
 use crate::cgroup::Cgroups;
 use crate::channel::{Channel, Key};
 use crate::client::Client;
+use crate::clock::after;
 use crate::exchange::Exchange;
 use crate::service::{Name, Service};
 
@@ -168,7 +169,8 @@ impl Tasks {
         ensure!(running < MAX_SERVICES, "{MAX_SERVICES} services are running already");
         let (mut service, listener) = Service::listen(name)?;
         // Connected first, so that even a service that dies at once does so under this call.
-        let (id, socket) = (self.next_id(), service.connect()?);
+        let id = self.next_id();
+        let socket = service.connect()?;
         self.calls.push(Call::service(id, service, listener.as_fd(), &self.cgroups)?);
         Ok((id, socket))
     }

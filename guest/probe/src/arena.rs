@@ -19,7 +19,8 @@ impl Arena {
         const E820_COUNT: u64 = 0x1e8;
         const E820_TABLE: u64 = 0x2d0;
         const USABLE: u64 = 1;
-        let (mut low_end, mut high_end) = (0, 0);
+        let mut low_end = 0;
+        let mut high_end = 0;
         for index in 0..u64::from(cpu::load::<u8>(boot_params + E820_COUNT)) {
             // Entries are packed, so their 64-bit fields are read in halves.
             let half = |n: u64| cpu::load::<u32>(boot_params + E820_TABLE + 20 * index + 4 * n);

@@ -58,7 +58,8 @@ impl Channel {
         }
         self.queued -= len;
         self.stream.consume(0, len);
-        (self.running, self.killed) = (tag, false);
+        self.running = tag;
+        self.killed = false;
         Some(line)
     }
 
@@ -119,6 +120,7 @@ impl Channel {
                 return true;
             }
             Request::Exec(_) => self.reply_to(tag, Reply::Failed("too long for the probe")),
+            Request::Task => self.reply_to(tag, Reply::Failed("the probe has no processes")),
             Request::Begin { seed, hostname } => {
                 self.seed = *seed;
                 self.hostname.clear();

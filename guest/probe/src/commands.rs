@@ -71,7 +71,8 @@ impl Probe {
                 call.say(replaced);
             }
             "stride" => {
-                let (count, step) = (words.number()?, words.number()?);
+                let count = words.number()?;
+                let step = words.number()?;
                 if step == 0 || count.saturating_sub(1).saturating_mul(step) >= pages {
                     return Err("those pages are not in the arena".into());
                 }
@@ -96,7 +97,8 @@ impl Probe {
             }
             "peek" => call.say(cpu::load::<u64>(self.address(words)?)),
             "poke" => {
-                let (address, value) = (self.address(words)?, words.number()?);
+                let address = self.address(words)?;
+                let value = words.number()?;
                 if (IMAGE_START..ARENA_START).contains(&address) {
                     return Err("the probe lives there".into());
                 }
@@ -156,12 +158,14 @@ impl Probe {
             "describe" => {
                 let queue = self.raw.queue(words.number()?)?;
                 let index = words.number()? as u16 % virtio::DESCRIPTORS;
-                let (address, len) = (words.number()?, words.number()? as u32);
+                let address = words.number()?;
+                let len = words.number()? as u32;
                 queue.describe(index, address, len, words.number()? as u16, words.number()? as u16);
                 call.say("ok");
             }
             "offer" => {
-                let (queue, head) = (self.raw.queue(words.number()?)?, words.number()? as u16);
+                let queue = self.raw.queue(words.number()?)?;
+                let head = words.number()? as u16;
                 (0..words.number()? as u16).for_each(|_| queue.offer(head));
                 queue.notify();
                 call.say("ok");
@@ -235,7 +239,8 @@ impl Probe {
         value: u64,
         call: &mut Call,
     ) -> Result<u64> {
-        let (mut replaced, mut slot) = (0u64, 0);
+        let mut replaced = 0u64;
+        let mut slot = 0;
         self.value = value;
         self.history = mix(self.history ^ mix(value));
         each(pages, call, |page| {

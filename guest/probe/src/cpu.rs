@@ -123,7 +123,8 @@ pub fn set_alarm(deadline: u64) {
     const DEADLINE_MSR: u32 = 0x6e0;
     set_register(APIC_TIMER, DEADLINE_MODE | WAKE as u32);
     let gate = &raw const gate_wrmsr;
-    let (low, high) = (deadline as u32, (deadline >> 32) as u32);
+    let low = deadline as u32;
+    let high = (deadline >> 32) as u32;
     // SAFETY: the gate keeps every register, and this MSR only arms the timer.
     unsafe { asm!("int3", in("rsi") gate, in("ecx") DEADLINE_MSR, in("eax") low, in("edx") high) };
 }

@@ -76,7 +76,8 @@ mod tests {
         let set = |places| scatter(130_560, places).take(2560).collect::<HashSet<_>>();
         for places in 0..50 {
             // Chance gives 50 of each.
-            let (one, next) = (set(places), set(places + 1));
+            let one = set(places);
+            let next = set(places + 1);
             assert!(one.intersection(&next).count() < 100);
             assert!(one.iter().filter(|&page| one.contains(&(page + 1))).count() < 100);
         }

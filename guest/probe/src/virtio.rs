@@ -161,7 +161,8 @@ impl Queue {
             device.set(register + 4, 0);
         }
         device.set(QUEUE_READY, 1);
-        let (offered, taken) = (0, 0);
+        let offered = 0;
+        let taken = 0;
         Self { device, index, page, start, offered, taken }
     }
 

@@ -5,8 +5,8 @@
 pub const PORT: u32 = 0xC099_1CE0;
 /// The bytes of a frame's length.
 pub const PREFIX: usize = 4;
-/// The first, so the monitor sends nothing that came later.
-const VERSION: u64 = 1;
+/// It has no processes to report on or to freeze, which came with version 3.
+const VERSION: u64 = 2;
 
 /// Whose a frame is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -29,11 +29,13 @@ pub enum Request<'a> {
     },
     /// A call: its arguments, or its shell command as a single one.
     Exec(Arguments<'a>),
+    /// A call that is about processes.
+    Task,
     /// Ends the call.
     Kill,
     /// Asks for [`Reply::Pong`].
     Ping,
-    /// Input, or a request from a later version.
+    /// Input, credit, or a request about a terminal or a signal.
     Other,
 }
 
@@ -41,7 +43,8 @@ impl<'a> Request<'a> {
     /// Reads a frame's contents, after its length. The start of a long frame is enough.
     pub fn decode(contents: &'a [u8]) -> Option<(Tag, Self)> {
         let mut reader = Reader(contents);
-        let (epoch, call) = (reader.number()?, reader.number()?);
+        let epoch = reader.number()?;
+        let call = reader.number()?;
         let request = match reader.number()? {
             0 => {
                 let seed = reader.take(32)?.first_chunk()?;
@@ -49,16 +52,21 @@ impl<'a> Request<'a> {
                 let hostname = reader.bytes()?;
                 Self::Begin { seed, hostname }
             }
-            1 => {
-                let is_argv = reader.number()? == 0;
-                let left = if is_argv { reader.number()? } else { 1 };
-                Self::Exec(Arguments { reader, left })
-            }
+            1 => Self::exec(reader)?,
             4 => Self::Kill,
             5 => Self::Ping,
+            // Its settings follow the program, and are ignored.
+            6 if reader.number()? == 0 => Self::exec(reader)?,
+            6 => Self::Task,
             _ => Self::Other,
         };
         Some((Tag { epoch, call }, request))
+    }
+
+    fn exec(mut reader: Reader<'a>) -> Option<Self> {
+        let is_argv = reader.number()? == 0;
+        let left = if is_argv { reader.number()? } else { 1 };
+        Some(Self::Exec(Arguments { reader, left }))
     }
 }
 
@@ -186,7 +194,7 @@ mod tests {
         fn replies_are_the_protocols(epoch: u64, call in 0..300u64, code: u8, text in ".{0,200}") {
             let exit = real::Exit { code: code.into(), ..Default::default() };
             for (ours, body) in [
-                (Reply::Hello, real::Reply::Hello { version: 1 }),
+                (Reply::Hello, real::Reply::Hello { version: 2 }),
                 (Reply::Stdout(text.as_bytes()), real::Reply::Stdout(text.clone().into())),
                 (Reply::Exit(code), real::Reply::Exit(exit)),
                 (Reply::Failed(&text), real::Reply::Failed(text.clone())),

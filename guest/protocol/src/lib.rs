@@ -38,6 +38,8 @@ pub const INIT: &str = "/proc/1/exe";
 pub const NO_SUCH_FILE: i32 = 3;
 /// The exit code of `[INIT, "connect", PORT]`, a TCP connection to `localhost`, if that is refused.
 pub const NOBODY_LISTENS: i32 = 3;
+/// The exit code of a call that its time limit ended.
+pub const TIMED_OUT: i32 = 124;
 /// The most bytes of input or output in one frame.
 pub const MAX_CHUNK: usize = 32 << 10;
 /// The longest encoded request: room for all the arguments that Linux accepts.
@@ -62,7 +64,7 @@ pub enum Request {
     Kill,
     /// Asks for a [`Reply::Pong`] with the same epoch and call.
     Ping,
-    /// As [`Request::Exec`], with more to say. This and all below need version 2.
+    /// As [`Request::Exec`], with more to say.
     Start(Start),
     /// The host has room for this many more bytes of the call's output.
     Credit(u32),
@@ -123,8 +125,8 @@ pub enum Program {
 /// From init to the monitor. Each carries the epoch and call of the request that it answers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reply {
-    /// The first frame on the channel, with epoch and call 0. From version 2 it also comes ahead
-    /// of every [`Reply::Pong`], for a monitor that has not seen the guest boot.
+    /// The first frame on the channel, with epoch and call 0. It also comes ahead of every
+    /// [`Reply::Pong`].
     Hello {
         /// Init's [`VERSION`].
         version: u32,

@@ -39,7 +39,8 @@ proptest! {
     #[test]
     fn frames_arrive_whole_however_the_stream_is_cut(sent in vec(frame(), 0..8), cut in 1..64usize) {
         let stream: Vec<u8> = sent.iter().flat_map(|f| f.encode(MAX_REQUEST).unwrap()).collect();
-        let (mut buffer, mut received) = (Vec::new(), Vec::new());
+        let mut buffer = Vec::new();
+        let mut received = Vec::new();
         for piece in stream.chunks(cut) {
             buffer.extend(piece);
             while let Some((frame, len)) = Frame::decode(&buffer, MAX_REQUEST).unwrap() {

@@ -8,8 +8,9 @@ use std::os::unix::fs::FileExt;
 use anyhow::{Context, Result, ensure};
 
 use super::BLOCK;
-use super::groups::{BLOCKS_PER_GROUP, Group};
+use super::geometry::{BLOCKS_PER_GROUP, Group};
 use crate::stream::too_big;
+use crate::tree::Extent;
 
 /// How much of a file is written at a time.
 const CHUNK: usize = 1 << 20;
@@ -17,14 +18,6 @@ const CHUNK: usize = 1 << 20;
 const MAX_FILE: u64 = u32::MAX as u64 * BLOCK as u64;
 const MAX_BLOCKS: u64 = 1 << 31;
 pub const CANNOT_WRITE: &str = "cannot write the disk";
-
-/// A run of a file's blocks. None leaves its group, so none is longer than ext4 allows.
-#[derive(Clone, Copy)]
-pub struct Extent {
-    pub in_file: u32,
-    pub on_disk: u32,
-    pub length: u32,
-}
 
 pub struct Blocks<'a> {
     pub(super) disk: &'a File,
@@ -65,8 +58,9 @@ impl<'a> Blocks<'a> {
     ) -> Result<Vec<Extent>> {
         ensure!(size <= MAX_FILE, "it is 16 TiB or more");
         // The buffer holds the file from `start`, which is a block's.
-        let (mut buffer, mut start, mut extents) =
-            (std::mem::take(&mut self.buffer), 0, Vec::new());
+        let mut buffer = std::mem::take(&mut self.buffer);
+        let mut start = 0;
+        let mut extents = Vec::new();
         for &Range { start: mut at, end } in pieces {
             while at < end {
                 if at >= start + buffer.len().next_multiple_of(BLOCK) as u64 {
@@ -129,7 +123,8 @@ impl<'a> Blocks<'a> {
                 }
                 _ => extents.push(Extent { in_file, on_disk, length }),
             }
-            (bytes, in_file) = (later, in_file + length);
+            bytes = later;
+            in_file = in_file + length;
         }
         Ok(())
     }

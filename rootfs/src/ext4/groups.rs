@@ -1,4 +1,4 @@
-//! The layout of a block group, and the bitmaps, descriptors and superblocks in it.
+//! Writes each block group's bitmaps, descriptors and superblock.
 
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -8,15 +8,13 @@ use rustix::fs::{FallocateFlags, fallocate};
 use sha2::{Digest as _, Sha256};
 
 use super::blocks::{Blocks, CANNOT_WRITE, offset};
-use super::inode::{EXTRA_FIELDS, INODE};
+use super::geometry::{
+    BLOCKS_PER_GROUP, DESCRIPTOR, DESCRIPTORS_PER_BLOCK, Group, INODE, INODES_PER_GROUP,
+};
+use super::inode::EXTRA_FIELDS;
 use super::{BLOCK, FIRST_INODE, Fields};
 use crate::blob::Digest;
 
-pub const BLOCKS_PER_GROUP: u32 = 8 * BLOCK as u32;
-/// One for each 16 KiB, as `mke2fs` has it.
-pub const INODES_PER_GROUP: u32 = 8192;
-const DESCRIPTOR: usize = 32;
-const DESCRIPTORS_PER_BLOCK: u32 = (BLOCK / DESCRIPTOR) as u32;
 /// Blocks and inodes that stay free, so that init can make its mount points on any disk.
 const SPARE: u32 = 1024;
 
@@ -28,42 +26,6 @@ const INCOMPATIBLE: u32 = 0x2 | 0x10 | 0x40 | 0x200;
 const READ_ONLY_COMPATIBLE: u32 = 0x1 | 0x2 | 0x8 | 0x10 | 0x20 | 0x40;
 /// So that the guest's kernel does not zero it again, in the background.
 const INODE_TABLE_ZEROED: u32 = 0x4;
-
-/// In order: perhaps a superblock, perhaps descriptors, two bitmaps, the inodes, and data.
-#[derive(Clone, Copy)]
-pub struct Group(pub u32);
-
-impl Group {
-    fn start(self) -> u32 {
-        self.0 * BLOCKS_PER_GROUP
-    }
-
-    fn has_superblock(self) -> bool {
-        self.0 == 0 || [3, 5, 7].into_iter().any(|base: u32| base.pow(self.0.ilog(base)) == self.0)
-    }
-
-    /// The first, second and last of the groups that share a block of descriptors have a copy.
-    fn has_descriptors(self) -> bool {
-        [0, 1, DESCRIPTORS_PER_BLOCK - 1].contains(&(self.0 % DESCRIPTORS_PER_BLOCK))
-    }
-
-    fn block_bitmap(self) -> u32 {
-        self.start() + u32::from(self.has_superblock()) + u32::from(self.has_descriptors())
-    }
-
-    fn inode_bitmap(self) -> u32 {
-        self.block_bitmap() + 1
-    }
-
-    pub fn inode_table(self) -> u32 {
-        self.block_bitmap() + 2
-    }
-
-    pub fn data(self) -> Range<u32> {
-        let table = INODES_PER_GROUP / (BLOCK / INODE) as u32;
-        self.inode_table() + table..self.start() + BLOCKS_PER_GROUP
-    }
-}
 
 /// Finishes a disk whose first `inodes` are in use, with so many `folders` in each group.
 pub fn write(blocks: &Blocks, inodes: u32, folders: &[u32], key: &Digest) -> Result<()> {
@@ -86,7 +48,8 @@ pub fn write(blocks: &Blocks, inodes: u32, folders: &[u32], key: &Digest) -> Res
 
     let seed = Sha256::digest(key.hex());
     let (uuid, hash_seed) = seed.split_at(16);
-    let (mut descriptors, mut all_free) = (Vec::new(), 0);
+    let mut descriptors = Vec::new();
+    let mut all_free = 0;
     for (group, bitmap) in groups().zip(bitmaps.chunks(BLOCK)) {
         let taken = inodes.saturating_sub(group.0 * INODES_PER_GROUP).min(INODES_PER_GROUP);
         let mut inode_bitmap = [0; BLOCK];

@@ -2,11 +2,11 @@
 
 use anyhow::{Result, ensure};
 
-use super::{BLOCK, Blocks, Extent, Fields, xattr};
+use super::geometry::INODE;
+use super::{BLOCK, Blocks, Fields, xattr};
 use crate::member::{Attributes, Special};
-use crate::tree::{Body, Node};
+use crate::tree::{Body, Extent, Node};
 
-pub const INODE: usize = 256;
 /// The size of the fields after the first 128 bytes. Extended attributes follow them.
 pub const EXTRA_FIELDS: u32 = 32;
 const XATTRS_AT: usize = 128 + EXTRA_FIELDS as usize;
@@ -39,7 +39,8 @@ impl Inode<'_> {
         blocks: &mut Blocks,
     ) -> Result<[u8; INODE]> {
         let Node { attributes, body } = self.node;
-        let (mut bytes, mut links) = ([0; INODE], self.names);
+        let mut bytes = [0; INODE];
+        let mut links = self.names;
         ensure!(links <= MAX_LINKS, "it has over {MAX_LINKS} hard links");
         let (size, extents) = match body {
             Body::File { size, extents } => (*size, Some(extents.clone())),
@@ -125,7 +126,8 @@ fn set_attributes(bytes: &mut [u8], kind: u32, attributes: &Attributes) {
 
 /// A folder's blocks. An entry says how far the next one is, and none crosses a block's end.
 fn listing<'a>(entries: impl Iterator<Item = (&'a [u8], u32, &'a Body)>) -> Vec<u8> {
-    let (mut bytes, mut last) = (Vec::new(), 0);
+    let mut bytes = Vec::new();
+    let mut last = 0;
     let finish_block = |bytes: &mut Vec<u8>, last: usize| {
         let end = bytes.len().next_multiple_of(BLOCK);
         bytes.resize(end, 0);
@@ -156,7 +158,8 @@ fn extent_tree(extents: &mut Vec<Extent>, blocks: &mut Blocks) -> Result<[u8; IN
         entry.set32(8, extent.on_disk);
         entry
     };
-    let (mut level, mut depth): (Vec<_>, _) = (extents.iter().map(leaf).collect(), 0);
+    let mut level: Vec<_> = extents.iter().map(leaf).collect();
+    let mut depth = 0;
     while level.len() >= INLINE / EXTENT {
         let mut above = Vec::new();
         for entries in level.chunks(BLOCK / EXTENT - 1) {
@@ -167,7 +170,8 @@ fn extent_tree(extents: &mut Vec<Extent>, blocks: &mut Blocks) -> Result<[u8; IN
             above.push(index);
             extents.extend(kept);
         }
-        (level, depth) = (above, depth + 1);
+        level = above;
+        depth = depth + 1;
     }
     Ok(tree_node(&level, depth))
 }

@@ -5,19 +5,20 @@
 //! There is no journal: a snapshot holds disk and memory together, so a guest never sees a crash.
 
 mod blocks;
+mod geometry;
 mod groups;
 mod inode;
 mod xattr;
 
 use anyhow::{Context, Result};
 
-pub use blocks::{Blocks, Extent};
+pub use blocks::Blocks;
 
 use crate::blob::Digest;
 use crate::shown;
 use crate::tree::{ROOT, Tree};
-use groups::INODES_PER_GROUP;
-use inode::{INODE, Inode};
+use geometry::{INODE, INODES_PER_GROUP};
+use inode::Inode;
 
 const BLOCK: usize = 4096;
 const ROOT_INODE: u32 = 2;
@@ -47,10 +48,12 @@ pub fn write(mut tree: Tree, mut blocks: Blocks, key: &Digest) -> Result<()> {
 /// no name leads to gets none.
 fn number(tree: &Tree) -> (Vec<Option<Inode<'_>>>, Vec<u32>) {
     let nodes = tree.nodes();
-    let (mut inodes, mut numbers) = (vec![None; FIRST_INODE as usize - 1], vec![0; nodes.len()]);
+    let mut inodes = vec![None; FIRST_INODE as usize - 1];
+    let mut numbers = vec![0; nodes.len()];
     let root =
         Inode { node: &nodes[ROOT], name: b"/", number: ROOT_INODE, parent: ROOT_INODE, names: 1 };
-    (inodes[ROOT_INODE as usize - 1], numbers[ROOT]) = (Some(root), ROOT_INODE);
+    inodes[ROOT_INODE as usize - 1] = Some(root);
+    numbers[ROOT] = ROOT_INODE;
     let mut next = 0;
     while let Some(&folder) = inodes.get(next) {
         next += 1;

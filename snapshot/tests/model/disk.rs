@@ -86,13 +86,15 @@ proptest! {
         in_base in prop::option::of(any::<Index>()),
         steps in prop::collection::vec((any::<Index>(), step()), 1..50),
     ) {
-        let (pool, mut bytes) = (pool(), pattern(in_base.map_or(size, |it| it.index(size + 1)), 0));
+        let pool = pool();
+        let mut bytes = pattern(in_base.map_or(size, |it| it.index(size + 1)), 0);
         let root = Disk::grown(base(&bytes), size as u64, pool.clone());
         bytes.resize(size, 0);
         let mut live = vec![(root, Model { bytes, stored: BTreeMap::new() })];
 
         for (now, (which, step)) in steps.into_iter().enumerate() {
-            let (count, which) = (live.len(), which.index(live.len()));
+            let count = live.len();
+            let which = which.index(live.len());
             let (disk, model) = &mut live[which];
             match step {
                 Step::Write(span) => {

@@ -43,7 +43,8 @@ fn disk(len: usize) -> Disk {
 
 /// Files whose one disk has a zero block and a stored one.
 fn sample() -> Files {
-    let (files, mut disk) = (Files::new(), disk(DISK));
+    let files = Files::new();
+    let mut disk = disk(DISK);
     disk.zero(0, PAGE_SIZE).unwrap();
     disk.write(DISK as u64 - 4, b"last").unwrap();
     files.save("registers", &sparse(4, [], &pool()), &[&disk]);
@@ -65,7 +66,8 @@ proptest! {
         updates in prop::collection::vec((0..600_u32, 1..300_u32, 0..3_u32), 0..6),
         writes in prop::collection::vec((0..2_usize, 0..DISK, 1..9000_usize, any::<bool>()), 0..12),
     ) {
-        let (files, mut memory) = (Files::new(), sparse(600, in_base, &pool()));
+        let files = Files::new();
+        let mut memory = sparse(600, in_base, &pool());
         for (start, len, stamp) in updates {
             for n in start..600.min(start + len) {
                 memory.update(PageNumber(n), &page(stamp * n)).unwrap();
@@ -95,7 +97,8 @@ proptest! {
 #[test]
 fn every_bit_flip_and_truncation_of_a_state_file_is_refused_by_name() {
     let files = sample();
-    let (good, path) = (fs::read(&files.state).unwrap(), files.folder.path().join("damaged"));
+    let good = fs::read(&files.state).unwrap();
+    let path = files.folder.path().join("damaged");
     let damaged = File::create(&path).unwrap();
     damaged.write_all_at(&good, 0).unwrap();
     assert!(good.len() > PAGE_SIZE && file::load::<String>(&path).is_ok());
@@ -116,7 +119,8 @@ fn every_bit_flip_and_truncation_of_a_state_file_is_refused_by_name() {
 #[test]
 fn a_state_file_that_does_not_fit_its_reader_or_drives_is_refused_by_name() {
     let files = sample();
-    let (path, overlays) = (&files.state, || file::load::<String>(&files.state).unwrap().1);
+    let path = &files.state;
+    let overlays = || file::load::<String>(&files.state).unwrap().1;
     assert_refused_by_name(file::load::<u64>(path), path, "another kind of state");
     assert_refused_by_name(overlays().apply(&mut []), path, "no drive");
     assert_refused_by_name(overlays().apply(&mut [&mut disk(PAGE_SIZE)]), path, "a short drive");

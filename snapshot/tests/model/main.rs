@@ -61,7 +61,8 @@ trait Update {
 
 impl Update for Memory {
     fn update(&mut self, page: PageNumber, contents: &Page) -> Result<bool, Error> {
-        let (before, changed) = (self.clone(), self.page(page)? != contents);
+        let before = self.clone();
+        let changed = self.page(page)? != contents;
         if changed {
             self.insert([page].into_iter().zip(before.pool().keep(&[contents])?));
         }

@@ -48,7 +48,8 @@ proptest! {
         size in select(SIZES),
         steps in prop::collection::vec((any::<Index>(), step()), 1..60),
     ) {
-        let (pool, places) = (pool(), places(size));
+        let pool = pool();
+        let places = places(size);
         let root = sparse(size, places.iter().map(|&n| (n, n % 3)), &pool);
         let cells: Vec<_> = places.iter().map(|n| Cell { stamp: n % 3, written: None }).collect();
         let mut live = vec![(root, cells)];
@@ -57,7 +58,8 @@ proptest! {
             let which = which.index(live.len());
             match step {
                 Step::Write(at, stamp) => {
-                    let (at, (memory, cells)) = (at.index(places.len()), &mut live[which]);
+                    let at = at.index(places.len());
+                    let (memory, cells) = &mut live[which];
                     let changed = memory.update(PageNumber(places[at]), &page(stamp)).unwrap();
                     prop_assert_eq!(changed, cells[at].stamp != stamp);
                     if changed {
@@ -113,7 +115,8 @@ fn a_write_that_the_pool_has_no_room_for_changes_nothing() {
 #[test]
 fn trimming_the_pool_harms_no_page_that_is_needed_or_stored_later() {
     let pool = pool();
-    let (mut kept, mut dropped) = (sparse(200, [], &pool), sparse(200, [], &pool));
+    let mut kept = sparse(200, [], &pool);
+    let mut dropped = sparse(200, [], &pool);
     for n in 0..100 {
         kept.update(PageNumber(n), &page(n + 1)).unwrap();
         dropped.update(PageNumber(n), &page(u32::MAX)).unwrap();

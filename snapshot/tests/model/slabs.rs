@@ -79,7 +79,8 @@ proptest! {
     fn base_slab_and_copies_always_make_the_memory(
         steps in prop::collection::vec((any::<Index>(), step()), 10..25),
     ) {
-        let (pool, slabs) = (pool(), Slabs::default());
+        let pool = pool();
+        let slabs = Slabs::default();
         // The second lies over another base, whose slabs must never serve the first.
         let mut live = vec![large(&pool), fresh(2, &pool)];
         fill(&mut live[1], (100..2200).step_by(2), 3);
@@ -114,7 +115,8 @@ proptest! {
 
 #[test]
 fn many_placements_and_a_near_descendant_share_one_slab() {
-    let (slabs, memory) = (Slabs::default(), large(&pool()));
+    let slabs = Slabs::default();
+    let memory = large(&pool());
     let first = slabs.place(&memory, MANY, u64::MAX).unwrap();
     assert_eq!((first.copy.len(), slabs.bytes()), (0, 2100 * PAGE_SIZE as u64));
 
@@ -127,7 +129,8 @@ fn many_placements_and_a_near_descendant_share_one_slab() {
 
 #[test]
 fn a_slab_in_use_does_not_keep_the_pages_of_a_deleted_memory() {
-    let (pool, slabs) = (pool(), Slabs::default());
+    let pool = pool();
+    let slabs = Slabs::default();
     let placement = slabs.place(&large(&pool), MANY, u64::MAX).unwrap();
     slabs.trim();
     slabs.trim();

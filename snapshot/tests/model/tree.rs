@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use coppice_snapshot::{LeaseId, Lifetime, PageNumber, SandboxId, SnapshotId, Tree};
+use coppice_api::{LeaseId, SandboxId, SnapshotId};
+use coppice_snapshot::{Lifetime, PageNumber, Tree};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
@@ -129,10 +130,13 @@ proptest! {
     ) {
         let ids = [(); SANDBOXES].map(|()| SandboxId::random());
         let lease = LeaseId::random();
-        let (mut tree, mut model, mut freed) = (Tree::default(), Model::default(), Vec::new());
+        let mut tree = Tree::default();
+        let mut model = Model::default();
+        let mut freed = Vec::new();
 
         for (who, step) in steps {
-            let (sandbox, next) = (ids[who], model.nodes.len());
+            let sandbox = ids[who];
+            let next = model.nodes.len();
             match step {
                 Step::Insert(lifetime, leased) => {
                     let inserted = tree.insert(Some(sandbox), lifetime.clone(), next);
@@ -140,7 +144,8 @@ proptest! {
                         prop_assert_eq!(inserted, Err(next));
                         continue;
                     }
-                    let (id, born_under) = (inserted.unwrap(), model.cursors[who].reached);
+                    let id = inserted.unwrap();
+                    let born_under = model.cursors[who].reached;
                     model.nodes.push(Node { id, born_under, lifetime, owner: Some(who), leased, alive: true });
                     if leased {
                         tree.lease(lease, id);
@@ -201,11 +206,14 @@ fn a_chain_100_000_deep_is_freed_on_a_small_stack() {
     const DEPTH: u32 = 100_000;
     let run = || {
         for leave_first in [false, true] {
-            let (pool, sandbox, mut tree) = (pool(), SandboxId::random(), Tree::default());
+            let pool = pool();
+            let sandbox = SandboxId::random();
+            let mut tree = Tree::default();
             let mut memory = sparse(2048, [], &pool);
             for depth in 0..DEPTH {
                 // Zeros take no room, so only every hundredth step stores a page.
-                let (number, stamp) = (depth / 2 % 2048, u32::from(depth % 100 == 0));
+                let number = depth / 2 % 2048;
+                let stamp = u32::from(depth % 100 == 0);
                 memory.update(PageNumber(number), &page(stamp)).unwrap();
                 let id = tree.insert(Some(sandbox), Lifetime::Held, memory.clone()).ok().unwrap();
                 tree.stand(sandbox, id);

@@ -61,10 +61,13 @@ struct Machine {
 impl Machine {
     fn boot() -> Result<Self, Error> {
         let ram = Ram::from_ranges(&[(GuestAddress(0), 11 * RING_SPAN as usize)]).unwrap();
-        let (id, limit, mmds) = (String::new(), RateLimit::default(), MmdsConfig::default());
+        let id = String::new();
+        let limit = RateLimit::default();
+        let mmds = MmdsConfig::default();
         let responder = Some(Box::new(Mmds::new(&mmds, Arc::default())) as _);
         let mut balloon = BalloonConfig::default();
-        (balloon.statistics_interval_s, balloon.free_page_reporting) = (1, true);
+        balloon.statistics_interval_s = 1;
+        balloon.free_page_reporting = true;
         let config = Config {
             drives: vec![Drive { id, read_only: false, flush: true, limit, disk: Void }],
             vsock_cid: Some(CID),
@@ -112,7 +115,8 @@ impl Machine {
 
     fn step(&mut self, kind: u8, ring: u8, bytes: &[u8]) -> Result<(), Error> {
         let (ring, base, queue) = &mut self.rings[usize::from(ring) % 11];
-        let (base, queue) = (*base, *queue);
+        let base = *base;
+        let queue = *queue;
         match (kind % 8, bytes) {
             (0, _) => ring.add(&[bytes], &[]),
             (1, [room, rest @ ..]) => ring.add(&[rest], &[usize::from(*room) * 16 + 1]),
@@ -157,7 +161,8 @@ impl Machine {
 }
 
 pub fn run(mut input: &[u8]) -> bool {
-    let (mut machine, mut sound) = (Machine::boot().unwrap(), true);
+    let mut machine = Machine::boot().unwrap();
+    let mut sound = true;
     while let [kind, ring, len, rest @ ..] = input {
         let (bytes, rest) = rest.split_at(rest.len().min((*len).into()));
         sound &= machine.step(*kind, *ring, bytes).is_ok();
@@ -173,7 +178,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let flow = Flow { from: (GUEST, 9).into(), to: (METADATA, 80).into() };
     let segment = |flags, payload: &[u8]| {
         let mut packet = [flow.reset(0).unwrap(), payload.into()].concat();
-        (packet[3], packet[33], packet[34]) = (packet.len() as u8, flags, 9);
+        packet[3] = packet.len() as u8;
+        packet[33] = flags;
+        packet[34] = 9;
         step(0, 6, &[&[0; 12 + 12][..], &[8, 0], &packet].concat())
     };
     let seeds = [

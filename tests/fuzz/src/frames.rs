@@ -54,7 +54,8 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let frame = |body| Frame { epoch: 1, call: 2, body }.encode(MAX_REPLY).unwrap();
     let replies =
         [Reply::Stdout(vec![7; 9]), Reply::Failed("a".into()), Reply::Exit(Exit::default())];
-    let (stdout, stderr) = (vec![1], vec![2]);
+    let stdout = vec![1];
+    let stderr = vec![2];
     let wasm = wire::Reply { end: End::Trap("a".into()), stdout, stderr, committed: Some(3) };
     let question = b"\0\0\x01\0\0\x01\0\0\0\0\0\0\x01a\x07example\0\0\x01\0\x01";
     let flow = Flow { from: (GUEST, 9).into(), to: (GATEWAY, 53).into() };

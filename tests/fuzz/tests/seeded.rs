@@ -10,7 +10,8 @@ fn every_seed_is_accepted_and_no_mutation_of_one_does_harm() {
         (state >> 33) as usize % bound
     };
     for target in TARGETS {
-        let (seeds, mut refused) = ((target.seeds)(), 0);
+        let seeds = (target.seeds)();
+        let mut refused = 0;
         for (number, seed) in seeds.iter().enumerate() {
             assert!((target.run)(seed), "{} refuses its seed {number}", target.name);
         }

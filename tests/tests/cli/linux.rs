@@ -141,7 +141,8 @@ fn forward_carries_whole_connections_and_resets_those_that_break() {
     assert!(was_reset(cut));
 
     let sent: Vec<u8> = (0..=255).cycle().take(1_000_000).collect();
-    let (whole, mut heard) = (TcpStream::connect(&echo).unwrap(), Vec::new());
+    let whole = TcpStream::connect(&echo).unwrap();
+    let mut heard = Vec::new();
     thread::scope(|scope| {
         scope.spawn(|| (&whole).write_all(&sent).and_then(|()| whole.shutdown(Shutdown::Write)));
         (&whole).read_to_end(&mut heard).unwrap();
@@ -149,7 +150,8 @@ fn forward_carries_whole_connections_and_resets_those_that_break() {
     assert!(heard == [&sent[..], b"b=ye"].concat());
 
     // The guest closes first, and the peer speaks again before it has read the reply.
-    let (mut late, mut heard) = (TcpStream::connect(&echo).unwrap(), vec![0; 990_000]);
+    let mut late = TcpStream::connect(&echo).unwrap();
+    let mut heard = vec![0; 990_000];
     late.write_all(b"!").and_then(|()| late.read_exact(&mut heard)).unwrap();
     for _ in 0..2 {
         thread::sleep(Duration::from_secs(1));

@@ -74,7 +74,8 @@ impl Disk {
 
     /// Every path, with `/` after a folder, `@` after a symbolic link, and `=` and a file's text.
     pub fn tree(&self) -> String {
-        let (mut lines, mut folders) = (Vec::new(), vec![String::new()]);
+        let mut lines = Vec::new();
+        let mut folders = vec![String::new()];
         while let Some(folder) = folders.pop() {
             let is_plain = |entry: &Entry| ![".", "..", "lost+found"].contains(&&*entry.name);
             for Entry { name, mode, .. } in self.list(&folder).into_iter().filter(is_plain) {

@@ -63,7 +63,8 @@ fn h4_the_platforms_image_is_read_from_a_folder_an_archive_or_a_pipe_in_any_comp
         ("a.tar", tar),
     ];
     for (name, bytes) in files {
-        let (user, piping) = (user(), user());
+        let piping = user();
+        let user = user();
         fs::write(user.home.join(name), &bytes).unwrap();
         assert_eq!(user.try_import(&user.home.join(name), "").ends(0, "").stdout, "a\n");
         assert_eq!(user.disk("a").tree(), TREE);
@@ -79,8 +80,8 @@ fn h4_the_platforms_image_is_read_from_a_folder_an_archive_or_a_pipe_in_any_comp
 fn docker_save_is_read_in_its_old_form_and_its_new() {
     let layers =
         [Layer::new().file("a", "1"), Layer::new().file("a", "2"), Layer::new().file("a", "1")];
-    let (first, second) =
-        (config(&layers, Value::Null).to_string(), config(&layers[..2], Value::Null).to_string());
+    let first = config(&layers, Value::Null).to_string();
+    let second = config(&layers[..2], Value::Null).to_string();
     let named = |config: &str| format!("{}.json", &digest(config.as_bytes())[7..]);
     let listed = json!([
         {"Config": named(&first), "RepoTags": ["app:v1", "app:latest"], "Layers": ["1/layer.tar", "2/layer.tar", "3/layer.tar"]},
@@ -102,7 +103,8 @@ fn docker_save_is_read_in_its_old_form_and_its_new() {
     assert_eq!(user.try_import(&path, "--ref app:v2").ends(0, "").stdout, "app-v2\n");
     assert_eq!(["app", "app-v2"].map(|name| user.disk(name).tree()), ["/a=1", "/a=2"]);
 
-    let (layout, layers) = (Layout::empty(), marked("new"));
+    let layout = Layout::empty();
+    let layers = marked("new");
     let settings = config(&layers, Value::Null);
     layout.list(&[layout.image(&layers, &settings)]);
     let blob = |bytes: &[u8]| format!("blobs/{}", digest(bytes).replace(':', "/"));
@@ -116,7 +118,8 @@ fn docker_save_is_read_in_its_old_form_and_its_new() {
 #[test]
 fn an_images_settings_are_kept_and_flags_go_over_them() {
     let settings = json!({"Env": ["A=1=2", "B=", "junk"], "WorkingDir": "/srv/app", "User": "app:staff", "Cmd": null});
-    let (user, layout) = (user(), Layout::of(&marked("x"), settings));
+    let user = user();
+    let layout = Layout::of(&marked("x"), settings);
     user.try_import(layout.path(), "--name plain").ends(0, "");
     let plain = user.description("plain");
     assert_eq!(plain["env"], json!({"A": "1=2", "B": ""}));
@@ -141,7 +144,8 @@ fn an_images_settings_are_kept_and_flags_go_over_them() {
 
 #[test]
 fn a_damaged_or_foreign_image_is_refused_with_the_cause_and_leaves_nothing() {
-    let (user, layers) = (user(), marked("x"));
+    let user = user();
+    let layers = marked("x");
     let sound = config(&layers, Value::Null);
     let refused = |cause: &str, make: &dyn Fn(&Layout) -> Value| {
         let layout = Layout::empty();

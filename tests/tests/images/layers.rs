@@ -154,7 +154,8 @@ fn h2_owners_modes_and_attributes_are_the_archives_with_no_root_and_under_umask_
         .member(device(b'3', "dev/null", 1, 3), b"")
         .member(device(b'4', "dev/disk", 259, 70_000), b"")
         .member(Layer::header(b'6', "pipe", 0o600, 0), b"");
-    let (user, layout) = (user(), Layout::of(&[layer], Value::Null));
+    let user = user();
+    let layout = Layout::of(&[layer], Value::Null);
 
     // Another user may not be able to reach the checkout.
     filter(Command::new("cp").arg(binary("coppice")).arg(layout.path()), b"");
@@ -266,12 +267,15 @@ fn a_layer_that_makes_no_sense_is_refused_by_name_and_leaves_nothing() {
 fn h3_every_file_of_an_image_over_4_gib_has_its_hash() {
     let layout = Layout::empty();
     let path = layout.path().join("layer");
-    let (mut file, mut whole) = (BufWriter::new(File::create(&path).unwrap()), Sha256::new());
+    let mut file = BufWriter::new(File::create(&path).unwrap());
+    let mut whole = Sha256::new();
     let mut write = |bytes: &[u8]| {
         file.write_all(bytes).unwrap();
         whole.update(bytes);
     };
-    let (mut chunk, mut hashes, mut stamp) = (noise(1, 1 << 20), Vec::new(), 0u64);
+    let mut chunk = noise(1, 1 << 20);
+    let mut hashes = Vec::new();
+    let mut stamp = 0u64;
     for (name, mebibytes) in [("before", 130), ("huge", 4200), ("after", 3)] {
         write(Layer::header(b'0', name, 0o644, mebibytes << 20).as_bytes());
         let mut hash = Sha256::new();

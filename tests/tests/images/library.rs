@@ -56,7 +56,8 @@ fn a_disk_outlives_its_image_for_as_long_as_anything_lies_over_it() {
 
 #[test]
 fn an_imported_snapshot_keeps_the_disk_that_it_found_among_the_images() {
-    let (sender, user) = (User::with_probe("sender"), User::with_probe("receiver"));
+    let sender = User::with_probe("sender");
+    let user = User::with_probe("receiver");
     import(&sender, "theirs", "1");
     sender.run("up --image theirs --name box");
     sender.run("checkpoint box --name moved");

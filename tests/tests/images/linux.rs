@@ -101,7 +101,9 @@ fn an_image_with_no_shell_runs_as_its_user_with_its_settings_and_the_wasm_tier()
 #[ignore = "takes minutes in the lab"]
 fn an_image_pushed_to_a_registry_is_pulled_built_and_run_with_its_own_python() {
     let _turn = TURN.lock();
-    let (user, registry, layout) = (User::with_linux(), Registry::start(), Layout::empty());
+    let user = User::with_linux();
+    let registry = Registry::start();
+    let layout = Layout::empty();
     let layers = [system("cp httpd rm sh sleep wget"), python(&user)];
     let settings =
         json!({"Env": ["PATH=/opt/snake/bin:/bin", "PYTHONPATH=/packages"], "User": "app"});

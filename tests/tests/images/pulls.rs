@@ -7,7 +7,9 @@ use crate::support::*;
 
 #[test]
 fn h4_the_platforms_image_is_pulled_by_tag_or_digest_and_its_layers_only_once() {
-    let (registry, layout, user) = (Registry::start(), Layout::empty(), user());
+    let registry = Registry::start();
+    let layout = Layout::empty();
+    let user = user();
     let index = multi_platform(&layout);
     layout.push(&index, &registry.host, "team/app", "v1");
     let host = registry.host.clone();
@@ -30,7 +32,9 @@ fn h4_the_platforms_image_is_pulled_by_tag_or_digest_and_its_layers_only_once() 
 
 #[test]
 fn a_pull_gets_a_token_and_starts_a_cut_layer_again() {
-    let (registry, layout, user) = (Registry::start(), Layout::empty(), user());
+    let registry = Registry::start();
+    let layout = Layout::empty();
+    let user = user();
     let contents = noise(1, 3 << 20);
     let layers = [Layer::new().file("a", &contents), Layer::new().file("b", &contents)];
     let blobs = [("gzip", &layers[0]), ("zstd", &layers[1])].map(|(program, layer)| {
@@ -40,7 +44,8 @@ fn a_pull_gets_a_token_and_starts_a_cut_layer_again() {
     let image = layout.document(MANIFEST, json!({"config": config, "layers": blobs}));
     layout.push(&image, &registry.host, "app", "latest");
 
-    let (host, mut cut) = (registry.host.clone(), false);
+    let host = registry.host.clone();
+    let mut cut = false;
     let front = Front::start(move |request| {
         if request.is("GET", "/token?scope=repository%3Aapp%3Apull") {
             return reply(200, "", r#"{"token": "t"}"#);

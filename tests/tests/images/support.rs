@@ -1,18 +1,17 @@
 //! Makes layers and images, as a builder would.
 
-use std::fs;
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::thread;
+use std::{fs, thread};
 
-pub use coppice_tests::*;
 use sha2::{Digest, Sha256};
 use tar::{EntryType, Header};
 use tempfile::TempDir;
 
 pub use crate::disk::Disk;
+pub use coppice_tests::*;
 
 pub const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 pub const INDEX: &str = "application/vnd.oci.image.index.v1+json";
@@ -29,7 +28,8 @@ impl Layer {
     }
 
     pub fn header(kind: u8, path: impl AsRef<[u8]>, mode: u32, size: u64) -> Header {
-        let (mut header, path) = (Header::new_ustar(), path.as_ref());
+        let mut header = Header::new_ustar();
+        let path = path.as_ref();
         header.as_old_mut().name[..path.len()].copy_from_slice(path);
         header.set_entry_type(EntryType::new(kind));
         header.set_mode(mode);
@@ -157,7 +157,8 @@ impl Layout {
 
     /// A manifest or an index.
     pub fn document(&self, kind: &str, mut fields: Value) -> Value {
-        (fields["schemaVersion"], fields["mediaType"]) = (json!(2), json!(kind));
+        fields["schemaVersion"] = json!(2);
+        fields["mediaType"] = json!(kind);
         self.blob(kind, fields.to_string())
     }
 
@@ -194,7 +195,8 @@ impl Layout {
 
 #[track_caller]
 fn http(host: &str, request: &str, kind: &str, body: &[u8]) -> String {
-    let (mut stream, mut reply) = (TcpStream::connect(host).unwrap(), String::new());
+    let mut stream = TcpStream::connect(host).unwrap();
+    let mut reply = String::new();
     let length = body.len();
     let headers = format!("Host: {host}\r\nContent-Type: {kind}\r\nContent-Length: {length}");
     write!(stream, "{request} HTTP/1.0\r\n{headers}\r\n\r\n").unwrap();

@@ -60,7 +60,8 @@ impl Drop for Parent {
 
 #[test]
 fn a_tenant_that_outgrows_its_memory_limit_is_killed_and_no_other() {
-    let (host, parent) = (host(), Parent::new("memory", "memory"));
+    let host = host();
+    let parent = Parent::new("memory", "memory");
     let (limits, events) = match is_v2() {
         true => (["memory.max=40M", "memory.swap.max=0"], "memory.events"),
         false => (["memory.limit_in_bytes=40M", "memory.swappiness=0"], "memory.oom_control"),
@@ -78,7 +79,8 @@ fn a_tenant_that_outgrows_its_memory_limit_is_killed_and_no_other() {
 
 #[test]
 fn a_fork_beyond_the_limit_on_threads_is_refused_and_the_tenant_goes_on() {
-    let (host, parent) = (host(), Parent::new("pids", "pids"));
+    let host = host();
+    let parent = Parent::new("pids", "pids");
     let jail = parent.jail(&["pids.max=32"]).sharing(&host).switch("--new-pid-ns").start();
     let sandbox = jail.create(json!({}));
     let refusal = jail.try_act(&sandbox, "fork", json!({"count": 40})).unwrap_err();
@@ -93,7 +95,8 @@ fn a_fork_beyond_the_limit_on_threads_is_refused_and_the_tenant_goes_on() {
 
 #[test]
 fn a_spinning_guest_is_held_to_its_share_of_the_cpu() {
-    let (host, parent) = (host(), Parent::new("cpu", "cpu"));
+    let host = host();
+    let parent = Parent::new("cpu", "cpu");
     let limit = if is_v2() { "cpu.max=20000 100000" } else { "cpu.cfs_quota_us=20000" };
     let jail = parent.jail(&[limit]).sharing(&host).switch("--daemonize").start();
     let sandbox = jail.create(json!({}));

@@ -10,7 +10,8 @@ use crate::support::*;
 /// A monitor that has made Linux's golden snapshot, and the folder that holds it.
 pub fn host_with_linux() -> (Vmm, PathBuf) {
     // The cache's spares a boot, but root must leave no files in another user's.
-    let (builder, cache) = (Vmm::linux(), folders::cache().unwrap());
+    let builder = Vmm::linux();
+    let cache = folders::cache().unwrap();
     let is_roots = cache.metadata().is_ok_and(|cache| cache.uid() == 0);
     let golden = if is_roots { &cache } else { builder.folder() }.join("golden");
     let host = builder.path_flag("--golden", &golden).start();

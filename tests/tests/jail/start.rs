@@ -80,7 +80,8 @@ fn a_base_folder_is_text_whatever_is_in_it_and_a_link_below_it_is_refused() {
 
     for linked in ["coppice-vmm/t-61001/root", "coppice-vmm/t-61001", "coppice-vmm"] {
         let jail = Jail::of(FIRST);
-        let (link, target) = (jail.base.join(linked), jail.folder().join("target"));
+        let link = jail.base.join(linked);
+        let target = jail.folder().join("target");
         fs::create_dir_all(link.parent().unwrap()).unwrap();
         fs::create_dir(&target).unwrap();
         symlink(&target, link).unwrap();
@@ -103,7 +104,8 @@ fn a_jail_works_on_a_nodev_mount_and_under_a_strict_umask_and_noexec_is_named() 
 }
 
 fn terminal() -> (File, File) {
-    let (mut master, mut slave) = (0, 0);
+    let mut master = 0;
+    let mut slave = 0;
     // SAFETY: it writes the two descriptors, which nothing else owns.
     unsafe {
         assert_eq!(
@@ -120,7 +122,8 @@ fn it_starts_as_a_group_leader_or_a_terminals_session_leader_in_every_mode() {
         [&[], &["--daemonize"], &["--new-pid-ns"], &["--daemonize", "--new-pid-ns"]];
     for (mode, on_terminal) in modes.into_iter().flat_map(|mode| [(mode, false), (mode, true)]) {
         let jail = mode.iter().fold(Jail::of(FIRST), Jail::switch);
-        let (mut command, (_master, slave)) = (jail.command(), terminal());
+        let mut command = jail.command();
+        let (_master, slave) = terminal();
         if on_terminal {
             let lead = || {
                 rustix::process::setsid()?;
@@ -157,7 +160,8 @@ fn a_running_jail_is_not_started_twice_and_cleanup_stops_and_removes_it() {
     jail.exercise();
 
     // The pid file is the tenant's to change, so nothing may rest on it.
-    let (root, bystander) = (jail.proc("root"), Jail::of(SECOND).start());
+    let root = jail.proc("root");
+    let bystander = Jail::of(SECOND).start();
     fs::write(jail.pid_file(), bystander.pid().to_string()).unwrap();
     for _ in 0..2 {
         assert!(jail.clean_up().status.success());

@@ -5,8 +5,9 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output as Ran, Stdio};
 
-pub use coppice_tests::*;
 use tempfile::TempDir;
+
+pub use coppice_tests::*;
 
 /// Tenants. No account needs to have these ids.
 pub const FIRST: u32 = 61_001;
@@ -230,7 +231,9 @@ impl Jail {
     /// The KiB resident in its guests' mappings of golden memory, and how many of them are in no
     /// other process. A page that a guest has written counts as both.
     pub fn guest_memory(&self) -> (u64, u64) {
-        let (mut resident, mut private, mut guest) = (0, 0, false);
+        let mut resident = 0;
+        let mut private = 0;
+        let mut guest = false;
         for line in fs::read_to_string(self.proc("smaps")).unwrap().lines() {
             let words: Vec<_> = line.split_whitespace().collect();
             let kib = || words[1].parse::<u64>().unwrap();

@@ -16,7 +16,8 @@ fn attach(jail: &Jail, path: &Path) -> Result<Value, Error> {
 #[test]
 fn a_jailed_monitor_cannot_open_a_second_tenants_files() {
     // The same user, and a file that anyone may read: only the jail is in the way.
-    let (first, second) = (Jail::of(FIRST).start(), Jail::of(FIRST).start());
+    let first = Jail::of(FIRST).start();
+    let second = Jail::of(FIRST).start();
     let secret = second.root().join("secret");
     fs::write(&secret, [1; 512]).unwrap();
     attach(&second, Path::new("/secret")).unwrap();

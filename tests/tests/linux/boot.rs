@@ -173,7 +173,8 @@ fn a_guest_boots_on_from_checkpoints_taken_early_in_boot() {
     }
     assert_eq!(sandbox.run("echo up"), "up");
     // Each of these boots the rest of the way again.
-    let (late, last) = (nodes.len() * 3 / 4, nodes.len() - 1);
+    let late = nodes.len() * 3 / 4;
+    let last = nodes.len() - 1;
     for node in rounds(vec![0, late, last], vec![late]) {
         sandbox.rollback_to(&nodes[node]);
         sandbox.assert_quiet_kernel();

@@ -16,7 +16,8 @@ pub struct Repl<'a>(pub &'a Sandbox<'a>, pub &'a str);
 impl Repl<'_> {
     #[track_caller]
     fn with(&self, code: &str, mut fields: Value) -> Value {
-        (fields["language"], fields["code"]) = (self.1.into(), code.into());
+        fields["language"] = self.1.into();
+        fields["code"] = code.into();
         self.0.post("code", fields)
     }
 
@@ -53,7 +54,8 @@ impl Repl<'_> {
 fn python_is_warm_keeps_its_state_and_returns_output_value_and_traceback() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
-    let (python, warm) = (Repl(&sandbox, "python"), sandbox.run("pgrep -x python3"));
+    let python = Repl(&sandbox, "python");
+    let warm = sandbox.run("pgrep -x python3");
     assert_eq!(
         python.value("import os, sys; 'numpy' in sys.modules, os.getpid()"),
         format!("(True, {warm})")
@@ -85,7 +87,8 @@ fn python_is_warm_keeps_its_state_and_returns_output_value_and_traceback() {
 fn node_is_warm_keeps_its_state_and_returns_output_value_and_traceback() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
-    let (node, warm) = (Repl(&sandbox, "node"), sandbox.run("pgrep -x node"));
+    let node = Repl(&sandbox, "node");
+    let warm = sandbox.run("pgrep -x node");
     assert_eq!(node.value("let a = 1; function fail() { null.x }; process.pid"), warm);
     let reply = node.run(
         "let a = await new Promise(done => setTimeout(done, 1, 2)); console.error('warning');\n\
@@ -161,7 +164,8 @@ fn a_cell_that_kills_its_interpreter_gets_the_cause_and_the_next_works() {
 fn generators_are_reseeded_after_a_restore_unless_the_user_seeded_them() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
-    let (python, node) = (Repl(&sandbox, "python"), Repl(&sandbox, "node"));
+    let python = Repl(&sandbox, "python");
+    let node = Repl(&sandbox, "node");
     python.value("import random, numpy");
     let draw = |sandbox: &Sandbox| {
         let python = Repl(sandbox, "python").value("random.random(), numpy.random.rand()");

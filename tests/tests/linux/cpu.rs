@@ -12,7 +12,9 @@ use crate::support::{Connection, Guest, monitor, sandbox, served_sandbox};
 fn assert_right_time(read: impl FnOnce() -> String) {
     let now = || UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
     let slack = scaled(0.5).as_secs_f64();
-    let (before, guest, after) = (now(), read().parse::<f64>().unwrap(), now());
+    let before = now();
+    let guest = read().parse::<f64>().unwrap();
+    let after = now();
     assert!(
         (before - slack..after + slack).contains(&guest),
         "{guest} is not in {before}..{after}"

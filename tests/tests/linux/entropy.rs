@@ -65,7 +65,8 @@ fn the_kernel_hears_of_each_restore_through_vmgenid() {
 fn no_warm_interpreter_makes_the_same_key_twice() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
-    let (node, python) = (Repl(&sandbox, "node"), Repl(&sandbox, "python"));
+    let node = Repl(&sandbox, "node");
+    let python = Repl(&sandbox, "python");
     let key = "require('crypto').createECDH('prime256v1').generateKeys('hex')";
     let token = "import ssl; ssl.RAND_bytes(16).hex()";
     let name = "import tempfile; tempfile.mktemp() * 2";

@@ -23,7 +23,8 @@ fn the_listings_of_two_forks_differ_in_just_what_they_changed() {
     let forks = sandbox(&vmm).fork(2);
     forks[0].run("printf abc >'/root/a b'; echo same >/root/same; touch /run/elsewhere");
     forks[1].run("printf xyz >'/root/a b'; echo same >/root/same; rm /usr/bin/yes");
-    let (first, second) = (list(&forks[0]), list(&forks[1]));
+    let first = list(&forks[0]);
+    let second = list(&forks[1]);
     let only_first: Vec<_> = first.difference(&second).collect();
     let [written, removed] = only_first[..] else { panic!("{only_first:?}") };
     let abc = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
@@ -39,7 +40,8 @@ fn files_go_in_and_out_exactly_with_no_shell_or_tar_in_the_image() {
     let sandbox = sandbox(&vmm);
     sandbox.run("mkdir /aside; mv /usr/bin/{sh,bash,dash,tar,cat} /aside");
     let stat = |path| sandbox.exec(json!({"argv": ["stat", "-c", "%a %U", path]})).success();
-    let (mut client, mut rng) = (vmm.connect(), Rng(1));
+    let mut client = vmm.connect();
+    let mut rng = Rng(1);
     let path = "/new/-a b+&=\n\"ü";
     // The second is too long for one piece, and keeps the first's mode.
     for (len, query) in [(0, "&mode=4750"), (3 << 19, "")] {
@@ -103,10 +105,14 @@ fn a_file_request_that_cannot_work_names_the_cause_and_changes_nothing() {
 #[test]
 fn cp_copies_folders_each_way_with_their_modes() {
     let vmm = monitor();
-    let (first, second, user) = (sandbox(&vmm), sandbox(&vmm), User::of(&vmm));
+    let first = sandbox(&vmm);
+    let second = sandbox(&vmm);
+    let user = User::of(&vmm);
     first
         .run("mkdir -p d/sub; echo hi >d/sub/f; chmod 4751 d/sub/f; chmod 700 d/sub; ln -s / d/up");
-    let (a, b, home) = (&first.id, &second.id, user.home.display());
+    let a = &first.id;
+    let b = &second.id;
+    let home = user.home.display();
     user.run(&format!("cp {a}:d {home}"));
     let mode = |path| fs::metadata(user.home.join(path)).unwrap().permissions().mode() & 0o7777;
     assert_eq!((mode("d/sub"), mode("d/sub/f")), (0o700, 0o751));
@@ -131,7 +137,8 @@ fn a_gibibyte_goes_in_and_out_in_constant_memory() {
     const MIBS: usize = 1024;
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
-    let (before, mut rng) = (vmm.usage().anonymous_bytes, Rng(1));
+    let before = vmm.usage().anonymous_bytes;
+    let mut rng = Rng(1);
     let mut block: Vec<_> = (0..1 << 20).map(|_| rng.below(256) as u8).collect();
     // The guest's own RAM is among the monitor's.
     let check =
@@ -155,7 +162,8 @@ fn a_gibibyte_goes_in_and_out_in_constant_memory() {
     let user = User::of(&vmm);
     user.run(&format!("cp {}:/big {}", sandbox.id, user.home.display()));
     check();
-    let (mut copy, mut found) = (fs::File::open(user.home.join("big")).unwrap(), block.clone());
+    let mut copy = fs::File::open(user.home.join("big")).unwrap();
+    let mut found = block.clone();
     for index in 0..MIBS {
         block[..8].copy_from_slice(&index.to_le_bytes());
         copy.read_exact(&mut found).unwrap();
@@ -168,7 +176,8 @@ fn a_file_that_reports_no_size_or_a_wrong_one_is_copied_as_cat_reads_it() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
     let user = User::of(&vmm);
-    let (id, home) = (&sandbox.id, user.home.display());
+    let id = &sandbox.id;
+    let home = user.home.display();
     for path in ["/proc/version", "/sys/class/net/lo/mtu"] {
         user.run(&format!("cp {id}:{path} {home}/copy"));
         let expected = sandbox.attempt(&format!("cat {path}")).stdout;
@@ -184,7 +193,8 @@ fn a_name_is_bytes_and_a_write_acts_as_the_shells_does() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
     let user = User::of(&vmm);
-    let (id, home) = (&sandbox.id, user.home.display());
+    let id = &sandbox.id;
+    let home = user.home.display();
     for name in [b"a\xfe", b"a\xff"] {
         let file = user.home.join(OsStr::from_bytes(name));
         fs::write(&file, name).unwrap();

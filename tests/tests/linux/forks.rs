@@ -95,7 +95,9 @@ fn branches_answer_in_turn(count: usize) {
 
 /// The resident KiB of guests' RAM, and how many of them another mapping has too.
 fn guest_memory(vmm: &Vmm) -> (u64, u64) {
-    let (mut resident, mut shared, mut is_guest) = (0, 0, false);
+    let mut resident = 0;
+    let mut shared = 0;
+    let mut is_guest = false;
     for line in fs::read_to_string(format!("/proc/{}/smaps", vmm.pid())).unwrap().lines() {
         let fields: Vec<_> = line.split_whitespace().collect();
         match fields[..] {

@@ -50,7 +50,8 @@ fn an_idle_init_never_wakes() {
     let sandbox = sandbox(&vmm);
     // In the background, since the monitor pings init during a call.
     let switches = "grep ctxt_switches /proc/1/status";
-    let (settle, idle) = (sleep(0.1), sleep(0.3));
+    let settle = sleep(0.1);
+    let idle = sleep(0.3);
     sandbox.run(&format!(
         "({settle}; {switches} >/run/a; {idle}; {switches} >/run/b; echo measured >/dev/ttyS0) &"
     ));
@@ -115,7 +116,8 @@ print(os.getpid(), os.getuid())";
 #[test]
 fn a_tool_that_writes_to_the_call_channel_harms_only_its_own_sandbox() {
     let vmm = monitor();
-    let (victim, other) = (sandbox(&vmm), sandbox(&vmm));
+    let victim = sandbox(&vmm);
+    let other = sandbox(&vmm);
     let write = |frames: &str| {
         let script = format!(
             "import ctypes, os

@@ -52,7 +52,8 @@ fn a_balloon_may_drop_pages_that_the_store_or_a_handler_serves() {
     vmm.sandbox("default").verify();
     assert!(vmm.metric(r#"coppice_lazy_pages_total{cause="fault"}"#) > 0.0);
 
-    let (other, handler) = (monitor(), Handler::start(&socket, &memory));
+    let other = monitor();
+    let handler = Handler::start(&socket, &memory);
     let backend = json!({"backend_type": "Uffd", "backend_path": socket});
     let load = json!({"snapshot_path": state, "mem_backend": backend, "resume_vm": true});
     other.put("/snapshot/load", load);

@@ -7,7 +7,8 @@ use crate::support::{Guest, monitor, sandbox};
 #[track_caller]
 fn assert_exceeds(sandbox: &Sandbox, command: &str, limits: Value, resource: &str) -> Output {
     let output = sandbox.exec(json!({"command": command, "limits": limits}));
-    let (code, exceeded) = (output.exit_code, output.exceeded.as_deref());
+    let code = output.exit_code;
+    let exceeded = output.exceeded.as_deref();
     assert!(
         code != 0 && exceeded == Some(resource),
         "{code}, {exceeded:?}: {:.999}",
@@ -31,7 +32,8 @@ fn a_limit_on_memory_ends_the_whole_call_and_no_other() {
 fn a_fork_bomb_is_killed_even_after_its_call_has_returned() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
-    let (bomb, limits) = ("b() { b | b & }; b", json!({"processes": 30}));
+    let bomb = "b() { b | b & }; b";
+    let limits = json!({"processes": 30});
     assert_exceeds(&sandbox, &format!("{bomb}; sleep 9999"), limits.clone(), "processes");
     sandbox
         .exec(json!({"command": format!("(sleep 0.1; {bomb}; sleep 9999) &"), "limits": limits}));

@@ -71,7 +71,8 @@ fn a_token_is_needed_expires_and_passes_no_restore() {
     let vmm = configured("V2");
     let parent = start(&vmm);
     let read = |guest: &Sandbox, token: &str| request(guest, "GET /a/name", token);
-    let (brief, lasting) = (token(&parent, 1), token(&parent, 600));
+    let brief = token(&parent, 1);
+    let lasting = token(&parent, 600);
     assert_eq!(read(&parent, &lasting), (200, "first".into()));
     assert_eq!(read(&parent, "A: b").0, 401);
     let prolonged = lasting.replacen(": 0", ": 1", 1);
@@ -112,7 +113,8 @@ fn a_cpu_template_and_the_metadata_service_outlast_a_load_with_overrides() {
         "vsock_override": {"uds_path": "other.sock"},
     });
     other.put("/snapshot/load", load);
-    let (guest, config): (_, Value) = (other.sandbox("default"), other.get("/vm/config"));
+    let guest = other.sandbox("default");
+    let config: Value = other.get("/vm/config");
     assert_eq!(text(&config["network-interfaces"][0]["host_dev_name"]), "tap9");
     assert!(other.folder().join("other.sock").exists());
     assert_eq!(request(&guest, "GET /name", "A: b"), (200, "second".into()));

@@ -45,7 +45,8 @@ fn a_connection_wakes_the_sandbox_holds_up_nothing_and_ends_with_its_timeline() 
     cell(SERVER);
     sandbox.suspend();
 
-    let (mut connection, mut rng) = (greet(&sandbox), Rng(1));
+    let mut connection = greet(&sandbox);
+    let mut rng = Rng(1);
     assert_eq!(sandbox.atomic("true").exit_code, 0);
     let bytes: Vec<_> = (0..1 << 20).map(|_| rng.below(256) as u8).collect();
     let mut input = connection.input();

@@ -104,7 +104,8 @@ fn processes_and_what_calls_leave_behind_are_listed_signalled_and_removed() {
     wait_until("the daemon to die", || sandbox.attempt("pgrep -x sleep").exit_code == 1);
     assert_refused(sandbox.try_post("processes/999/signal", json!({})), "not_found", "process");
 
-    let (user, id) = (User::of(&vmm), &sandbox.id);
+    let user = User::of(&vmm);
+    let id = &sandbox.id;
     let process = user.run(&format!("exec {id} -d -- sleep 7777"));
     let table = user.run(&format!("ps {id}"));
     assert!(

@@ -48,14 +48,17 @@ fn the_initramfss_own_folder_stays_reachable_and_read_only() {
     let image = fs::read(folders::home().unwrap().join("images/default.json")).unwrap();
     let mut image: Value = serde_json::from_slice(&image).unwrap();
     let builder = Vmm::linux();
-    let (initrd, golden) = (builder.folder().join("initrd"), builder.folder().join("golden"));
+    let initrd = builder.folder().join("initrd");
+    let golden = builder.folder().join("golden");
     let parts = [
         fs::read(text(&image["initrd"])).unwrap(),
         cpio_entry("coppice", 0o40755, ""),
         cpio_entry("coppice/tool", 0o100755, "#!/bin/sh\necho shipped\n"),
     ];
     fs::write(&initrd, parts.concat()).unwrap();
-    (image["initrd"], image["warm"], image["memory_mib"]) = (json!(initrd), json!([]), json!(96));
+    image["initrd"] = json!(initrd);
+    image["warm"] = json!([]);
+    image["memory_mib"] = json!(96);
     let images = builder.folder().join("images");
     let builder = builder.image("default", image).path_flag("--images", images);
     let vmm = builder.path_flag("--golden", golden).start();

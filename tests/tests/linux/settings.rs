@@ -33,7 +33,8 @@ fn an_environment_reaches_calls_cells_and_forks_and_stays_with_its_sandbox() {
 #[test]
 fn files_are_read_and_written_with_the_rights_of_the_user_who_is_named() {
     let vmm = monitor();
-    let (sandbox, mut client) = (sandbox(&vmm), vmm.connect());
+    let sandbox = sandbox(&vmm);
+    let mut client = vmm.connect();
     let as_user = |path| format!("{}&user=user", sandbox.file(path));
     client.put_bytes(&as_user("notes"), b"mine").unwrap();
     assert_eq!(
@@ -84,7 +85,8 @@ os.fstat(file).st_size >> 30";
     let reply = client.post(&format!("{}/code", sandbox.path()), &json!({"code": code})).unwrap();
     assert_eq!(reply["value"], "5", "{reply}");
     let gib = |series| vmm.metric(series) / f64::from(1 << 30);
-    let (all, spilled) = (gib("coppice_disk_bytes"), gib("coppice_spilled_bytes"));
+    let all = gib("coppice_disk_bytes");
+    let spilled = gib("coppice_spilled_bytes");
     println!("{all:.2} GiB written, of which {spilled:.2} spilled");
     assert!(all >= 5.0 && all - spilled <= 0.25);
 

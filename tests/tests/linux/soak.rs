@@ -35,11 +35,13 @@ fn soak(count: usize, vcpus: u64, seed: u64) {
     let sandbox = served_sandbox(&vmm, vcpus);
     let mut guest = Connection::open(&vmm);
     guest.ask("start_disk_traffic()");
-    let (mut rng, mut model) = (Rng(seed), Model::default());
+    let mut rng = Rng(seed);
+    let mut model = Model::default();
     let mut nodes = vec![(sandbox.checkpoint().id, model.clone())];
 
     for round in 0..count {
-        let (flag, line) = (format!("/run/streaming.{round}"), format!("{round:0200}"));
+        let flag = format!("/run/streaming.{round}");
+        let line = format!("{round:0200}");
         let command =
             format!(": >{flag}; echo {line}; while [[ -e {flag} ]]; do echo {line}; done");
         let mut stream = sandbox.begin("exec", json!({"command": command}));
@@ -51,7 +53,8 @@ fn soak(count: usize, vcpus: u64, seed: u64) {
 
         // A third of the rounds each: checkpoint, both, rollback.
         let choice = rng.below(3);
-        let (saves, restores) = (choice <= 1, choice >= 1);
+        let saves = choice <= 1;
+        let restores = choice >= 1;
         if saves {
             nodes.push((sandbox.checkpoint().id, model.clone()));
         }

@@ -29,7 +29,9 @@ fn shell(socket: &Path, command: &str) -> String {
 /// Sends a mebibyte through the guest's echo server, by way of this TAP.
 fn echo(tap: &str, seed: u64) {
     let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
-    let (fd, name, len) = (socket.as_raw_fd(), tap.as_ptr().cast(), tap.len() as u32);
+    let fd = socket.as_raw_fd();
+    let name = tap.as_ptr().cast();
+    let len = tap.len() as u32;
     // SAFETY: the call reads `len` bytes of the name.
     let bound = unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_BINDTODEVICE, name, len) };
     assert_eq!(bound, 0);
@@ -89,7 +91,8 @@ fn boot(vmm: &Vmm) -> PathBuf {
 fn stock_debian_carries_traffic_through_checkpoint_rollback_and_fork() {
     with_taps(&["tap0", "tap1", "tap2"], || {
         let vmm = Vmm::probe().switch("--cow-drives").start();
-        let (socket, parent) = (boot(&vmm), vmm.sandbox("default"));
+        let socket = boot(&vmm);
+        let parent = vmm.sandbox("default");
         assert!(shell(&socket, "cat /proc/version").contains("Debian"));
         shell(&socket, "echo kept >/note");
         echo("tap0", 3);

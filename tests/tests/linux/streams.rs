@@ -2,7 +2,8 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
 use coppice_client::{Event, Stream};
@@ -15,12 +16,13 @@ use crate::support::{Guest, monitor, sandbox};
 /// Reads to the end, and returns stdout and stderr too.
 #[track_caller]
 pub fn drain(call: &mut Stream) -> (Output, Vec<u8>, Vec<u8>) {
-    let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+    let mut stdout = Vec::new();
+    let mut stderr = Vec::new();
     loop {
         match call.receive().unwrap() {
             Event::Stdout(bytes) => stdout.extend(bytes),
             Event::Stderr(bytes) => stderr.extend(bytes),
-            Event::End(reply) => return (reply.into(), stdout, stderr),
+            Event::End(reply) => return (json!(reply).into(), stdout, stderr),
         }
     }
 }
@@ -46,7 +48,8 @@ fn binary_input_and_output_flow_together_while_the_call_runs() {
     events.sort_by_key(|event| matches!(event, Event::Stderr(_)));
     assert_eq!(events, [Event::Stdout("first".into()), Event::Stderr("first".into())]);
 
-    let (mut input, mut rng) = (call.input(), Rng(1));
+    let mut input = call.input();
+    let mut rng = Rng(1);
     let bytes: Vec<_> = (0..2 << 20).map(|_| rng.below(256) as u8).collect();
     thread::scope(|scope| {
         scope.spawn(|| input.write_all(&bytes).and_then(|()| input.close()).unwrap());
@@ -74,7 +77,8 @@ fn a_call_that_does_not_read_stalls_only_its_own_client_and_dies_when_that_hangs
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
     let call = sandbox.stream("exec", json!({"argv": ["sleep", "9999"], "interactive": true}));
-    let (mut input, sent) = (call.input(), AtomicUsize::new(0));
+    let mut input = call.input();
+    let sent = AtomicUsize::new(0);
     thread::scope(|scope| {
         scope.spawn(|| {
             while input.write_all(&[0; 4096]).is_ok() {
@@ -148,7 +152,8 @@ fn a_terminal_has_a_size_job_control_and_its_users_name_on_it() {
 #[test]
 fn exec_it_follows_our_terminal_and_puts_it_back() {
     let vmm = monitor();
-    let (sandbox, user) = (sandbox(&vmm), User::of(&vmm));
+    let sandbox = sandbox(&vmm);
+    let user = User::of(&vmm);
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let mut screen = File::from(openpt(flags).unwrap());
     unlockpt(&screen).unwrap();

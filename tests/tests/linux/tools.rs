@@ -67,7 +67,8 @@ fn fail(sandbox: &Sandbox, tool: &str, input: &str, halted: Option<&str>) -> Val
 #[test]
 fn the_cli_calls_the_shipped_tools_and_an_edited_policy_holds_at_once() {
     let vmm = monitor("");
-    let (sandbox, user) = (sandbox(&vmm), User::of(&vmm));
+    let sandbox = sandbox(&vmm);
+    let user = User::of(&vmm);
     let line = format!("tool {} json", sandbox.id);
     let ran = user.feed(&line, br#"{"query": ".a[1]", "json": {"a": [1, "two"]}}"#);
     assert_eq!((ran.status.code(), &*ran.stdout), (Some(0), &b"\"two\"\n"[..]), "{ran:?}");
@@ -345,7 +346,8 @@ fn mixed_calls(count: usize) {
         tools.sum = { tier = 'wasm', module = '/opt/reactor.cwasm', stateful = true }
         tools.cat = { tier = 'process', argv = ['cat'] }",
     );
-    let (sandbox, next) = (&sandbox(&vmm), AtomicUsize::new(0));
+    let sandbox = &sandbox(&vmm);
+    let next = AtomicUsize::new(0);
     upload(sandbox, "tests/command.cwasm");
     upload(sandbox, "tests/reactor.cwasm");
     let call = |number: usize| {

@@ -48,10 +48,13 @@ fn send(link: &Link, packet: &[u8]) {
 
 /// Whether a connection from this port is accepted, and the reasons for any denials meanwhile.
 fn connects(link: &Link, port: u16) -> (bool, Vec<String>) {
-    let (mut reasons, buffer, syn) = (Vec::new(), &mut vec![0; MAX_MESSAGE], syn(port));
+    let mut reasons = Vec::new();
+    let buffer = &mut vec![0; MAX_MESSAGE];
+    let syn = syn(port);
     send(link, &syn);
     loop {
-        let (readable, patience) = (rustix::event::PollFlags::IN, scaled(30.0).try_into().unwrap());
+        let readable = rustix::event::PollFlags::IN;
+        let patience = scaled(30.0).try_into().unwrap();
         let ready =
             rustix::event::poll(&mut [rustix::event::PollFd::new(link, readable)], Some(&patience));
         assert_eq!(ready, Ok(1));
@@ -72,7 +75,8 @@ fn connects(link: &Link, port: u16) -> (bool, Vec<String>) {
 fn a_guest_that_fills_or_stalls_its_worker_takes_nothing_from_another() {
     with_internet(|internet| {
         with_helper(|control| {
-            let (greedy, modest) = (open(control), open(control));
+            let greedy = open(control);
+            let modest = open(control);
             assert!((1..=MAX_CONNECTIONS as u16).all(|port| connects(&greedy, port).0));
             let (accepted, reasons) = connects(&greedy, 9000);
             assert!(
@@ -81,7 +85,8 @@ fn a_guest_that_fills_or_stalls_its_worker_takes_nothing_from_another() {
             );
 
             // It reads none of the refusals, so its worker comes to wait, and to read no more.
-            let (mut refused, flood) = (0, syn(9000));
+            let mut refused = 0;
+            let flood = syn(9000);
             wait_until("the link to stay full", || {
                 refused =
                     if greedy.send(&Message::Packet(&flood)).is_ok() { 0 } else { refused + 1 };
@@ -100,7 +105,8 @@ fn a_guest_that_fills_or_stalls_its_worker_takes_nothing_from_another() {
 fn damaged_packets_harm_no_worker_and_reach_nothing_unlisted() {
     with_internet(|internet| {
         with_helper(|control| {
-            let (link, mut rng) = (open(control), Rng(1));
+            let link = open(control);
+            let mut rng = Rng(1);
             assert!((1..=4).all(|port| connects(&link, port).0));
             for _ in 0..20_000 {
                 let port = 1 + rng.below(4) as u16;

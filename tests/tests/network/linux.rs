@@ -247,7 +247,8 @@ fn streams_and_datagrams_cross_whole_and_a_reader_may_be_slow() {
 fn a_workers_death_resets_its_connections_and_the_helpers_closes_the_network() {
     with_internet(|internet| {
         let vmm = monitor().start();
-        let (sandbox, helper) = (sandbox(&vmm, json!("open")), helper_of(&vmm));
+        let sandbox = sandbox(&vmm, json!("open"));
+        let helper = helper_of(&vmm);
         hold(&sandbox, "first", PUBLIC);
         kill(children_of(helper)[0]);
         await_reset(&sandbox, "first");

@@ -165,25 +165,11 @@ fn the_host_bounds_the_unread_stream_of_a_guest_that_ignores_flow_control() {
     let reply = loop {
         match call.receive().unwrap() {
             Event::Stdout(bytes) | Event::Stderr(bytes) => received.extend(bytes),
-            Event::End(reply) => break reply,
+            Event::End(reply) => break json!(reply),
         }
     };
     assert!(reply["truncated"] == true && received.len() as u64 <= 17 * MIB, "{reply}");
     assert!(received.iter().copied().eq((b'a'..=b'z').cycle().take(received.len())));
-}
-
-#[test]
-fn an_init_of_the_first_version_is_never_sent_what_it_cannot_read() {
-    let vmm = Vmm::probe().start();
-    let sandbox = vmm.create();
-    let limited = json!({"command": "echo", "limits": {"processes": 5}});
-    assert_refused(sandbox.try_post("exec", limited), "bad_request", "too old");
-    assert_refused(
-        sandbox.try_post("processes", json!({"command": "echo"})),
-        "bad_request",
-        "too old",
-    );
-    assert_eq!(sandbox.run("echo fine"), "fine");
 }
 
 #[test]

@@ -39,8 +39,8 @@ fn make_call(vmm: &Vmm, name: &str, call: c_long, [first, second, third]: [i32; 
             let waits = [libc::SYS_futex, libc::SYS_epoll_wait, libc::SYS_accept4];
             let waiting = waits.contains(&registers.orig_rax.cast_signed());
             if waiting {
-                (registers.rax, registers.orig_rax) =
-                    (RESTART.cast_unsigned(), call.cast_unsigned());
+                registers.rax = RESTART.cast_unsigned();
+                registers.orig_rax = call.cast_unsigned();
                 [registers.rdi, registers.rsi, registers.rdx] =
                     [first, second, third].map(|value| i64::from(value).cast_unsigned());
                 libc::ptrace(libc::PTRACE_SETREGS, thread, 0_usize, &raw const registers);
@@ -139,7 +139,8 @@ fn the_allocator_can_grow_and_trim_its_heaps_and_threads_can_end() {
 
 #[test]
 fn with_allowed_paths_no_other_is_opened() {
-    let (builder, elsewhere) = (Vmm::probe(), tempfile::tempdir().unwrap());
+    let builder = Vmm::probe();
+    let elsewhere = tempfile::tempdir().unwrap();
     let [shared, private] = ["shared", "private"].map(|name| elsewhere.path().join(name));
     for folder in [&shared, &private] {
         fs::create_dir(folder).unwrap();

@@ -94,7 +94,8 @@ fn no_interrupt_or_halt_of_an_abandoned_timeline_disturbs_the_next() {
     let vmm = with_drive().start();
     let sandbox = vmm.create();
     sandbox.run("dirty 5 1 1; read 0; random");
-    let (state, mut rng) = (sandbox.run("state"), Rng(2));
+    let state = sandbox.run("state");
+    let mut rng = Rng(2);
     sandbox.checkpoint();
     for _ in 0..rounds(300, 40) {
         let command = format!("read 1; random; sleep {}; read 2", rng.below(1_000_000));

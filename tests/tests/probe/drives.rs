@@ -57,7 +57,8 @@ fn a_drive_has_the_whole_sectors_of_its_file_however_few_and_may_be_read_only() 
         let file = vmm.folder().join("odd.img");
         fs::write(&file, vec![1; bytes]).unwrap();
         let drive = json!({"path_on_host": file, "is_read_only": read_only, "copy_on_write": copy_on_write});
-        let (sandbox, whole) = (boot_with(&vmm, drive), bytes as u64 / 512);
+        let sandbox = boot_with(&vmm, drive);
+        let whole = bytes as u64 / 512;
         assert_eq!(sectors(&sandbox), whole);
         assert!(
             refuses(&sandbox, &format!("read {whole}"))

@@ -37,7 +37,8 @@ fn config() -> Value {
 #[test]
 fn the_version_starts_as_firecrackers_does_and_says_coppice() {
     let vmm = Vmm::probe().start();
-    let (reported, output) = (vmm.get("/version"), run(vmm.folder(), &["--version"], ""));
+    let reported = vmm.get("/version");
+    let output = run(vmm.folder(), &["--version"], "");
     let printed = String::from_utf8(output.stdout).unwrap();
     let first = format!("Firecracker v{}\n", text(&reported["firecracker_version"]));
     assert!(output.status.success() && printed.starts_with(&first), "{printed}");
@@ -72,7 +73,8 @@ fn a_hangup_exits_with_firecrackers_code() {
 
 #[test]
 fn a_config_file_boots_as_people_save_it_and_its_paths_are_relative() {
-    let (builder, mut config) = (with_drive(), config());
+    let builder = with_drive();
+    let mut config = config();
     config["drives"] = json!([{
         "drive_id": "data", "path_on_host": "drive.img", "is_root_device": false,
         "rate_limiter": null, "field_of_a_later_release": null,

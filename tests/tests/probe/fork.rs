@@ -79,7 +79,8 @@ fn a_reused_vm_keeps_nothing_of_its_last_sandbox() {
 #[test]
 fn a_snapshot_deleted_while_it_is_being_restored_is_whole_or_not_found() {
     let vmm = with_drive().start();
-    let (mover, mut rng) = (vmm.create(), Rng(3));
+    let mover = vmm.create();
+    let mut rng = Rng(3);
     for round in 1..=rounds(40, 3) {
         let author = vmm.create();
         author.run(&format!("dirty {} 1 {round}", rng.pick(&[100, 5000])));
@@ -120,7 +121,8 @@ fn alternate_pages_of_a_gibibyte_fork_a_hundred_ways_and_are_paid_for_once() {
 #[test]
 fn a_prefaulted_spare_has_nothing_of_the_sandboxes_that_it_learnt_from() {
     let vmm = Vmm::probe().start();
-    let (fresh, parent) = (vmm.create().run("sum"), vmm.create());
+    let fresh = vmm.create().run("sum");
+    let parent = vmm.create();
     parent.run("dirty 2000 1 5");
     let changed = parent.run("sum");
     for round in 0..rounds(6, 3) {

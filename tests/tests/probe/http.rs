@@ -31,7 +31,8 @@ impl Wire {
 }
 
 fn exec(sandbox: &Sandbox, body: impl AsRef<[u8]>) -> Vec<u8> {
-    let (path, body) = (sandbox.path(), body.as_ref());
+    let path = sandbox.path();
+    let body = body.as_ref();
     let head = format!("POST {path}/exec HTTP/1.1\r\ncontent-length: {}\r\n\r\n", body.len());
     [head.as_bytes(), body].concat()
 }
@@ -54,7 +55,8 @@ fn a_request_may_arrive_a_byte_at_a_time() {
 #[test]
 fn pipelined_requests_are_answered_in_order() {
     let vmm = Vmm::probe().start();
-    let (sandbox, mut wire) = (vmm.create(), Wire::open(&vmm));
+    let sandbox = vmm.create();
+    let mut wire = Wire::open(&vmm);
     wire.send((0..50).flat_map(|index| echo(&sandbox, index)).collect::<Vec<_>>());
     for index in 0..50 {
         assert_eq!(wire.reply().1["stdout"], format!("{index}\n"));
@@ -80,7 +82,8 @@ fn a_body_works_with_a_byte_order_mark_and_crlf() {
 #[test]
 fn malformed_json_is_refused_and_the_connection_goes_on() {
     let vmm = Vmm::probe().start();
-    let (sandbox, mut wire) = (vmm.create(), Wire::open(&vmm));
+    let sandbox = vmm.create();
+    let mut wire = Wire::open(&vmm);
     let deep = r#"{"env":"#.repeat(100_000);
     let bodies: [&[u8]; 6] =
         [b"{", b"7", b"{} {}", b"{\"command\": \"\xff\"}", b"\0", deep.as_bytes()];
@@ -123,7 +126,8 @@ fn malformed_http_gets_an_error_and_harms_no_other_connection() {
 #[test]
 fn requests_mangled_at_random_never_harm_the_monitor() {
     let vmm = Vmm::probe().start();
-    let (sandbox, mut rng) = (vmm.create(), Rng(6));
+    let sandbox = vmm.create();
+    let mut rng = Rng(6);
     for _ in 0..rounds(500, 100) {
         let mut request = echo(&sandbox, "hello");
         for _ in 0..=rng.below(3) {
@@ -166,7 +170,8 @@ fn large_bodies_together_are_bounded_and_small_ones_still_get_through() {
 #[test]
 fn a_client_that_only_stops_sending_gets_one_reply_to_a_request_that_waits() {
     let vmm = Vmm::probe().start();
-    let (sandbox, mut wire) = (vmm.create(), Wire::open(&vmm));
+    let sandbox = vmm.create();
+    let mut wire = Wire::open(&vmm);
     let call = start_call(&sandbox, "echo", WAIT, true);
     wire.send(format!("POST {}/checkpoint HTTP/1.0\r\n\r\n", sandbox.path()));
     wire.0.shutdown(Shutdown::Write).unwrap();

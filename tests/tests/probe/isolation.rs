@@ -18,7 +18,8 @@ fn exercise(sandbox: &Sandbox) {
 #[test]
 fn a_crash_or_a_bad_virtqueue_ends_that_sandbox_alone() {
     let vmm = Vmm::probe().start();
-    let (bystander, culprit) = (vmm.create(), vmm.create());
+    let bystander = vmm.create();
+    let culprit = vmm.create();
     for fault in ["crash", "break index", "break loop", "break outside"] {
         let output = culprit.exec(json!({"command": format!("{fault}; {WAIT}")}));
         assert!(output.guest_failure.is_some(), "{fault}: {output:?}");
@@ -32,7 +33,8 @@ fn a_crash_or_a_bad_virtqueue_ends_that_sandbox_alone() {
 #[test]
 fn a_guest_that_spins_for_ever_holds_up_no_other_and_can_be_deleted() {
     let vmm = Vmm::probe().start();
-    let (bystander, spinner) = (vmm.create(), vmm.create());
+    let bystander = vmm.create();
+    let spinner = vmm.create();
     let _call = start_call(&spinner, "echo", "spin", false);
     exercise(&bystander);
     spinner.delete();

@@ -21,7 +21,8 @@ fn with_store() -> Builder {
 #[test]
 fn closing_the_connection_deletes_exactly_what_is_under_its_lease() {
     let vmm = Vmm::probe().start();
-    let ((mut owner, id), (_other_owner, other)) = (lease(&vmm), lease(&vmm));
+    let (mut owner, id) = lease(&vmm);
+    let (_other_owner, other) = lease(&vmm);
     assert_eq!(owner.post("/v1/leases", &json!({})).unwrap()["id"], id);
     let parent = vmm.create_with(json!({"name": "parent", "lease": id}));
     parent.checkpoint_with(json!({"name": "kept"}));

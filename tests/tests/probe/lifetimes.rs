@@ -130,7 +130,8 @@ fn deleting_from_the_middle_of_a_chain_frees_exactly_the_pages_that_nothing_else
     }
     sandbox.delete();
     wait_until("its VM to go", || vmm.usage().vms == 0);
-    let (counted, before) = (snapshot_bytes(&vmm), vmm.usage());
+    let counted = snapshot_bytes(&vmm);
+    let before = vmm.usage();
 
     vmm.delete("/v1/snapshots/middle");
     let exactly = STEP * 4096..=(STEP + SLACK) * 4096;

@@ -86,7 +86,8 @@ fn full_fifos_hold_up_nothing_and_tear_no_line() {
     (0..1500).for_each(|_| flush(&vmm));
 
     let fifo = rustix::fs::open(vmm.folder().join("metrics"), OFlags::NONBLOCK, Mode::empty());
-    let (mut fifo, mut text) = (File::from(fifo.unwrap()), String::new());
+    let mut fifo = File::from(fifo.unwrap());
+    let mut text = String::new();
     fifo.read_to_string(&mut text).unwrap_err();
     flush(&vmm);
     fifo.read_to_string(&mut text).unwrap_err();

@@ -9,7 +9,8 @@ fn random_walk(seed: u64, vcpus: u32, steps: u64) {
     const BUSY_SECTORS: u64 = 24;
     let vmm = with_drive().start();
     let mut sandbox = vmm.create_with(json!({"vcpus": vcpus}));
-    let (mut rng, mut model) = (Rng(seed), Model::new(&sandbox));
+    let mut rng = Rng(seed);
+    let mut model = Model::new(&sandbox);
     let mut saved = vec![(sandbox.checkpoint_with(json!({"name": "start"})).id, model.clone())];
     for round in 1..=steps {
         // Mostly a few pages, and now and then a delta that is large enough to be mapped.
@@ -146,7 +147,8 @@ fn the_first_and_last_pages_on_both_sides_of_the_hole_revert() {
     let read = || edges.map(|address| ask(&sandbox, &format!("peek {address}")));
     let write = |value| edges.map(|address| sandbox.run(&format!("poke {address} {value}")));
 
-    let (original, first) = (read(), sandbox.checkpoint());
+    let original = read();
+    let first = sandbox.checkpoint();
     write(11);
     sandbox.checkpoint();
     write(22);
@@ -162,7 +164,8 @@ fn a_reverted_page_reads_as_the_snapshot_has_it_and_not_as_the_golden_file_does(
     let image = json!({"kernel": binary("coppice-probe"), "memory_mib": 32, "warm": [["fill"]]});
     let vmm = Vmm::probe().image("default", image).start();
     let sandbox = vmm.create();
-    let (golden, root) = (sandbox.run("sum"), sandbox.checkpoint());
+    let golden = sandbox.run("sum");
+    let root = sandbox.checkpoint();
     // One page becomes all zeros, where the golden file has none.
     for word in 0..512 {
         sandbox.run(&format!("poke {} 0", 4 * MIB + 8 * word));
@@ -233,7 +236,8 @@ fn rollback_reaches_a_snapshot_of_another_shape_and_comes_back() {
     let vmm = Vmm::probe().start();
     let small = vmm.create_with(json!({"memory_mib": 64}));
     small.run("dirty 10 1 4");
-    let (other, sandbox) = (small.checkpoint(), vmm.create());
+    let other = small.checkpoint();
+    let sandbox = vmm.create();
     sandbox.run("dirty 10 1 5");
     let own = sandbox.checkpoint();
     for (snapshot, memory_mib, state) in [(other, 64, 4), (own, 128, 5)] {

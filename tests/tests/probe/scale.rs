@@ -47,7 +47,8 @@ fn ten_thousand_rounds_of_creating_and_deleting_leave_nothing_behind() {
 fn suspended_sandboxes_wake_right(count: u64, woken: u64) {
     let vmm = Vmm::probe().start();
     let author = vmm.create();
-    let (start, before) = (author.checkpoint(), vmm.usage());
+    let start = author.checkpoint();
+    let before = vmm.usage();
     let make = |value| {
         author.rollback_to(&start.id);
         author.run(&format!("dirty 2 {value} {value}"));

@@ -7,7 +7,8 @@ use crate::model::Model;
 use crate::support::*;
 
 fn try_save(vmm: &Vmm, folder: &Path) -> Result<Value, Error> {
-    let (state, memory) = (folder.join("state.snap"), folder.join("memory.snap"));
+    let state = folder.join("state.snap");
+    let memory = folder.join("memory.snap");
     let body = json!({"snapshot_type": "Full", "snapshot_path": state, "mem_file_path": memory});
     vmm.try_request("PUT", "/snapshot/create", body)
 }
@@ -105,7 +106,8 @@ fn damaged_files_are_refused_by_name_and_a_good_load_still_works() {
     let (source, model) = saved();
     let vmm = Vmm::probe().start();
     let refuses = |name: &str, damaged: &[u8]| {
-        let (path, aside) = (source.folder().join(name), source.folder().join("aside"));
+        let path = source.folder().join(name);
+        let aside = source.folder().join("aside");
         fs::rename(&path, &aside).unwrap();
         assert_400(try_load(&vmm, source.folder(), true), name);
         fs::write(&path, damaged).unwrap();

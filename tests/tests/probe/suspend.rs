@@ -83,7 +83,8 @@ fn calls_that_race_each_other_and_a_suspend_all_reach_one_vm() {
 #[test]
 fn an_idle_sandbox_suspends_by_itself_but_not_during_a_call() {
     let vmm = Vmm::probe().flag("--idle-suspend-ms", 100).start();
-    let (idle, busy) = (vmm.create(), vmm.create());
+    let idle = vmm.create();
+    let busy = vmm.create();
     let call = occupy(&busy);
     idle.run("dirty 5 1 3");
     wait_until("the idle one to suspend", || idle.state() == "suspended");
@@ -99,7 +100,8 @@ fn pages_that_a_rollback_copied_are_given_back_once_the_sandbox_is_idle() {
     let vmm = Vmm::probe().flag("--idle-suspend-ms", 0).start();
     let sandbox = vmm.create();
     sandbox.run("dirty 100 1 7");
-    let (sum, _) = (sandbox.run("sum"), sandbox.checkpoint());
+    let sum = sandbox.run("sum");
+    let _ = sandbox.checkpoint();
     let before = vmm.usage();
     for places in 0..rounds(40, 10) {
         sandbox.run(&format!("dirty 1000 {places} 1"));
@@ -136,9 +138,11 @@ fn at_the_cap_idle_sandboxes_give_way_and_all_answer_in_turn() {
 #[test]
 fn a_call_queues_while_every_vm_is_busy() {
     let vmm = Vmm::probe().flag("--max-running", 2).start();
-    let (first, second) = (vmm.create(), vmm.create());
+    let first = vmm.create();
+    let second = vmm.create();
     let third = vmm.create_with(json!({"suspended": true}));
-    let (first_call, _second_call) = (occupy(&first), occupy(&second));
+    let first_call = occupy(&first);
+    let _second_call = occupy(&second);
     let mut queued = third.begin("exec", json!({"command": "echo at last"}));
     linger();
     assert_eq!([&first, &second, &third].map(Sandbox::state), ["running", "running", "suspended"]);
@@ -154,7 +158,8 @@ fn a_request_that_waits_is_dropped_when_its_client_hangs_up() {
     let sandbox = vmm.create();
     let snapshot = sandbox.checkpoint().id;
     let call = start_call(&sandbox, "echo", WAIT, true);
-    let (before, snapshots) = (vmm.usage(), vmm.snapshots().len());
+    let before = vmm.usage();
+    let snapshots = vmm.snapshots().len();
     let mut waiting: Vec<_> = ["checkpoint", "fork", "suspend", "verify"]
         .map(|action| sandbox.begin(action, json!({})))
         .into();

@@ -139,7 +139,8 @@ fn frames_cross_a_tap_both_ways_after_a_rollback_a_suspension_and_a_load() {
         sandbox.run(&format!("attach {NET} 2 0"));
         sandbox.checkpoint();
         let exchange = |sandbox: &Sandbox, word: u64| {
-            let (received, sent) = (ask(sandbox, "used 0"), frames_from_guest("tap0"));
+            let received = ask(sandbox, "used 0");
+            let sent = frames_from_guest("tap0");
             post(sandbox, 0, BUFFER, 2048, WRITE);
             // The headers take 54 bytes, so this puts the word on a boundary.
             broadcast(&[&[0, 0][..], &word.to_le_bytes()].concat());

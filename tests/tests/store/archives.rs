@@ -22,8 +22,10 @@ struct Exported {
 
 impl Exported {
     fn new(flags: &str) -> Self {
-        let (source, vmm) = (with_store().start(), add_store(Vmm::probe()).start());
-        let (sandbox, user) = (source.create(), user_of(&vmm));
+        let source = with_store().start();
+        let vmm = add_store(Vmm::probe()).start();
+        let sandbox = source.create();
+        let user = user_of(&vmm);
         change(&sandbox, LARGE, 1);
         sandbox.checkpoint();
         change(&sandbox, SMALL, 2);
@@ -87,8 +89,8 @@ fn pack(members: &Members) -> Vec<u8> {
 
 fn add_blob(members: &mut Members, descriptor: &mut Value, bytes: Vec<u8>) {
     let hex = format!("{:x}", Sha256::digest(&bytes));
-    (descriptor["digest"], descriptor["size"]) =
-        (json!(format!("sha256:{hex}")), json!(bytes.len()));
+    descriptor["digest"] = json!(format!("sha256:{hex}"));
+    descriptor["size"] = json!(bytes.len());
     members.insert(format!("blobs/sha256/{hex}"), bytes);
 }
 
@@ -167,8 +169,10 @@ fn an_archive_that_tar_has_packed_anew_still_imports_and_starts_a_monitor() {
 #[test]
 fn a_failed_export_leaves_what_was_there() {
     let vmm = with_store().start();
-    let (saved, user) = (Saved::persisted(&vmm.create(), SMALL, 1), user_of(&vmm));
-    let (file, pipe) = (user.home.join("old.tar"), user.home.join("pipe"));
+    let saved = Saved::persisted(&vmm.create(), SMALL, 1);
+    let user = user_of(&vmm);
+    let file = user.home.join("old.tar");
+    let pipe = user.home.join("pipe");
     rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, 0o600.into()).unwrap();
     user.try_run(&format!("export {} {}", saved.id, pipe.display())).ends(1, "regular file");
     user.try_run("import /dev/zero").ends(1, "regular file");
@@ -186,10 +190,12 @@ fn a_failed_export_leaves_what_was_there() {
 #[test]
 fn an_export_that_is_cut_or_has_a_flipped_bit_is_refused_by_name() {
     let exported = Exported::new("");
-    let (sound, mut rng) = (fs::read(&exported.file).unwrap(), Rng(1));
+    let sound = fs::read(&exported.file).unwrap();
+    let mut rng = Rng(1);
     for (name, bytes) in members(&exported.file) {
         let cause = name.rsplit('/').next().unwrap();
-        let (end, anywhere) = (bytes.len() - 1, rng.below(bytes.len() as u64) as usize);
+        let end = bytes.len() - 1;
+        let anywhere = rng.below(bytes.len() as u64) as usize;
         for damaged in [bytes[..end].to_vec(), flipped(&bytes, 0), flipped(&bytes, anywhere)] {
             let mut members = members(&exported.file);
             members.insert(name.clone(), damaged);
@@ -213,7 +219,8 @@ fn an_export_that_is_cut_or_has_a_flipped_bit_is_refused_by_name() {
 #[test]
 fn absurd_sizes_bombs_and_paths_outside_are_refused() {
     let exported = Exported::new("");
-    let (sound, outside) = (fs::read(&exported.file).unwrap(), exported.user.home.join("outside"));
+    let sound = fs::read(&exported.file).unwrap();
+    let outside = exported.user.home.join("outside");
     for (name, kind, size, cause) in [
         ("index.json", EntryType::Regular, 1 << 62, "claims a size"),
         ("././@LongLink", EntryType::GNULongName, 1 << 40, "claims a size"),

@@ -9,7 +9,8 @@ fn a_base_image_that_is_missing_or_was_rebuilt_is_refused_until_it_is_found_by_d
     let vmm = with_store().start();
     let saved = Saved::persisted(&vmm.create(), SMALL, 1);
     let digest = text(&vmm.get(&format!("{}/layers", saved.route()))["bases"][0]["digest"]);
-    let (drive, moved) = (vmm.folder().join("drive.img"), vmm.folder().join("moved.img"));
+    let drive = vmm.folder().join("drive.img");
+    let moved = vmm.folder().join("moved.img");
     let mut setup = vmm.stop();
 
     fs::rename(&drive, &moved).unwrap();

@@ -35,7 +35,8 @@ impl Ledger {
 /// Calls `aftermath` after each crash.
 fn crash_repeatedly(least: u64, store: &Path, aftermath: impl Fn()) {
     let mut setup = with_drive().path_flag("--store", store);
-    let (mut ledger, mut rng) = (Ledger::default(), Rng(least));
+    let mut ledger = Ledger::default();
+    let mut rng = Rng(least);
     // For persists and for deletes: how late a kill may come. It follows the host's speed, so that
     // about half of the kills come before the reply.
     let mut windows = [scaled(0.01); 2];
@@ -143,14 +144,16 @@ fn a_new_store_a_suspend_an_import_and_an_export_each_survive_power_loss() {
 #[test]
 fn a_snapshot_that_is_persisted_while_it_or_its_parent_is_deleted_is_whole_or_gone() {
     let vmm = with_store().start();
-    let (sandbox, mut survivors) = (vmm.create(), Vec::new());
+    let sandbox = vmm.create();
+    let mut survivors = Vec::new();
     let pairs = rounds(12, 2);
     for round in 0..pairs {
         let pair = ["parent", "child"].map(|name| {
             change(&sandbox, SMALL, 2 * round + name.len() as u64);
             Saved::new(&sandbox, &format!("{name}-{round}"))
         });
-        let (doomed, child) = (&pair[round as usize % 2], &pair[1]);
+        let doomed = &pair[round as usize % 2];
+        let child = &pair[1];
         std::thread::scope(|scope| {
             scope.spawn(|| vmm.delete(&doomed.route()));
             match child.persist(&vmm) {

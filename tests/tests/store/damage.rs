@@ -29,7 +29,8 @@ fn each_damaged_file_is_refused_by_name_and_the_others_still_open() {
     assert!(victims.len() >= 7, "{victims:?}");
     let mut rng = Rng(7);
     for path in victims {
-        let (sound, name) = (fs::read(&path).unwrap(), name_of(&path));
+        let sound = fs::read(&path).unwrap();
+        let name = name_of(&path);
         let end = sound.len();
         let cuts = [0, end / 2, end - 1].map(|length| sound[..length].to_vec());
         let places = [0, 9, end / 2, end - 1, rng.below(end as u64) as usize];
@@ -94,7 +95,8 @@ fn a_damaged_working_set_is_named_and_ignored() {
     vmm.post("/v1/shutdown", json!({}));
     vmm.wait_for_exit();
     let hint = files(&vmm.folder().join("store/hints")).pop().expect("no working set");
-    let (sound, mut setup) = (fs::read(&hint).unwrap(), vmm.stop());
+    let sound = fs::read(&hint).unwrap();
+    let mut setup = vmm.stop();
     for damaged in [sound[..sound.len() / 2].to_vec(), flipped(&sound, sound.len() / 2)] {
         fs::write(&hint, damaged).unwrap();
         let vmm = setup.start();

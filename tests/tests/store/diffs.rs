@@ -10,9 +10,11 @@ use crate::support::*;
 
 /// Copies what is not a hole onto `base`, as Firecracker's tools do. Returns how many pages.
 fn merge(diff: &Path, base: &Path) -> u64 {
-    let (diff, base) = (File::open(diff).unwrap(), File::options().write(true).open(base).unwrap());
+    let diff = File::open(diff).unwrap();
+    let base = File::options().write(true).open(base).unwrap();
     assert_eq!(diff.metadata().unwrap().len(), 32 * MIB);
-    let (mut end, mut pages) = (0, 0);
+    let mut end = 0;
+    let mut pages = 0;
     while let Ok(start) = seek(&diff, SeekFrom::Data(end)) {
         end = seek(&diff, SeekFrom::Hole(start)).unwrap();
         let mut bytes = vec![0; (end - start) as usize];
@@ -33,7 +35,8 @@ fn assert_loads_as(memory: &Path, sandbox: &Sandbox) {
 fn each_diff_has_what_changed_since_the_last_whatever_the_tree_did_in_between() {
     let vmm = Vmm::probe().start();
     let sandbox = boot_default(&vmm);
-    let (memory, diff) = (vmm.folder().join("memory"), vmm.folder().join("diff"));
+    let memory = vmm.folder().join("memory");
+    let diff = vmm.folder().join("diff");
     let empty = sandbox.checkpoint();
     sandbox.run("dirty 2000 1 1");
     save_default(&vmm, "Full", &memory);
@@ -49,7 +52,8 @@ fn each_diff_has_what_changed_since_the_last_whatever_the_tree_did_in_between() 
     sandbox.checkpoint();
     sandbox.run("dirty 300 3 3");
     step(500, 600);
-    let (sum, later) = (sandbox.run("sum"), sandbox.checkpoint());
+    let sum = sandbox.run("sum");
+    let later = sandbox.checkpoint();
     step(0, 0);
     // Pages that become zero again must be in the file, and not be holes.
     sandbox.rollback_to(&empty.id);
@@ -64,10 +68,12 @@ fn each_diff_has_what_changed_since_the_last_whatever_the_tree_did_in_between() 
 fn a_diff_over_the_file_that_the_guest_maps_completes_it_and_harms_no_guest() {
     let source = Vmm::probe().start();
     boot_default(&source).run("fill");
-    let (memory, diff) = (source.folder().join("memory"), source.folder().join("diff"));
+    let memory = source.folder().join("memory");
+    let diff = source.folder().join("diff");
     save_default(&source, "Full", &memory);
 
-    let (vmm, witness) = (Vmm::probe().start(), Vmm::probe().start());
+    let vmm = Vmm::probe().start();
+    let witness = Vmm::probe().start();
     let sandbox = load_default(&vmm, "File", &memory).unwrap();
     let untouched = load_default(&witness, "File", &memory).unwrap();
     sandbox.run("dirty 100 1 1");

@@ -19,7 +19,8 @@ fn history_survives(call: &str, nth: u32) -> bool {
     let vmm = unfiltered().start();
     vmm.create_with(json!({"memory_mib": MEMORY_MIB})).delete();
     let setup = vmm.stop();
-    let (store, trace) = (setup.folder().join("store"), setup.folder().join("trace"));
+    let store = setup.folder().join("store");
+    let trace = setup.folder().join("trace");
     let flags = [
         format!("--output={}", trace.display()),
         format!("--trace={call}"),

@@ -17,7 +17,8 @@ pub struct Request {
 
 impl Request {
     fn read(stream: &TcpStream) -> Option<Self> {
-        let (mut stream, mut head) = (BufReader::new(stream), String::new());
+        let mut stream = BufReader::new(stream);
+        let mut head = String::new();
         while !head.ends_with("\r\n\r\n") {
             stream.read_line(&mut head).ok().filter(|&length| length > 0)?;
         }
@@ -42,7 +43,8 @@ impl Request {
 
     /// The whole reply of the server at `host`.
     pub fn forward(&self, host: &str) -> Vec<u8> {
-        let (mut stream, mut reply) = (TcpStream::connect(host).unwrap(), Vec::new());
+        let mut stream = TcpStream::connect(host).unwrap();
+        let mut reply = Vec::new();
         let headers = self.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n"));
         let headers: String = headers.collect();
         let head =

@@ -48,7 +48,8 @@ fn kill_monitor(user: &User) {
 #[test]
 #[ignore = "takes minutes in the lab"]
 fn a_process_lives_on_through_sigkill_an_export_and_a_registry() {
-    let (user, registry) = (User::with_linux(), Registry::start());
+    let user = User::with_linux();
+    let registry = Registry::start();
     let docker = user.home.clone();
     let user = user.with("DOCKER_CONFIG", docker);
     user.run("up --name box --cpus 2 --memory 256M");
@@ -62,7 +63,8 @@ fn a_process_lives_on_through_sigkill_an_export_and_a_registry() {
     kill_monitor(&user);
     resumes();
 
-    let (file, reference) = (user.home.join("saved.tar"), format!("{}/box", registry.host));
+    let file = user.home.join("saved.tar");
+    let reference = format!("{}/box", registry.host);
     Ran::from(user.command("export saved").arg(&file).output().unwrap()).ends(0, "");
     user.run(&format!("push saved {reference} --no-base"));
     for (verb, source) in [("import", file.to_str().unwrap()), ("pull", &reference)] {

@@ -67,7 +67,9 @@ fn a_child_of_a_known_parent_moves_only_its_own_layer() {
     let child = Saved::persisted(&scene.saved.open(&scene.vmm), SMALL, 2);
     let own = child.layer(&scene.vmm).metadata().unwrap().len();
     let other = add_store(Vmm::probe()).start();
-    let (here, there, host) = (&scene.user, user_of(&other), &front.host);
+    let here = &scene.user;
+    let there = user_of(&other);
+    let host = &front.host;
     here.run(&format!("push saved-1 {host}/box:parent"));
     assert_eq!(there.run(&format!("pull {host}/box:parent")), scene.saved.id);
     front.take();
@@ -192,7 +194,8 @@ fn credentials_never_follow_a_redirect_to_another_host() {
             request.path.contains("/blobs/").then(|| reply(307, &location, ""))
         })
     };
-    let (honest, fooled) = (redirecting(&storage.host), redirecting(&thief.host));
+    let honest = redirecting(&storage.host);
+    let fooled = redirecting(&thief.host);
     scene.log_in(json!({"auths": {&honest.host: {"auth": BASIC}, &fooled.host: {"auth": BASIC}}}));
     scene.push(&honest.host).ends(0, "");
     scene.pull(&honest.host).ends(0, "");
@@ -211,7 +214,8 @@ fn credentials_never_follow_a_redirect_to_another_host() {
 #[test]
 fn busy_answers_and_cut_bodies_are_tried_again() {
     let scene = Scene::new();
-    let (host, mut tries) = (scene.registry.host.clone(), HashMap::new());
+    let host = scene.registry.host.clone();
+    let mut tries = HashMap::new();
     let front = scene.front(move |request| {
         // Each upload has a new address.
         let what = request.path.rsplit("digest=").next().unwrap().to_owned();

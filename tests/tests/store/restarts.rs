@@ -28,7 +28,8 @@ fn a_persisted_snapshot_and_its_ancestors_outlive_sigkill() {
 #[test]
 fn a_suspended_sandbox_outlives_sigkill_as_last_written_and_a_deleted_one_stays_gone() {
     let vmm = with_store().start();
-    let (kept, deleted) = (vmm.create_with(json!({"name": "kept"})), vmm.create());
+    let kept = vmm.create_with(json!({"name": "kept"}));
+    let deleted = vmm.create();
     change(&kept, LARGE, 1);
     let written = contents(&kept);
     kept.suspend();
@@ -71,7 +72,8 @@ fn sigterm_and_shutdown_keep_every_sandbox_and_snapshot() {
         };
         let before = held(&vmm);
         let lists = |vmm: &Vmm| (identities(vmm.sandboxes()), identities(vmm.snapshots()));
-        let (listed, left) = (lists(&vmm), number(&vmm.sandbox("box").info()["expires_in_ms"]));
+        let listed = lists(&vmm);
+        let left = number(&vmm.sandbox("box").info()["expires_in_ms"]);
         if by_signal {
             vmm.signal(Signal::TERM);
         } else {

@@ -32,9 +32,33 @@ fn one_sandboxs_stalled_disk_holds_up_no_other_sandbox_listing_or_metric() {
             let states: Vec<_> = vmm.sandboxes().iter().map(|it| text(&it["state"])).collect();
             assert_eq!(states, ["running", "suspended"]);
             assert_eq!(vmm.metric(r#"coppice_sandboxes{state="running"}"#), 1.0);
+            assert!(User::of(&vmm).run("ls").contains("suspended"));
         });
         pause.receive().unwrap();
         assert_eq!(stalled.state(), "paused");
         assert_eq!(fs::read(drive).unwrap()[..8], 7_u64.to_le_bytes());
+    });
+}
+
+#[test]
+fn a_pause_gives_up_on_a_stalled_disk_and_the_guest_goes_on_when_that_answers() {
+    Mount::ext4(|mount| {
+        let drive = mount.path().join("drive.img");
+        write_drive(&drive, 1);
+        let vmm = Vmm::probe().under(&["env", "COPPICE_TIME_SCALE=1"]).start();
+        let body = json!({"drive_id": "d", "path_on_host": drive, "is_root_device": false});
+        vmm.put("/drives/d", body);
+        let sandbox = boot_default(&vmm);
+        let mut write = None;
+        mount.stalled(|| {
+            write = Some(sandbox.begin("exec", json!({"command": "write 0 7"})));
+            wait_until("the write to stall", || count_waiting_for_disk(&vmm) == 1);
+            let refused = vmm.try_request("PATCH", "/vm", json!({"state": "Paused"})).unwrap_err();
+            assert!(refused.to_string().contains("most likely for a disk"), "{refused}");
+        });
+        assert_eq!(write.unwrap().receive().unwrap()["exit_code"], 0);
+        assert_eq!(sandbox.state(), "running");
+        sandbox.run("write 0 8");
+        assert_eq!(fs::read(drive).unwrap()[..8], 8_u64.to_le_bytes());
     });
 }

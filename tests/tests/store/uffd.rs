@@ -4,10 +4,12 @@ use crate::support::*;
 
 /// A monitor whose `default` is served by a handler, and that guest's `sum`.
 fn served() -> (Vmm, Handler, String) {
-    let (source, vmm) = (Vmm::probe().start(), Vmm::probe().start());
+    let source = Vmm::probe().start();
+    let vmm = Vmm::probe().start();
     let sandbox = boot_default(&source);
     sandbox.run("fill");
-    let (memory, socket) = (vmm.folder().join("memory"), vmm.folder().join("uffd.sock"));
+    let memory = vmm.folder().join("memory");
+    let socket = vmm.folder().join("uffd.sock");
     save_default(&source, "Full", &memory);
     assert_names(load_default(&vmm, "Uffd", &socket), "uffd.sock");
     let handler = Handler::start(&socket, &memory);
@@ -43,7 +45,8 @@ fn a_handler_serves_only_the_pages_that_are_touched_and_the_tree_works_over_it()
 #[test]
 fn a_full_snapshot_has_the_pages_that_the_handler_never_served() {
     let (vmm, _handler, sum) = served();
-    let (other, copy) = (Vmm::probe().start(), vmm.folder().join("copy"));
+    let other = Vmm::probe().start();
+    let copy = vmm.folder().join("copy");
     save_default(&vmm, "Full", &copy);
     assert_eq!(load_default(&other, "File", &copy).unwrap().run("sum"), sum);
 }
@@ -67,7 +70,8 @@ fn block(vmm: &Vmm, handler: &Handler) -> Client {
 #[test]
 fn a_pause_during_a_slow_fault_ends_and_the_guest_goes_on() {
     let (vmm, handler, sum) = served();
-    let (mut call, mut pause) = (block(&vmm, &handler), vmm.connect());
+    let mut call = block(&vmm, &handler);
+    let mut pause = vmm.connect();
     pause.send("PATCH", "/vm", Some(&json!({"state": "Paused"}))).unwrap();
     std::thread::sleep(scaled(0.3));
     handler.stall(false);

@@ -80,7 +80,8 @@ fn nothing_of_a_stateless_call_reaches_the_next() {
 
 #[test]
 fn one_connection_serves_call_after_call_and_passes_nothing_on() {
-    let (runner, plain) = (Runner::start(), tool("tests/reactor.cwasm"));
+    let runner = Runner::start();
+    let plain = tool("tests/reactor.cwasm");
     let mut granted = plain.clone();
     granted.grants.env.insert("COLOUR".into(), "red".into());
     let calls = [
@@ -125,7 +126,8 @@ fn each_limit_ends_a_call_with_its_cause_and_the_next_call_works() {
 
 #[test]
 fn a_hang_up_stops_the_work_and_an_idle_runner_never_wakes() {
-    let (runner, mut tool) = (Runner::start(), tool("tests/command.cwasm"));
+    let runner = Runner::start();
+    let mut tool = tool("tests/command.cwasm");
     tool.limits.timeout_ms = u64::MAX;
     runner.await_stillness();
     let calls = ["show - spin", "sleep 100000"].map(|input| runner.begin(&tool, input));
@@ -137,7 +139,8 @@ fn a_hang_up_stops_the_work_and_an_idle_runner_never_wakes() {
 
 #[test]
 fn more_calls_than_there_are_slots_all_get_their_own_answer() {
-    let (runner, tools) = (&Runner::start(), &TRIALS.map(tool));
+    let runner = &Runner::start();
+    let tools = &TRIALS.map(tool);
     thread::scope(|scope| {
         for caller in 0..100 {
             scope.spawn(move || {
@@ -169,7 +172,8 @@ fn clocks_are_coarse_unless_precise_ones_are_granted() {
 fn a_changed_file_is_loaded_anew_and_a_bad_one_is_refused_with_the_cause() {
     let runner = Runner::start();
     let named = |name| Request { module: runner.path(name), ..tool(TRIALS[0]) };
-    let (wasm, cwasm) = (named("a.wasm"), named("a.cwasm"));
+    let wasm = named("a.wasm");
+    let cwasm = named("a.cwasm");
     let put = |tool: &Request, bytes: &[u8]| fs::write(&tool.module, bytes).unwrap();
     let [command, json] = [TRIALS[0], "tools/json.wasm"].map(|name| fs::read(built(name)).unwrap());
     runner.refuses(&wasm, "No such file");
@@ -199,8 +203,10 @@ fn a_changed_file_is_loaded_anew_and_a_bad_one_is_refused_with_the_cause() {
 
 #[test]
 fn a_damaged_request_is_answered_and_harms_no_other() {
-    let (runner, tool) = (Runner::start(), tool("tests/command.cwasm"));
-    let (whole, mut rng) = (encode(&tool).unwrap(), Rng(1));
+    let runner = Runner::start();
+    let tool = tool("tests/command.cwasm");
+    let whole = encode(&tool).unwrap();
+    let mut rng = Rng(1);
     for length in 1..whole.len() {
         let reply: Reply = decode(runner.send(&whole[..length])).unwrap();
         assert!(matches!(reply.end, End::Unusable(_)), "{reply:?}");

@@ -28,7 +28,8 @@ fn with_folders(runner: &Runner, name: &str) -> Request {
     symlink("sub/../file", runner.path("in/inside")).unwrap();
     mkfifoat(CWD, runner.path("in/fifo"), Mode::RWXU).unwrap();
     let mut tool = tool(name);
-    (tool.grants.read, tool.grants.write) = (vec![runner.path("in")], vec![runner.path("out")]);
+    tool.grants.read = vec![runner.path("in")];
+    tool.grants.write = vec![runner.path("out")];
     tool
 }
 
@@ -93,7 +94,8 @@ fn dot_dot_and_symlinks_do_not_leave_a_granted_folder() {
 
 #[test]
 fn a_granted_folder_that_is_missing_is_named() {
-    let (runner, mut tool) = (Runner::start(), tool("tests/command.cwasm"));
+    let runner = Runner::start();
+    let mut tool = tool("tests/command.cwasm");
     tool.grants.read = vec![runner.path("gone")];
     runner.refuses(&tool, &format!("the granted folder {:?}", runner.path("gone")));
 }
@@ -124,7 +126,8 @@ fn sandbox_filesystem_reads_granted_files_in_bounded_pieces() {
 fn a_tool_granted_one_server_reaches_that_and_nothing_else() {
     let [granted, other] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
     let [port, other_port] = [&granted, &other].map(|server| server.local_addr().unwrap().port());
-    let (runner, mut tool) = (Runner::start(), tool(PYTHON));
+    let runner = Runner::start();
+    let mut tool = tool(PYTHON);
     tool.grants.http = vec![Origin { tls: false, host: "127.0.0.1".into(), port }];
 
     let call = runner.begin(&tool, &format!("get('127.0.0.1:{port}')"));
@@ -162,7 +165,8 @@ fn a_tool_granted_one_server_reaches_that_and_nothing_else() {
     tool.limits.timeout_ms = scaled_ms(1000);
     let reply = runner.call(&tool, &format!("get('127.0.0.1:{port}', tls=True)"));
     assert_eq!(reply.end, End::TimedOut);
-    let (mut client, mut hello) = (granted.accept().unwrap().0, Vec::new());
+    let mut client = granted.accept().unwrap().0;
+    let mut hello = Vec::new();
     client.set_read_timeout(Some(scaled(30.0))).unwrap();
     std::io::copy(&mut client, &mut hello).unwrap();
     assert_eq!(hello[..2], [0x16, 0x03], "a TLS handshake");

@@ -18,7 +18,8 @@ fn query(query: &str) -> String {
 
 #[test]
 fn json_answers_queries_as_jq_would() {
-    let (runner, tool) = (Runner::start(), tool("shipped/json.cwasm"));
+    let runner = Runner::start();
+    let tool = tool("shipped/json.cwasm");
     for (text, answer) in [
         (".users[0].tags", "[\"a\",\"b\"]"),
         (".users[-1].name", "\"Al\""),
@@ -40,7 +41,8 @@ fn json_answers_queries_as_jq_would() {
 
 #[test]
 fn json_names_what_is_wrong() {
-    let (runner, tool) = (Runner::start(), tool("shipped/json.cwasm"));
+    let runner = Runner::start();
+    let tool = tool("shipped/json.cwasm");
     for (input, cause) in [
         (query(".users.name"), "an array has no fields"),
         (query(".users[0"), "needs `]` at byte 9"),
@@ -58,7 +60,9 @@ fn json_names_what_is_wrong() {
 
 #[test]
 fn json_accepts_what_another_parser_does_and_gives_the_same_value_back() {
-    let (runner, tool, mut rng) = (Runner::start(), tool("shipped/json.cwasm"), Rng(1));
+    let runner = Runner::start();
+    let tool = tool("shipped/json.cwasm");
+    let mut rng = Rng(1);
     let whole = r#"[{"a": [0, -1.5e2, true], "b\n": {"c": "\u00e9\\"}}, null, false, "", [], {}]"#;
     let alphabet = br#"[]{}:,"\ 01-.eEtu"#;
     for _ in 0..2000 {
@@ -78,7 +82,8 @@ fn json_accepts_what_another_parser_does_and_gives_the_same_value_back() {
 
 #[test]
 fn regex_extracts_and_replaces() {
-    let (runner, tool) = (Runner::start(), tool("shipped/regex.cwasm"));
+    let runner = Runner::start();
+    let tool = tool("shipped/regex.cwasm");
     let run = |input: Value| runner.run(&tool, &input.to_string());
     let extract = |pattern, text| -> Vec<Value> {
         let lines = run(json!({"pattern": pattern, "text": text, "replace": null}));

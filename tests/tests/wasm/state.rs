@@ -10,7 +10,8 @@ fn stateful(name: &str) -> Request {
 
 #[test]
 fn success_is_kept_and_every_kind_of_failure_is_reverted_with_its_growth() {
-    let (runner, tool) = (Runner::start(), stateful("tests/reactor.wasm"));
+    let runner = Runner::start();
+    let tool = stateful("tests/reactor.wasm");
     assert_eq!(runner.call(&tool, "add 9 fail").committed, None);
     for input in ["add 5", "note kept", "grow 1", "poke 3"] {
         runner.run(&tool, input);
@@ -35,7 +36,8 @@ fn success_is_kept_and_every_kind_of_failure_is_reverted_with_its_growth() {
 
 #[test]
 fn globals_and_tables_are_committed_and_reverted_and_start_runs_once() {
-    let (runner, tool) = (Runner::start(), stateful("tests/tables.wasm"));
+    let runner = Runner::start();
+    let tool = stateful("tests/tables.wasm");
     for state in ["11323", "12431", "13512"] {
         assert_eq!(runner.call(&tool, "!").stdout, state.as_bytes());
         assert_eq!(runner.run(&tool, "+"), state);
@@ -46,10 +48,12 @@ fn globals_and_tables_are_committed_and_reverted_and_start_runs_once() {
 
 #[test]
 fn a_commit_copies_the_pages_that_were_written_and_not_the_heap() {
-    let (runner, tool) = (Runner::start(), stateful("tests/reactor.cwasm"));
+    let runner = Runner::start();
+    let tool = stateful("tests/reactor.cwasm");
     let pages = |input| runner.call(&tool, input).committed.unwrap();
     assert!(pages("grow 64") >= 16_384);
-    let (few, many) = (pages("show"), pages("poke 1000"));
+    let few = pages("show");
+    let many = pages("poke 1000");
     assert!(few < 16 && (1000..1016).contains(&many), "{few} and {many}: is this Linux 6.7?");
 }
 
@@ -83,7 +87,8 @@ fn what_cannot_be_reverted_cannot_be_stateful() {
 
 #[test]
 fn a_stateful_component_keeps_its_instance_but_never_a_grant_that_is_withdrawn() {
-    let (runner, mut tool) = (Runner::start(), Request { atomic: true, ..stateful(PYTHON) });
+    let runner = Runner::start();
+    let mut tool = Request { atomic: true, ..stateful(PYTHON) };
     tool.grants.read = vec![runner.path("")];
     for count in ["2", "3"] {
         let input = "print('said', flush=True) or notes.append(1) or len(notes)";

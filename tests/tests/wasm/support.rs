@@ -8,9 +8,10 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::process::{Child, Command};
 
+use tempfile::TempDir;
+
 pub use coppice_tests::{json, scaled, scaled_ms, wait_until};
 pub use coppice_wasm_wire::{Capability, End, Grants, Limits, Reply, Request, decode, encode};
-use tempfile::TempDir;
 
 /// `tests/wasm/trial.c`, for both generations of WASI.
 pub const TRIALS: [&str; 2] = ["tests/command.wasm", "tests/component.wasm"];

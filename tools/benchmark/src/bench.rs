@@ -38,7 +38,7 @@ impl Bench {
             TempDir::with_prefix("coppice-bench.").context("cannot make a scratch folder")?;
         let mut firecracker = firecracker.map(find).transpose()?;
         // The lab reads the checkout anew each time, but not the cache. So both start from a copy.
-        if crate::lab::is_here() {
+        if in_lab() {
             let copy = |from: &Path, name: &str| {
                 let to = scratch.path().join(name);
                 fs::copy(from, &to).with_context(|| format!("cannot copy {from:?}")).map(|_| to)
@@ -80,6 +80,11 @@ impl Bench {
     }
 }
 
+/// Whether this process runs in the lab, however it got there.
+pub fn in_lab() -> bool {
+    Path::new("/run/lab").is_dir()
+}
+
 /// How many microseconds `work` takes.
 pub fn time<T>(work: impl FnOnce() -> Result<T>) -> Result<(f64, T)> {
     let start = Instant::now();
@@ -89,7 +94,7 @@ pub fn time<T>(work: impl FnOnce() -> Result<T>) -> Result<(f64, T)> {
 
 /// Lets one side's clearing up end before the other side is timed.
 pub fn settle() {
-    thread::sleep(Duration::from_millis(if crate::lab::is_here() { 500 } else { 20 }));
+    thread::sleep(Duration::from_millis(if in_lab() { 500 } else { 20 }));
 }
 
 pub fn read(path: impl AsRef<Path>) -> Result<String> {

@@ -43,7 +43,8 @@ impl Console {
 
     /// What the guest prints up to its next prompt, trimmed.
     pub fn answer(&mut self) -> Result<String> {
-        let (mut text, mut chunk) = (String::new(), [0; 4096]);
+        let mut text = String::new();
+        let mut chunk = [0; 4096];
         let limit = Timespec::try_from(PATIENCE)?;
         loop {
             if let Some(answer) = text.strip_suffix(self.prompt) {

@@ -1,25 +1,18 @@
 //! Sends the rows that this host cannot run to the lab.
 
 use std::fs::{self, File};
-use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 use coppice_client::folders;
 use tempfile::TempDir;
 
-use crate::bench::Bench;
-use crate::report::Report;
-use crate::rows::{Guest, Spec};
-
-/// Whether this process runs in the lab, however it got there.
-pub fn is_here() -> bool {
-    Path::new("/run/lab").is_dir()
-}
+use crate::bench::{Bench, in_lab};
+use crate::report::{Guest, Report, Spec};
 
 pub fn is_needed_for(bench: &Bench, guest: Guest) -> Result<bool> {
     let has_kvm = File::options().write(true).open("/dev/kvm").is_ok();
-    if is_here() || (guest == Guest::Probe && has_kvm) {
+    if in_lab() || (guest == Guest::Probe && has_kvm) {
         return Ok(false);
     }
     let status = Command::new(bench.script("lab")).arg("needed").status();
@@ -32,7 +25,7 @@ pub fn is_needed_for(bench: &Bench, guest: Guest) -> Result<bool> {
 
 /// Builds what the guest needs, unless it is cached.
 pub fn prepare(bench: &Bench, guest: Guest) -> Result<()> {
-    if guest == Guest::Linux && !is_here() {
+    if guest == Guest::Linux && !in_lab() {
         let mut setup = Command::new(bench.script("setup"));
         let status = setup.arg("image").stdout(std::io::stderr()).status();
         ensure!(status.context("cannot run tools/setup")?.success(), "`tools/setup image` failed");

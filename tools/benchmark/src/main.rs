@@ -6,6 +6,7 @@
 mod bench;
 mod console;
 mod copy;
+mod image;
 mod lab;
 mod memory;
 mod monitor;
@@ -74,7 +75,7 @@ fn run(options: Options) -> Result<ExitCode> {
         }
         eprintln!("bench: {}", spec.name);
         match lab::prepare(&bench, spec.guest).and_then(|()| (spec.measure)(&bench)) {
-            Ok(measured) => report.rows.push(Row::new(spec, measured, lab::is_here())),
+            Ok(measured) => report.rows.push(Row::new(spec, measured, bench::in_lab())),
             Err(error) => report.failures.push(Failure::new(spec, &error)),
         }
     }

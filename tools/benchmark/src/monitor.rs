@@ -78,7 +78,8 @@ impl Monitor {
     pub fn profile<T>(&self, operation: &str, rounds: impl FnOnce() -> Result<T>) -> Result<T> {
         let done =
             || self.metric(&format!("coppice_operation_seconds_count{{operation=\"{operation}\""));
-        let (earlier, before) = (done()?, self.phase_seconds()?);
+        let earlier = done()?;
+        let before = self.phase_seconds()?;
         let measured = rounds()?;
         let count = (done()? - earlier) as f64;
         let spent = self.phase_seconds()?.into_iter().zip(before);

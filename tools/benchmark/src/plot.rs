@@ -22,10 +22,13 @@ const TIMES: [&str; 6] = ["1 µs", "10 µs", "100 µs", "1 ms", "10 ms", "100 ms
 
 /// Measures, and returns the drawing.
 pub fn draw(bench: &Bench) -> Result<String> {
-    let (images, (reload, brief_state)) = (probe::images(bench)?, probe::reload(bench)?);
+    let images = probe::images(bench)?;
+    let (reload, brief_state) = probe::reload(bench)?;
     let monitor = images.serve()?;
-    let (sandbox, model) = (monitor.create(PROBE)?, Model::filled(MEMORY_MIB));
-    let (state, mut buffers) = (sandbox.run("state")?, Buffers::new());
+    let sandbox = monitor.create(PROBE)?;
+    let model = Model::filled(MEMORY_MIB);
+    let state = sandbox.run("state")?;
+    let mut buffers = Buffers::new();
     // So that no round pays for a page's first copy.
     model.try_out(&sandbox, Change::new(ARENA_PAGES, 0))?;
     sandbox.rollback()?;
@@ -44,7 +47,7 @@ pub fn draw(bench: &Bench) -> Result<String> {
         let median = |line: usize| percentile(rounds.iter().map(|round| round[line]), 50);
         medians.push([0, 1, 2].map(|line| median(line).unwrap_or(f64::NAN)));
     }
-    let host = if crate::lab::is_here() { "emulated" } else { "native" };
+    let host = if crate::bench::in_lab() { "emulated" } else { "native" };
     Ok(svg(&medians, ["rollback", "copy", reload.baseline().name], host)?)
 }
 
@@ -66,7 +69,8 @@ fn svg(medians: &[[f64; 3]], names: [&str; 3], host: &str) -> Result<String, fmt
 <text x="285" y="360" text-anchor="middle">scattered pages of 4 KiB, in a guest of {MEMORY_MIB} MiB</text>"#
     )?;
     for (decade, label) in TIMES.iter().enumerate() {
-        let (x, y) = (LEFT - 8.0, y(decade as f64));
+        let x = LEFT - 8.0;
+        let y = y(decade as f64);
         writeln!(out, r#"<path d="M{LEFT} {y}H{RIGHT}" stroke="gainsboro"/>"#)?;
         writeln!(out, r#"<text x="{x}" y="{y}" dy="4" text-anchor="end">{label}</text>"#)?;
     }

@@ -4,7 +4,23 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::rows::Spec;
+use crate::bench::Bench;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Guest {
+    Probe,
+    Linux,
+}
+
+pub struct Spec {
+    pub name: &'static str,
+    pub measures: &'static str,
+    /// The most that the ratio may be.
+    pub target: f64,
+    pub unit: &'static str,
+    pub guest: Guest,
+    pub measure: fn(&Bench) -> anyhow::Result<Measured>,
+}
 
 /// What a row is measured against.
 #[derive(Clone, Copy)]
@@ -114,7 +130,8 @@ impl fmt::Display for Report {
             let [p50, p99, base] =
                 [row.p50, row.p99, row.baseline_p50].map(|value| human(value, &row.unit));
             let pages = row.pages.map_or("-".into(), |pages| pages.to_string());
-            let (ratio, target) = (format!("{:.3}", row.ratio), row.target.to_string());
+            let ratio = format!("{:.3}", row.ratio);
+            let target = row.target.to_string();
             let verdict = match row.met {
                 Some(true) => "met",
                 Some(false) => "MISSED",

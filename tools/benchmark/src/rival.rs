@@ -11,9 +11,9 @@ use serde_json::json;
 
 use crate::bench::Bench;
 use crate::console::Console;
+use crate::image::{Image, PROMPT};
 use crate::reload::text;
 use crate::report::Baseline;
-use crate::rows::linux::{Image, PROMPT};
 
 const QEMU: &str = "qemu-system-x86_64";
 

@@ -1,8 +1,7 @@
 //! `audit`: the monitor's log of denials.
 
 use anyhow::Result;
-use coppice_client::segment;
-use serde_json::Value;
+use coppice_api::{AuditEntry, AuditQuery, routes};
 
 use crate::output::{Output, escape, table};
 use crate::{monitor, sandbox, values};
@@ -10,23 +9,25 @@ use crate::{monitor, sandbox, values};
 pub fn run(out: Output, name: Option<String>, limit: u32) -> Result<()> {
     // The log outlives every sandbox, so an empty store does not mean that there is none.
     let mut client = monitor::connect_or_start(None)?;
-    let mut route = format!("/v1/audit?limit={limit}");
-    if let Some(name) = name {
-        let id = match sandbox::describe(&mut client, &name) {
-            Ok(described) => sandbox::field(&described, "id")?.to_owned(),
-            Err(_) if name.starts_with("sb-") => name,
-            Err(error) => return Err(error),
-        };
-        route += &format!("&sandbox={}", segment(&id));
-    }
-    let reply = client.get(&route)?;
+    let find = |name: String| match sandbox::id_of(&mut client, &name) {
+        Err(_) if name.starts_with("sb-") => Ok(name),
+        found => found,
+    };
+    let query = AuditQuery { sandbox: name.map(find).transpose()?, limit: Some(limit as usize) };
+    let reply = client.call(routes::READ_AUDIT.at([]).with_query(&query), &())?;
     let mut rows = vec![["TIME", "SANDBOX", "NAME", "TOOL", "DENIED", "TARGET"].map(String::from)];
-    rows.extend(reply["entries"].as_array().into_iter().flatten().map(row));
+    rows.extend(reply.entries.iter().map(row));
     out.result(&reply, table(&rows))
 }
 
-fn row(entry: &Value) -> [String; 6] {
-    let text = |name| entry[name].as_str().map_or("-".into(), |text| escape(text.as_bytes()));
-    let time = entry["time_ms"].as_u64().map_or("-".into(), values::time);
-    [time, text("sandbox"), text("sandbox_name"), text("tool"), text("denied"), text("target")]
+fn row(entry: &AuditEntry) -> [String; 6] {
+    let text = |text: Option<&String>| text.map_or("-".into(), |text| escape(text.as_bytes()));
+    [
+        values::time(entry.time_ms),
+        entry.sandbox.to_string(),
+        text(entry.sandbox_name.as_ref()),
+        text(entry.tool.as_ref()),
+        text(Some(&entry.denied)),
+        text(Some(&entry.target)),
+    ]
 }

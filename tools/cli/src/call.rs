@@ -1,14 +1,15 @@
-//! `exec` and `run`.
+//! `exec`, `run` and `attach`.
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use base64::prelude::{BASE64_STANDARD, Engine};
+use coppice_api::{AttachRequest, CreateRequest, Encoding, ExecRequest, Outcome, Tty, routes};
 use coppice_client::{Client, Event, Stream};
-use serde_json::{Value, json};
+use coppice_protocol::Resource;
+use serde_json::json;
 
-use crate::args::{Call, Network, Source};
+use crate::flags::{Call, Network, Source, Streams};
 use crate::input::Stdin;
 use crate::output::{Output, notice, set_bytes};
 use crate::throwaway::Throwaways;
@@ -16,89 +17,106 @@ use crate::{live, monitor, sandbox};
 
 /// The monitor's own limit on the output of a call that does not stream.
 const ENDLESS_OUTPUT: u64 = 256 << 20;
+
 /// A call that has ended.
 pub struct Ended {
     pub stdout: Vec<u8>,
     pub stderr: Vec<u8>,
-    pub reply: Value,
+    pub outcome: Outcome,
+}
+
+impl Ended {
+    /// Of an outcome in base64.
+    fn decode(outcome: Outcome) -> Result<Self> {
+        Ok(Self { stdout: decode(&outcome.stdout)?, stderr: decode(&outcome.stderr)?, outcome })
+    }
+
+    fn print_as_json(self, out: Output) -> Result<ExitCode> {
+        let mut result = json!(self.outcome);
+        set_bytes(&mut result, "stdout", &self.stdout);
+        set_bytes(&mut result, "stderr", &self.stderr);
+        out.quiet_result(&result)?;
+        Ok(report(&self.outcome))
+    }
+}
+
+pub fn decode(base64: &str) -> Result<Vec<u8>> {
+    Encoding::Base64.decode(base64).context("the output from the monitor is not base64")
 }
 
 /// Makes a call whose input and output are any bytes.
-pub fn call(client: &mut Client, id: &str, body: Value, input: Option<&[u8]>) -> Result<Ended> {
-    collect(client, (id, "exec"), body, input)
-}
-
-fn collect(
+pub fn call(
     client: &mut Client,
-    (id, action): (&str, &str),
-    mut body: Value,
+    id: &str,
+    request: ExecRequest,
     input: Option<&[u8]>,
 ) -> Result<Ended> {
-    body["encoding"] = json!("base64");
-    body["stdin"] = json!(input.map(|bytes| BASE64_STANDARD.encode(bytes)));
-    let reply = sandbox::act(client, id, action, &body)?;
-    let stream = |name| {
-        let decoded = BASE64_STANDARD.decode(sandbox::field(&reply, name)?);
-        decoded.with_context(|| format!("the monitor's {name} is not base64"))
-    };
-    Ok(Ended { stdout: stream("stdout")?, stderr: stream("stderr")?, reply })
+    let stdin = input.map(|bytes| Encoding::Base64.encode(bytes));
+    let request = ExecRequest { stdin, encoding: Some(Encoding::Base64), ..request };
+    Ended::decode(client.call(routes::EXEC.at([id]), &request)?)
 }
 
 pub fn exec(out: Output, id: &str, atomic: bool, command: &Call) -> Result<ExitCode> {
-    let mut body = body(command);
-    body["atomic"] = json!(atomic);
+    let request = ExecRequest { atomic: Some(atomic), ..request(command) };
     let stdin = command.streams.stdin.then(Stdin::read_ahead).transpose()?;
     // An atomic call has its sandbox to itself, so another call there that feeds it has to be first.
     if let Some(stdin) = stdin.as_ref().filter(|_| atomic && !io::stdin().is_terminal()) {
         stdin.give_head_start();
     }
-    make(out, monitor::connect()?, (id, "exec"), body, (stdin, command.streams.tty))
+    make(out, monitor::connect()?, id, request, stdin)
 }
 
 pub fn detach(out: Output, id: &str, command: &Call) -> Result<()> {
-    let reply = sandbox::act(&mut monitor::connect()?, id, "processes", &body(command))?;
-    out.result(&reply, [&reply["id"]])
+    let started = monitor::connect()?.call(routes::START_PROCESS.at([id]), &request(command))?;
+    out.result(&started, [started.id])
 }
 
 pub fn run(out: Output, source: &Source, network: &Network, command: &Call) -> Result<ExitCode> {
-    let mut fields = json!({"labels": {"coppice": "run"}});
-    source.add_to(&mut fields);
-    network.add_to(&mut fields)?;
+    let sandbox = CreateRequest { network: network.rules()?, ..source.request() };
     let client = sandbox::monitor_for(source)?;
-    let mut throwaways = Throwaways::new(&client)?;
-    let id = throwaways.create(fields)?;
+    let mut throwaways = Throwaways::new(&client, "run")?;
+    let id = throwaways.create(sandbox)?.id.to_string();
     let stdin = command.streams.stdin.then(Stdin::read_ahead).transpose()?;
-    make(out, client, (&id, "exec"), body(command), (stdin, command.streams.tty))
+    make(out, client, &id, request(command), stdin)
 }
 
-/// Posts to a sandbox's action that answers as a call does. It streams, unless the result is JSON
-/// and there is no input.
-pub fn make(
+pub fn attach(out: Output, id: &str, process: u64, streams: Streams) -> Result<ExitCode> {
+    let stdin = streams.stdin.then(Stdin::read_ahead).transpose()?;
+    let mut client = monitor::connect()?;
+    let target = routes::ATTACH.at([id, &process.to_string()]);
+    if out.json && stdin.is_none() {
+        let request =
+            AttachRequest { encoding: Some(Encoding::Base64), ..AttachRequest::default() };
+        return Ended::decode(client.call(target, &request)?)?.print_as_json(out);
+    }
+    follow(out, client.open(target, &AttachRequest::default())?, stdin, streams.tty)
+}
+
+/// It streams, unless the result is JSON and there is no input.
+fn make(
     out: Output,
     mut client: Client,
-    (id, action): (&str, &str),
-    mut body: Value,
-    (stdin, tty): (Option<Stdin>, bool),
+    id: &str,
+    mut request: ExecRequest,
+    stdin: Option<Stdin>,
 ) -> Result<ExitCode> {
-    let route = format!("{}/{action}", sandbox::route(id));
-    let Ended { stdout, stderr, mut reply } = match stdin {
-        stdin if !out.json => {
-            return report(&live::join(client.stream(&route, &body)?, stdin, tty)?);
+    if out.json {
+        if stdin.is_none() {
+            return call(&mut client, id, request, None)?.print_as_json(out);
         }
-        None => collect(&mut client, (id, action), body, None)?,
-        Some(stdin) => {
-            if body["limits"].get("output_bytes").is_some_and(Value::is_null) {
-                body["limits"]["output_bytes"] = json!(ENDLESS_OUTPUT);
-            }
-            let call = client.stream(&route, &body)?;
-            stdin.feed(call.input())?;
-            gather(call)?
-        }
-    };
-    set_bytes(&mut reply, "stdout", &stdout);
-    set_bytes(&mut reply, "stderr", &stderr);
-    out.quiet_result(&reply)?;
-    report(&reply)
+        request.limits.get_or_insert_default().output_bytes.get_or_insert(ENDLESS_OUTPUT);
+    }
+    follow(out, client.open(routes::EXEC.at([id]), &request)?, stdin, request.tty.is_some())
+}
+
+fn follow(out: Output, call: Stream, stdin: Option<Stdin>, tty: bool) -> Result<ExitCode> {
+    if !out.json {
+        return Ok(report(&live::join(call, stdin, tty)?));
+    }
+    if let Some(stdin) = stdin {
+        stdin.feed(call.input())?;
+    }
+    gather(call)?.print_as_json(out)
 }
 
 /// Keeps as much of a streaming call's output as a plain reply would have.
@@ -111,9 +129,9 @@ fn gather(mut call: Stream) -> Result<Ended> {
         let (kept, bytes) = match call.receive()? {
             Event::Stdout(bytes) => (&mut stdout, bytes),
             Event::Stderr(bytes) => (&mut stderr, bytes),
-            Event::End(mut reply) => {
-                reply["truncated"] = json!(truncated || reply["truncated"] == true);
-                return Ok(Ended { stdout, stderr, reply });
+            Event::End(mut outcome) => {
+                outcome.truncated |= truncated;
+                return Ok(Ended { stdout, stderr, outcome });
             }
         };
         let room = KEPT - kept.len();
@@ -122,41 +140,40 @@ fn gather(mut call: Stream) -> Result<Ended> {
     }
 }
 
-fn body(command: &Call) -> Value {
-    let mut body = command.body();
-    body["interactive"] = json!(command.streams.stdin);
+fn request(command: &Call) -> ExecRequest {
+    let mut request = command.request();
     if command.streams.tty {
         let (rows, cols) = live::size().unzip();
-        body["tty"] = json!({"rows": rows, "cols": cols});
-        if body["env"]["TERM"].is_null() {
-            body["env"]["TERM"] = json!(std::env::var("TERM").ok());
-        }
+        request.tty = Some(Tty { rows, cols });
+        let env = request.env.get_or_insert_default();
+        env.entry("TERM".into()).or_insert_with(|| std::env::var("TERM").ok());
     }
-    body
+    request
 }
 
-fn report(reply: &Value) -> Result<ExitCode> {
-    for (flag, meaning) in [
-        ("truncated", "the output was truncated: some of it is lost"),
-        ("timed_out", "the command timed out, and was killed"),
-        ("out_of_memory", "the command ran out of memory, and was killed"),
+fn report(outcome: &Outcome) -> ExitCode {
+    for (happened, meaning) in [
+        (outcome.truncated, "the output was truncated: some of it is lost"),
+        (outcome.timed_out, "the command timed out, and was killed"),
+        (outcome.out_of_memory, "the command ran out of memory, and was killed"),
     ] {
-        if reply[flag] == true {
+        if happened {
             notice(meaning);
         }
     }
-    match reply["exceeded"].as_str() {
-        Some("processes") => notice("the command started too many processes, and was killed"),
-        Some("output") => notice("the command wrote too much output, and was killed"),
-        Some("disk") => notice("the sandbox's disk is full"),
+    match outcome.exceeded {
+        Some(Resource::Processes) => {
+            notice("the command started too many processes, and was killed")
+        }
+        Some(Resource::Output) => notice("the command wrote too much output, and was killed"),
+        Some(Resource::Disk) => notice("the sandbox's disk is full"),
         _ => {}
     }
-    if let Some(cause) = reply["guest_failure"].as_str() {
+    if let Some(cause) = &outcome.guest_failure {
         notice(format_args!("the guest failed: {cause}"));
     }
-    if reply["rolled_back"] == true {
-        notice(format_args!("rolled back ({} pages moved)", reply["pages"]));
+    if outcome.rolled_back {
+        notice(format_args!("rolled back ({} pages moved)", outcome.pages));
     }
-    let status = reply["exit_code"].as_i64().context("the monitor's reply has no exit_code")?;
-    Ok(u8::try_from(status).unwrap_or(u8::MAX).into())
+    u8::try_from(outcome.exit_code).unwrap_or(u8::MAX).into()
 }

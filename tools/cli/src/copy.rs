@@ -6,14 +6,15 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::thread;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
+use coppice_api::{ExecRequest, routes};
 use coppice_archive::{Destination, Trust, pack, unpack};
 use coppice_client::{Event, Stream};
 use coppice_protocol::files_command;
 use serde_json::json;
 
+use crate::monitor;
 use crate::output::{Output, with_progress};
-use crate::{monitor, sandbox};
 
 const LONGEST_COMPLAINT: usize = 8 << 10;
 
@@ -117,8 +118,9 @@ impl Helper {
         let mut words = vec![verb.as_bytes()];
         words.extend(paths.iter().map(|path| path.as_os_str().as_bytes()));
         let argv = files_command(&words);
-        let body = json!({"argv": argv, "interactive": true});
-        let call = monitor::connect()?.stream(&format!("{}/exec", sandbox::route(id)), &body)?;
+        let request =
+            ExecRequest { argv: Some(argv), interactive: Some(true), ..Default::default() };
+        let call = monitor::connect()?.open(routes::EXEC.at([id]), &request)?;
         Ok(Self { call, unread: Cursor::default(), complaint: vec![], ended: false, failure: None })
     }
 
@@ -139,8 +141,8 @@ impl Helper {
                 self.ended = true;
                 let complaint = String::from_utf8_lossy(&self.complaint);
                 let why = complaint.trim().trim_start_matches("coppice-init: ");
-                let why = reply["guest_failure"].as_str().unwrap_or(why);
-                let code = reply["exit_code"].as_i64().context("the reply has no exit_code")?;
+                let why = reply.guest_failure.as_deref().unwrap_or(why);
+                let code = reply.exit_code;
                 ensure!(code == 0 || !why.is_empty(), "the copy ended early, with status {code}");
                 ensure!(code == 0, "in the sandbox: {why}");
             }
@@ -157,7 +159,8 @@ impl Read for Helper {
                 return Ok(len);
             }
             if let Err(failure) = self.advance() {
-                (self.ended, self.failure) = (true, Some(failure));
+                self.ended = true;
+                self.failure = Some(failure);
                 return Err(io::Error::other("the sandbox stopped sending"));
             }
         }

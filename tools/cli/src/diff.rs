@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::io::BufRead;
 
 use anyhow::{Context, Result, ensure};
+use coppice_api::CreateRequest;
 use coppice_client::Client;
 use serde_json::json;
 
@@ -47,12 +48,14 @@ impl Change {
 
 pub fn run(out: Output, from: &str, to: &str) -> Result<()> {
     let mut client = monitor::connect()?;
-    let mut throwaways = Throwaways::new(&client)?;
-    let mut open = |snapshot| {
-        let body = json!({"snapshot": snapshot, "frozen": true, "labels": {"coppice": "diff"}});
-        throwaways.create(body)
+    let mut throwaways = Throwaways::new(&client, "diff")?;
+    let mut open = |snapshot: &str| {
+        let snapshot = Some(snapshot.into());
+        let request = CreateRequest { snapshot, frozen: Some(true), ..CreateRequest::default() };
+        throwaways.create(request).map(|sandbox| sandbox.id.to_string())
     };
-    let (old_id, new_id) = (open(from)?, open(to)?);
+    let old_id = open(from)?;
+    let new_id = open(to)?;
     let list = |snapshot, id| {
         let listed = || Listing::fetch(Client::connect(client.socket())?, id);
         with_progress("reading files", listed)

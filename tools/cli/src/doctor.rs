@@ -30,7 +30,8 @@ impl From<Result<String>> for Finding {
 }
 
 pub fn run(out: Output) -> Result<ExitCode> {
-    let (home, installation) = (folders::home()?, Installation::find()?);
+    let home = folders::home()?;
+    let installation = Installation::find()?;
     let mut findings = Vec::new();
     // A monitor that the user named has its own host, folders and images.
     if monitor::named_socket().is_none() {
@@ -46,7 +47,8 @@ pub fn run(out: Output) -> Result<ExitCode> {
     findings.push(("monitor", running(&home).into()));
 
     let healthy = !findings.iter().any(|(_, finding)| matches!(finding, Finding::Missing(_)));
-    let (mut checks, mut rows) = (Vec::new(), Vec::new());
+    let mut checks = Vec::new();
+    let mut rows = Vec::new();
     for (name, finding) in findings {
         let (status, detail) = match finding {
             Finding::Ok(detail) => ("ok", detail),

@@ -8,6 +8,8 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use coppice_api::ErrorKind;
+use coppice_api::routes::{CONNECT, Empty};
 use coppice_client::{Client, Error, Event, Input, Stream};
 use rustix::net::sockopt::set_socket_linger;
 use serde_json::json;
@@ -53,9 +55,10 @@ pub fn ports(text: &str) -> Result<Ports, &'static str> {
 pub fn run(out: Output, name: &str, ports: &[Ports], public: bool) -> Result<()> {
     let mut client = monitor::connect()?;
     // The name could pass to another sandbox.
-    let id = sandbox::field(&sandbox::describe(&mut client, name)?, "id")?.to_owned();
+    let id = sandbox::id_of(&mut client, name)?;
     let (lost, loss) = mpsc::channel();
-    let (mut forwards, mut lines) = (Vec::new(), Vec::new());
+    let mut forwards = Vec::new();
+    let mut lines = Vec::new();
     for &Ports { host, guest: port } in ports {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, host)).with_context(|| {
             format!("cannot listen on port {host}; with 0:{port}, any free one is taken")
@@ -63,7 +66,8 @@ pub fn run(out: Output, name: &str, ports: &[Ports], public: bool) -> Result<()>
         let address = listener.local_addr()?;
         forwards.push(json!({"address": address.to_string(), "port": port}));
         lines.push(address);
-        let (socket, sandbox) = (client.socket().into(), id.clone());
+        let socket = client.socket().into();
+        let sandbox = id.clone();
         let target = Target { socket, sandbox, port, public, lost: lost.clone() };
         thread::Builder::new().spawn(move || target.accept(&listener))?;
     }
@@ -108,8 +112,9 @@ impl Target {
     }
 
     fn serve(self, peer: TcpStream) {
-        let route = format!("{}/ports/{}", sandbox::route(&self.sandbox), self.port);
-        let stream = Client::connect(&self.socket).and_then(|c| c.stream(&route, &json!({})));
+        let target = CONNECT.at([&self.sandbox, &self.port.to_string()]);
+        let stream =
+            Client::connect(&self.socket).and_then(|client| client.open(target, &Empty {}));
         let ended = stream.and_then(|stream| relay(stream, &peer));
         if !matches!(ended, Ok(true)) {
             // A reset, so that the peer cannot take what it got for the whole.
@@ -127,7 +132,8 @@ impl Target {
 /// Returns whether the guest closed the connection in good order, and the peer heard all of it.
 fn relay(mut stream: Stream, mut peer: &TcpStream) -> Result<bool, Error> {
     thread::scope(|scope| {
-        let (input, (sending, sent)) = (stream.input(), mpsc::channel::<()>());
+        let input = stream.input();
+        let (sending, sent) = mpsc::channel::<()>();
         let sender =
             thread::Builder::new().spawn_scoped(scope, move || (send(peer, input), drop(sending)));
         if sender.is_err() {
@@ -137,9 +143,9 @@ fn relay(mut stream: Stream, mut peer: &TcpStream) -> Result<bool, Error> {
             match stream.receive() {
                 Ok(Event::Stdout(bytes)) if peer.write_all(&bytes).is_err() => break Ok(false),
                 Ok(Event::Stdout(_) | Event::Stderr(_)) => {}
-                Ok(Event::End(reply)) => break Ok(reply["exit_code"] == 0),
+                Ok(Event::End(reply)) => break Ok(reply.exit_code == 0),
                 // The sender hung up, since the peer has left.
-                Err(error) if error.code() == Some("cancelled") => break Ok(false),
+                Err(error) if error.is(ErrorKind::Cancelled) => break Ok(false),
                 Err(error) => break Err(error),
             }
         };

@@ -4,9 +4,9 @@ use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::thread;
 
 use anyhow::{Context, Result};
+use coppice_api::Outcome;
 use coppice_client::{Event, Input, Stream};
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
-use serde_json::Value;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGPIPE, SIGTERM, SIGWINCH};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::emulate_default_handler;
@@ -15,7 +15,7 @@ use crate::input::Stdin;
 use crate::output::relay;
 
 /// Returns the call's reply. If our stdout's reader leaves, the call gets `SIGPIPE`.
-pub fn join(mut call: Stream, stdin: Option<Stdin>, tty: bool) -> Result<Value> {
+pub fn join(mut call: Stream, stdin: Option<Stdin>, tty: bool) -> Result<Outcome> {
     let raw = (tty && stdin.is_some() && io::stdin().is_terminal()).then(Raw::enter);
     let raw = raw.transpose().context("cannot set up the terminal")?;
     if tty {

@@ -6,6 +6,7 @@ mod call;
 mod copy;
 mod diff;
 mod doctor;
+mod flags;
 mod forward;
 mod image;
 mod input;
@@ -66,7 +67,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
             return call::exec(out, &sandbox, atomic, &call);
         }
         Command::Attach { sandbox, process, streams } => {
-            return processes::attach(out, &sandbox, process, streams);
+            return call::attach(out, &sandbox, process, streams);
         }
         Command::Ps { sandbox } => processes::list(out, &sandbox),
         Command::Kill { sandbox, process, signal } => {

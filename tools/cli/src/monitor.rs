@@ -10,6 +10,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use coppice_api::routes::{Empty, SHUTDOWN};
 use coppice_client::{Client, Error, folders};
 use serde_json::json;
 
@@ -57,7 +58,8 @@ pub fn connect_or_start(image: Option<&str>) -> Result<Client> {
     if named_socket().is_some() {
         return connect();
     }
-    let (home, installation) = (folders::home()?, Installation::find()?);
+    let home = folders::home()?;
+    let installation = Installation::find()?;
     let _lock = lock(&home)?;
     let running = greet(&home.join(SOCKET))?;
     let lacks_image = image.is_some_and(|image| installation::lacks_default_for(&home, image));
@@ -105,7 +107,7 @@ pub fn down(out: Output) -> Result<()> {
 
 fn shut_down(mut client: Client) -> Result<()> {
     with_progress("writing every sandbox to the store", || {
-        client.post("/v1/shutdown", &json!({}))
+        client.call(SHUTDOWN.at([]), &Empty {})
     })?;
     let start = Instant::now();
     while greet(client.socket())?.is_some() {
@@ -165,7 +167,8 @@ fn lock(home: &Path) -> Result<File> {
 }
 
 fn start(home: &Path, installation: &Installation) -> Result<Client> {
-    let (socket, log_path) = (home.join(SOCKET), home.join("vmm.log"));
+    let socket = home.join(SOCKET);
+    let log_path = home.join("vmm.log");
     let program = installation.monitor.display();
     ensure!(installation.monitor.is_file(), "{program} is missing: {}", installation.remedy());
     remove_stale(&socket)?;
@@ -244,7 +247,8 @@ fn remove_stale(socket: &Path) -> Result<()> {
 }
 
 fn tail(path: &Path) -> io::Result<String> {
-    let (mut file, mut bytes) = (File::open(path)?, Vec::new());
+    let mut file = File::open(path)?;
+    let mut bytes = Vec::new();
     file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(2048)))?;
     file.take(2048).read_to_end(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())

@@ -7,7 +7,8 @@ use std::io::{self, BufWriter, ErrorKind, Write};
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde_json::Value;
+use serde::Serialize;
+use serde_json::{Value, json};
 
 pub use progress::{with_meter, with_progress};
 
@@ -19,10 +20,14 @@ pub struct Output {
 
 impl Output {
     /// Prints a result: `value` if the user asked for JSON, else `lines`.
-    pub fn result(self, value: &Value, lines: impl IntoIterator<Item: Display>) -> Result<()> {
+    pub fn result(
+        self,
+        value: &impl Serialize,
+        lines: impl IntoIterator<Item: Display>,
+    ) -> Result<()> {
         let mut stdout = BufWriter::new(io::stdout().lock());
         let written = if self.json {
-            writeln!(stdout, "{value}")
+            writeln!(stdout, "{}", json!(value))
         } else {
             lines.into_iter().try_for_each(|line| writeln!(stdout, "{line}"))
         };
@@ -30,7 +35,7 @@ impl Output {
     }
 
     /// Prints a result that only JSON needs to state.
-    pub fn quiet_result(self, value: &Value) -> Result<()> {
+    pub fn quiet_result(self, value: &impl Serialize) -> Result<()> {
         self.result(value, None::<&str>)
     }
 }

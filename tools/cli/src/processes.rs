@@ -1,27 +1,15 @@
-//! `ps`, `attach` and `kill`.
-
-use std::process::ExitCode;
+//! `ps` and `kill`.
 
 use anyhow::Result;
-use serde::Deserialize;
+use coppice_api::{SignalRequest, routes};
 use serde_json::json;
 
-use crate::args::Streams;
-use crate::input::Stdin;
+use crate::monitor;
 use crate::output::{Output, escape, table};
-use crate::{call, monitor, sandbox};
-
-#[derive(Deserialize)]
-struct Process {
-    id: u64,
-    command: String,
-    running: bool,
-    exit_code: Option<i32>,
-}
 
 pub fn list(out: Output, id: &str) -> Result<()> {
-    let reply = monitor::connect()?.get(&format!("{}/processes", sandbox::route(id)))?;
-    let rows = sandbox::parse::<Process>(&reply["processes"])?.into_iter().map(|process| {
+    let reply = monitor::connect()?.call(routes::LIST_PROCESSES.at([id]), &())?;
+    let rows = reply.processes.iter().map(|process| {
         let state = match (process.exit_code, process.running) {
             (None, _) => "running".into(),
             (Some(code), true) => format!("exited {code}, children running"),
@@ -34,15 +22,9 @@ pub fn list(out: Output, id: &str) -> Result<()> {
     out.result(&reply, table(&rows))
 }
 
-pub fn attach(out: Output, id: &str, process: u64, streams: Streams) -> Result<ExitCode> {
-    let stdin = streams.stdin.then(Stdin::read_ahead).transpose()?;
-    let action = format!("processes/{process}/attach");
-    call::make(out, monitor::connect()?, (id, &action), json!({}), (stdin, streams.tty))
-}
-
 pub fn kill(out: Output, id: &str, process: u64, signal: u8) -> Result<()> {
-    let action = format!("processes/{process}/signal");
-    sandbox::act(&mut monitor::connect()?, id, &action, &json!({"signal": signal}))?;
+    let target = routes::SIGNAL_PROCESS.at([id, &process.to_string()]);
+    monitor::connect()?.call(target, &SignalRequest { signal: Some(signal) })?;
     out.quiet_result(&json!({"process": process, "signal": signal}))
 }
 

@@ -1,29 +1,31 @@
 //! Sandboxes that do not outlive the command, however it ends.
 
 use anyhow::{Context, Result};
+use coppice_api::{CreateRequest, SandboxId, SandboxInfo, routes};
 use coppice_client::{Client, Lease};
-use serde_json::{Value, json};
 
 use crate::sandbox;
 
 /// A set of sandboxes under one lease.
 pub struct Throwaways {
     lease: Lease,
-    ids: Vec<String>,
+    /// The command that they are for, which their label says.
+    purpose: &'static str,
+    ids: Vec<SandboxId>,
 }
 
 impl Throwaways {
-    pub fn new(client: &Client) -> Result<Self> {
+    pub fn new(client: &Client, purpose: &'static str) -> Result<Self> {
         let lease = Lease::take(client.socket()).context("cannot take a lease")?;
-        Ok(Self { lease, ids: Vec::new() })
+        Ok(Self { lease, purpose, ids: Vec::new() })
     }
 
-    /// Creates a sandbox, and returns its id.
-    pub fn create(&mut self, mut body: Value) -> Result<String> {
-        body["lease"] = json!(self.lease.id());
-        let id = sandbox::field(&sandbox::create(self.lease.client(), &body)?, "id")?.to_owned();
-        self.ids.push(id.clone());
-        Ok(id)
+    pub fn create(&mut self, mut request: CreateRequest) -> Result<SandboxInfo> {
+        request.lease = Some(self.lease.id());
+        request.labels = Some([("coppice".into(), self.purpose.into())].into());
+        let sandbox = sandbox::create(self.lease.client(), &request)?;
+        self.ids.push(sandbox.id);
+        Ok(sandbox)
     }
 }
 
@@ -31,7 +33,7 @@ impl Drop for Throwaways {
     /// The lease's end would remove them too, but perhaps only after the user's next command.
     fn drop(&mut self) {
         for id in &self.ids {
-            let _ = self.lease.client().delete(&sandbox::route(id));
+            let _ = self.lease.client().call(routes::DELETE_SANDBOX.at([&id.to_string()]), &());
         }
     }
 }

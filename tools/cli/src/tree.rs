@@ -6,24 +6,12 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use serde::Deserialize;
+use coppice_api::{SandboxInfo as Sandbox, SnapshotInfo as Snapshot, routes};
 use serde_json::json;
 
-use crate::monitor;
 use crate::output::{Output, escape};
-use crate::sandbox::{Sandbox, fetch_all, parse};
 use crate::values::size;
-
-#[derive(Deserialize)]
-struct Snapshot {
-    id: String,
-    parent: Option<String>,
-    name: Option<String>,
-    image: Option<String>,
-    own_bytes: u64,
-    shared_bytes: u64,
-    durable: bool,
-}
+use crate::{monitor, sandbox};
 
 /// A snapshot's place in the tree, by position in the list.
 #[derive(Default)]
@@ -36,9 +24,10 @@ struct Node<'a> {
 
 pub fn run(out: Output) -> Result<()> {
     let mut client = monitor::find_or_restart()?;
-    let snapshots = fetch_all(client.as_mut(), "snapshots")?;
-    let sandboxes = fetch_all(client.as_mut(), "sandboxes")?;
-    let lines = draw(&parse(&snapshots)?, &parse(&sandboxes)?);
+    let snapshots = client.as_mut().map(|client| client.call(routes::LIST_SNAPSHOTS.at([]), &()));
+    let snapshots = snapshots.transpose()?.unwrap_or_default().snapshots;
+    let sandboxes = sandbox::all(client.as_mut())?.sandboxes;
+    let lines = draw(&snapshots, &sandboxes);
     out.result(&json!({"snapshots": snapshots, "sandboxes": sandboxes}), lines)
 }
 
@@ -50,7 +39,8 @@ fn draw(snapshots: &[Snapshot], sandboxes: &[Sandbox]) -> Vec<String> {
     // Each is a node, its column, and whether it opens that column.
     let mut pending: Vec<_> = roots.rev().map(|root| (root, 0, false)).collect();
     while let Some((index, column, opens)) = pending.pop() {
-        let (snapshot, node) = (&snapshots[index], &nodes[index]);
+        let snapshot = &snapshots[index];
+        let node = &nodes[index];
         if node.parent.is_none() && !lines.is_empty() {
             lines.push(String::new());
         }
@@ -59,7 +49,7 @@ fn draw(snapshots: &[Snapshot], sandboxes: &[Sandbox]) -> Vec<String> {
         let image = snapshot.image.as_ref().filter(|_| node.parent.is_none());
         lines.push(format!(
             "{lead}● {}{}  own {}, shared {}{}",
-            title(&snapshot.id, snapshot.name.as_deref()),
+            title(snapshot.id, snapshot.name.as_deref()),
             image.map(|image| format!(" (image {})", escape(image.as_bytes()))).unwrap_or_default(),
             size(snapshot.own_bytes),
             size(snapshot.shared_bytes),
@@ -109,11 +99,11 @@ fn link<'a>(snapshots: &[Snapshot], sandboxes: &'a [Sandbox]) -> (Vec<Node<'a>>,
 }
 
 fn describe(sandbox: &Sandbox) -> String {
-    format!("○ {}  {}", title(&sandbox.id, sandbox.name.as_deref()), sandbox.status())
+    format!("○ {}  {}", title(sandbox.id, sandbox.name.as_deref()), sandbox::status(sandbox))
 }
 
-fn title(id: &str, name: Option<&str>) -> String {
-    name.map_or_else(|| id.into(), |name| format!("{id} {name}"))
+fn title(id: impl std::fmt::Display, name: Option<&str>) -> String {
+    name.map_or_else(|| id.to_string(), |name| format!("{id} {name}"))
 }
 
 #[cfg(test)]
@@ -121,21 +111,19 @@ mod tests {
     use super::*;
 
     fn snapshot(id: usize, parent: Option<usize>) -> Snapshot {
-        Snapshot {
-            id: format!("sn-{id}"),
-            parent: parent.map(|parent| format!("sn-{parent}")),
-            name: None,
-            image: Some("default".into()),
-            own_bytes: 4096,
-            shared_bytes: 0,
-            durable: id == 1,
-        }
+        let fields = json!({
+            "id": format!("sn-{id:016}"), "parent": parent.map(|id| format!("sn-{id:016}")),
+            "image": "default", "pages": 1, "blocks": 0, "own_bytes": 4096, "shared_bytes": 0,
+            "durable": id == 1, "labels": {},
+        });
+        serde_json::from_value(fields).unwrap()
     }
 
-    fn sandbox(name: &str, on: &str) -> Sandbox {
+    fn sandbox(name: &str, on: usize) -> Sandbox {
         let fields = json!({
-            "id": "sb-1", "name": name, "state": "running", "snapshot": on,
-            "vcpus": 1, "memory_mib": 128, "labels": {},
+            "id": format!("sb-{:016}", 1), "name": name, "state": "running",
+            "snapshot": format!("sn-{on:016}"), "vcpus": 1, "memory_mib": 128, "network": "none",
+            "leased": false, "labels": {},
         });
         serde_json::from_value(fields).unwrap()
     }
@@ -145,7 +133,7 @@ mod tests {
         let parents = [None, Some(0), Some(0), Some(1), Some(3), Some(2)];
         let snapshots: Vec<_> =
             parents.iter().enumerate().map(|(id, &p)| snapshot(id, p)).collect();
-        let sandboxes = [sandbox("a", "sn-1"), sandbox("b", "sn-5"), sandbox("c", "deleted")];
+        let sandboxes = [sandbox("a", 1), sandbox("b", 5), sandbox("c", 99)];
         let expected = [
             "● sn-0 (image default)  own 4 KiB, shared 0 B",
             "├─● sn-2  own 4 KiB, shared 0 B",
@@ -158,7 +146,8 @@ mod tests {
             "",
             "○ sb-1 c  running",
         ];
-        assert_eq!(draw(&snapshots, &sandboxes), expected);
+        let shorten = |line: String| line.replace(&"0".repeat(15), "");
+        assert!(draw(&snapshots, &sandboxes).into_iter().map(shorten).eq(expected));
     }
 
     #[test]
@@ -167,6 +156,6 @@ mod tests {
         let snapshots: Vec<_> = (0..200_000).map(|id| snapshot(id, parent(id))).collect();
         let lines = draw(&snapshots, &[]);
         assert_eq!(lines.len(), 200_000);
-        assert!(lines.iter().all(|line| line.chars().count() < 50));
+        assert!(lines.iter().all(|line| line.chars().count() < 60));
     }
 }

@@ -43,10 +43,12 @@ fn count(value: f64) -> Option<u64> {
 
 /// Writes a size such as `1.5 MiB`.
 pub fn size(bytes: u64) -> String {
-    let (mut value, mut unit) = (bytes as f64, "B");
+    let mut value = bytes as f64;
+    let mut unit = "B";
     for larger in ["KiB", "MiB", "GiB", "TiB"] {
         if value >= 1024.0 {
-            (value, unit) = (value / 1024.0, larger);
+            value = value / 1024.0;
+            unit = larger;
         }
     }
     let decimals = usize::from(value < 10.0 && value.fract() != 0.0);

@@ -7,71 +7,24 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use coppice_api::frames::PROTOCOL;
+use coppice_api::routes::{Bytes, Target};
 use rustix::fs::{Mode, OFlags};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::Stream;
+use crate::error::Error;
 use crate::response::ResponseReader;
+use crate::stream::Stream;
 
 /// The longest path that fits in a socket's address.
 const MAX_SOCKET_PATH: usize = 107;
 
-/// Why a request failed.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// The monitor answered with an error.
-    #[error("{fault_message}")]
-    Api {
-        /// The HTTP status.
-        status: u16,
-        /// Such as `not_found`. Empty from Firecracker, which has no codes.
-        code: String,
-        /// The cause, in words.
-        fault_message: String,
-    },
-    /// Nothing accepted the connection.
-    #[error("cannot connect to {}: {cause}", socket.display())]
-    Connect {
-        /// The control socket.
-        socket: PathBuf,
-        /// What the system said.
-        cause: io::Error,
-    },
-    /// The connection broke, timed out, or carried something else than HTTP and JSON.
-    #[error("no reply from {}: {cause}", socket.display())]
-    Transport {
-        /// The control socket.
-        socket: PathBuf,
-        /// What went wrong.
-        cause: io::Error,
-    },
-}
-
-impl Error {
-    pub(crate) fn api(status: u16, body: &[u8]) -> Self {
-        let fault: Value = serde_json::from_slice(body).unwrap_or_default();
-        Self::Api {
-            status,
-            code: fault["code"].as_str().unwrap_or_default().into(),
-            fault_message: match fault["fault_message"].as_str() {
-                Some(message) => message.into(),
-                None => format!("HTTP {status}: {}", String::from_utf8_lossy(body)),
-            },
-        }
-    }
-
-    /// The monitor's code for the error, if it answered.
-    pub fn code(&self) -> Option<&str> {
-        match self {
-            Self::Api { code, .. } => Some(code),
-            _ => None,
-        }
-    }
-}
-
 /// A connection to a control socket. It is of no further use after an [`Error::Transport`].
 ///
-/// A reply with no body is [`Value::Null`]. Put any user's text in a path through [`segment`].
+/// The methods that take a [`Target`] are typed. Those that take a path are for Firecracker's routes
+/// and for tests: there, a reply with no body is [`Value::Null`].
 #[derive(Debug)]
 pub struct Client {
     socket: PathBuf,
@@ -117,6 +70,49 @@ impl Client {
         self.stream.try_clone().map(Canceller).map_err(|e| self.broken(e))
     }
 
+    /// Sends a request of JSON, or with `&()` of nothing, and waits for its reply.
+    pub fn call<Q: Serialize, R: DeserializeOwned>(
+        &mut self,
+        target: Target<Q, R>,
+        request: &Q,
+    ) -> Result<R, Error> {
+        let body = self.encode(&target, request)?;
+        self.send(target.method, &target.path, Some(&body).filter(|body| !body.is_null()))?;
+        self.receive_as()
+    }
+
+    /// The same for a request of any bytes.
+    pub fn upload<R: DeserializeOwned>(
+        &mut self,
+        target: Target<Bytes, R>,
+        body: &[u8],
+    ) -> Result<R, Error> {
+        check_names(&target.path)?;
+        self.send_bytes(target.method, &target.path, body)?;
+        self.receive_as()
+    }
+
+    /// The same for a reply of any bytes, of which it takes the first `most`. If there are more, the
+    /// connection is of no further use.
+    pub fn download(&mut self, target: Target<(), Bytes>, most: usize) -> Result<Vec<u8>, Error> {
+        check_names(&target.path)?;
+        self.send(target.method, &target.path, None)?;
+        let mut start = self.receive_start(most)?;
+        start.truncate(most);
+        Ok(start)
+    }
+
+    /// Sends a request in its streaming form, which takes over the connection.
+    pub fn open<Q: Serialize, R>(self, target: Target<Q, R>, request: &Q) -> Result<Stream, Error> {
+        let body = self.encode(&target, request)?;
+        self.stream(&target.path, &body)
+    }
+
+    fn encode<Q: Serialize, R>(&self, target: &Target<Q, R>, request: &Q) -> Result<Value, Error> {
+        check_names(&target.path)?;
+        serde_json::to_value(request).map_err(|error| self.broken(error.into()))
+    }
+
     /// Sends a `GET`.
     pub fn get(&mut self, path: &str) -> Result<Value, Error> {
         self.request("GET", path, None)
@@ -133,33 +129,26 @@ impl Client {
         self.receive_bytes()
     }
 
-    /// Sends a `GET` for a file of any size, and hangs up once it has the first `length` bytes.
-    pub fn get_start(mut self, path: &str, length: usize) -> Result<Vec<u8>, Error> {
-        self.send("GET", path, None)?;
-        let mut start = self.receive_start(length)?;
-        start.truncate(length);
-        Ok(start)
-    }
-
     /// Sends a `PUT` whose body is any bytes.
     pub fn put_bytes(&mut self, path: &str, body: &[u8]) -> Result<Value, Error> {
-        self.request_bytes("PUT", path, body)
+        self.send_bytes("PUT", path, body)?;
+        self.receive()
     }
 
     /// A `POST` of raw bytes.
     pub fn post_bytes(&mut self, path: &str, body: &[u8]) -> Result<Value, Error> {
-        self.request_bytes("POST", path, body)
+        self.send_bytes("POST", path, body)?;
+        self.receive()
     }
 
-    fn request_bytes(&mut self, method: &str, path: &str, body: &[u8]) -> Result<Value, Error> {
+    fn send_bytes(&mut self, method: &str, path: &str, body: &[u8]) -> Result<(), Error> {
         let head = format!(
             "{method} {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/octet-stream\r\n\
              Content-Length: {}\r\n\r\n",
             body.len()
         );
         self.write(head.as_bytes())?;
-        self.write(body)?;
-        self.receive()
+        self.write(body)
     }
 
     /// Sends a `POST`.
@@ -211,7 +200,7 @@ impl Client {
         let body = body.to_string();
         let request = format!(
             "POST {path} HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade\r\n\
-             Upgrade: coppice-stream\r\nContent-Length: {}\r\n\r\n{body}",
+             Upgrade: {PROTOCOL}\r\nContent-Length: {}\r\n\r\n{body}",
             body.len()
         );
         self.write(request.as_bytes())?;
@@ -242,11 +231,13 @@ impl Client {
 
     /// Waits for the reply to the oldest request that has had none.
     pub fn receive(&mut self) -> Result<Value, Error> {
+        self.receive_as()
+    }
+
+    fn receive_as<R: DeserializeOwned>(&mut self) -> Result<R, Error> {
         let body = self.receive_bytes()?;
-        if body.is_empty() {
-            return Ok(Value::Null);
-        }
-        serde_json::from_slice(&body).map_err(|error| self.broken(error.into()))
+        let text: &[u8] = if body.is_empty() { b"null" } else { &body };
+        serde_json::from_slice(text).map_err(|error| self.broken(error.into()))
     }
 
     fn receive_bytes(&mut self) -> Result<Vec<u8>, Error> {
@@ -263,7 +254,7 @@ impl Client {
         Err(Error::api(status, &response.body))
     }
 
-    pub(crate) fn broken(&self, cause: io::Error) -> Error {
+    fn broken(&self, cause: io::Error) -> Error {
         let cause = match cause.kind() {
             ErrorKind::WouldBlock => ErrorKind::TimedOut.into(),
             _ => cause,
@@ -281,17 +272,15 @@ pub fn connect(socket: &Path) -> io::Result<UnixStream> {
     UnixStream::connect(format!("/proc/self/fd/{}", file.as_raw_fd()))
 }
 
-/// Percent-encodes text so that it is exactly one segment of a path.
-pub fn segment(text: &str) -> String {
-    let mut encoded = String::with_capacity(text.len());
-    for byte in text.bytes() {
-        if byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {
-            encoded.push(byte.into());
-        } else {
-            encoded.push_str(&format!("%{byte:02X}"));
-        }
+/// The monitor passes over a path's empty segments.
+fn check_names(path: &str) -> Result<(), Error> {
+    let segments: Vec<_> = path.split(['/', '?']).skip(1).collect();
+    match segments.windows(2).find(|pair| pair[1].is_empty()).map(|pair| pair[0]) {
+        Some("sandboxes") => Err(Error::EmptyName("sandbox")),
+        Some("snapshots") => Err(Error::EmptyName("snapshot")),
+        Some("tools") => Err(Error::EmptyName("tool")),
+        _ => Ok(()),
     }
-    encoded
 }
 
 #[cfg(test)]
@@ -300,12 +289,6 @@ mod tests {
     use std::os::unix::net::UnixListener;
 
     use super::*;
-
-    #[test]
-    fn a_segment_cannot_break_out_of_its_path() {
-        assert_eq!(segment("web-1.a_b"), "web-1.a_b");
-        assert_eq!(segment("a/b c?%\r\né"), "a%2Fb%20c%3F%25%0D%0A%C3%A9");
-    }
 
     #[test]
     fn a_socket_with_a_very_long_path_is_reached_and_its_errors_are_decoded() {

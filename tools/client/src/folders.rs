@@ -1,8 +1,7 @@
 //! Where state lives, by the rules that the monitor and the scripts follow.
 
-use std::env;
-use std::io;
 use std::path::{self, PathBuf};
+use std::{env, io};
 
 /// The user's images, control socket and log: `$COPPICE_HOME`, else under the XDG data folder.
 pub fn home() -> io::Result<PathBuf> {

@@ -4,13 +4,16 @@
 //! The client and the guard work with Firecracker too.
 
 mod client;
+mod error;
 pub mod folders;
 mod lease;
 mod process;
 mod response;
 mod stream;
 
-pub use client::{Canceller, Client, Error, connect, segment};
+pub use client::{Canceller, Client, connect};
+pub use coppice_api::escape as segment;
+pub use error::Error;
 pub use lease::Lease;
 pub use process::{SpawnError, VmmProcess};
 pub use response::{Response, ResponseReader};

@@ -1,10 +1,9 @@
 //! A monitor's process, for as long as its owner wants it.
 
-use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdin, ChildStdout, Command, ExitStatus};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use crate::{Client, Error};
 

@@ -187,7 +187,8 @@ mod tests {
             step in 1..700usize,
         ) {
             let wire: Vec<u8> = bodies.iter().flat_map(|body| encode(body)).collect();
-            let (mut reader, mut stream) = (ResponseReader::default(), Drip(&wire, step));
+            let mut reader = ResponseReader::default();
+            let mut stream = Drip(&wire, step);
             for body in bodies {
                 prop_assert_eq!(reader.read(&mut stream)?, Response { status: 200, body });
             }

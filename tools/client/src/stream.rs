@@ -1,4 +1,4 @@
-//! The streaming form of a call: frames of a kind, a big-endian length and a payload.
+//! The streaming form of a call.
 
 use std::io::{self, BufReader, Chain, Cursor, ErrorKind, Read, Write};
 use std::net::Shutdown;
@@ -6,17 +6,12 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use serde_json::Value;
+use coppice_api::Outcome;
+use coppice_api::frames::{End, HEAD, Kind, decode_head};
 
-use crate::Error;
+use crate::error::Error;
 
-const STDIN: u8 = 0;
-const STDOUT: u8 = 1;
-const STDERR: u8 = 2;
-const END: u8 = 3;
-const RESIZE: u8 = 4;
-const SIGNAL: u8 = 5;
-const LONGEST_FRAME: u32 = 8 << 20;
+const LONGEST_FRAME: usize = 8 << 20;
 
 /// What a streaming call says.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,7 +21,7 @@ pub enum Event {
     /// Output on its stderr.
     Stderr(Vec<u8>),
     /// The last: the reply that it would have had without streaming, less the output.
-    End(Value),
+    End(Outcome),
 }
 
 /// A call in progress. Dropping it hangs up.
@@ -54,30 +49,29 @@ impl Stream {
 
     /// Waits for the next event. A call that ends in an error gives an [`Error::Api`].
     pub fn receive(&mut self) -> Result<Event, Error> {
-        let event = self.frame();
-        match event.map_err(|cause| Error::Transport { socket: self.socket.clone(), cause })? {
-            Event::End(reply) if reply["fault_message"].is_string() => {
-                Err(Error::api(101, reply.to_string().as_bytes()))
-            }
-            event => Ok(event),
+        let broken = |socket: &PathBuf, cause| Error::Transport { socket: socket.clone(), cause };
+        match self.frame().map_err(|cause| broken(&self.socket, cause))? {
+            (Kind::Stdout, payload) => Ok(Event::Stdout(payload)),
+            (Kind::Stderr, payload) => Ok(Event::Stderr(payload)),
+            (_, payload) => match serde_json::from_slice(&payload) {
+                Ok(End::Outcome(outcome)) => Ok(Event::End(outcome)),
+                Ok(End::Fault(_)) => Err(Error::api(101, &payload)),
+                Err(error) => Err(broken(&self.socket, error.into())),
+            },
         }
     }
 
-    fn frame(&mut self) -> io::Result<Event> {
-        let mut head = [0; 5];
+    fn frame(&mut self) -> io::Result<(Kind, Vec<u8>)> {
+        let mut head = [0; HEAD];
         self.frames.read_exact(&mut head)?;
-        let [kind, len @ ..] = head;
-        let len = u32::from_be_bytes(len);
-        if len > LONGEST_FRAME || !(STDOUT..=END).contains(&kind) {
+        let (Some(kind @ (Kind::Stdout | Kind::Stderr | Kind::End)), len @ ..=LONGEST_FRAME) =
+            decode_head(head)
+        else {
             return Err(io::Error::new(ErrorKind::InvalidData, "the reply has a malformed frame"));
-        }
-        let mut payload = vec![0; len as usize];
+        };
+        let mut payload = vec![0; len];
         self.frames.read_exact(&mut payload)?;
-        Ok(match kind {
-            STDOUT => Event::Stdout(payload),
-            STDERR => Event::Stderr(payload),
-            _ => Event::End(serde_json::from_slice(&payload)?),
-        })
+        Ok((kind, payload))
     }
 }
 
@@ -90,17 +84,17 @@ impl Drop for Stream {
 impl Input {
     /// Ends the call's input.
     pub fn close(&self) -> io::Result<()> {
-        self.send(STDIN, &[])
+        self.send(Kind::Stdin, &[])
     }
 
     /// Changes the size of its terminal.
     pub fn resize(&self, rows: u16, cols: u16) -> io::Result<()> {
-        self.send(RESIZE, [rows.to_be_bytes(), cols.to_be_bytes()].as_flattened())
+        self.send(Kind::Resize, [rows.to_be_bytes(), cols.to_be_bytes()].as_flattened())
     }
 
     /// Sends a signal to all its processes.
     pub fn signal(&self, signal: u8) -> io::Result<()> {
-        self.send(SIGNAL, &[signal])
+        self.send(Kind::Signal, &[signal])
     }
 
     /// Hangs up, so that the call is killed and never sees its input end.
@@ -108,9 +102,8 @@ impl Input {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).shutdown(Shutdown::Write)
     }
 
-    fn send(&self, kind: u8, payload: &[u8]) -> io::Result<()> {
-        let frame = [&[kind][..], &(payload.len() as u32).to_be_bytes(), payload].concat();
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).write_all(&frame)
+    fn send(&self, kind: Kind, payload: &[u8]) -> io::Result<()> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).write_all(&kind.frame(payload))
     }
 }
 
@@ -118,7 +111,7 @@ impl Write for Input {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let chunk = &bytes[..bytes.len().min(64 << 10)];
         if !chunk.is_empty() {
-            self.send(STDIN, chunk)?;
+            self.send(Kind::Stdin, chunk)?;
         }
         Ok(chunk.len())
     }

@@ -11,7 +11,7 @@ use rustix::process::{Gid, Resource, Rlimit, Uid, getpid, getsid, setrlimit, set
 use rustix::thread::{self, UnshareFlags};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::Flags;
+use crate::flags::Flags;
 
 pub struct Launch<'a> {
     pub command: Command,
@@ -21,7 +21,7 @@ pub struct Launch<'a> {
 impl<'a> Launch<'a> {
     /// `program` is its path in the jail.
     pub fn new(flags: &'a Flags, program: &Path) -> Result<Self> {
-        // They stay open until then, since one of them is the script's lock on the jail.
+        // They stay open until then, since one of them is our lock on the jail.
         // SAFETY: it takes no pointer, and closes nothing until `exec`.
         if unsafe { libc::close_range(3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC.cast_signed()) } != 0 {
             return Err(io::Error::last_os_error()).context("cannot close inherited descriptors");
@@ -39,7 +39,8 @@ impl<'a> Launch<'a> {
 
     /// Does the last things that take root, and becomes the tenant.
     pub fn give_up_root(&self) -> Result<()> {
-        let Flags { no_file, uid, gid, .. } = *self.flags;
+        let (uid, gid) = self.flags.owner()?;
+        let no_file = self.flags.no_file();
         limit(Resource::Nofile, no_file)
             .with_context(|| format!("cannot set the limit no-file={no_file}"))?;
         if self.flags.new_pid_ns {
@@ -48,7 +49,8 @@ impl<'a> Launch<'a> {
                 .context("cannot make a PID namespace")?;
         }
         // These act on one thread, and there is no other.
-        let (user, group) = (Uid::from_raw(uid), Gid::from_raw(gid));
+        let user = Uid::from_raw(uid);
+        let group = Gid::from_raw(gid);
         thread::set_thread_groups(&[])
             .and_then(|()| thread::set_thread_res_gid(group, group, group))
             .and_then(|()| thread::set_thread_res_uid(user, user, user))
@@ -59,7 +61,8 @@ impl<'a> Launch<'a> {
     /// Becomes the monitor, or returns once a child has. Its id, as the host sees it, goes in the
     /// files.
     pub fn start(mut self, pid_files: [File; 2]) -> Result<()> {
-        let Flags { daemonize, new_pid_ns, fsize, .. } = *self.flags;
+        let Flags { daemonize, new_pid_ns, .. } = *self.flags;
+        let fsize = self.flags.fsize();
         let forks = daemonize || new_pid_ns;
         let record = |pid: u32| {
             let written = pid_files.iter().try_for_each(|mut file| write!(file, "{pid}"));
@@ -97,7 +100,7 @@ impl<'a> Launch<'a> {
     fn fit_budgets_to_fsize(&mut self) {
         let host = rustix::system::sysinfo();
         let host_bytes = host.totalram * u64::from(host.mem_unit);
-        let Some(bytes) = self.flags.fsize.filter(|&bytes| bytes < host_bytes) else { return };
+        let Some(bytes) = self.flags.fsize().filter(|&bytes| bytes < host_bytes) else { return };
         for (flag, tenths) in [("--max-memory-mib", 8), ("--max-disk-mib", 4)] {
             let mut given = self.flags.monitor_flags.iter();
             if !given.any(|given| given.as_encoded_bytes().starts_with(flag.as_bytes())) {

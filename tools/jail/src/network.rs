@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::Flags;
+use crate::flags::Flags;
 use crate::root::Root;
 
 const PROGRAM: &str = "coppice-net";
@@ -17,7 +17,7 @@ pub struct Network(Vec<(PathBuf, Option<File>, u32)>);
 impl Network {
     pub fn open(flags: &Flags) -> Result<Self> {
         let beside = |program: PathBuf| Some(program.canonicalize().ok()?.with_file_name(PROGRAM));
-        let programs = [Some(flags.exec_file.clone()), std::env::current_exe().ok()];
+        let programs = [Some(flags.exec_file()?.0.clone()), std::env::current_exe().ok()];
         let program = first_of(programs.into_iter().flatten().filter_map(beside))?;
         let mut files = vec![(Path::new("/").join(PROGRAM), program, 0o555)];
         // As for `ip netns exec`, a named namespace may have its own.

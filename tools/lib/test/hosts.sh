@@ -10,7 +10,7 @@ needs() {
     jail/*linux::* | jail/cgroups::*) echo linux+root ;;
     jail/* | probe/*block_device | cli/*another_user*) echo kvm+root ;;
     linux/* | network/linux::* | store/*on_linux*) echo linux ;;
-    cli/* | images/library::* | network/* | probe/* | store/* | vmm/*) echo kvm ;;
+    cli/* | images/library::* | network/* | probe/* | store/* | vmm/vm/* | snapshot/*its_handler*) echo kvm ;;
     *) echo nothing ;;
     esac
 }

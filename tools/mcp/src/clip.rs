@@ -81,7 +81,8 @@ mod tests {
             let expected = match whole.len().saturating_sub(HEAD + TAIL) {
                 0 => whole,
                 lost => {
-                    let (head, tail) = (&whole[..HEAD], &whole[HEAD + lost..]);
+                    let head = &whole[..HEAD];
+                    let tail = &whole[HEAD + lost..];
                     format!("{head}\n[{lost} bytes are left out here]\n{tail}")
                 }
             };

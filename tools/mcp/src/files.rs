@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result, ensure};
-use coppice_client::segment;
+use coppice_api::{FileQuery, routes};
 use rmcp::model::CallToolResult;
 use rmcp::schemars::{self, JsonSchema};
 use serde::Deserialize;
@@ -37,9 +37,10 @@ impl Tool for ReadFile {
     const EFFECT: Effect = Effect::Reads;
 
     fn call(self, job: &Job) -> Result<CallToolResult> {
-        let (client, route) = job.connect(self.sandbox.as_deref())?;
-        let route = format!("{route}/files?path={}", segment(&self.path));
-        let bytes = client.get_start(&route, MAX_FILE + 1)?;
+        let (mut client, id) = job.connect(self.sandbox.as_deref())?;
+        let query = FileQuery { path: self.path.into(), ..FileQuery::default() };
+        let bytes =
+            client.download(routes::READ_FILE.at([&id]).with_query(&query), MAX_FILE + 1)?;
         if clip::image_type(&bytes).is_some() {
             let image = clip::image(&bytes).with_context(|| {
                 format!("the image is over {} MiB: scale it down", clip::MAX_IMAGE >> 20)
@@ -57,7 +58,8 @@ fn page(bytes: &[u8], first: usize, most: usize) -> Result<String> {
         return Ok("[the file is empty]".into());
     }
     let all = || bytes.split_inclusive(|&byte| byte == b'\n');
-    let (is_whole, mut total) = (bytes.len() <= MAX_FILE, all().count());
+    let is_whole = bytes.len() <= MAX_FILE;
+    let mut total = all().count();
     // The last line of a start may be a part of one, unless it is too long to be returned anyway.
     if !is_whole && all().next_back().is_some_and(|last| last.len() <= PAGE) {
         total -= 1;
@@ -67,7 +69,9 @@ fn page(bytes: &[u8], first: usize, most: usize) -> Result<String> {
         first <= total,
         "line {first} is too far into a large file: use `run` with sed or tail"
     );
-    let (mut shown, mut last, mut notes) = (Vec::new(), first - 1, Vec::new());
+    let mut shown = Vec::new();
+    let mut last = first - 1;
+    let mut notes = Vec::new();
     for line in all().take(total).skip(first - 1).take(most) {
         if shown.len() + line.len() > PAGE && !shown.is_empty() {
             break;
@@ -111,9 +115,9 @@ impl Tool for WriteFile {
     const EFFECT: Effect = Effect::Changes;
 
     fn call(self, job: &Job) -> Result<CallToolResult> {
-        let (mut client, route) = job.connect(self.sandbox.as_deref())?;
-        let route = format!("{route}/files?path={}", segment(&self.path));
-        client.put_bytes(&route, self.content.as_bytes())?;
+        let (mut client, id) = job.connect(self.sandbox.as_deref())?;
+        let query = FileQuery { path: self.path.into(), ..FileQuery::default() };
+        client.upload(routes::WRITE_FILE.at([&id]).with_query(&query), self.content.as_bytes())?;
         say(format!("Wrote {} bytes.", self.content.len()))
     }
 }
@@ -133,7 +137,8 @@ mod tests {
             most in 1..9usize,
         ) {
             let file: String = lengths.iter().map(|&n| "é".repeat(n / 2) + "\r\n").collect();
-            let (mut read, mut next) = (String::new(), Some(1));
+            let mut read = String::new();
+            let mut next = Some(1);
             while let Some(first) = next {
                 let text = page(file.as_bytes(), first, most).unwrap();
                 let (lines, note) = text.split_once('[').unwrap_or((&text, ""));

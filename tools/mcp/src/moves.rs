@@ -1,17 +1,19 @@
 //! The tools that move about the tree.
 
 use anyhow::{Result, bail, ensure};
-use coppice_client::{Client, segment};
+use coppice_api::routes::{self, Route};
+use coppice_api::{ErrorKind, RollbackRequest};
+use coppice_client::Client;
 use rmcp::model::CallToolResult;
 use rmcp::schemars::{self, JsonSchema};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde::de::DeserializeOwned;
 
 use crate::clip;
 use crate::names::Names;
 use crate::session::{Job, reach};
 use crate::tool::{Effect, Tool, say};
-use crate::workspace::{MAIN, Workspace, id_in, route};
+use crate::workspace::{MAIN, Workspace};
 
 const MAX_NAME: usize = 64;
 const MAX_FORKS: u32 = 16;
@@ -56,9 +58,9 @@ impl Tool for Checkpoint {
             let is_taken = job.workspace(|all| Ok(all.checkpoints.has(name)))?;
             ensure!(!is_taken, "there is a checkpoint {name:?} already: choose another name");
         }
-        let (mut client, route) = job.connect_for_good(self.sandbox.as_deref())?;
+        let (mut client, sandbox) = job.connect_for_good(self.sandbox.as_deref())?;
         let terms = job.workspace(|all| Ok(all.terms()))?;
-        let id = terms.checkpoint(&mut client, &route, self.name.as_deref(), false)?;
+        let id = terms.checkpoint(&mut client, &sandbox, self.name.as_deref(), false)?;
         let name = job.workspace(|all| Ok(all.checkpoints.add(id, self.name, "checkpoint")))?;
         say(format!("Saved the checkpoint \"{name}\"."))
     }
@@ -82,16 +84,18 @@ impl Tool for Rollback {
 
     fn call(self, job: &Job) -> Result<CallToolResult> {
         let id = |name| job.workspace(|all| all.checkpoints.id(name).map(str::to_owned));
-        let body = json!({"snapshot": self.checkpoint.as_deref().map(id).transpose()?});
-        let (mut client, route) = job.connect(self.sandbox.as_deref())?;
-        let reply = match (client.post(&format!("{route}/rollback"), &body), &self.checkpoint) {
-            (Err(error), Some(name)) if error.code() == Some("not_found") => {
-                client.get(&route)?;
+        let snapshot = self.checkpoint.as_deref().map(id).transpose()?;
+        let (mut client, sandbox) = job.connect(self.sandbox.as_deref())?;
+        let request = RollbackRequest { snapshot, aside: None };
+        let reply = match (client.call(routes::ROLLBACK.at([&sandbox]), &request), &self.checkpoint)
+        {
+            (Err(error), Some(name)) if error.is(ErrorKind::NotFound) => {
+                client.call(routes::GET_SANDBOX.at([&sandbox]), &())?;
                 bail!("the checkpoint {name:?} is gone: `tree` lists those that are left")
             }
             (reply, _) => reply?,
         };
-        job.workspace(|all| match all.checkpoints.name(&reply["snapshot"]) {
+        job.workspace(|all| match all.checkpoints.name(reply.snapshot) {
             Some(name) => say(format!("Rolled back to \"{name}\".")),
             None => say("Rolled back to where it was forked, or to a checkpoint of the user's."),
         })
@@ -119,19 +123,18 @@ impl Tool for Fork {
         let count = self.count.unwrap_or(1);
         ensure!((1..=MAX_FORKS).contains(&count), "count must be from 1 to {MAX_FORKS}");
         let terms = job.workspace(|all| Ok(all.terms()))?;
-        let (mut client, route) = job.connect_for_good(self.sandbox.as_deref())?;
+        let (mut client, sandbox) = job.connect_for_good(self.sandbox.as_deref())?;
         // The fork's own snapshot would go with the forks.
-        let point = terms.checkpoint(&mut client, &route, None, true)?;
-        let mut body = json!({"count": count});
-        terms.add_to(&mut body, None);
-        let reply = client.post(&format!("{route}/fork"), &body)?;
+        let point = terms.checkpoint(&mut client, &sandbox, None, true)?;
+        let reply =
+            client.call(routes::FORK.at([&sandbox]), &terms.fork_request(count as usize))?;
         job.workspace(|Workspace { sandboxes, checkpoints, .. }| {
             let mut names = Vec::new();
-            for id in reply["sandboxes"].as_array().into_iter().flatten() {
-                names.push(format!("\"{}\"", sandboxes.add(id_in(id)?, None, "fork")));
+            for id in reply.sandboxes {
+                names.push(format!("\"{}\"", sandboxes.add(id.to_string(), None, "fork")));
             }
             let point = checkpoints.add(point, None, "checkpoint");
-            checkpoints.alias(id_in(&reply["snapshot"])?, &point);
+            checkpoints.alias(reply.snapshot.to_string(), &point);
             say(format!("Forked at the checkpoint \"{point}\" into {}.", names.join(", ")))
         })
     }
@@ -155,8 +158,8 @@ impl Tool for Remove {
             return say("Removed the workspace.");
         }
         ensure!(self.sandbox != MAIN, "only forks can be removed. To begin again, use `rollback`");
-        let (mut client, route) = job.connect(Some(&self.sandbox))?;
-        client.delete(&route)?;
+        let (mut client, sandbox) = job.connect(Some(&self.sandbox))?;
+        client.call(routes::DELETE_SANDBOX.at([&sandbox]), &())?;
         job.workspace(|workspace| {
             workspace.sandboxes.all.retain(|(name, _)| *name != self.sandbox);
             say(format!("Removed \"{}\".", self.sandbox))
@@ -178,24 +181,23 @@ impl Tool for Tree {
     fn call(self, job: &Job) -> Result<CallToolResult> {
         job.workspace(|Workspace { lease, sandboxes, checkpoints, .. }| {
             // If it is gone, so is the workspace.
-            lease.client().get(&route(sandboxes.id(MAIN)?))?;
+            lease.client().call(routes::GET_SANDBOX.at([sandboxes.id(MAIN)?]), &())?;
             let mut lines = vec!["Checkpoints, oldest first:".to_owned()];
-            let snapshot_route = |id: &str| format!("/v1/snapshots/{}", segment(id));
-            for (name, snapshot) in survivors(lease.client(), checkpoints, snapshot_route)? {
-                let parent = checkpoints.name(&snapshot["parent"]);
+            for (name, snapshot) in survivors(lease.client(), checkpoints, routes::GET_SNAPSHOT)? {
+                let parent = checkpoints.name(snapshot.parent);
                 let parent = parent.map(|parent| format!(", after {parent}")).unwrap_or_default();
                 lines.push(format!("- {name}{parent}"));
             }
             lines.push("Sandboxes:".into());
-            for (name, sandbox) in survivors(lease.client(), sandboxes, route)? {
-                let on = checkpoints.name(&sandbox["snapshot"]);
+            for (name, sandbox) in survivors(lease.client(), sandboxes, routes::GET_SANDBOX)? {
+                let on = checkpoints.name(sandbox.snapshot);
                 lines.push(format!(
                     "- {name}{}: {}, {} vCPU, {} MiB, {}",
                     on.map(|on| format!(", on {on}")).unwrap_or_default(),
-                    sandbox["state"].as_str().unwrap_or_default(),
-                    sandbox["vcpus"],
-                    sandbox["memory_mib"],
-                    reach(&sandbox["network"]),
+                    sandbox.state,
+                    sandbox.vcpus,
+                    sandbox.memory_mib,
+                    reach(Some(&sandbox.network)),
                 ));
             }
             say(clip::text(&lines.join("\n")))
@@ -204,15 +206,15 @@ impl Tool for Tree {
 }
 
 /// Describes those that the monitor still has, and forgets the rest.
-fn survivors(
+fn survivors<T: DeserializeOwned>(
     client: &mut Client,
     names: &mut Names,
-    route: impl Fn(&str) -> String,
-) -> Result<Vec<(String, Value)>> {
+    route: Route<1, (), T>,
+) -> Result<Vec<(String, T)>> {
     let mut found = Vec::new();
     for (name, id) in names.all.clone() {
-        match client.get(&route(&id)) {
-            Err(error) if error.code() == Some("not_found") && name != MAIN => {
+        match client.call(route.at([&id]), &()) {
+            Err(error) if error.is(ErrorKind::NotFound) && name != MAIN => {
                 names.all.retain(|(known, _)| *known != name);
             }
             described => found.push((name, described?)),

@@ -1,7 +1,6 @@
 //! The model's names for the monitor's ids.
 
 use anyhow::{Result, anyhow};
-use serde_json::Value;
 
 /// How many digits of an id make a name.
 const ID_DIGITS: usize = 6;
@@ -35,9 +34,10 @@ impl Names {
         })
     }
 
-    pub fn name(&self, id: &Value) -> Option<&str> {
+    pub fn name(&self, id: Option<impl ToString>) -> Option<&str> {
+        let id = id?.to_string();
         let mut all = self.all.iter().chain(&self.aliases);
-        all.find(|(_, known)| id == known).map(|(name, _)| name.as_str())
+        all.find(|(_, known)| id == *known).map(|(name, _)| name.as_str())
     }
 
     pub fn alias(&mut self, id: String, name: &str) {

@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use coppice_api::{CallLimits, CodeOutcome, CodeRequest, ExecRequest, Outcome, routes};
 use coppice_client::Event;
 use rmcp::model::{CallToolResult, ContentBlock};
 use rmcp::schemars::{self, JsonSchema};
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde::Deserialize;
+use serde_json::json;
 
 use crate::clip::{self, Clip};
 use crate::session::Job;
@@ -46,30 +47,32 @@ impl Tool for Run {
     const EFFECT: Effect = Effect::Runs;
 
     fn call(self, job: &Job) -> Result<CallToolResult> {
-        let body = json!({
-            "command": self.command,
-            "atomic": self.atomic,
-            "cwd": self.cwd,
-            "stdin": self.stdin,
-            "timeout_ms": milliseconds(self.timeout_seconds)?,
-            "limits": {"output_bytes": MAX_OUTPUT},
-        });
-        let (client, route) = job.connect(self.sandbox.as_deref())?;
+        let request = ExecRequest {
+            command: Some(self.command),
+            atomic: self.atomic,
+            cwd: self.cwd,
+            stdin: self.stdin,
+            timeout_ms: Some(milliseconds(self.timeout_seconds)?),
+            limits: Some(CallLimits { output_bytes: Some(MAX_OUTPUT), ..CallLimits::default() }),
+            ..ExecRequest::default()
+        };
+        let (client, id) = job.connect(self.sandbox.as_deref())?;
         // Streamed, since a plain reply keeps only the start of a long output.
-        let mut call = client.stream(&format!("{route}/exec"), &body)?;
-        let (mut stdout, mut stderr) = (Clip::default(), Clip::default());
-        let reply = loop {
+        let mut call = client.open(routes::EXEC.at([&id]), &request)?;
+        let mut stdout = Clip::default();
+        let mut stderr = Clip::default();
+        let outcome = loop {
             match call.receive()? {
                 Event::Stdout(bytes) => stdout.push(&bytes),
                 Event::Stderr(bytes) => stderr.push(&bytes),
-                Event::End(reply) => break reply,
+                Event::End(outcome) => break outcome,
             }
         };
         let mut report = Report::default();
         report.section(None, &stdout.into_text());
         report.section(Some("stderr"), &stderr.into_text());
-        report.note(&format!("exit code {}", reply["exit_code"]));
-        Ok(report.finish(&reply, Vec::new()))
+        report.note(&format!("exit code {}", outcome.exit_code));
+        Ok(report.finish(&outcome, Vec::new()))
     }
 }
 
@@ -91,7 +94,7 @@ pub struct RunCode {
     sandbox: Option<String>,
 }
 
-#[derive(Deserialize, Serialize, JsonSchema)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Language {
     Python,
@@ -104,26 +107,25 @@ impl Tool for RunCode {
     const EFFECT: Effect = Effect::Runs;
 
     fn call(self, job: &Job) -> Result<CallToolResult> {
-        let body = json!({
-            "code": self.code,
-            "language": self.language,
-            "atomic": self.atomic,
-            "timeout_ms": milliseconds(self.timeout_seconds)?,
+        let language = self.language.map(|language| match language {
+            Language::Python => coppice_api::Language::Python,
+            Language::JavaScript => coppice_api::Language::Node,
         });
-        let (mut client, route) = job.connect(self.sandbox.as_deref())?;
-        let reply = client.post(&format!("{route}/code"), &body)?;
-        let text = |field: &Value| clip::text(field.as_str().unwrap_or_default());
+        let timeout_ms = Some(milliseconds(self.timeout_seconds)?);
+        let request = CodeRequest { code: self.code, language, atomic: self.atomic, timeout_ms };
+        let (mut client, id) = job.connect(self.sandbox.as_deref())?;
+        let CodeOutcome { outcome, result } = client.call(routes::RUN_CODE.at([&id]), &request)?;
         let mut report = Report::default();
-        report.section(None, &text(&reply["stdout"]));
-        report.section(Some("stderr"), &text(&reply["stderr"]));
-        report.section(Some("value"), &text(&reply["value"]));
-        if let error @ Value::Object(_) = &reply["error"] {
-            let summary = format!("{}: {}", text(&error["name"]), text(&error["message"]));
-            let traceback = Some(text(&error["traceback"])).filter(|text| !text.is_empty());
+        report.section(None, &clip::text(&outcome.stdout));
+        report.section(Some("stderr"), &clip::text(&outcome.stderr));
+        report.section(Some("value"), &clip::text(&result.value.unwrap_or_default()));
+        if let Some(error) = &result.error {
+            let summary = format!("{}: {}", clip::text(&error.name), clip::text(&error.message));
+            let traceback = Some(clip::text(&error.traceback)).filter(|text| !text.is_empty());
             report.section(Some("error"), &traceback.unwrap_or(summary));
         }
-        let figures = reply["figures"].as_array().map(Vec::as_slice).unwrap_or_default();
-        let decode = |figure: &Value| clip::image(&BASE64_STANDARD.decode(figure.as_str()?).ok()?);
+        let figures = result.figures;
+        let decode = |figure: &String| clip::image(&BASE64_STANDARD.decode(figure).ok()?);
         let images: Vec<_> = figures.iter().filter_map(decode).take(MAX_FIGURES).collect();
         if let lost @ 1.. = figures.len() - images.len() {
             let largest = clip::MAX_IMAGE >> 20;
@@ -131,7 +133,7 @@ impl Tool for RunCode {
                 "{lost} figures are left out: a call returns {MAX_FIGURES}, of up to {largest} MiB each"
             ));
         }
-        Ok(report.finish(&reply, images))
+        Ok(report.finish(&outcome, images))
     }
 }
 
@@ -158,29 +160,29 @@ impl Report {
         self.0.push(format!("[{note}]"));
     }
 
-    fn finish(mut self, reply: &Value, images: Vec<ContentBlock>) -> CallToolResult {
-        if reply["timed_out"] == true {
+    fn finish(mut self, outcome: &Outcome, images: Vec<ContentBlock>) -> CallToolResult {
+        if outcome.timed_out {
             self.note("it timed out");
         }
-        if let Some(limit) = reply["exceeded"].as_str() {
+        if let Some(limit) = json!(outcome.exceeded).as_str() {
             self.note(&format!("it ran into the limit on {limit}"));
         }
-        if reply["truncated"] == true {
+        if outcome.truncated {
             self.note("there was more output, which is lost");
         }
-        if let Some(cause) = reply["guest_failure"].as_str() {
+        if let Some(cause) = &outcome.guest_failure {
             self.note(&format!("the machine failed: {}", clip::text(cause)));
         }
-        if reply["rolled_back"] == true {
+        if outcome.rolled_back {
             self.note("rolled back: the sandbox is as it was before this call");
-        } else if reply["guest_failure"].is_string() {
+        } else if outcome.guest_failure.is_some() {
             self.note("`rollback` revives it");
         }
         if self.0.is_empty() {
             self.note("no output");
         }
         let content = [ContentBlock::text(self.0.join("\n"))].into_iter().chain(images).collect();
-        if reply["exit_code"] == 0 && reply["rolled_back"] != true {
+        if outcome.exit_code == 0 && !outcome.rolled_back {
             CallToolResult::success(content)
         } else {
             CallToolResult::error(content)

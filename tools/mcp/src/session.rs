@@ -5,15 +5,15 @@ use std::collections::hash_map::Entry;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, bail, ensure};
+use coppice_api::{CreateRequest, ErrorKind, Network, routes};
 use coppice_client::{Canceller, Client, Error};
-use serde_json::Value;
 
-use crate::workspace::{MAIN, Workspace, route};
+use crate::workspace::{MAIN, Workspace};
 
 /// Where a workspace's first sandbox comes from.
 pub enum Start {
-    /// This body of `POST /v1/sandboxes`.
-    Create(Value),
+    /// This request.
+    Create(Box<CreateRequest>),
     /// The id of one that outlives the server.
     Existing(String),
 }
@@ -21,10 +21,10 @@ pub enum Start {
 impl Start {
     /// What the model should know of it beforehand.
     pub(crate) fn describe(&self) -> String {
-        let Self::Create(body) = self else {
+        let Self::Create(request) = self else {
             return "The sandbox is the user's, and keeps what you leave in it.".into();
         };
-        let network = reach(&body["network"]);
+        let network = reach(request.network.as_ref());
         format!(
             "The sandbox has {network}. Begin with `new_workspace`, and give its handle as \
              `workspace` to every other tool: then your work is yours alone, and lasts a day. Calls \
@@ -35,10 +35,12 @@ impl Start {
 }
 
 /// A sandbox's network, in words.
-pub fn reach(network: &Value) -> String {
+pub fn reach(network: Option<&Network>) -> String {
     match network {
-        Value::Array(_) => format!("a network that reaches only {network}"),
-        _ if network == "open" => "an open network".into(),
+        Some(Network::List(rules)) => {
+            format!("a network that reaches only {}", serde_json::json!(rules))
+        }
+        Some(Network::Word(word)) if word == "open" => "an open network".into(),
         _ => "no network".into(),
     }
 }
@@ -78,8 +80,8 @@ impl Workspaces {
         let client = (self.connect)().context("cannot make a sandbox")?;
         match (&self.start, handle) {
             (Start::Create(_), Some(handle)) => Workspace::find(client.socket(), handle),
-            (Start::Create(body), None) => {
-                Workspace::create(client.socket(), body, false).context("cannot make a sandbox")
+            (Start::Create(request), None) => {
+                Workspace::create(client.socket(), request, false).context("cannot make a sandbox")
             }
             (Start::Existing(id), None) => Workspace::around(client.socket(), id),
             (Start::Existing(_), Some(_)) => bail!(ONLY_THE_USERS),
@@ -115,10 +117,10 @@ impl Job {
 
     /// Makes a workspace, and returns its handle.
     pub fn new_workspace(&self) -> Result<String> {
-        let Start::Create(body) = &self.workspaces.start else { bail!(ONLY_THE_USERS) };
+        let Start::Create(request) = &self.workspaces.start else { bail!(ONLY_THE_USERS) };
         let client = (self.workspaces.connect)()?;
         let created =
-            Workspace::create(client.socket(), body, true).context("cannot make a sandbox")?;
+            Workspace::create(client.socket(), request, true).context("cannot make a sandbox")?;
         created.handle.clone().context("it has no handle")
     }
 
@@ -136,20 +138,20 @@ impl Job {
         Ok(true)
     }
 
-    /// A connection that [`cancel`](Self::cancel) hangs up, and the route of a sandbox.
+    /// A connection that [`cancel`](Self::cancel) hangs up, and the id of a sandbox.
     pub fn connect(&self, sandbox: Option<&str>) -> Result<(Client, String)> {
-        let (client, route) = self.connect_for_good(sandbox)?;
+        let (client, id) = self.connect_for_good(sandbox)?;
         let mut state = lock(&self.state);
         ensure!(!matches!(*state, State::Cancelled), "the call was cancelled");
         *state = State::Calling(client.canceller()?);
-        Ok((client, route))
+        Ok((client, id))
     }
 
     /// The same for a request that the monitor goes through with, whose result must get a name.
     pub fn connect_for_good(&self, sandbox: Option<&str>) -> Result<(Client, String)> {
         self.workspace(|workspace| {
-            let route = route(workspace.sandboxes.id(sandbox.unwrap_or(MAIN))?);
-            Ok((Client::connect(workspace.lease.client().socket())?, route))
+            let id = workspace.sandboxes.id(sandbox.unwrap_or(MAIN))?.to_owned();
+            Ok((Client::connect(workspace.lease.client().socket())?, id))
         })
     }
 
@@ -164,9 +166,9 @@ impl Job {
     /// it anew.
     pub fn explain(&self, error: anyhow::Error) -> anyhow::Error {
         let is_lost = |workspace: &mut Workspace| {
-            let main = workspace.sandboxes.id(MAIN).map(route).unwrap_or_default();
-            let described = workspace.lease.client().get(&main);
-            described.is_err_and(|error| error.code().is_none_or(|code| code == "not_found"))
+            let main = workspace.sandboxes.id(MAIN).unwrap_or_default();
+            let described = workspace.lease.client().call(routes::GET_SANDBOX.at([main]), &());
+            described.is_err_and(|error| error.code().is_none() || error.is(ErrorKind::NotFound))
         };
         let mut open = lock(&self.workspaces.open);
         if !error.is::<Error>() || !open.get_mut(&self.handle).is_some_and(is_lost) {

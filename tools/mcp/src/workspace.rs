@@ -9,9 +9,9 @@
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
-use coppice_client::{Client, Lease, segment};
-use serde_json::{Value, json};
+use anyhow::{Result, bail};
+use coppice_api::{CheckpointRequest, CreateRequest, ForkRequest, Labels, LeaseId, routes};
+use coppice_client::{Client, Lease};
 
 use crate::names::Names;
 
@@ -32,7 +32,10 @@ pub struct Workspace {
 /// How the things of a workspace are marked, and how long they last.
 pub struct Terms {
     handle: Option<String>,
-    lease: String,
+    /// For a workspace that has no handle.
+    lease: Option<LeaseId>,
+    /// For one that has.
+    ttl_ms: Option<u64>,
 }
 
 impl Workspace {
@@ -42,13 +45,15 @@ impl Workspace {
         Ok(Self { handle, lease, sandboxes: names("sandbox"), checkpoints: names("checkpoint") })
     }
 
-    /// One around a new sandbox, of this body of `POST /v1/sandboxes`.
-    pub fn create(socket: &Path, body: &Value, with_handle: bool) -> Result<Self> {
+    /// One around a new sandbox.
+    pub fn create(socket: &Path, request: &CreateRequest, with_handle: bool) -> Result<Self> {
         let mut this = Self::new(socket, with_handle.then(|| random_name("ws")))?;
-        let mut body = body.clone();
-        this.terms().add_to(&mut body, Some(MAIN));
-        let main = id_in(&this.lease.client().post("/v1/sandboxes", &body)?["id"])?;
-        this.begin_with(main)
+        let terms = this.terms();
+        let Terms { lease, ttl_ms, .. } = terms;
+        let request =
+            CreateRequest { labels: terms.labels(Some(MAIN)), lease, ttl_ms, ..request.clone() };
+        let main = this.lease.client().call(routes::CREATE_SANDBOX.at([]), &request)?.id;
+        this.begin_with(main.to_string())
     }
 
     /// One around a sandbox of the user's.
@@ -57,8 +62,7 @@ impl Workspace {
     }
 
     fn begin_with(mut self, main: String) -> Result<Self> {
-        let first =
-            self.terms().checkpoint(self.lease.client(), &route(&main), Some(FIRST), false)?;
+        let first = self.terms().checkpoint(self.lease.client(), &main, Some(FIRST), false)?;
         self.sandboxes.add(main, Some(MAIN.into()), "");
         self.checkpoints.add(first, Some(FIRST.into()), "");
         Ok(self)
@@ -67,22 +71,18 @@ impl Workspace {
     /// The one with this handle, which another process may have made.
     pub fn find(socket: &Path, handle: &str) -> Result<Self> {
         let mut this = Self::new(socket, Some(handle.into()))?;
-        let kinds = [
-            ("sandboxes", &mut this.sandboxes, "fork"),
-            ("snapshots", &mut this.checkpoints, "checkpoint"),
-        ];
-        for (kind, names, stem) in kinds {
-            let all = this.lease.client().get(&format!("/v1/{kind}"))?;
-            let all = all[kind].as_array().into_iter().flatten();
-            for found in all.filter(|it| {
-                it["labels"]["workspace"] == handle && it["labels"]["coppice"] == "mcp"
-            }) {
-                names.add(
-                    id_in(&found["id"])?,
-                    found["labels"]["name"].as_str().map(Into::into),
-                    stem,
-                );
-            }
+        let is_ours = |labels: &Labels| {
+            let label = |name| labels.get(name).map(String::as_str);
+            label("workspace") == Some(handle) && label("coppice") == Some("mcp")
+        };
+        let sandboxes = this.lease.client().call(routes::LIST_SANDBOXES.at([]), &())?.sandboxes;
+        for found in sandboxes.iter().filter(|it| is_ours(&it.labels)) {
+            this.sandboxes.add(found.id.to_string(), found.labels.get("name").cloned(), "fork");
+        }
+        let snapshots = this.lease.client().call(routes::LIST_SNAPSHOTS.at([]), &())?.snapshots;
+        for found in snapshots.iter().filter(|it| is_ours(&it.labels)) {
+            let name = found.labels.get("name").cloned();
+            this.checkpoints.add(found.id.to_string(), name, "checkpoint");
         }
         if !this.sandboxes.has(MAIN) {
             bail!(
@@ -93,20 +93,25 @@ impl Workspace {
     }
 
     pub fn terms(&self) -> Terms {
-        Terms { handle: self.handle.clone(), lease: self.lease.id().into() }
+        let lease = self.handle.is_none().then(|| self.lease.id());
+        Terms {
+            handle: self.handle.clone(),
+            lease,
+            ttl_ms: self.handle.is_some().then_some(TTL_MS),
+        }
     }
 
     pub fn delete_sandboxes(&mut self) {
         for (_, id) in &self.sandboxes.all {
             // It may be gone already, or its monitor.
-            let _ = self.lease.client().delete(&route(id));
+            let _ = self.lease.client().call(routes::DELETE_SANDBOX.at([id]), &());
         }
     }
 
     pub fn delete_checkpoints(&mut self) {
         for (_, id) in &self.checkpoints.all {
             // As for a sandbox.
-            let _ = self.lease.client().delete(&format!("/v1/snapshots/{}", segment(id)));
+            let _ = self.lease.client().call(routes::DELETE_SNAPSHOT.at([id]), &());
         }
     }
 }
@@ -121,45 +126,49 @@ impl Drop for Workspace {
 }
 
 impl Terms {
-    /// Completes the body of a request that makes something, which the model may have a name for.
-    pub fn add_to(&self, body: &mut Value, name: Option<&str>) {
-        body["labels"] = json!({"coppice": "mcp"});
-        let Some(handle) = &self.handle else { return body["lease"] = json!(self.lease) };
-        body["ttl_ms"] = json!(TTL_MS);
-        body["labels"]["workspace"] = json!(handle);
-        if let Some(name) = name {
-            body["labels"]["name"] = json!(name);
+    /// The labels of something new, which the model may have a name for.
+    fn labels(&self, name: Option<&str>) -> Option<Labels> {
+        let mut labels = Labels::from([("coppice".into(), "mcp".into())]);
+        if let Some(handle) = &self.handle {
+            labels.insert("workspace".into(), handle.clone());
+            labels.extend(name.map(|name| ("name".into(), name.into())));
+        }
+        Some(labels)
+    }
+
+    pub fn fork_request(&self, count: usize) -> ForkRequest {
+        let Self { lease, ttl_ms, .. } = *self;
+        ForkRequest {
+            count: Some(count),
+            labels: self.labels(None),
+            lease,
+            ttl_ms,
+            ..Default::default()
         }
     }
 
-    /// Takes one that outlasts the sandbox at `route`, and returns its id. One that is `aside` does
-    /// not change where a rollback goes.
+    /// Takes one that outlasts the sandbox, and returns its id. One that is `aside` does not change
+    /// where a rollback goes.
     pub fn checkpoint(
         &self,
         client: &mut Client,
-        route: &str,
+        sandbox: &str,
         name: Option<&str>,
         aside: bool,
     ) -> Result<String> {
-        let mut body = json!({"aside": aside});
-        self.add_to(&mut body, name);
-        if self.handle.is_some() {
+        let request = CheckpointRequest {
             // With no lease to hold it, it takes a name in the monitor.
-            body["name"] = json!(random_name("mcp"));
-        }
-        id_in(&client.post(&format!("{route}/checkpoint"), &body)?["id"])
+            name: self.lease.is_none().then(|| random_name("mcp")),
+            labels: self.labels(name),
+            ttl_ms: self.ttl_ms,
+            lease: self.lease,
+            aside: Some(aside),
+        };
+        Ok(client.call(routes::CHECKPOINT.at([sandbox]), &request)?.id.to_string())
     }
 }
 
 /// Each `RandomState` has keys from the kernel's generator.
 fn random_name(stem: &str) -> String {
     format!("{stem}-{:016x}", RandomState::new().hash_one(stem))
-}
-
-pub fn route(sandbox: &str) -> String {
-    format!("/v1/sandboxes/{}", segment(sandbox))
-}
-
-pub fn id_in(field: &Value) -> Result<String> {
-    field.as_str().map(Into::into).context("the monitor's reply has no id")
 }

@@ -48,7 +48,8 @@ impl Target {
     }
 
     fn destination(&self) -> Destination<'_> {
-        let (address, name) = (self.address.ip(), self.name.as_deref());
+        let address = self.address.ip();
+        let name = self.name.as_deref();
         Destination { address, name, vouched: self.vouched, own: self.own }
     }
 
@@ -64,8 +65,13 @@ impl Target {
 impl<'a> Gate<'a> {
     /// It allows nothing until it has a policy.
     pub fn new(link: &'a Link) -> io::Result<Self> {
-        let (policy, names) = Default::default();
-        Ok(Self { policy, names, resolver: Resolver::new()?, link, own: None })
+        Ok(Self {
+            policy: Default::default(),
+            names: Default::default(),
+            resolver: Resolver::new()?,
+            link,
+            own: None,
+        })
     }
 
     /// Where a guest's packet for `to` may go, best first. If nowhere, it is to be refused.

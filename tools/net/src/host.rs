@@ -63,7 +63,8 @@ fn listed_in(hosts: impl BufRead, name: &str) -> Vec<IpAddr> {
 
 /// The standard library would not say whether a failure is final.
 fn ask_servers(name: &str) -> Result<Vec<IpAddr>, c_int> {
-    let (name, mut first) = (CString::new(name).map_err(|_| libc::EAI_NONAME)?, null_mut());
+    let name = CString::new(name).map_err(|_| libc::EAI_NONAME)?;
+    let mut first = null_mut();
     // SAFETY: zeros are valid hints, and the list is read only between its making and its freeing.
     unsafe {
         let hints = libc::addrinfo { ai_socktype: libc::SOCK_STREAM, ..std::mem::zeroed() };

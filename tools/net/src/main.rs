@@ -6,6 +6,7 @@
 
 mod confine;
 mod gate;
+mod guest;
 mod host;
 mod resolver;
 mod session;

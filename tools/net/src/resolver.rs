@@ -44,7 +44,9 @@ impl Resolver {
         if self.running.len() == MAX_RUNNING || self.running.iter().any(|other| other == name) {
             return None;
         }
-        let (wanted, results, bell) = (name.to_owned(), self.sender.clone(), self.bell.clone());
+        let wanted = name.to_owned();
+        let results = self.sender.clone();
+        let bell = self.bell.clone();
         let started = std::thread::Builder::new().spawn(move || {
             let found = host::look_up(&wanted);
             let _ = results.send((wanted, found));

@@ -13,6 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
 use crate::gate::{Gate, Wait};
+use crate::guest::deliver;
 use crate::tcp::Connection;
 use crate::udp::Exchange;
 
@@ -35,8 +36,13 @@ struct Session<'a> {
 
 /// Serves a link until the monitor closes it.
 pub fn serve(link: &Link) -> io::Result<()> {
-    let (connections, exchanges, parked) = Default::default();
-    let mut session = Session { link, gate: Gate::new(link)?, connections, exchanges, parked };
+    let mut session = Session {
+        link,
+        gate: Gate::new(link)?,
+        connections: Default::default(),
+        exchanges: Default::default(),
+        parked: Default::default(),
+    };
     let buffer = &mut vec![0; MAX_MESSAGE];
     loop {
         let mut ready = session.wait()?.into_iter();
@@ -59,13 +65,6 @@ pub fn serve(link: &Link) -> io::Result<()> {
         if !open {
             return Ok(());
         }
-    }
-}
-
-/// Sends the guest a packet, if there is one. A link that has closed is noticed by its reader.
-pub fn deliver(link: &Link, packet: Option<impl AsRef<[u8]>>) {
-    if let Some(packet) = packet {
-        let _ = link.send(&Message::Packet(packet.as_ref()));
     }
 }
 
@@ -98,7 +97,8 @@ impl Session<'_> {
                 Some(Message::Packet(packet)) => self.take(packet),
                 Some(Message::Note(Note::Policy(policy))) => {
                     self.gate.policy = policy;
-                    let (gate, link) = (&self.gate, self.link);
+                    let gate = &self.gate;
+                    let link = self.link;
                     self.connections.retain(|_, connection| connection.review(gate, link));
                     self.exchanges.retain(|_, exchange| gate.keeps(exchange.target()));
                 }

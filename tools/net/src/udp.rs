@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use rustix::net::{self, SocketType};
 
 use crate::gate::Target;
-use crate::session::deliver;
+use crate::guest::deliver;
 
 const IDLE: Duration = Duration::from_secs(60);
 /// How many replies are passed on in one turn.

@@ -4,17 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use coppice_api::{CallLimits, Error, ErrorKind, Result};
 use coppice_protocol::{Exec, Exit, INIT, Program, Resource, Setting, Size, Task};
-use serde::Deserialize;
+use coppice_vm::{CallEnd, CallRequest, CallStream, Finished};
 
-use super::{Access, Claim, Pace, cancelled, deleted};
-use crate::error::{Error, ErrorKind, Result};
-use crate::vm::{CallEnd, CallRequest, CallStream, Finished};
+use super::call_gate::{Access, Claim, Pace};
 
 /// How much of each output stream is kept.
 const OUTPUT_LIMIT: usize = 8 << 20;
-/// The exit code of a call that its time limit ended.
-pub(super) const TIMED_OUT: i32 = 124;
 /// The exit code of a call whose guest failed.
 const GUEST_FAILED: i32 = 255;
 
@@ -25,18 +22,20 @@ const LONGEST_COMMAND: usize = 100;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Call {
-    pub(super) work: Work,
-    pub(super) background: bool,
-    pub(super) output_limit: usize,
+    pub(crate) work: Work,
+    pub(crate) background: bool,
+    pub(crate) output_limit: usize,
     /// Whether atomic calls and suspends wait for its end.
-    pub(super) holds_gate: bool,
+    pub(crate) holds_gate: bool,
     /// How long it may wait to start, if that is less than its `timeout`.
-    pub(super) wait_limit: Option<Duration>,
+    pub(crate) wait_limit: Option<Duration>,
+    /// How long its guest may ignore us, if not the usual time.
+    pub(crate) silence: Option<Duration>,
     /// Whether it gets the sandbox's own environment, which may hold secrets.
-    pub(super) trusted: bool,
+    pub(crate) trusted: bool,
     /// Its input. By default that is closed.
     pub stdin: Option<Vec<u8>>,
-    /// Its input stays open after that, for a [`Stream`](super::Stream) to write more.
+    /// Its input stays open after that, for a [`Stream`](crate::Stream) to write more.
     pub interactive: bool,
     /// Gives it a terminal, whose output is its stdout.
     pub terminal: Option<Size>,
@@ -57,27 +56,12 @@ pub struct Call {
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum Work {
+pub(crate) enum Work {
     Run(Program),
     /// With the offsets in its stdout and its stderr.
     Attach(u64, [u64; 2]),
     /// Something that init does itself.
     Ask(Task),
-}
-
-/// Limits on all of a call's processes together. Passing any but `cpus` ends the call.
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-#[non_exhaustive]
-pub struct CallLimits {
-    /// By default, what the other calls leave.
-    pub memory_mib: Option<u64>,
-    /// CPU time for each second, such as 0.5.
-    pub cpus: Option<f64>,
-    /// Processes and threads. By default, one for each MiB of the guest's free memory.
-    pub processes: Option<u32>,
-    /// Of both streams together. By default 256 MiB, unless it streams or is in the background.
-    pub output_bytes: Option<u64>,
 }
 
 impl Call {
@@ -91,15 +75,11 @@ impl Call {
         Self::new(Work::Run(Program::Shell(command.into())))
     }
 
-    /// Reads a [process](super::Sandbox::processes)'s output from its start, feeds its input, and ends
-    /// when it does. A timeout or a cancellation only lets go of it.
-    pub fn attach(process: u64) -> Self {
-        Self::attach_from(process, 0, 0)
-    }
-
-    /// The same, from where an [earlier attachment](Outcome::offsets) got to in each stream.
-    pub fn attach_from(process: u64, stdout_offset: u64, stderr_offset: u64) -> Self {
-        let work = Work::Attach(process, [stdout_offset, stderr_offset]);
+    /// Reads a [process](crate::Sandbox::processes)'s output, feeds its input, and ends when it does.
+    /// A timeout or a cancellation only lets go of it. The offsets in its stdout and stderr are zeros,
+    /// or where an [earlier attachment](Outcome::offsets) got to.
+    pub fn attach(process: u64, offsets: [u64; 2]) -> Self {
+        let work = Work::Attach(process, offsets);
         Self { interactive: true, holds_gate: false, ..Self::new(work) }
     }
 
@@ -120,13 +100,14 @@ impl Call {
         Self { user: Some("0".into()), cwd: Some("/".into()), trusted: false, ..self }
     }
 
-    pub(super) fn new(work: Work) -> Self {
+    pub(crate) fn new(work: Work) -> Self {
         Self {
             work,
             background: false,
             output_limit: OUTPUT_LIMIT,
             holds_gate: true,
             wait_limit: None,
+            silence: None,
             trusted: true,
             stdin: None,
             interactive: false,
@@ -141,7 +122,7 @@ impl Call {
         }
     }
 
-    pub(super) fn to_request(&self, stream: Option<Arc<CallStream>>) -> Result<CallRequest> {
+    pub(crate) fn to_request(&self, stream: Option<Arc<CallStream>>) -> Result<CallRequest> {
         let output_limit = if stream.is_some() { u64::MAX } else { self.output_limit as u64 };
         let timeout_ms = self.timeout.map(milliseconds);
         let task = match &self.work {
@@ -176,7 +157,7 @@ impl Call {
         })
     }
 
-    /// Its request for a turn. It `streams` if its client takes its output as that comes.
+    /// What it asks of the call gate. It `streams` if its client takes its output as that comes.
     pub(super) fn claim(&self, streams: bool) -> Claim {
         let access = match self.work {
             _ if self.atomic => Access::Exclusive,
@@ -198,6 +179,11 @@ impl Call {
         let kind = if self.atomic { "atomic call" } else { "call" };
         let what = format!("the {kind} {:?}", command.trim_end());
         Claim { access, what, pace, limit: self.wait_limit.or(self.timeout) }
+    }
+
+    /// Whether an atomic call with this outcome is kept.
+    pub(super) fn is_success(&self, outcome: &Outcome) -> bool {
+        outcome.success() && self.succeeded.is_none_or(|succeeded| succeeded(outcome))
     }
 
     fn setting(&self) -> Result<Setting> {
@@ -223,7 +209,7 @@ impl Call {
     }
 }
 
-pub(super) fn milliseconds(time: Duration) -> u64 {
+pub(crate) fn milliseconds(time: Duration) -> u64 {
     time.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
@@ -261,7 +247,7 @@ impl Outcome {
         self.exit_code == 0 && !self.timed_out && self.exceeded.is_none()
     }
 
-    pub(super) fn new(Finished { end, output }: Finished) -> Result<Self> {
+    pub(crate) fn new(Finished { end, output }: Finished) -> Result<Self> {
         let (exit, exceeded, guest_failure) = match end {
             CallEnd::Exited(exit, exceeded) => (exit, exceeded, None),
             CallEnd::GuestFailed(why) => {
@@ -269,9 +255,9 @@ impl Outcome {
             }
             CallEnd::Refused(why) => return Err(ErrorKind::BadRequest.because(why)),
             CallEnd::Unknown => return Err(ErrorKind::NotFound.because("there is no such process")),
-            CallEnd::RolledBack => return Err(interrupted()),
-            CallEnd::Cancelled => return Err(cancelled()),
-            CallEnd::Deleted => return Err(deleted()),
+            CallEnd::RolledBack => return Err(Error::interrupted()),
+            CallEnd::Cancelled => return Err(Error::cancelled()),
+            CallEnd::Deleted => return Err(Error::deleted()),
         };
         Ok(Self {
             exit_code: exit.code,
@@ -286,8 +272,4 @@ impl Outcome {
             ..Self::default()
         })
     }
-}
-
-pub(super) fn interrupted() -> Error {
-    ErrorKind::InterruptedByRollback.because("the call was interrupted by rollback")
 }

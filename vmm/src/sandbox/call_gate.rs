@@ -1,16 +1,19 @@
 //! Who may use a sandbox now: any number of plain calls, or one atomic call. First come, first served.
 
 use std::collections::BTreeMap;
+use std::thread;
 use std::time::{Duration, Instant};
 
+use coppice_api::{Error, ErrorKind, Result};
+use coppice_vm::CancelToken;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::{GiveUp, cancelled};
-use crate::error::{Error, ErrorKind, Result};
 use crate::wait_queue::WaitQueue;
 
 /// How long to wait for one stream. Its client may be the very one that waits.
 const STREAM_PATIENCE: Duration = Duration::from_secs(20);
+/// How often a claim that waits looks whether that has passed.
+const RECHECK: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
@@ -20,7 +23,7 @@ pub enum Access {
     Exclusive,
 }
 
-/// What the end of a turn depends on.
+/// What the end of a pass depends on.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Pace {
     Guest,
@@ -30,7 +33,7 @@ pub enum Pace {
     Writer,
 }
 
-/// A request for a turn.
+/// A request to pass the gate.
 pub struct Claim {
     pub access: Access,
     /// What to call it, to somebody who waits for it.
@@ -46,15 +49,18 @@ pub struct CallGate {
 
 struct Queue {
     waiting: WaitQueue,
-    /// By ticket, each with the start of its turn. An exclusive one is alone.
+    /// They all go ahead of those.
+    urgent: WaitQueue,
+    passes: u64,
+    /// By number, each with when it passed. An exclusive one is alone.
     holders: BTreeMap<u64, (Claim, Instant)>,
     last_used: Instant,
 }
 
 pub struct GatePass<'a> {
     gate: &'a CallGate,
-    ticket: u64,
-    /// Told when the turn ends. Our own housekeeping has none, and does not count as use.
+    number: u64,
+    /// Told when the pass ends. Our own housekeeping has none, and does not count as use.
     on_end: Option<&'a Condvar>,
 }
 
@@ -69,6 +75,8 @@ impl CallGate {
     pub fn new() -> Self {
         let queue = Queue {
             waiting: WaitQueue::default(),
+            urgent: WaitQueue::default(),
+            passes: 0,
             holders: BTreeMap::new(),
             last_used: Instant::now(),
         };
@@ -78,44 +86,43 @@ impl CallGate {
     pub fn take<'a>(
         &'a self,
         claim: Claim,
-        give_up: GiveUp<'_>,
+        cancel: &CancelToken,
         on_end: &'a Condvar,
     ) -> Result<GatePass<'a>> {
         let began = Instant::now();
         let mut queue = self.queue.lock();
-        let ticket = queue.waiting.join();
+        let ticket = queue.queue_for(&claim).join();
+        let mut wakes = None;
         let admitted = loop {
-            let ahead = match claim.access {
-                Access::Urgent => 0,
-                _ => queue.waiting.ahead(ticket).unwrap_or(0),
-            };
-            if ahead == 0 && queue.has_room_for(&claim) {
+            if queue.is_first(&claim, ticket) && queue.has_room_for(&claim) {
                 break Ok(());
             }
             if let Some(error) = queue.lost_patience(&claim, began) {
                 break Err(error);
             }
-            let gave_up = MutexGuard::unlocked(&mut queue, || {
-                WaitQueue::wait(ahead);
-                give_up()
+            let left = claim.limit.and_then(|limit| limit.checked_sub(began.elapsed()));
+            MutexGuard::unlocked(&mut queue, || {
+                wakes.get_or_insert_with(|| cancel.unpark_on_cancel());
+                thread::park_timeout(left.unwrap_or(RECHECK).min(RECHECK));
             });
-            if gave_up {
-                break Err(cancelled());
+            if cancel.is_cancelled() {
+                break Err(Error::cancelled());
             }
         };
-        queue.waiting.leave(ticket);
+        queue.queue_for(&claim).leave(ticket);
+        if claim.access == Access::Urgent {
+            queue.waiting.wake(1);
+        }
         admitted?;
-        queue.holders.insert(ticket, (claim, Instant::now()));
-        Ok(GatePass { gate: self, ticket, on_end: Some(on_end) })
+        Ok(GatePass { gate: self, number: queue.admit(claim), on_end: Some(on_end) })
     }
 
-    /// An exclusive turn, if nobody has one or wants one.
+    /// An exclusive pass, if nobody has one or wants one.
     pub fn take_if_idle(&self) -> Option<GatePass<'_>> {
         let mut queue = self.queue.lock();
         queue.idle_for()?;
-        // No ticket of the line is 0.
-        queue.holders.insert(0, (Claim::new(Access::Exclusive, "a suspend"), Instant::now()));
-        Some(GatePass { gate: self, ticket: 0, on_end: None })
+        let number = queue.admit(Claim::new(Access::Exclusive, "a suspend"));
+        Some(GatePass { gate: self, number, on_end: None })
     }
 
     pub fn idle_for(&self) -> Option<Duration> {
@@ -130,7 +137,23 @@ impl CallGate {
 
 impl Queue {
     fn idle_for(&self) -> Option<Duration> {
-        (self.holders.is_empty() && self.waiting.is_empty()).then(|| self.last_used.elapsed())
+        let is_idle = self.holders.is_empty() && self.waiting.is_empty() && self.urgent.is_empty();
+        is_idle.then(|| self.last_used.elapsed())
+    }
+
+    fn queue_for(&mut self, claim: &Claim) -> &mut WaitQueue {
+        if claim.access == Access::Urgent { &mut self.urgent } else { &mut self.waiting }
+    }
+
+    fn is_first(&mut self, claim: &Claim, ticket: u64) -> bool {
+        let is_overtaken = claim.access != Access::Urgent && !self.urgent.is_empty();
+        !is_overtaken && self.queue_for(claim).ahead(ticket) == Some(0)
+    }
+
+    fn admit(&mut self, claim: Claim) -> u64 {
+        self.passes += 1;
+        self.holders.insert(self.passes, (claim, Instant::now()));
+        self.passes
     }
 
     fn has_room_for(&self, claim: &Claim) -> bool {
@@ -172,8 +195,9 @@ impl Queue {
 impl Drop for GatePass<'_> {
     fn drop(&mut self) {
         let mut queue = self.gate.queue.lock();
-        queue.holders.remove(&self.ticket);
-        queue.waiting.wake_first();
+        queue.holders.remove(&self.number);
+        queue.urgent.wake(1);
+        queue.waiting.wake(1);
         if let Some(on_end) = self.on_end {
             queue.last_used = Instant::now();
             on_end.notify_all();

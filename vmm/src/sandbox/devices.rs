@@ -1,113 +1,57 @@
-//! Looking at a sandbox's devices, and changing them. Most changes wake a suspended sandbox.
+//! Looking at a sandbox's devices, and changing them.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::sync::Arc;
 
-use coppice_devices::{BalloonConfig, BalloonReport, Counters, DeviceId, Limited, RateLimit};
+use coppice_api::{Error, Result};
+use coppice_devices::{Counters, DeviceId};
+use coppice_machine::MachineConfig;
+use coppice_uplink::Policy;
+use coppice_vm::{CancelToken, DeviceChange, Vm};
 
-use super::{Access, Claim, Lifecycle, PATIENT, Sandbox};
-use crate::NetworkPolicy;
-use crate::error::{ErrorKind, Result};
-use crate::machine::MachineConfig;
-use crate::vm::Vm;
+use super::SandboxInner;
+use super::call_gate::{Access, Claim};
+use super::lifecycle::Wake;
 
-impl Sandbox {
-    /// Its machine as it is now.
+impl SandboxInner {
     pub fn machine(&self) -> Result<MachineConfig> {
-        let state = self.inner.state.lock();
-        let machine = match &state.lifecycle {
-            Lifecycle::Running(running) => running.vm.machine(),
-            Lifecycle::Suspended(snapshot) => &snapshot.machine,
-            Lifecycle::Stopped(_) => &state.machine,
-            Lifecycle::Deleted => return Err(super::deleted()),
-        };
-        Ok(self.inner.resources.limited(machine)?.config.clone())
+        let summary = self.state.summary().ok_or_else(Error::deleted)?;
+        Ok(self.resources.limited(&summary.machine)?.config.clone())
     }
 
-    /// Its [`Options::vsock_path`](super::Options::vsock_path), or the saved one.
-    pub fn vsock_path(&self) -> Option<&Path> {
-        self.inner.resources.endpoints.vsock_path.as_deref()
-    }
-
-    /// Its [`Options::taps`](super::Options::taps), and the saved ones.
-    pub fn taps(&self) -> &BTreeMap<String, String> {
-        &self.inner.resources.endpoints.taps
-    }
-
-    /// What its devices have done since it was made, in every timeline.
     pub fn counters(&self) -> BTreeMap<DeviceId, Counters> {
-        if let Ok(vm) = self.inner.state.lock().vm() {
-            vm.bus().collect_counters();
+        if let Ok(vm) = self.state.lock().vm() {
+            vm.collect_counters();
         }
-        self.inner.resources.counters.lock().clone()
+        self.resources.counters.lock().clone()
     }
 
-    /// Changes a rate limit. No rollback undoes this, and later snapshots record it.
-    pub fn set_rate_limit(&self, limited: Limited, limit: RateLimit) -> Result<()> {
-        self.with_vm(|vm| vm.set_limit(limited, limit))
+    pub fn type_on_console(&self, bytes: &[u8]) -> Result<usize> {
+        let mut state = self.state.lock();
+        state.check_exists()?;
+        state.vm().map_or(Ok(0), |vm| vm.type_on_console(bytes))
     }
 
-    /// Changes where it may connect, and ends the connections that this no longer allows. It does
-    /// not wake the sandbox, and neither a rollback nor a crash brings the old policy back.
-    pub fn set_network(&self, policy: NetworkPolicy) -> Result<()> {
-        self.change_network(|_| Ok(policy))
-    }
-
-    /// As [`Self::set_network`], keeping what it may reach at that moment.
-    pub fn add_network(&self, more: &NetworkPolicy) -> Result<()> {
-        self.change_network(|old| {
-            old.and(more).map_err(|error| ErrorKind::BadRequest.because(error))
-        })
-    }
-
-    fn change_network(
-        &self,
-        change: impl FnOnce(NetworkPolicy) -> Result<NetworkPolicy>,
-    ) -> Result<()> {
-        let mut state = self.inner.state.lock();
-        let policy = change(self.inner.network())?;
-        self.tenant.check_network(Some(&policy), &state.machine)?;
-        match &mut state.lifecycle {
-            Lifecycle::Running(running) => running.vm.set_network(&policy)?,
-            Lifecycle::Suspended(_) | Lifecycle::Stopped(_) => {}
-            Lifecycle::Deleted => return Err(super::deleted()),
+    /// This does not wake it.
+    pub fn change_network(&self, change: impl FnOnce(Policy) -> Result<Policy>) -> Result<()> {
+        let mut state = self.state.lock();
+        state.check_exists()?;
+        let policy = change(self.network())?;
+        self.services.network.check(Some(&policy), &state.machine)?;
+        if let Ok(vm) = state.vm() {
+            vm.change_device(DeviceChange::Network(policy.clone()))?;
         }
-        *self.inner.resources.network.policy.lock() = policy;
-        drop(state);
-        let stored = self.tenant.persist_network(self);
-        stored.map_err(|error| error.context("the network has changed, but not in the store"))
+        *self.network.policy.lock() = policy;
+        Ok(())
     }
 
-    /// Changes the balloon's target or the interval of its statistics, until a rollback.
-    pub fn set_balloon(&self, balloon: BalloonConfig) -> Result<()> {
-        self.with_vm(|vm| vm.set_balloon(balloon))
-    }
-
-    /// What the guest has last told its balloon.
-    pub fn balloon_report(&self) -> Result<BalloonReport> {
-        self.with_vm(|vm| vm.bus().change(|devices| devices.balloon_report()))
-    }
-
-    /// Puts another file behind a drive, and tells the guest of its size. A copy-on-write drive
-    /// starts a new overlay. A rollback to an earlier snapshot brings back the earlier disk.
-    pub fn replace_drive(&self, id: &str, path: &Path) -> Result<()> {
-        self.with_vm(|vm| vm.replace_drive(id, path, &self.tenant.pools.disk))
-    }
-
-    /// Writes a read-only or copy-on-write drive, as it is at this moment, to a new sparse file.
-    /// What the guest has cached and not yet written is not in it.
-    pub fn export_drive(&self, id: &str, path: &Path) -> Result<()> {
-        let drive = self.with_vm(|vm| vm.bus().change(|devices| devices.disk(id).cloned()))?;
-        drive.export(path).map_err(|error| error.context(format_args!("drive {id:?}")))
-    }
-
-    /// Presses Ctrl-Alt-Del, which most inits take as a request to shut down and reboot.
-    pub fn send_ctrl_alt_del(&self) -> Result<()> {
-        self.with_vm(|vm| vm.bus().change(|devices| devices.press_ctrl_alt_del()))
-    }
-
-    fn with_vm<T>(&self, action: impl FnOnce(&mut Vm) -> Result<T>) -> Result<T> {
-        let _pass = self.enter_gate(Claim::new(Access::Shared, "a change to a device"), PATIENT)?;
-        action(self.wake(PATIENT)?.vm()?)
+    /// Wakes it, and sends its VM a message about a device.
+    pub fn with_vm<T>(
+        self: &Arc<Self>,
+        cancel: &CancelToken,
+        send: impl FnOnce(&mut dyn Vm) -> Result<T>,
+    ) -> Result<T> {
+        let _pass = self.enter_gate(Claim::new(Access::Shared, "a change to a device"), cancel)?;
+        send(self.wake(Wake::default(), cancel)?.vm()?)
     }
 }

@@ -3,32 +3,14 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use coppice_snapshot::{LeaseId, SandboxId, SnapshotId};
+use coppice_api::LeaseId;
+use coppice_machine::HostEndpoints;
+use coppice_store::AutoSuspend;
+use coppice_uplink::Policy;
+use coppice_vm::Observer;
 
-use crate::NetworkPolicy;
-use crate::error::{ErrorKind, Result};
-use crate::vm::{HostEndpoints, Observer};
-
-const MAX_NAME: usize = 63;
-const MAX_LABELS: usize = 64;
-const MAX_LABEL_BYTES: usize = 4096;
-
-/// The name, labels and lifetime of a sandbox or snapshot.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Tags {
-    /// Usable wherever its id is. A named snapshot stays until it is deleted, and each sandbox has
-    /// names of its own for those.
-    pub name: Option<String>,
-    /// Up to 64, of 4 KiB in all. Coppice only keeps them.
-    pub labels: BTreeMap<String, String>,
-    /// It is deleted this long after it was made.
-    pub ttl: Option<Duration>,
-    /// A checkpoint stays at least as long as this [lease](crate::Lease), whatever its sandbox does.
-    pub lease: Option<LeaseId>,
-}
+use crate::tags::Tags;
 
 /// How a new sandbox behaves. A fork inherits only what says so.
 #[derive(Clone, Default)]
@@ -41,7 +23,7 @@ pub struct Options {
     /// Set for every call and cell, over the image's. By default a fork has its parent's.
     pub env: Option<Arc<BTreeMap<String, String>>>,
     /// Where it may connect: by default nowhere, or for a fork where its parent may.
-    pub network: Option<NetworkPolicy>,
+    pub network: Option<Policy>,
     /// It gets no VM until its first call.
     pub suspended: bool,
     /// The processes of its snapshot stay frozen, and only new calls run.
@@ -57,25 +39,26 @@ pub struct Options {
     pub observer: Option<Observer>,
 }
 
-/// When a sandbox with no call under way is suspended.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[non_exhaustive]
-pub enum AutoSuspend {
-    /// When another needs its place; and after the idle time, unless calls left processes running.
-    #[default]
-    WhenQuiet,
-    /// When another needs its place, and after the idle time.
-    EvenWhenBusy,
-    /// Only on request.
-    Never,
+/// How to take a snapshot. [`Tags`] alone will do.
+#[derive(Clone, Debug, Default)]
+pub struct CheckpointOptions {
+    /// Its name, labels and lifetime.
+    pub tags: Tags,
+    /// The target of the sandbox's default rollback stays what it was. With a rollback of the same
+    /// kind, that makes a transaction of several calls.
+    pub aside: bool,
+}
+
+/// Where to roll back to. An `Option<&str>` alone will do.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RollbackOptions<'a> {
+    /// An id or a name. By default the snapshot that the sandbox last took or went to.
+    pub snapshot: Option<&'a str>,
+    /// The target of the sandbox's default rollback stays what it was.
+    pub aside: bool,
 }
 
 impl Options {
-    /// Fails if the TAP cannot be opened now.
-    pub fn check_tap(name: &str) -> Result<()> {
-        crate::vm::Tap::open(name).map(drop)
-    }
-
     /// Takes the saved socket and TAPs where it has none of its own.
     pub(crate) fn fall_back_on(&mut self, HostEndpoints { vsock_path, mut taps }: HostEndpoints) {
         self.vsock_path = self.vsock_path.take().or(vsock_path);
@@ -84,49 +67,14 @@ impl Options {
     }
 }
 
-impl Tags {
-    /// Just a name.
-    pub fn named(name: impl Into<String>) -> Self {
-        Self { name: Some(name.into()), ..Self::default() }
-    }
-
-    pub(crate) fn check(&self) -> Result<()> {
-        if let Some(name) = &self.name {
-            check_name(name)?;
-        }
-        let bytes: usize = self.labels.iter().map(|(key, value)| key.len() + value.len()).sum();
-        if self.labels.len() > MAX_LABELS || bytes > MAX_LABEL_BYTES {
-            return Err(ErrorKind::BadRequest.because(format_args!(
-                "there can be at most {MAX_LABELS} labels, of {MAX_LABEL_BYTES} bytes in all"
-            )));
-        }
-        Ok(())
-    }
-
-    /// When it ends, if it is made now. A lifetime too long to count never does.
-    pub(crate) fn expiry(&self) -> Option<Instant> {
-        Instant::now().checked_add(self.ttl?)
+impl From<Tags> for CheckpointOptions {
+    fn from(tags: Tags) -> Self {
+        Self { tags, aside: false }
     }
 }
 
-/// A name is safe as a file name and in a URL, and cannot be taken for an id.
-pub(crate) fn check_name(name: &str) -> Result<()> {
-    let valid = name.len() <= MAX_NAME
-        && name.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
-        && !name.starts_with(SandboxId::PREFIX)
-        && !name.starts_with(SnapshotId::PREFIX);
-    if valid {
-        return Ok(());
+impl<'a> From<Option<&'a str>> for RollbackOptions<'a> {
+    fn from(snapshot: Option<&'a str>) -> Self {
+        Self { snapshot, aside: false }
     }
-    let shown: String = name.chars().take(2 * MAX_NAME).collect();
-    Err(ErrorKind::BadRequest.because(format_args!(
-        "{shown:?} cannot be a name: use up to {MAX_NAME} letters, digits, '_', '.' and '-', \
-         starting with a letter or digit, and not with \"sb-\" or \"sn-\""
-    )))
-}
-
-pub(crate) fn millis_until(expiry: Option<Instant>) -> Option<u64> {
-    let left = expiry?.saturating_duration_since(Instant::now());
-    Some(left.as_millis().try_into().unwrap_or(u64::MAX))
 }

@@ -1,24 +1,27 @@
 //! A sandbox's state, under a lock that publishes a summary whenever it is released.
 //!
-//! An operation may hold the lock for as long as a disk takes. Listings and metrics read the
-//! summary, and so never wait.
+//! An operation may hold the lock for as long as a disk takes. Listings, metrics and the store's
+//! writer read the summary, and so never wait.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::time::Duration;
 
+use coppice_api::{Error, ErrorKind, LayerId, Result, SandboxId, Status};
+use coppice_machine::Machine;
 use coppice_snapshot::Memory;
+use coppice_store::SnapshotHandle;
+use coppice_vm::{CallEnd, CancelToken, Vm, VmStatus};
 use parking_lot::{Mutex, MutexGuard};
-use serde::Serialize;
 
-use crate::error::{ErrorKind, Result, deleted, stopped};
-use crate::machine::Machine;
-use crate::store::{Receipt, SnapshotHandle};
-use crate::tenant::RunPermit;
-use crate::vm::Vm;
+use super::SandboxInner;
+use crate::catalog::Catalog;
+use crate::run_slots::RunPermit;
+
+const STARTING: &str = "it is starting";
 
 pub(super) struct State {
-    pub lifecycle: Lifecycle,
+    lifecycle: Lifecycle,
     pub machine: Arc<Machine>,
     /// The snapshot that it last took or moved to, where a rollback goes by default.
     pub rollback_target: Option<Arc<SnapshotHandle>>,
@@ -26,104 +29,153 @@ pub(super) struct State {
     pub timeline: u64,
     /// Its memory when it was last saved to files, or loaded from them.
     pub saved: Option<Memory>,
-    /// It has a record in the store.
-    pub receipt: Option<Receipt>,
+    /// Its record is to be written again, once this state is published.
+    pub changed: bool,
+    next_transition: Option<CancelToken>,
 }
 
 pub(super) enum Lifecycle {
-    Running(Box<Running>),
+    /// It has yet to get the VM in which it boots.
+    Starting,
+    Running {
+        vm: Box<dyn Vm>,
+        _permit: RunPermit<SandboxInner>,
+    },
     Suspended(Arc<SnapshotHandle>),
     /// It has no VM and no present state, for this reason. A rollback revives it.
     Stopped(String),
     Deleted,
 }
 
-pub(super) struct Running {
-    pub vm: Vm,
-    pub _permit: RunPermit,
-}
-
-/// What a sandbox is doing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Status {
-    /// It has a VM, which runs.
-    Running,
-    /// It has a VM, which [`Sandbox::set_paused`] holds still.
-    Paused,
-    /// It is only a snapshot, until its next call.
-    Suspended,
-    /// Its guest has ended. It can still be rolled back.
-    Stopped,
-}
-
 /// What a sandbox was at the end of its last operation.
 #[derive(Clone)]
-pub(super) struct Summary {
+pub(crate) struct Summary {
     pub status: Status,
     pub stop_reason: Option<String>,
     pub machine: Arc<Machine>,
+    pub has_vm: bool,
+    /// The snapshot that its next one will be written against.
+    pub rollback_target: Option<LayerId>,
 }
 
 pub(super) struct StateLock {
+    id: SandboxId,
     state: Mutex<State>,
     /// `None` once the sandbox is deleted.
     published: Mutex<Option<Summary>>,
+    catalog: Arc<Mutex<Catalog>>,
 }
 
 pub(super) struct StateGuard<'a> {
     state: MutexGuard<'a, State>,
-    published: &'a Mutex<Option<Summary>>,
+    lock: &'a StateLock,
 }
 
 impl State {
+    pub fn new(lifecycle: Lifecycle, machine: Arc<Machine>) -> Self {
+        Self {
+            lifecycle,
+            machine,
+            rollback_target: None,
+            timeline: 0,
+            saved: None,
+            changed: false,
+            next_transition: None,
+        }
+    }
+
+    pub fn suspended_at(handle: Arc<SnapshotHandle>) -> Self {
+        let state = Self::new(Lifecycle::Suspended(handle.clone()), handle.machine.clone());
+        Self { rollback_target: Some(handle), ..state }
+    }
+
+    pub fn lifecycle(&self) -> &Lifecycle {
+        &self.lifecycle
+    }
+
+    pub fn is_suspended(&self) -> bool {
+        matches!(self.lifecycle, Lifecycle::Suspended(_))
+    }
+
+    pub fn check_exists(&self) -> Result<()> {
+        if matches!(self.lifecycle, Lifecycle::Deleted) { Err(Error::deleted()) } else { Ok(()) }
+    }
+
+    /// Every change of state is made here. If it had a VM, that is stopped and its calls end with
+    /// `end`.
+    pub fn transition(&mut self, to: Lifecycle, end: CallEnd) {
+        self.changed |= !matches!(to, Lifecycle::Running { .. });
+        if let Lifecycle::Running { vm, _permit } = std::mem::replace(&mut self.lifecycle, to) {
+            vm.stop(end);
+        }
+        if let Some(waiters) = self.next_transition.take() {
+            waiters.cancel();
+        }
+    }
+
+    /// A token that is cancelled at its next transition.
+    pub fn next_transition(&mut self) -> &CancelToken {
+        self.next_transition.get_or_insert_default()
+    }
+
+    pub fn vm(&mut self) -> Result<&mut dyn Vm> {
+        match &mut self.lifecycle {
+            Lifecycle::Running { vm, .. } => Ok(&mut **vm),
+            Lifecycle::Suspended(_) => {
+                Err(ErrorKind::WrongState.because("the sandbox is suspended"))
+            }
+            Lifecycle::Starting => Err(Error::stopped(STARTING)),
+            Lifecycle::Stopped(reason) => Err(Error::stopped(reason)),
+            Lifecycle::Deleted => Err(Error::deleted()),
+        }
+    }
+
+    /// Its VM, unless that would keep the caller waiting for a disk.
+    pub fn responsive_vm(&mut self) -> Option<&mut dyn Vm> {
+        self.vm().ok().filter(|vm| !vm.is_stalled())
+    }
+
     fn summary(&self) -> Option<Summary> {
         let (status, stop_reason) = match &self.lifecycle {
-            Lifecycle::Running(running) => match running.vm.bus().stop_reason() {
-                None if running.vm.bus().is_user_paused() => (Status::Paused, None),
-                None => (Status::Running, None),
-                reason => (Status::Stopped, reason),
+            Lifecycle::Starting => (Status::Stopped, Some(STARTING.into())),
+            Lifecycle::Running { vm, .. } => match vm.status() {
+                VmStatus { stop_reason: None, paused: true } => (Status::Paused, None),
+                VmStatus { stop_reason: None, paused: false } => (Status::Running, None),
+                VmStatus { stop_reason, .. } => (Status::Stopped, stop_reason),
             },
             Lifecycle::Suspended(_) => (Status::Suspended, None),
             Lifecycle::Stopped(reason) => (Status::Stopped, Some(reason.clone())),
             Lifecycle::Deleted => return None,
         };
-        Some(Summary { status, stop_reason, machine: self.machine.clone() })
-    }
-
-    /// Its VM, unless that would keep the caller waiting for a disk.
-    pub fn responsive_vm(&mut self) -> Option<&mut Vm> {
-        self.vm().ok().filter(|vm| !vm.bus().is_stalled())
-    }
-
-    pub fn vm(&mut self) -> Result<&mut Vm> {
-        match &mut self.lifecycle {
-            Lifecycle::Running(running) => Ok(&mut running.vm),
-            Lifecycle::Suspended(_) => {
-                Err(ErrorKind::WrongState.because("the sandbox is suspended"))
-            }
-            Lifecycle::Stopped(reason) => Err(stopped(reason)),
-            Lifecycle::Deleted => Err(deleted()),
-        }
+        let vm = match &self.lifecycle {
+            Lifecycle::Running { vm, .. } => Some(vm),
+            _ => None,
+        };
+        Some(Summary {
+            status,
+            stop_reason,
+            machine: vm.map_or(&self.machine, |vm| vm.machine()).clone(),
+            has_vm: vm.is_some(),
+            rollback_target: self.rollback_target.as_ref().map(|target| target.id),
+        })
     }
 }
 
 impl StateLock {
-    pub fn new(state: State) -> Self {
-        Self { published: Mutex::new(state.summary()), state: Mutex::new(state) }
+    pub fn new(id: SandboxId, state: State, catalog: Arc<Mutex<Catalog>>) -> Self {
+        Self { id, published: Mutex::new(state.summary()), state: Mutex::new(state), catalog }
     }
 
     pub fn lock(&self) -> StateGuard<'_> {
-        StateGuard { state: self.state.lock(), published: &self.published }
+        StateGuard { state: self.state.lock(), lock: self }
     }
 
     pub fn try_lock(&self) -> Option<StateGuard<'_>> {
-        Some(StateGuard { state: self.state.try_lock()?, published: &self.published })
+        Some(StateGuard { state: self.state.try_lock()?, lock: self })
     }
 
     pub fn try_lock_for(&self, patience: Duration) -> Option<StateGuard<'_>> {
-        Some(StateGuard { state: self.state.try_lock_for(patience)?, published: &self.published })
+        Some(StateGuard { state: self.state.try_lock_for(patience)?, lock: self })
     }
 
     /// `None` once the sandbox is deleted.
@@ -150,6 +202,9 @@ impl DerefMut for StateGuard<'_> {
 
 impl Drop for StateGuard<'_> {
     fn drop(&mut self) {
-        *self.published.lock() = self.state.summary();
+        *self.lock.published.lock() = self.state.summary();
+        if std::mem::take(&mut self.state.changed) {
+            self.lock.catalog.lock().note_change(self.lock.id);
+        }
     }
 }

@@ -2,16 +2,15 @@
 
 use std::sync::Arc;
 
-use coppice_snapshot::LeaseId;
+use coppice_api::LeaseId;
 
-use super::{Shared, Tenant};
-use crate::error::Result;
-use crate::sandbox::Sandbox;
+use super::Tenant;
+use crate::table::SandboxTable;
 
 /// Dropping it deletes the sandboxes that were made [under it](crate::Options::lease), and lets go
 /// of the [checkpoints](crate::Tags::lease) that it holds.
 pub struct Lease {
-    tenant: Arc<Shared>,
+    table: Arc<SandboxTable>,
     id: LeaseId,
 }
 
@@ -24,7 +23,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.tenant.end_lease(self.id);
+        self.table.end_lease(self.id);
     }
 }
 
@@ -32,26 +31,7 @@ impl Tenant {
     /// A new lease, with nothing under it.
     pub fn lease(&self) -> Lease {
         let id = LeaseId::random();
-        self.0.registry.lock().leases.entry(id).or_default();
-        Lease { tenant: self.0.clone(), id }
-    }
-}
-
-impl Shared {
-    pub(super) fn end_lease(self: &Arc<Self>, lease: LeaseId) {
-        let mut registry = self.registry.lock();
-        let ids = registry.leases.remove(&lease).into_iter().flatten();
-        let cores: Vec<_> = ids.filter_map(|id| registry.sandbox_by_id(id)).collect();
-        let freed = registry.tree.end_lease(lease);
-        drop((registry, freed));
-        cores.into_iter().for_each(|inner| self.handle(inner).discard());
-    }
-}
-
-impl Sandbox {
-    /// Frees it from its lease, if it has one, so that it stays until it is deleted.
-    pub fn detach(&self) -> Result<()> {
-        self.tenant.registry.lock().release(&self.inner)?;
-        self.tenant.persist_sandbox(self)
+        self.services.catalog.lock().leases.entry(id).or_default();
+        Lease { table: self.table.clone(), id }
     }
 }

@@ -10,14 +10,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use coppice_api::{ErrorKind, Halt, Result, Tier};
+use coppice_protocol::Resource;
 use coppice_wasm_wire::Capability;
 use parking_lot::Mutex;
-use serde::Serialize;
-use serde_json::{Value, json};
 
 use crate::audit::{self, AuditLog};
-use crate::error::{ErrorKind, Result};
-use crate::{Config, Outcome, Resource, Sandbox};
+use crate::config::Config;
+use crate::handle::Sandbox;
+use crate::sandbox::Outcome;
 use policy::{Policy, Program, Tool};
 
 /// Where init puts the runner, in any image.
@@ -69,54 +70,6 @@ pub struct ToolOutcome {
     pub rolled_back: bool,
 }
 
-/// Where a tool runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, serde::Deserialize)]
-#[serde(rename_all = "lowercase", try_from = "String")]
-#[non_exhaustive]
-pub enum Tier {
-    /// In the guest's Wasmtime.
-    Wasm,
-    /// As a confined process of the guest.
-    Process,
-}
-
-impl TryFrom<String> for Tier {
-    type Error = String;
-
-    fn try_from(name: String) -> Result<Self, String> {
-        match name.to_ascii_lowercase().as_str() {
-            "wasm" => Ok(Self::Wasm),
-            "process" => Ok(Self::Process),
-            _ => Err(format!("unknown tier {name:?}, expected `wasm` or `process`")),
-        }
-    }
-}
-
-/// What ended a tool's call early.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Halt {
-    /// It reached for something that is not granted.
-    Denied,
-    /// Its Wasm trapped.
-    Trap,
-    /// Its limit on time.
-    Timeout,
-    /// Its limit on fuel.
-    Fuel,
-    /// Its limit on memory, or all that there is.
-    Memory,
-    /// Its limit on output.
-    Output,
-    /// Its limit on processes.
-    Processes,
-    /// The disk is full.
-    Disk,
-    /// The guest stopped, or stopped answering.
-    GuestFailure,
-}
-
 impl ToolCall {
     /// A call in the sandbox itself, unless the policy asks for a fork.
     pub fn new(name: impl Into<String>, input: impl Into<Vec<u8>>) -> Self {
@@ -132,23 +85,22 @@ impl Dispatcher {
             path: policy.map_or_else(|| Config::home().join("policy.toml"), Into::into),
             optional: policy.is_none(),
             last: Mutex::default(),
-            audit: audit_log.map(|path| AuditLog::checked(path, config.warn)).transpose()?,
+            audit: audit_log.map(AuditLog::checked).transpose()?,
             time_scale: config.time_scale,
         };
         policy.map(|_| dispatcher.policy()).transpose()?;
         Ok(dispatcher)
     }
 
-    /// Runs a tool, and stops it if `give_up` ever says so.
+    /// Runs a tool.
     pub fn call(
         &self,
         sandbox: &Sandbox,
         ToolCall { name, input, fork }: ToolCall,
-        give_up: &dyn Fn() -> bool,
     ) -> Result<ToolOutcome> {
         let policy = self.policy()?;
         let Some(tool) = policy.tools.get(&name) else {
-            self.record(sandbox, &name, json!("tool"), &name);
+            self.record(sandbox, &name, "tool", &name);
             let known = policy.tools.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
             let why = format!("the policy has no tool {name:?}; it has: {known}");
             return Err(ErrorKind::NotFound.because(why));
@@ -162,31 +114,35 @@ impl Dispatcher {
             Program::Process(process) => process.call(tool, input, timeout),
         };
         let outcome = if fork || tool.fork {
-            sandbox.in_throwaway(&call, give_up)?
+            sandbox.exec_in_throwaway(&call)?
         } else {
             call.atomic = tool.atomic;
-            sandbox.exec_unless(&call, give_up)?
+            sandbox.exec(&call)?
         };
         match &tool.program {
             Program::Wasm(wasm) => {
                 let denied = |what: Capability, target: &str| {
-                    self.record(sandbox, &name, json!(what), target);
+                    self.record(
+                        sandbox,
+                        &name,
+                        serde_json::json!(what).as_str().unwrap_or_default(),
+                        target,
+                    );
                 };
                 wasm.outcome(tool, outcome, denied).map_err(|error| error.context(&name))
             }
             Program::Process(process) => {
-                let denied =
-                    |kind: &str, target: &str| self.record(sandbox, &name, json!(kind), target);
+                let denied = |kind: &str, target: &str| self.record(sandbox, &name, kind, target);
                 Ok(process.outcome(tool, outcome, denied))
             }
         }
     }
 
-    fn record(&self, sandbox: &Sandbox, tool: &str, denied: Value, target: &str) {
+    fn record(&self, sandbox: &Sandbox, tool: &str, denied: &str, target: &str) {
         let name = sandbox.inner.tags.name.as_deref();
-        let mut entry = audit::entry(sandbox.id(), name, &[("tool", tool), ("target", target)]);
-        entry["denied"] = denied;
-        self.audit.as_ref().unwrap_or(&sandbox.tenant.audit).record(entry);
+        let mut entry = audit::entry(sandbox.id(), name, denied, target);
+        entry.tool = Some(audit::clip(tool));
+        self.audit.as_ref().unwrap_or(&sandbox.inner.services().network.audit).record(entry);
     }
 
     /// The file is read for every call, so an edit holds from the next one.
@@ -225,30 +181,26 @@ impl ToolOutcome {
         let Outcome { exit_code, stdout, stderr, rolled_back, .. } = outcome;
         let halted = match (outcome.guest_failure, outcome.timed_out, outcome.exceeded) {
             (Some(why), ..) => Some((Halt::GuestFailure, format!("the guest failed: {why}"))),
-            (_, true, _) => Some(Halt::Timeout.of(tool)),
-            (.., Some(Resource::Memory)) => Some(Halt::Memory.of(tool)),
-            (.., Some(Resource::Output)) => Some(Halt::Output.of(tool)),
-            (.., Some(Resource::Processes)) => Some(Halt::Processes.of(tool)),
-            (.., Some(_)) => Some(Halt::Disk.of(tool)),
+            (_, true, _) => Some(limit(Halt::Timeout, tool)),
+            (.., Some(Resource::Memory)) => Some(limit(Halt::Memory, tool)),
+            (.., Some(Resource::Output)) => Some(limit(Halt::Output, tool)),
+            (.., Some(Resource::Processes)) => Some(limit(Halt::Processes, tool)),
+            (.., Some(_)) => Some(limit(Halt::Disk, tool)),
             (.., None) => None,
         };
         Self { tier, exit_code, stdout, stderr, halted, rolled_back }
     }
 }
 
-impl Halt {
-    /// A limit, in words.
-    fn of(self, tool: &Tool) -> (Self, String) {
-        let words = match self {
-            Self::Timeout => "the tool ran out of time".into(),
-            Self::Fuel => "the tool ran out of fuel".into(),
-            Self::Memory => {
-                format!("the tool ran out of memory (memory_mib is {})", tool.memory_mib)
-            }
-            Self::Output => format!("the tool wrote over {} bytes", tool.output_bytes),
-            Self::Processes => "the tool started too many processes".into(),
-            _ => "the sandbox's disk is full".into(),
-        };
-        (self, words)
-    }
+/// A limit that ended a tool, and the same in words.
+fn limit(halt: Halt, tool: &Tool) -> (Halt, String) {
+    let words = match halt {
+        Halt::Timeout => "the tool ran out of time".into(),
+        Halt::Fuel => "the tool ran out of fuel".into(),
+        Halt::Memory => format!("the tool ran out of memory (memory_mib is {})", tool.memory_mib),
+        Halt::Output => format!("the tool wrote over {} bytes", tool.output_bytes),
+        Halt::Processes => "the tool started too many processes".into(),
+        _ => "the sandbox's disk is full".into(),
+    };
+    (halt, words)
 }

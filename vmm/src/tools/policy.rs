@@ -5,19 +5,33 @@ use std::ops::{Range, RangeInclusive};
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
+use coppice_api::Tier;
 use coppice_wasm_wire::Origin;
 use serde::Deserialize;
 use toml::Spanned;
-
-use super::Tier;
-use super::process::Process;
-use super::wasm::Wasm;
 
 const MAX_NAME: usize = 64;
 const DAY_MS: u64 = 24 * 3600 * 1000;
 
 pub struct Policy {
     pub tools: BTreeMap<String, Tool>,
+}
+
+pub struct Process {
+    pub argv: Vec<String>,
+    pub network: bool,
+    pub halt_on_denial: bool,
+    pub cpus: Option<f64>,
+    pub processes: Option<u32>,
+}
+
+pub struct Wasm {
+    pub module: String,
+    pub args: Vec<String>,
+    pub stateful: bool,
+    pub fuel: Option<u64>,
+    pub http: Vec<Origin>,
+    pub precise_clocks: bool,
 }
 
 pub struct Tool {
@@ -171,8 +185,8 @@ impl Entry {
     }
 
     fn process(&self) -> Checked<Process> {
-        let (only, cannot) =
-            ("is only for the wasm tier", "cannot be enforced on the process tier");
+        let only = "is only for the wasm tier";
+        let cannot = "cannot be enforced on the process tier";
         forbid(&self.module, format_args!("`module` {only}: give `argv`"))?;
         forbid(&self.args, format_args!("`args` {only}: give `argv`"))?;
         forbid(&self.stateful, format_args!("`stateful` {only}"))?;

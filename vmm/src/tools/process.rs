@@ -2,18 +2,12 @@
 
 use std::time::Duration;
 
+use coppice_api::{Halt, Tier};
 use coppice_wasm_wire::DENIAL_MARK;
 
-use super::{Halt, RUNNER, Tier, Tool, ToolOutcome};
-use crate::{Call, Outcome};
-
-pub struct Process {
-    pub argv: Vec<String>,
-    pub network: bool,
-    pub halt_on_denial: bool,
-    pub cpus: Option<f64>,
-    pub processes: Option<u32>,
-}
+use super::policy::{Process, Tool};
+use super::{RUNNER, ToolOutcome};
+use crate::sandbox::{Call, Outcome};
 
 impl Process {
     pub fn call(&self, tool: &Tool, input: Vec<u8>, timeout: Duration) -> Call {
@@ -25,7 +19,8 @@ impl Process {
         argv.push("--");
         argv.extend(self.argv.iter().map(String::as_str));
         let mut call = Call::argv(argv).apart();
-        (call.stdin, call.timeout) = (Some(input), Some(timeout));
+        call.stdin = Some(input);
+        call.timeout = Some(timeout);
         call.env.insert("HOME".into(), "/tmp".into());
         call.env.extend(tool.env.clone());
         call.limits.memory_mib = Some(tool.memory_mib);

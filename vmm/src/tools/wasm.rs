@@ -2,32 +2,24 @@
 
 use std::time::Duration;
 
-use coppice_wasm_wire::{Capability, End, Grants, Limits, Origin, Reply, Request, decode, encode};
+use coppice_api::{ErrorKind, Halt, Result, Tier};
+use coppice_protocol::TIMED_OUT;
+use coppice_wasm_wire::{Capability, End, Grants, Limits, Reply, Request, decode, encode};
 
-use super::{Halt, RUNNER, Tier, Tool, ToolOutcome};
-use crate::error::{ErrorKind, Result};
-use crate::{Call, Outcome};
+use super::policy::{Tool, Wasm};
+use super::{RUNNER, ToolOutcome, limit};
+use crate::sandbox::{Call, Outcome};
 
 /// How long after its time limit a call is taken from the runner, which should have ended it.
 const GRACE: Duration = Duration::from_secs(2);
 /// The most characters of the guest's that go into a message.
 const MAX_QUOTE: usize = 1000;
 
-// As a shell reports a command that timed out, was refused, was not found, aborted or was killed.
-const TIMED_OUT: i32 = 124;
+// As a shell reports a command that was refused, was not found, aborted or was killed.
 const REFUSED: i32 = 126;
 const NOT_FOUND: i32 = 127;
 const ABORTED: i32 = 134;
 const KILLED: i32 = 137;
-
-pub struct Wasm {
-    pub module: String,
-    pub args: Vec<String>,
-    pub stateful: bool,
-    pub fuel: Option<u64>,
-    pub http: Vec<Origin>,
-    pub precise_clocks: bool,
-}
 
 impl Wasm {
     pub fn call(
@@ -88,7 +80,8 @@ impl Wasm {
                 ));
             }
             Err(why) => {
-                let (code, said) = (outcome.exit_code, String::from_utf8_lossy(&outcome.stderr));
+                let code = outcome.exit_code;
+                let said = String::from_utf8_lossy(&outcome.stderr);
                 return Err(ErrorKind::GuestFailed.because(format_args!(
                     "the Wasm runner did not answer ({why}; exit code {code}) {}",
                     quote(said.trim())
@@ -110,10 +103,10 @@ impl Wasm {
                 let why = format!("the policy does not let the tool {act} {}", quote(&target));
                 (REFUSED, Some((Halt::Denied, why)))
             }
-            End::TimedOut => (TIMED_OUT, Some(Halt::Timeout.of(tool))),
-            End::OutOfFuel => (TIMED_OUT, Some(Halt::Fuel.of(tool))),
-            End::OutOfMemory => (KILLED, Some(Halt::Memory.of(tool))),
-            End::TooMuchOutput => (KILLED, Some(Halt::Output.of(tool))),
+            End::TimedOut => (TIMED_OUT, Some(limit(Halt::Timeout, tool))),
+            End::OutOfFuel => (TIMED_OUT, Some(limit(Halt::Fuel, tool))),
+            End::OutOfMemory => (KILLED, Some(limit(Halt::Memory, tool))),
+            End::TooMuchOutput => (KILLED, Some(limit(Halt::Output, tool))),
         };
         outcome.rolled_back |= self.stateful && committed.is_none();
         Ok(ToolOutcome { stdout, stderr, ..outcome })

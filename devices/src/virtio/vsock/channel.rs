@@ -4,8 +4,9 @@ use coppice_protocol::PORT;
 use serde::{Deserialize, Serialize};
 
 use super::Resets;
+use super::credit::{Credit, WINDOW};
+use super::fifo::Fifo;
 use super::packet::{Packet, Ports, Sender, op};
-use super::stream::{Credit, Fifo, WINDOW};
 use crate::error::require;
 use crate::{Error, Fault};
 

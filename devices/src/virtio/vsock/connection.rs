@@ -6,8 +6,9 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{self, SendFlags, Shutdown};
 
+use super::credit::Credit;
+use super::fifo::Fifo;
 use super::packet::{Header, Packet, Ports, Sender, op, shut};
-use super::stream::{Credit, Fifo};
 use crate::Fault;
 use crate::virtio::direct::Span;
 
@@ -166,7 +167,8 @@ impl Connection {
         let Some(room) = sender.room()? else {
             return Ok(false);
         };
-        let (mut len, mut flags) = (0, 0);
+        let mut len = 0;
+        let mut flags = 0;
         match op {
             op::DATA => {
                 len = self.read(&sender.payload(room.min(self.credit.available()))?);

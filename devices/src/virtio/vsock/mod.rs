@@ -2,9 +2,10 @@
 
 mod channel;
 mod connection;
+mod credit;
+mod fifo;
 mod host;
 mod packet;
-mod stream;
 mod users;
 
 use std::collections::VecDeque;
@@ -71,8 +72,12 @@ impl Vsock {
         if !(3..u32::MAX).contains(&cid) {
             return Err(Error::ReservedCid(cid));
         }
-        let (channel, users, resets) = Default::default();
-        Ok(Self { cid, channel, users, resets })
+        Ok(Self {
+            cid,
+            channel: Default::default(),
+            users: Default::default(),
+            resets: Default::default(),
+        })
     }
 
     pub(super) fn config(&self) -> [u8; 8] {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::stream::Fifo;
+use super::fifo::Fifo;
 use crate::error::require;
 use crate::virtio::direct::Span;
 use crate::virtio::queue::{Queue, Request, field};

@@ -7,6 +7,7 @@ mod tests;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use coppice_api::Network;
 use serde::{Deserialize, Serialize};
 
 use crate::dns;
@@ -23,7 +24,7 @@ const OWN_PREFIX: u8 = 8;
 
 /// Where a sandbox may connect: nowhere by default. In JSON it is `"none"`, `"open"` or a list.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "Written", into = "Written")]
+#[serde(try_from = "Network", into = "Network")]
 pub struct Policy(Kind);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -32,13 +33,6 @@ enum Kind {
     None,
     Open,
     List(Arc<[Rule]>),
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(untagged, expecting = "a network is \"none\", \"open\" or a list of strings")]
-enum Written {
-    Word(String),
-    List(Vec<String>),
 }
 
 /// What is wrong with a [`Policy`] as it was written.
@@ -179,22 +173,22 @@ impl Hosts {
     }
 }
 
-impl TryFrom<Written> for Policy {
+impl TryFrom<Network> for Policy {
     type Error = PolicyError;
 
-    fn try_from(written: Written) -> Result<Self, PolicyError> {
+    fn try_from(written: Network) -> Result<Self, PolicyError> {
         match written {
-            Written::Word(word) if word == "none" => Ok(Self::default()),
-            Written::Word(word) if word == "open" => Ok(Self::open()),
-            Written::Word(_) => Err(PolicyError(
+            Network::Word(word) if word == "none" => Ok(Self::default()),
+            Network::Word(word) if word == "open" => Ok(Self::open()),
+            Network::Word(_) => Err(PolicyError(
                 "a network is \"none\", \"open\" or a list, such as [\"example.com\"]".into(),
             )),
-            Written::List(entries) => Self::list(&entries),
+            Network::List(entries) => Self::list(&entries),
         }
     }
 }
 
-impl From<Policy> for Written {
+impl From<Policy> for Network {
     fn from(Policy(kind): Policy) -> Self {
         match kind {
             Kind::None => Self::Word("none".into()),

@@ -109,7 +109,8 @@ impl Call {
         } else if own && self.terminal.is_none() {
             self.stdin.end();
         }
-        (self.key, self.starter) = (None, None);
+        self.key = None;
+        self.starter = None;
     }
 
     pub fn is_background(&self) -> bool {

@@ -22,7 +22,6 @@ use crate::pipes::{Input, Output};
 use crate::service::Service;
 use crate::terminal::Terminal;
 use readers::Reader;
-pub use start::after;
 
 const TIMED_OUT: i32 = 124;
 const KILLED: i32 = 128 + libc::SIGKILL;
@@ -219,7 +218,8 @@ impl Call {
 
     pub fn meet(&mut self, (ending, last_words): Fate, channel: &mut Channel) {
         self.emit(Stream::Stderr, &last_words, channel);
-        (self.stage, self.deadline) = (Stage::Reaped(ending.exit.code), None);
+        self.stage = Stage::Reaped(ending.exit.code);
+        self.deadline = None;
         self.ending = ending;
         self.advance(channel);
     }
@@ -302,7 +302,9 @@ impl Call {
             // A service learns from this that its caller has gone.
             self.outputs[0].close();
         }
-        (self.stage, self.stdin, self.terminal) = (Stage::Ended, Input::default(), None);
+        self.stage = Stage::Ended;
+        self.stdin = Input::default();
+        self.terminal = None;
     }
 
     fn drop_cgroup_if_empty(&mut self) {

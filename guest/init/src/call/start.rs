@@ -1,7 +1,6 @@
 //! The three ways in which a call begins: as a program, a service, or a connection to one.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use coppice_protocol::{Exec, Program, Setting};
@@ -11,6 +10,7 @@ use super::{Call, Role, Stage};
 use crate::cgroup::{Cgroup, Cgroups};
 use crate::child::{self, Ends};
 use crate::client::Client;
+use crate::clock::after;
 use crate::exchange::Exchange;
 use crate::pipes::{Input, Medium, Output};
 use crate::service::Service;
@@ -36,7 +36,9 @@ impl Call {
             let (terminal, input, output) =
                 Terminal::open(size).context("cannot open a terminal")?;
             call.fork(exec, cgroup, [terminal.theirs(); 3], true)?;
-            (call.terminal, call.stdin, call.outputs[0]) = (Some(terminal), input, output);
+            call.terminal = Some(terminal);
+            call.stdin = input;
+            call.outputs[0] = output;
         } else {
             let input = exec.stdin.then(Input::open).transpose();
             let (ours, theirs) = input.context("cannot create stdin")?.unzip();
@@ -72,7 +74,8 @@ impl Call {
         exchange: Option<Exchange>,
     ) -> Result<Self> {
         let mut call = Self::new(id, exec, &Setting::default(), Some(client));
-        (call.stage, call.exchange) = (Stage::Connected(service), exchange);
+        call.stage = Stage::Connected(service);
+        call.exchange = exchange;
         call.stdin = Input::over(socket.try_clone()?, Medium::Socket);
         call.outputs[0] = Output::over(socket, Medium::Socket);
         let _ = call.stdin.push(preface);
@@ -119,7 +122,8 @@ impl Call {
 
     fn fork_with_pipes(&mut self, exec: &Exec, cgroup: Cgroup, stdin: BorrowedFd) -> Result<()> {
         let output = || Output::open().context("cannot create an output pipe");
-        let ((stdout, their_stdout), (stderr, their_stderr)) = (output()?, output()?);
+        let (stdout, their_stdout) = output()?;
+        let (stderr, their_stderr) = output()?;
         self.outputs = [stdout, stderr];
         self.fork(exec, cgroup, [stdin, their_stdout.as_fd(), their_stderr.as_fd()], false)
     }
@@ -136,14 +140,11 @@ impl Call {
         let Some(pid) = sys::fork_into(cgroup.dir()).context("cannot start a process")? else {
             child::run(exec, &Ends { stdin, stdout, stderr, terminal, refusal: theirs.as_fd() })
         };
-        (self.stage, self.cgroup, self.refusal) =
-            (Stage::Running(pid), Some(cgroup), Some(refusal));
+        self.stage = Stage::Running(pid);
+        self.cgroup = Some(cgroup);
+        self.refusal = Some(refusal);
         Ok(())
     }
-}
-
-pub fn after(milliseconds: Option<u64>) -> Option<Instant> {
-    Instant::now().checked_add(Duration::from_millis(milliseconds?))
 }
 
 fn describe(program: &Program) -> String {

@@ -16,7 +16,7 @@ use anyhow::{Context, Result};
 use coppice_protocol::{Cell, CellEnd, pack, unpack};
 use rustix::event::{PollFd, PollFlags};
 
-use crate::call::after;
+use crate::clock::after;
 use crate::sys;
 pub use process::ACTIVE;
 use process::{Event, Interpreter, Report};
@@ -70,7 +70,8 @@ pub fn serve(language: &str) -> Result<()> {
             }
         };
         let ([stdout, stderr], truncated) = interpreter.take_output();
-        let (stdout, stderr) = (&stdout, &stderr);
+        let stdout = &stdout;
+        let stderr = &stderr;
         let end = CellEnd { stdout, stderr, truncated, timed_out, report: report.as_deref().ok() };
         let _ = caller.write_all(&pack(&end));
         if let Err(code) = report {
@@ -86,7 +87,9 @@ fn supervise(
     cell: &Cell,
     caller: &UnixStream,
 ) -> Result<(Result<Report, i32>, bool)> {
-    let (mut alarm, mut warnings, mut timed_out) = (after(cell.timeout_ms), 0, false);
+    let mut alarm = after(cell.timeout_ms);
+    let mut warnings = 0;
+    let mut timed_out = false;
     loop {
         let watched = (warnings == 0).then(|| PollFd::new(caller, PollFlags::HUP));
         match interpreter.wait(watched, alarm)? {

@@ -87,7 +87,8 @@ impl Interpreter {
             _ => bail!("there is no interpreter for {language:?}"),
         };
         let (control, theirs) = UnixStream::pair()?;
-        let ((stdout, their_stdout), (stderr, their_stderr)) = (Output::open()?, Output::open()?);
+        let (stdout, their_stdout) = Output::open()?;
+        let (stderr, their_stderr) = Output::open()?;
         let mut command = Command::new(argv[0]);
         command.args(&argv[1..]).envs(env).env(DRIVER, driver).env(SYNTAX, syntax).process_group(0);
         let addon = (language == "node").then(write_addon).transpose()?;

@@ -1,19 +1,18 @@
 //! One call, from its request to its reply.
 
 use std::os::unix::net::UnixStream;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use coppice_wasm_wire::{End, Reply, Request};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::runtime::Runtime;
 use wasmtime::error::Context;
 use wasmtime::{Instance, InstancePre, Result, Store, Trap};
 use wasmtime_wasi::I32Exit;
 
-use crate::engine::{Flavour, TICK};
+use crate::engine::Flavour;
 use crate::host::{AgentToolEnvironment, Halt, Host, Output};
+use crate::leash::Leash;
 use crate::program::{Code, Programs};
 use crate::state::{Kept, START, Spent, States};
 
@@ -26,35 +25,6 @@ pub struct Tools {
 
 /// A tool's exit code, and the pages that it committed.
 type Done = (i32, Option<u64>);
-
-/// What ends a call from outside.
-#[derive(Clone)]
-pub struct Leash {
-    deadline: Option<Instant>,
-    client: Arc<UnixStream>,
-}
-
-impl Leash {
-    /// Whether time is up or the client has gone. One that has only finished sending is still there.
-    pub fn is_taut(&self) -> bool {
-        let mut watched = [PollFd::new(&self.client, PollFlags::empty())];
-        self.deadline.is_some_and(|deadline| deadline <= Instant::now())
-            || poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
-    }
-
-    /// Wasm yields at every tick and host functions wait asynchronously, so dropping the work stops
-    /// it wherever it is.
-    async fn lead(&self, work: impl Future<Output = Result<Done>>) -> Result<Done> {
-        let mut work = pin!(work);
-        loop {
-            match tokio::time::timeout(TICK, &mut work).await {
-                Ok(done) => return done,
-                Err(_) if self.is_taut() => return Err(Halt(End::TimedOut).into()),
-                Err(_) => {}
-            }
-        }
-    }
-}
 
 impl Tools {
     pub fn call(
@@ -91,7 +61,7 @@ impl Tools {
     ) -> Result<Done> {
         let program = self.programs.get(&request.module, flavour).await.map_err(unusable)?;
         let input = std::mem::take(&mut request.input);
-        let store = |stdin| Host::store(&program, &request, stdin, output).map_err(unusable);
+        let store = |stdin| Host::store(program.needs(), &request, stdin, output).map_err(unusable);
         let code = match &program.code {
             Code::Filter(filter) => {
                 filter.run(Request { input, ..request }, output, leash).map(|()| 0)?

@@ -118,8 +118,10 @@ fn detach(path: &Path, writable: bool) -> Result<OwnedFd> {
     let tree = mount::open_tree(CWD, path, flags | OpenTreeFlags::AT_RECURSIVE)?;
     let attr_set = if writable { 0 } else { libc::MOUNT_ATTR_RDONLY };
     let change = libc::mount_attr { attr_set, attr_clr: 0, propagation: 0, userns_fd: 0 };
-    let (fd, flags) = (tree.as_raw_fd(), libc::AT_EMPTY_PATH | libc::AT_RECURSIVE);
-    let (change, size) = (&raw const change, size_of_val(&change));
+    let fd = tree.as_raw_fd();
+    let flags = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
+    let size = size_of_val(&change);
+let change = &raw const change;
     // SAFETY: the kernel only reads the path and `change`, which outlive the call.
     match unsafe { libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), flags, change, size) } {
         0 => Ok(tree),

@@ -7,6 +7,7 @@ mod confine;
 mod engine;
 mod filter;
 mod host;
+mod leash;
 mod program;
 mod server;
 mod state;

@@ -15,7 +15,7 @@ use wasmtime_wasi::p2::bindings::CommandPre;
 
 use crate::engine::{self, Flavour};
 use crate::filter::Filter;
-use crate::host::{self, AgentToolEnvironmentPre, Host};
+use crate::host::{self, AgentToolEnvironmentPre, Host, Needs};
 use crate::state;
 
 const PLAIN: Flavour = Flavour { fuel: false, stateful: false };
@@ -58,6 +58,13 @@ struct Entry {
 }
 
 type Stamp = ([u64; 3], [i64; 2]);
+
+impl Program {
+    pub fn needs(&self) -> Needs<'_> {
+        let is_component = matches!(self.code, Code::CommandComponent(_) | Code::AgentTool(_));
+        Needs { engine: self.engine, is_component, has_paths: self.has_paths }
+    }
+}
 
 impl Programs {
     pub fn shipped(&self, path: &str, flavour: Flavour) -> Option<&Arc<Program>> {

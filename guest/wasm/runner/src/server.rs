@@ -101,8 +101,7 @@ impl Server {
                 Ok(request) => self.answer(request, stream)?,
                 Err(error) => {
                     let end = End::Unusable(format!("cannot read the request: {error}"));
-                    let (stdout, stderr) = Default::default();
-                    send(stream, &Reply { end, stdout, stderr, committed: None })?;
+                    send(stream, &Reply { end, stdout: Default::default(), stderr: Default::default(), committed: None })?;
                 }
             }
         }

@@ -19,7 +19,7 @@ use anyhow::Result;
 use ciborium::Value;
 use coppice_rootfs::{Blob, Blobs};
 use coppice_snapshot::file::{self, Paths};
-use coppice_snapshot::store::{Container, Delta, Folder, Tag};
+use coppice_snapshot::format::{Container, Delta, Folder, Tag};
 use coppice_snapshot::{Base, Disk, Load, Memory, PageNumber, Pool, memfd};
 
 use crate::{file_of, scratch, tagged};
@@ -50,7 +50,8 @@ pub fn run(input: &[u8]) -> bool {
 }
 
 fn blank() -> Result<(Memory, Disk)> {
-    let (pool, base) = (Pool::new("fuzz", 4 * BYTES)?, || Base::seal(memfd("fuzz", BYTES)?));
+    let pool = Pool::new("fuzz", 4 * BYTES)?;
+    let base = || Base::seal(memfd("fuzz", BYTES)?);
     Ok((Memory::new(base()?, pool.clone())?, Disk::new(base()?, pool)))
 }
 
@@ -76,7 +77,8 @@ fn layer(bytes: &[u8]) -> Result<()> {
 
     let container = Arc::new(Container::open(&folder.path("layers", "a"))?);
     let _ = container.decode::<Value>(RECORD);
-    let (delta, (mut memory, mut disk)) = (Delta::open(&container, 0, BYTES)?, blank()?);
+    let delta = Delta::open(&container, 0, BYTES)?;
+    let (mut memory, mut disk) = blank()?;
     memory.apply(&delta).and(disk.apply(&delta))?;
     let loaded = Memory::load(delta, None, BYTES, Load::Eagerly, Pool::new("fuzz", BYTES)?)?;
     for page in (0..BYTES as u32 / 4096).map(PageNumber) {

@@ -88,7 +88,8 @@ impl Client {
             }
             (79..83, _) => {
                 if post("suspend", json!({})).is_some() {
-                    (known.durable, known.lately) = (true, known.now.clone());
+                    known.durable = true;
+                    known.lately = known.now.clone();
                 }
             }
             (83, _) if world.may_verify() => {
@@ -121,7 +122,8 @@ impl Client {
     }
 
     fn write(&mut self, world: &World, sandbox: &Sandbox, known: &mut Known, mut state: State) {
-        let (slot, value) = (self.slot(), world.next_value());
+        let slot = self.slot();
+        let value = world.next_value();
         let (atomic, code) = *self.rng.pick(&[(false, 0), (false, 1), (true, 0), (true, 1)]);
         let command = format!("{}; exit {code}", world.guest.write(slot, value));
         let reply = world

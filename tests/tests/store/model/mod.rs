@@ -9,7 +9,8 @@ mod guest;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread;
 
 use rustix::mount::{MountFlags, mount_remount};
@@ -131,10 +132,12 @@ impl World {
                     assert!(crashed && !known.durable, "{known:?} was lost");
                     continue;
                 } else if crashed {
-                    (known.now, known.home) = (known.lately.clone(), None);
+                    known.now = known.lately.clone();
+                    known.home = None;
                 }
                 client.check(self, &sandbox, &mut known);
-                (known.durable, known.lately) = (true, known.now.clone());
+                known.durable = true;
+                known.lately = known.now.clone();
                 client.sandboxes.push(known);
             }
         }
@@ -150,7 +153,8 @@ fn sabotage(world: &World, vmm: &Vmm, mount: &Mount, rng: &mut Rng, busy: impl F
     let resize =
         |size: &str| mount_remount(mount.path(), MountFlags::empty(), format!("size={size}"));
     let wait_for = |requests: u64| {
-        let (goal, since) = (world.requests.load(SeqCst) + requests, std::time::Instant::now());
+        let goal = world.requests.load(SeqCst) + requests;
+        let since = std::time::Instant::now();
         // A client that needs a new connection waits until there are descriptors again.
         while world.requests.load(SeqCst) < goal && busy() && since.elapsed() < scaled(2.0) {
             thread::sleep(scaled(0.002));
@@ -177,8 +181,15 @@ fn sabotage(world: &World, vmm: &Vmm, mount: &Mount, rng: &mut Rng, busy: impl F
 
 fn agrees_with_the_model(guest: Guest, seed: u64, operations: u64, longest_life: u64) {
     Mount::tmpfs(DISK, |mount| {
-        let (snapshots, deleted, faults, values, requests, failures) = Default::default();
-        let world = &World { guest, snapshots, deleted, faults, values, requests, failures };
+        let world = &World {
+            guest,
+            snapshots: Default::default(),
+            deleted: Default::default(),
+            faults: Default::default(),
+            values: Default::default(),
+            requests: Default::default(),
+            failures: Default::default(),
+        };
         let store = mount.path().join("store");
         let mut setup = guest
             .monitor()
@@ -187,7 +198,9 @@ fn agrees_with_the_model(guest: Guest, seed: u64, operations: u64, longest_life:
             .flag("--max-running", MAX_RUNNING);
         let client = |number| Client { rng: Rng(seed * CLIENTS + number), sandboxes: Vec::new() };
         let mut clients: Vec<_> = (0..CLIENTS).map(client).collect();
-        let (mut rng, mut crashed, mut ends) = (Rng(seed), false, [0; 2]);
+        let mut rng = Rng(seed);
+        let mut crashed = false;
+        let mut ends = [0; 2];
         let vmm = loop {
             let vmm = setup.start();
             world.audit(&vmm, &mut clients, crashed);

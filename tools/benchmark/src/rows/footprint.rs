@@ -13,8 +13,10 @@ use crate::report::{Baseline, Measured, Sample};
 pub fn forks(bench: &Bench) -> Result<Measured> {
     const FORKS: u64 = 100;
     let images = probe::images(bench)?;
-    let (meter, monitor) = (Meter::start()?, images.serve()?);
-    let (parent, mut model) = (monitor.create(PROBE)?, Model::filled(MEMORY_MIB));
+    let meter = Meter::start()?;
+    let monitor = images.serve()?;
+    let parent = monitor.create(PROBE)?;
+    let mut model = Model::filled(MEMORY_MIB);
     let change = Change::new(200 * MIB, 0);
     model.apply(&parent, change)?;
     let state = parent.run("state")?;
@@ -43,8 +45,10 @@ pub fn idle(bench: &Bench) -> Result<Measured> {
     const SANDBOXES: u64 = 50_000;
     const WOKEN: usize = 200;
     let images = probe::images(bench)?;
-    let (meter, monitor) = (Meter::start()?, images.serve()?);
-    let (parent, model) = (monitor.create(PROBE)?, Model::filled(MEMORY_MIB));
+    let meter = Meter::start()?;
+    let monitor = images.serve()?;
+    let parent = monitor.create(PROBE)?;
+    let model = Model::filled(MEMORY_MIB);
     let (root, _) = parent.checkpoint()?;
     // Always the same page, so that the parent's own memory stays out of the figure.
     let change = |index| Change { places: 0, ..Change::new(1, index) };
@@ -66,7 +70,8 @@ pub fn idle(bench: &Bench) -> Result<Measured> {
         }
     }
     for index in scatter(SANDBOXES, 0).take(WOKEN) {
-        let (sandbox, mut model) = (&sandboxes[index as usize], Model::filled(MEMORY_MIB));
+        let sandbox = &sandboxes[index as usize];
+        let mut model = Model::filled(MEMORY_MIB);
         ensure!(sandbox.state()? == "suspended", "a sandbox is not suspended");
         model.record(change(index));
         model.check(sandbox, change(index))?;

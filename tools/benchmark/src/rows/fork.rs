@@ -13,7 +13,8 @@ const CHANGE: Change = Change { count: MIB, places: 0, value: 1 };
 
 /// A running sandbox that has made [`CHANGE`], its model and its state.
 fn parent(monitor: &Monitor) -> Result<(Sandbox<'_>, Model, String)> {
-    let (sandbox, mut model) = (monitor.create(PROBE)?, Model::filled(MEMORY_MIB));
+    let sandbox = monitor.create(PROBE)?;
+    let mut model = Model::filled(MEMORY_MIB);
     model.apply(&sandbox, CHANGE)?;
     let state = sandbox.run("state")?;
     Ok((sandbox, model, state))
@@ -37,7 +38,8 @@ pub fn hundred(bench: &Bench) -> Result<Measured> {
 }
 
 fn forks(bench: &Bench, count: usize, rounds: u64) -> Result<Measured> {
-    let (images, (reload, brief_state)) = (probe::images(bench)?, probe::reload(bench)?);
+    let images = probe::images(bench)?;
+    let (reload, brief_state) = probe::reload(bench)?;
     let monitor = images.serve()?;
     let (parent, model, state) = parent(&monitor)?;
     let rest = || (0..count.div_ceil(4)).for_each(|_| settle());
@@ -68,7 +70,8 @@ fn forks(bench: &Bench, count: usize, rounds: u64) -> Result<Measured> {
 }
 
 pub fn wake(bench: &Bench) -> Result<Measured> {
-    let (images, (reload, brief_state)) = (probe::images(bench)?, probe::reload(bench)?);
+    let images = probe::images(bench)?;
+    let (reload, brief_state) = probe::reload(bench)?;
     let monitor = images.serve()?;
     let (sandbox, model, state) = parent(&monitor)?;
     monitor.profile("wake", || {

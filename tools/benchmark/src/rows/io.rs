@@ -13,9 +13,10 @@ use rustix::process::{getegid, geteuid};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use tempfile::TempDir;
 
-use super::linux::{Image, quote};
+use super::linux::quote;
 use super::{alternate, alternate_after};
 use crate::bench::{Bench, settle, time};
+use crate::image::Image;
 use crate::monitor::expect;
 use crate::report::{Baseline, Measured, Sample};
 use crate::rival::{Booted, Device, Vmm};
@@ -43,7 +44,8 @@ impl Mover {
     /// The two guests of a row have each their own `side`, 0 or 1.
     fn start(bench: &Bench, vmm: Vmm<'_>, way: Way, side: u8) -> Result<Self> {
         let folder = bench.folder()?;
-        let (path, tap) = (folder.path().join("device"), format!("bench{side}"));
+        let path = folder.path().join("device");
+        let tap = format!("bench{side}");
         let [host, guest_address] = &[1, 2].map(|n| format!("10.77.{side}.{n}"));
         let (device, target) = match way {
             Way::Block => {
@@ -66,7 +68,8 @@ impl Mover {
         };
         let mut guest = vmm.boot(bench, &Image::read()?, Some(device))?;
         guest.console.ask("stty -echo; PS2=")?;
-        let (half, port) = (HALF.to_string(), PORT.to_string());
+        let half = HALF.to_string();
+        let port = PORT.to_string();
         let mover = ["/usr/bin/python3", "-c", include_str!("mover.py"), target, &port, &half];
         expect("the mover", &guest.console.ask(&quote(&mover))?, "ready")?;
         Ok(Self { guest, _folder: folder })
@@ -96,7 +99,8 @@ fn ip(arguments: &[&str]) -> Result<()> {
 
 /// Moves this thread, and all that it starts from now on, to an empty network.
 fn leave_the_hosts_network() -> Result<()> {
-    let (user, group) = (geteuid(), getegid());
+    let user = geteuid();
+    let group = getegid();
     let privilege = if user.is_root() { UnshareFlags::empty() } else { UnshareFlags::NEWUSER };
     // SAFETY: only unsharing the table of descriptors is unsound.
     unsafe { unshare_unsafe(UnshareFlags::NEWNET | privilege) }
@@ -111,7 +115,7 @@ fn leave_the_hosts_network() -> Result<()> {
 
 /// In the lab a round takes many seconds, so there are few.
 fn run(baseline: Baseline, round: impl FnMut(u64) -> Result<(Sample, f64)>) -> Result<Measured> {
-    if crate::lab::is_here() {
+    if crate::bench::in_lab() {
         alternate_after(0, baseline, 3, round)
     } else {
         alternate(baseline, ROUNDS, round)
@@ -134,7 +138,8 @@ fn against_rival(bench: &Bench, way: Way) -> Result<Measured> {
 }
 
 pub fn boot(bench: &Bench) -> Result<Measured> {
-    let (image, (rival, baseline)) = (Image::read()?, Vmm::rival(bench));
+    let image = Image::read()?;
+    let (rival, baseline) = Vmm::rival(bench);
     let boot = |vmm: Vmm<'_>| {
         settle();
         time(|| vmm.boot(bench, &image, None)).map(|(micros, _guest)| micros)

@@ -15,8 +15,10 @@ use crate::report::{Baseline, Measured, Sample, percentile};
 const ROUNDS: u64 = 10;
 
 pub fn load(bench: &Bench) -> Result<Measured> {
-    let (images, (reload, brief_state)) = (probe::images(bench)?, probe::reload(bench)?);
-    let (folder, model) = (bench.folder()?, Model::filled(MEMORY_MIB));
+    let images = probe::images(bench)?;
+    let (reload, brief_state) = probe::reload(bench)?;
+    let folder = bench.folder()?;
+    let model = Model::filled(MEMORY_MIB);
     let store = ["--store", text(folder.path())?];
     let (snapshot, state) = {
         let monitor = images.serve_with(&store)?;
@@ -40,7 +42,8 @@ pub fn load(bench: &Bench) -> Result<Measured> {
     let mut figures = Vec::new();
     let measured = alternate(Baseline::new("reading it whole (--no-uffd)"), ROUNDS, |round| {
         let work = Change::new(10 * MIB, round);
-        let (lazy, whole) = (load(&[], work)?, load(&["--no-uffd"], work)?);
+        let lazy = load(&[], work)?;
+        let whole = load(&["--no-uffd"], work)?;
         let mapped = [
             reload.time(BRIEF_STATE, &brief_state)?,
             reload.time(&work.command(), &model.answer(work))?,

@@ -3,23 +3,19 @@
 //! Our init cannot outlive the reset of its vsock connection, so the baseline's guest has the same
 //! kernel, disk and warm-up under a bare shell. That spares it our cgroup, reseeding and clock.
 
-use std::path::PathBuf;
-
-use anyhow::{Context, Result, ensure};
-use coppice_client::folders;
-use serde::{Deserialize, Serialize};
+use anyhow::{Result, ensure};
 use serde_json::json;
 
 use super::fork::from_rest;
 use super::{alternate, sample};
-use crate::bench::{Bench, read, settle, time};
+use crate::bench::{Bench, settle, time};
+use crate::image::{Image, PROMPT};
 use crate::monitor::{Images, Sandbox, count, expect, string};
 use crate::reload::Reload;
 use crate::report::Measured;
 
 const ROUNDS: u64 = 10;
 const LINUX: &str = "linux";
-pub const PROMPT: &str = "%%";
 /// The baseline's disk is read-only, and the image need not have `mount`.
 const MOUNT_TMP: &str =
     "import ctypes; exit(ctypes.CDLL(None).mount(b'tmp', b'/tmp', b'tmpfs', 0, None))";
@@ -27,26 +23,6 @@ const MOUNT_TMP: &str =
 const CALL: [&str; 3] = ["python3", "-c", "open('/tmp/x','x').write('x'*2**20);print(6*7);exit(1)"];
 /// The same in the baseline's shell, and what it answers.
 const SHELL_CALL: (&str, &str) = ("c", "42\r\n1");
-
-#[derive(Serialize, Deserialize)]
-pub struct Image {
-    pub kernel: PathBuf,
-    initrd: Option<PathBuf>,
-    pub rootfs: PathBuf,
-    boot_args: Option<String>,
-    pub vcpus: u32,
-    pub memory_mib: u64,
-    warm: Vec<Vec<String>>,
-}
-
-impl Image {
-    /// The default one.
-    pub fn read() -> Result<Self> {
-        let path = folders::home()?.join("images/default.json");
-        serde_json::from_str(&read(&path)?)
-            .with_context(|| format!("{} is not as tools/setup writes it", path.display()))
-    }
-}
 
 fn prepare(bench: &Bench) -> Result<(Images<'_>, Reload<'_>)> {
     let image = Image::read()?;

@@ -4,30 +4,14 @@ mod footprint;
 mod fork;
 mod io;
 mod lazy;
-pub mod linux;
+mod linux;
 mod rollback;
 mod wasm;
 
 use anyhow::{Context, Result};
 
 use crate::bench::Bench;
-use crate::report::{Baseline, Measured, Sample};
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Guest {
-    Probe,
-    Linux,
-}
-
-pub struct Spec {
-    pub name: &'static str,
-    pub measures: &'static str,
-    /// The most that the ratio may be.
-    pub target: f64,
-    pub unit: &'static str,
-    pub guest: Guest,
-    pub measure: fn(&Bench) -> Result<Measured>,
-}
+use crate::report::{Baseline, Guest, Measured, Sample, Spec};
 
 const fn row(
     name: &'static str,

@@ -26,7 +26,8 @@ struct Subject<'a> {
 impl<'a> Subject<'a> {
     /// One that is `depth` small snapshots below its golden one.
     fn new(monitor: &'a Monitor, image: &str, memory_mib: u64, depth: u64) -> Result<Self> {
-        let (sandbox, mut model) = (monitor.create(image)?, Model::filled(memory_mib));
+        let sandbox = monitor.create(image)?;
+        let mut model = Model::filled(memory_mib);
         for level in 0..depth {
             model.apply(&sandbox, Change::new(16, OTHER_SEEDS + level))?;
             sandbox.checkpoint()?;
@@ -53,7 +54,8 @@ impl<'a> Subject<'a> {
 
     /// Times a rollback of the last change, and then this one.
     fn cycle(&self, change: Change) -> Result<Sample> {
-        let (command, answer) = (change.command(), self.model.answer(change));
+        let command = change.command();
+        let answer = self.model.answer(change);
         let timed = time(|| {
             let pages = self.sandbox.rollback()?;
             self.sandbox.expect(&command, &answer)?;
@@ -77,7 +79,8 @@ fn break_in() -> impl Iterator<Item = Change> {
 pub fn ten_mib(bench: &Bench) -> Result<Measured> {
     let images = probe::images(bench)?;
     let monitor = images.serve()?;
-    let (subject, mut buffers) = (Subject::usual(&monitor)?, Buffers::new());
+    let subject = Subject::usual(&monitor)?;
+    let mut buffers = Buffers::new();
     break_in().try_for_each(|change| subject.cycle(change).map(drop))?;
     subject.sandbox.rollback()?;
     let measured = monitor.profile("rollback", || {
@@ -90,7 +93,8 @@ pub fn ten_mib(bench: &Bench) -> Result<Measured> {
 }
 
 pub fn one_mib(bench: &Bench) -> Result<Measured> {
-    let (images, (reload, state)) = (probe::images(bench)?, probe::reload(bench)?);
+    let images = probe::images(bench)?;
+    let (reload, state) = probe::reload(bench)?;
     let monitor = images.serve()?;
     let subject = Subject::usual(&monitor)?;
     monitor.profile("rollback", || {
@@ -105,7 +109,8 @@ pub fn checkpoint(bench: &Bench) -> Result<Measured> {
     const KEPT: usize = 4;
     let images = probe::images(bench)?;
     let monitor = images.serve()?;
-    let (mut subject, mut buffers) = (Subject::usual(&monitor)?, Buffers::new());
+    let mut subject = Subject::usual(&monitor)?;
+    let mut buffers = Buffers::new();
     let mut snapshots = VecDeque::new();
     let mut step = |change| {
         let sandbox = &subject.sandbox;
@@ -134,14 +139,16 @@ pub fn checkpoint(bench: &Bench) -> Result<Measured> {
 pub fn cycle(bench: &Bench) -> Result<Measured> {
     let images = probe::images(bench)?;
     let monitor = images.serve()?;
-    let (subject, mut buffers) = (Subject::usual(&monitor)?, Buffers::new());
+    let subject = Subject::usual(&monitor)?;
+    let mut buffers = Buffers::new();
     // Nothing ever collects this one's dirty pages, so after one round they take no faults.
     let mut untracked = Subject::usual(&monitor)?;
     let measured = monitor.profile("rollback", || {
         alternate(COPY, 3 * ROUNDS, |round| {
             let change = Change { places: 0, ..Change::new(10 * MIB, round) };
             let mut ours = subject.cycle(change)?;
-            let (command, answer) = (change.command(), untracked.model.answer(change));
+            let command = change.command();
+            let answer = untracked.model.answer(change);
             ours.value -= time(|| untracked.sandbox.expect(&command, &answer))?.0;
             untracked.model.record(change);
             Ok((ours, buffers.restore(change)))
@@ -151,7 +158,8 @@ pub fn cycle(bench: &Bench) -> Result<Measured> {
 }
 
 pub fn moving_cycle(bench: &Bench) -> Result<Measured> {
-    let (images, (reload, _)) = (probe::images(bench)?, probe::reload(bench)?);
+    let images = probe::images(bench)?;
+    let (reload, _) = probe::reload(bench)?;
     let monitor = images.serve()?;
     let subject = Subject::usual(&monitor)?;
     break_in().try_for_each(|change| subject.cycle(change).map(drop))?;
@@ -172,17 +180,20 @@ pub fn big_ram(bench: &Bench) -> Result<Measured> {
         free_mib > BIG_MIB + 1024,
         "it needs 9 GiB of free memory, and there are {free_mib} MiB"
     );
-    let (big, usual) = (probe::image(bench, BIG_MIB)?, probe::image(bench, MEMORY_MIB)?);
+    let big = probe::image(bench, BIG_MIB)?;
+    let usual = probe::image(bench, MEMORY_MIB)?;
     let images = Images::new(bench, &[("big", big), (PROBE, usual)])?;
     // A monitor each, so that a cost that follows the whole process cannot cancel out.
-    let (ours, theirs) = (images.serve()?, images.serve()?);
+    let ours = images.serve()?;
+    let theirs = images.serve()?;
     let subjects = [Subject::new(&ours, "big", BIG_MIB, 0)?, Subject::usual(&theirs)?];
     against_itself("itself at 512 MiB", subjects)
 }
 
 pub fn deep(bench: &Bench) -> Result<Measured> {
     let images = probe::images(bench)?;
-    let (ours, theirs) = (images.serve()?, images.serve()?);
+    let ours = images.serve()?;
+    let theirs = images.serve()?;
     let at_depth = |monitor, depth| Subject::new(monitor, PROBE, MEMORY_MIB, depth);
     against_itself("itself at depth 1", [at_depth(&ours, 1000)?, at_depth(&theirs, 1)?])
 }

@@ -17,9 +17,9 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::alternate;
-use super::linux::Image;
 use crate::bench::{Bench, PATIENCE, time};
 use crate::copy::{Buffers, COPY};
+use crate::image::Image;
 use crate::monitor::{Images, expect, string};
 use crate::probe::Change;
 use crate::report::{Baseline, Measured, Sample};
@@ -75,7 +75,8 @@ fn built(bench: &Bench, name: &str) -> String {
 }
 
 fn request(module: String) -> Request {
-    let (timeout_ms, memory_bytes) = (PATIENCE.as_millis() as u64, 1 << 30);
+    let timeout_ms = PATIENCE.as_millis() as u64;
+    let memory_bytes = 1 << 30;
     Request {
         tool: "bench".into(),
         module,
@@ -103,7 +104,8 @@ fn unpaged(value: f64) -> Sample {
 ///
 /// Both sides keep to one CPU, as in a default guest. Waking another would take most of the time.
 pub fn call(bench: &Bench) -> Result<Measured> {
-    let (all, mut one) = (sched_getaffinity(None)?, CpuSet::new());
+    let all = sched_getaffinity(None)?;
+    let mut one = CpuSet::new();
     one.set(sched_getcpu());
     sched_setaffinity(None, &one)?;
     let measured = call_here(bench);
@@ -113,7 +115,8 @@ pub fn call(bench: &Bench) -> Result<Measured> {
 
 fn call_here(bench: &Bench) -> Result<Measured> {
     const BURST: u32 = 20;
-    let (runner, tool) = (Runner::start(bench)?, request(built(bench, "shipped/json.cwasm")));
+    let runner = Runner::start(bench)?;
+    let tool = request(built(bench, "shipped/json.cwasm"));
     let mut native = Command::new(built(bench, "tools/json"));
     native.stdin(Stdio::piped()).stdout(Stdio::piped());
     alternate(PROCESS, 200, |round| {
@@ -136,8 +139,10 @@ fn call_here(bench: &Bench) -> Result<Measured> {
 /// From the tool's last write, by its own clock, until it has answered the next call. The
 /// runner frees the abandoned pages meanwhile.
 pub fn rollback(bench: &Bench) -> Result<Measured> {
-    let (runner, mut tool) = (Runner::start(bench)?, request(built(bench, "tools/heap.wasm")));
-    (tool.stateful, tool.grants.precise_clocks) = (true, true);
+    let runner = Runner::start(bench)?;
+    let mut tool = request(built(bench, "tools/heap.wasm"));
+    tool.stateful = true;
+    tool.grants.precise_clocks = true;
     runner.call(&tool, &format!("f 0 {HEAP_PAGES}"), 0)?;
     let mut buffers = Buffers::new();
     alternate(COPY, 100, |round| {
@@ -159,7 +164,8 @@ pub fn rollback(bench: &Bench) -> Result<Measured> {
 
 /// A call with fuel has an epoch deadline too.
 pub fn fuel(bench: &Bench) -> Result<Measured> {
-    let (runner, plain) = (Runner::start(bench)?, request(built(bench, "tools/json.wasm")));
+    let runner = Runner::start(bench)?;
+    let plain = request(built(bench, "tools/json.wasm"));
     let fuelled =
         Request { limits: Limits { fuel: Some(1 << 60), ..plain.limits }, ..plain.clone() };
     alternate(Baseline::new("epochs"), 50, |round| {

@@ -5,11 +5,12 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, Write};
 
 use anyhow::{Context, Result, ensure};
+use coppice_api::{ExecRequest, Outcome, routes};
 use coppice_client::{Client, Event};
-use serde_json::{Value, json};
+use coppice_protocol::INIT;
 
+use crate::call;
 use crate::output::escape;
-use crate::{call, sandbox};
 
 /// Enough for fifty million files. It is kept in a temporary file.
 const MAX_LISTING_BYTES: u64 = 8 << 30;
@@ -46,9 +47,9 @@ pub struct Listing<R> {
 impl Listing<BufReader<File>> {
     pub fn fetch(client: Client, id: &str) -> Result<Self> {
         let mut file = tempfile::tempfile().context("cannot create a temporary file")?;
-        let mut body = command("list");
-        body["limits"] = json!({"output_bytes": MAX_LISTING_BYTES});
-        let mut call = client.stream(&format!("{}/exec", sandbox::route(id)), &body)?;
+        let mut request = command("list");
+        request.limits.get_or_insert_default().output_bytes = Some(MAX_LISTING_BYTES);
+        let mut call = client.open(routes::EXEC.at([id]), &request)?;
         let mut size = 0;
         let mut complaint = Vec::new();
         loop {
@@ -113,7 +114,7 @@ pub fn hashes(client: &mut Client, id: &str, paths: &[Vec<u8>]) -> Result<Vec<Ve
             }
         }
         let ended = call::call(client, id, command("hash"), Some(&input))?;
-        check(&ended.reply, &ended.stderr)?;
+        check(&ended.outcome, &ended.stderr)?;
         let mut records = ended.stdout.split_inclusive(|&byte| byte == 0);
         for _ in 0..count {
             let [hash, _] = fields(records.next().unwrap_or_default())?;
@@ -123,17 +124,22 @@ pub fn hashes(client: &mut Client, id: &str, paths: &[Vec<u8>]) -> Result<Vec<Ve
     Ok(hashes)
 }
 
-fn command(verb: &str) -> Value {
+fn command(verb: &str) -> ExecRequest {
     // The image's own user may not see every file, and its folder may be gone.
-    json!({"argv": ["/proc/1/exe", "files", verb], "user": "0", "cwd": "/"})
+    ExecRequest {
+        argv: Some([INIT, "files", verb].map(String::from).into()),
+        user: Some("0".into()),
+        cwd: Some("/".into()),
+        ..ExecRequest::default()
+    }
 }
 
-fn check(reply: &Value, stderr: &[u8]) -> Result<()> {
-    let status = &reply["exit_code"];
+fn check(outcome: &Outcome, stderr: &[u8]) -> Result<()> {
+    let status = outcome.exit_code;
     let stderr = escape(stderr[..stderr.len().min(LONGEST_COMPLAINT)].trim_ascii());
-    let cause = reply["guest_failure"].as_str().unwrap_or(&stderr);
+    let cause = outcome.guest_failure.as_deref().unwrap_or(&stderr);
     ensure!(status == 0, "init exited with {status}: {cause}");
-    ensure!(reply["truncated"] != true, "some of init's answer was lost");
+    ensure!(!outcome.truncated, "some of init's answer was lost");
     Ok(())
 }
 

@@ -7,20 +7,19 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use coppice_client::{Client, Event, segment};
-use serde_json::{Value, json};
+use coppice_api::{CreateRequest, ErrorKind, ExecRequest, ExportRequest, Outcome, routes};
+use coppice_client::{Client, Error, Event};
+use coppice_protocol::{INIT, Resource};
 
 use super::library::{DEFAULT, Description, Library, SCRATCH};
 use super::steps::{SetUp, Steps};
 use super::undo::Undo;
 use super::{Naming, Settings, convert};
-use crate::args::Network;
+use crate::flags::Network;
 use crate::moving::in_full;
 use crate::output::{Output, notice, relay, with_progress};
 use crate::throwaway::Throwaways;
-use crate::{copy, monitor, sandbox};
-
-const INIT: &str = "/proc/1/exe";
+use crate::{copy, monitor};
 
 pub fn run(
     library: &Library,
@@ -31,8 +30,7 @@ pub fn run(
     settings: &Settings,
 ) -> Result<()> {
     let build = || {
-        let mut request = json!({"labels": {"coppice": "build"}});
-        network.add_to(&mut request)?;
+        let request = CreateRequest { network: network.rules()?, ..CreateRequest::default() };
         let from = find_or_pull(library, from)?;
         let client = monitor::connect_or_start(Some(DEFAULT))?;
         let build = Build { library, name, client, hold: library.hold()?, undo: Undo::new()? };
@@ -69,7 +67,13 @@ struct Build<'a> {
 }
 
 impl Build<'_> {
-    fn run(mut self, from: &str, steps: &Steps, request: Value, settings: &Settings) -> Result<()> {
+    fn run(
+        mut self,
+        from: &str,
+        steps: &Steps,
+        request: CreateRequest,
+        settings: &Settings,
+    ) -> Result<()> {
         let mut image = self.library.read(from)?;
         if from == DEFAULT {
             // So that it follows when Coppice is upgraded.
@@ -94,9 +98,14 @@ impl Build<'_> {
     }
 
     /// Returns the `rootfs` of the new disk.
-    fn set_up(&mut self, image: &Description, steps: &[SetUp], request: Value) -> Result<PathBuf> {
-        let offline = request["network"].is_null();
-        let mut sandboxes = Throwaways::new(&self.client)?;
+    fn set_up(
+        &mut self,
+        image: &Description,
+        steps: &[SetUp],
+        request: CreateRequest,
+    ) -> Result<PathBuf> {
+        let offline = request.network.is_none();
+        let mut sandboxes = Throwaways::new(&self.client, "build")?;
         let id = &self.boot_bare(image, &mut sandboxes, request)?;
         // The sandbox keeps the disk under it by itself, however long the steps take.
         self.hold.unlock()?;
@@ -128,11 +137,12 @@ impl Build<'_> {
         &mut self,
         image: &Description,
         sandboxes: &mut Throwaways,
-        mut request: Value,
+        mut request: CreateRequest,
     ) -> Result<String> {
         let bare = Description { warm: None, user: None, ..image.clone() };
-        let (name, library) = (format!("{SCRATCH}{}", random()), self.library.clone());
-        request["image"] = json!(name);
+        let name = format!("{SCRATCH}{}", random());
+        let library = self.library.clone();
+        request.image = Some(name.clone());
         let written = name.clone();
         self.undo.make(
             || self.library.write(&name, &bare.encode()?),
@@ -141,22 +151,20 @@ impl Build<'_> {
                 library.remove_golden(|image| image == written);
             },
         )?;
-        let id = sandboxes.create(request).map_err(|error| self.explain(error))?;
-        let described = self.client.get(&sandbox::route(&id))?;
-        self.client.delete(&format!(
-            "/v1/snapshots/{}",
-            segment(sandbox::field(&described, "snapshot")?)
-        ))?;
+        let sandbox = sandboxes.create(request).map_err(|error| self.explain(error))?;
+        if let Some(golden) = sandbox.snapshot {
+            self.client.call(routes::DELETE_SNAPSHOT.at([&golden.to_string()]), &())?;
+        }
         self.undo.take_back();
-        Ok(id)
+        Ok(sandbox.id.to_string())
     }
 
     /// Runs one of init's own commands, which need nothing of the image.
     fn init(&mut self, id: &str, words: &[&str], cwd: &str) -> Result<()> {
-        let argv = [&[INIT], words].concat();
-        let call = json!({"argv": argv, "cwd": cwd});
-        let reply = sandbox::act(&mut self.client, id, "exec", &call)?;
-        let why = sandbox::field(&reply, "stderr")?.trim().trim_start_matches("coppice-init: ");
+        let argv = [INIT].iter().chain(words).map(|&word| word.into()).collect();
+        let request = ExecRequest { argv: Some(argv), cwd: Some(cwd.into()), ..Default::default() };
+        let reply = self.client.call(routes::EXEC.at([id]), &request)?;
+        let why = reply.stderr.trim().trim_start_matches("coppice-init: ");
         check(&reply).with_context(|| format!("in the sandbox: {why}"))
     }
 
@@ -167,9 +175,9 @@ impl Build<'_> {
 
     /// All of its output goes to stderr, since stdout is for our result.
     fn stream(&self, id: &str, argv: &[String]) -> Result<()> {
-        let route = format!("{}/exec", sandbox::route(id));
+        let request = ExecRequest { argv: Some(argv.into()), ..ExecRequest::default() };
         let mut call =
-            Client::connect(self.client.socket())?.stream(&route, &json!({"argv": argv}))?;
+            Client::connect(self.client.socket())?.open(routes::EXEC.at([id]), &request)?;
         loop {
             match call.receive()? {
                 Event::Stdout(bytes) | Event::Stderr(bytes) => relay(io::stderr(), &bytes)?,
@@ -196,9 +204,10 @@ impl Build<'_> {
         let path = self.library.folder.join(&rootfs);
         let exported = path.clone();
         self.undo.make(|| (), move || drop(Library::remove_disk(&exported)));
-        let body = json!({"path": path.to_str().context("the home's path is not UTF-8")?});
+        ensure!(path.to_str().is_some(), "the home's path is not UTF-8");
+        let request = ExportRequest { path: path.clone() };
         with_progress("writing the disk", || {
-            sandbox::act(&mut self.client, id, "drives/rootfs/export", &body)
+            self.client.call(routes::EXPORT_DRIVE.at([id, "rootfs"]), &request)
         })?;
         // A jail's user reads it through a mount, to which only its own mode matters.
         fs::set_permissions(&path, Permissions::from_mode(0o444))?;
@@ -210,8 +219,10 @@ impl Build<'_> {
     fn publish(self, image: &Description) -> Result<()> {
         // From here on a sandbox may lie over the new disk, which only `prune` can tell.
         self.undo.keep();
-        let (library, name) = (self.library.clone(), self.name.to_owned());
-        let (old, old_text) = (library.read(&name).ok(), fs::read(library.path(&name)).ok());
+        let library = self.library.clone();
+        let name = self.name.to_owned();
+        let old = library.read(&name).ok();
+        let old_text = fs::read(library.path(&name)).ok();
         // Should nothing be taken back, as after SIGKILL, the old image is still there by this name.
         let previous = format!("{name:.54}.previous");
         let spare = old_text.as_ref().filter(|_| !library.path(&previous).exists());
@@ -231,8 +242,12 @@ impl Build<'_> {
                 }
             },
         )?;
-        let mut sandboxes = Throwaways::new(&self.client)?;
-        let request = json!({"image": self.name, "suspended": true});
+        let mut sandboxes = Throwaways::new(&self.client, "build")?;
+        let request = CreateRequest {
+            image: Some(self.name.into()),
+            suspended: Some(true),
+            ..Default::default()
+        };
         sandboxes.create(request).map_err(|error| self.explain(error))?;
         self.undo.keep();
         spare.map(fs::remove_file).transpose()?;
@@ -241,8 +256,8 @@ impl Build<'_> {
     }
 
     fn explain(&self, error: anyhow::Error) -> anyhow::Error {
-        match error.downcast_ref().and_then(coppice_client::Error::code) {
-            Some("not_found") => error.context(format!(
+        match error.downcast_ref::<Error>() {
+            Some(refusal) if refusal.is(ErrorKind::NotFound) => error.context(format!(
                 "the monitor must have its images in {:?}, as we do",
                 self.library.folder
             )),
@@ -252,12 +267,12 @@ impl Build<'_> {
 }
 
 /// Fails unless a call succeeded.
-fn check(reply: &Value) -> Result<()> {
-    if let Some(cause) = reply["guest_failure"].as_str() {
+fn check(outcome: &Outcome) -> Result<()> {
+    if let Some(cause) = &outcome.guest_failure {
         bail!("the guest failed: {cause}");
     }
-    ensure!(reply["out_of_memory"] != true, "it ran out of memory: give more --memory");
-    ensure!(reply["exceeded"] != "disk", "the disk is full: give more --disk");
-    ensure!(reply["exit_code"] == 0, "it exited with status {}", reply["exit_code"]);
+    ensure!(!outcome.out_of_memory, "it ran out of memory: give more --memory");
+    ensure!(outcome.exceeded != Some(Resource::Disk), "the disk is full: give more --disk");
+    ensure!(outcome.exit_code == 0, "it exited with status {}", outcome.exit_code);
     Ok(())
 }

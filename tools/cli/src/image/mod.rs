@@ -11,11 +11,12 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
+use coppice_api::routes;
 use serde_json::{Value, json};
 
-use crate::args::Network;
+use crate::flags::Network;
 use crate::output::{Output, escape, table};
-use crate::{monitor, sandbox, values};
+use crate::{monitor, values};
 use library::{Description, Library};
 use steps::Steps;
 
@@ -146,7 +147,7 @@ pub fn run(out: Output, command: Command) -> Result<()> {
 /// A monitor that the user named has a folder of images of its own, for all we know.
 fn list(out: Output, library: &Library) -> Result<()> {
     let images = match monitor::named_socket() {
-        Some(_) => sandbox::fetch_all(Some(&mut monitor::connect()?), "images")?,
+        Some(_) => json!(monitor::connect()?.call(routes::LIST_IMAGES.at([]), &())?.images),
         None => library.names()?.iter().map(|name| library.describe(name)).collect(),
     };
     let row = |image: &Value| {

@@ -5,22 +5,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use coppice_client::{Client, folders, segment};
-use serde::Deserialize;
+use coppice_api::routes;
+use coppice_client::{Client, folders};
 use serde_json::json;
 
 use super::library::{Library, SCRATCH};
 use crate::output::{Output, notice, with_progress};
-use crate::{monitor, sandbox, values};
-
-/// A file under the monitor's drives.
-#[derive(Deserialize)]
-struct Base {
-    path: PathBuf,
-    /// By a sandbox, or a snapshot that is not golden.
-    used: bool,
-    golden: Vec<String>,
-}
+use crate::{monitor, values};
 
 #[derive(Default)]
 struct Freed {
@@ -52,17 +43,17 @@ pub fn unused(out: Output, library: &Library) -> Result<()> {
     report(out, &[], &free(library, library.disks(None)?)?)
 }
 
-fn remove(library: &Library, is_doomed: impl Fn(&str) -> bool) -> Result<()> {
-    for name in library.names()?.iter().filter(|name| is_doomed(name)) {
+fn remove(library: &Library, is_removed: impl Fn(&str) -> bool) -> Result<()> {
+    for name in library.names()?.iter().filter(|name| is_removed(name)) {
         fs::remove_file(library.path(name)).with_context(|| format!("cannot remove {name:?}"))?;
     }
     // A sandbox whose image is on its first boot is not yet known to need the disk.
-    let mut locks = library.golden_files(&is_doomed);
+    let mut locks = library.golden_files(&is_removed);
     locks.retain(|path| path.extension() == Some("lock".as_ref()));
     with_progress("waiting for the image's first boot to end", || {
         locks.iter().for_each(|path| drop(File::open(path).and_then(|lock| lock.lock())));
     });
-    library.remove_golden(is_doomed);
+    library.remove_golden(is_removed);
     Ok(())
 }
 
@@ -81,7 +72,8 @@ fn free(library: &Library, disks: Vec<PathBuf>) -> Result<Freed> {
         return Ok(freed);
     }
     let mut client = witness()?;
-    let bases: Vec<Base> = sandbox::parse(&sandbox::fetch_all(client.as_mut(), "bases")?)?;
+    let listed = client.as_mut().map(|client| client.call(routes::LIST_BASES.at([]), &()));
+    let bases = listed.transpose()?.map(|listed| listed.bases).unwrap_or_default();
     for (real, disk) in disks {
         let over = || bases.iter().filter(|base| base.path == real);
         if over().any(|base| base.used) {
@@ -90,7 +82,7 @@ fn free(library: &Library, disks: Vec<PathBuf>) -> Result<Freed> {
         }
         if let Some(client) = &mut client {
             for id in over().flat_map(|base| &base.golden) {
-                client.delete(&format!("/v1/snapshots/{}", segment(id)))?;
+                client.call(routes::DELETE_SNAPSHOT.at([&id.to_string()]), &())?;
             }
         }
         freed.bytes += disk.symlink_metadata()?.blocks() * 512;

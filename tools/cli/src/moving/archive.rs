@@ -205,7 +205,8 @@ fn digest_in(name: &str) -> Option<Digest> {
 /// Reads the headers, and checks every byte that lies outside a member.
 fn scan(file: &File) -> Result<HashMap<String, (u64, u64)>> {
     let length = file.metadata()?.len();
-    let (mut members, mut offset) = (HashMap::new(), 0);
+    let mut members = HashMap::new();
+    let mut offset = 0;
     for _ in 0..MAX_MEMBERS {
         let mut header = Header::new_old();
         read_at(file, header.as_mut_bytes(), offset)?;
@@ -223,7 +224,8 @@ fn scan(file: &File) -> Result<HashMap<String, (u64, u64)>> {
             ensure!(!is_that, "it is compressed with {format}: unpack it, or use gzip or zstd");
         }
         ensure!(intact, "it is damaged or not a tar file: the header at byte {offset} is wrong");
-        let (name, size) = (escape(&header.path_bytes()), header.entry_size()?);
+        let name = escape(&header.path_bytes());
+        let size = header.entry_size()?;
         ensure!(size <= length - start, "it is cut short: {name} claims a size of {size} bytes");
         expect_zeros(file, padding(size), start + size)?;
         offset = start + size + padding(size).len() as u64;

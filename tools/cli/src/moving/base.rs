@@ -20,7 +20,8 @@ pub fn pack(mut image: &File, to: &mut dyn Write, reached: impl Fn(u64)) -> Resu
     let size = image.seek(SeekFrom::End(0))?;
     ensure!(size <= MAX_SIZE, "it is over 1 TiB");
     to.write_all(&size.to_le_bytes())?;
-    let (mut buffer, mut offset) = (vec![0; RUN], 0);
+    let mut buffer = vec![0; RUN];
+    let mut offset = 0;
     while offset < size {
         match rustix::fs::seek(image, rustix::fs::SeekFrom::Data(offset)) {
             Ok(data) => offset = data - data % RUN as u64,
@@ -47,7 +48,8 @@ pub fn unpack(from: &mut dyn Read, image: &File) -> Result<()> {
     let size = number(from)?;
     ensure!(size <= MAX_SIZE, "it claims a size of {size} bytes, which is over 1 TiB");
     image.set_len(size)?;
-    let (mut packed, mut buffer) = (vec![0; block::get_maximum_output_size(RUN)], vec![0; RUN]);
+    let mut packed = vec![0; block::get_maximum_output_size(RUN)];
+    let mut buffer = vec![0; RUN];
     let mut end = 0;
     loop {
         let offset = number(from)?;
@@ -104,13 +106,16 @@ mod tests {
             writes in vec(any::<(usize, u8)>(), 0..4),
             cut: usize,
         ) {
-            let (image, mut contents) = (tempfile::tempfile()?, vec![0; size]);
+            let image = tempfile::tempfile()?;
+            let mut contents = vec![0; size];
             image.set_len(size as u64)?;
             for (place, byte) in writes {
                 contents[place % size] = byte;
                 image.write_all_at(&[byte], (place % size) as u64)?;
             }
-            let (mut blob, mut copy, mut found) = (Vec::new(), tempfile::tempfile()?, Vec::new());
+            let mut blob = Vec::new();
+            let mut copy = tempfile::tempfile()?;
+            let mut found = Vec::new();
             pack(&image, &mut blob, drop).unwrap();
             unpack(&mut &blob[..], &copy).unwrap();
             copy.read_to_end(&mut found)?;

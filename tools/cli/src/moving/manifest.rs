@@ -94,7 +94,8 @@ impl Manifest {
             document.schema_version == 2 && kind == CONFIG,
             "it is not a snapshot that this release reads: its config is {kind:.100}"
         );
-        let (mut bases, mut layers) = (Vec::new(), Vec::new());
+        let mut bases = Vec::new();
+        let mut layers = Vec::new();
         for descriptor in document.layers {
             match descriptor.media_type.as_str() {
                 BASE => bases.push(descriptor.into_part(64)?),
@@ -115,7 +116,8 @@ mod tests {
 
     fn manifest(layer: &str) -> Manifest {
         let part = |id: String| Part { blob: Blob::of(id.as_bytes()), id };
-        let (bases, layers) = (vec![part("b".repeat(64))], vec![part(layer.into())]);
+        let bases = vec![part("b".repeat(64))];
+        let layers = vec![part(layer.into())];
         Manifest { config: Blob::of(b"{}"), bases, layers }
     }
 

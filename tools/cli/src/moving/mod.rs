@@ -17,13 +17,13 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use coppice_api::SnapshotId;
 use coppice_rootfs::{Blob, Blobs, Digest};
 use serde_json::json;
 
-use crate::args::{Arrival, Departure, Remote};
+use crate::flags::{Arrival, Departure, Remote};
 use crate::monitor;
 use crate::output::{Output, notice};
-use crate::sandbox::field;
 use crate::values::size;
 pub use registry::{Registry, in_full};
 pub use staged::Staged;
@@ -62,7 +62,7 @@ impl Tally {
 
 /// A snapshot that has left or arrived.
 struct Moved {
-    id: String,
+    id: SnapshotId,
     manifest: Digest,
     tally: Tally,
 }
@@ -98,5 +98,5 @@ fn report(out: Output, Moved { id, manifest, tally }: Moved) -> Result<()> {
     }
     let result =
         json!({"id": id, "digest": manifest, "moved": moved, "skipped": skipped, "bytes": bytes});
-    out.result(&result, [field(&result, "id")?])
+    out.result(&result, [id])
 }

@@ -6,18 +6,19 @@ use std::io::Read;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
+use coppice_api::routes::{self, Target};
+use coppice_api::{ErrorKind, ImportRequest};
 use coppice_client::{Client, Error, folders};
 use coppice_rootfs::{Blob, read_document};
-use serde_json::json;
+use serde::de::DeserializeOwned;
 
 use super::manifest::{Config, Manifest, Part};
 use super::staged::Staged;
 use super::{Moved, Source, Tally, base};
-use crate::args::Arrival;
+use crate::flags::Arrival;
 use crate::monitor;
 use crate::output::{with_meter, with_progress};
-use crate::sandbox::field;
 
 /// How much of a layer goes in one request.
 const PIECE: u64 = 8 << 20;
@@ -57,32 +58,35 @@ pub fn run(mut source: impl Source, arrival: &Arrival) -> Result<Moved> {
     let client = &mut monitor::connect_or_start(None)?;
 
     // A client with no home can still bring layers, so the error waits until a base is missing.
-    let (mut tally, mut unclaimed) = (Tally::default(), Unclaimed::new());
+    let mut tally = Tally::default();
+    let mut unclaimed = Unclaimed::new();
     let mut bases = BTreeMap::new();
     for part in &manifest.bases {
-        let missing = !exists(client, &format!("/v1/bases/{}", part.id))?;
+        let missing = !exists(client, routes::FIND_BASE.at([&part.id]))?;
         if missing {
             let unclaimed = unclaimed.as_mut().map_err(|error| anyhow!("{error:#}"))?;
             let path = unpack(&mut source, &part.blob, unclaimed)
                 .with_context(|| format!("cannot unpack the base image {}", part.blob.digest))?;
-            bases.insert(&part.id, path);
+            ensure!(path.to_str().is_some(), "the home's path is not UTF-8");
+            bases.insert(part.id.clone(), path);
         }
         tally.count(&part.blob, missing);
     }
     // Whatever the store had while we held the lock is there to stay.
     let mut unclaimed = unclaimed.ok().filter(|_| !bases.is_empty());
-    let layers: Vec<_> = manifest.layers.iter().map(|part| &part.id).collect();
-    let body = json!({
-        "layers": layers,
-        "id": config.id,
-        "name": arrival.name.as_ref().or(config.name.as_ref()),
-        "labels": config.labels,
-        "bases": serde_json::to_value(bases).context("the home's path is not UTF-8")?,
-    });
+    let request = ImportRequest {
+        layers: manifest.layers.iter().map(|part| part.id.parse()).collect::<Result<_, _>>()?,
+        id: Some(config.id.parse().context("its config has no snapshot's id")?),
+        name: arrival.name.clone().or(config.name),
+        labels: config.labels,
+        ttl_ms: None,
+        bases: Some(bases),
+    };
     let (reply, present) = loop {
         let present = first_missing(client, &manifest.layers)?;
         upload_all(client, &mut source, &manifest.layers[present..])?;
-        let reply = with_progress("checking the layers", || client.post("/v1/snapshots", &body));
+        let import = || client.call(routes::IMPORT_SNAPSHOT.at([]), &request);
+        let reply = with_progress("checking the layers", import);
         // A layer that the store had may have been merged away meanwhile.
         let was_refused = matches!(reply, Err(Error::Api { .. }));
         if !was_refused || first_missing(client, &manifest.layers)? >= present {
@@ -96,7 +100,7 @@ pub fn run(mut source: impl Source, arrival: &Arrival) -> Result<Moved> {
     if !matches!(reply, Err(Error::Api { .. })) {
         unclaimed.iter_mut().for_each(|unclaimed| unclaimed.paths.clear());
     }
-    Ok(Moved { id: field(&reply?, "id")?.into(), manifest: Blob::of(&document).digest, tally })
+    Ok(Moved { id: reply?.id, manifest: Blob::of(&document).digest, tally })
 }
 
 fn upload_all(client: &mut Client, source: &mut impl Source, layers: &[Part]) -> Result<()> {
@@ -108,10 +112,10 @@ fn upload_all(client: &mut Client, source: &mut impl Source, layers: &[Part]) ->
     })
 }
 
-fn exists(client: &mut Client, route: &str) -> Result<bool> {
-    match with_progress("asking what the store has", || client.get(route)) {
+fn exists(client: &mut Client, target: Target<(), impl DeserializeOwned>) -> Result<bool> {
+    match with_progress("asking what the store has", || client.call(target, &())) {
         Ok(_) => Ok(true),
-        Err(Error::Api { status: 404, .. }) => Ok(false),
+        Err(error) if error.is(ErrorKind::NotFound) => Ok(false),
         Err(error) => Err(error.into()),
     }
 }
@@ -119,7 +123,7 @@ fn exists(client: &mut Client, route: &str) -> Result<bool> {
 /// A store that has a layer has all that lies below it, though perhaps merged.
 fn first_missing(client: &mut Client, layers: &[Part]) -> Result<usize> {
     for (index, part) in layers.iter().enumerate().rev() {
-        if exists(client, &format!("/v1/layers/{}", part.id))? {
+        if exists(client, routes::GET_LAYER.at([&part.id]))? {
             return Ok(index + 1);
         }
     }
@@ -127,9 +131,10 @@ fn first_missing(client: &mut Client, layers: &[Part]) -> Result<usize> {
 }
 
 fn upload(client: &mut Client, id: &str, mut from: impl Read) -> Result<()> {
-    let (mut piece, mut offset) = (Vec::new(), 0);
+    let mut piece = Vec::new();
+    let mut offset = 0;
     while from.by_ref().take(PIECE).read_to_end(&mut piece)? > 0 {
-        client.put_bytes(&format!("/v1/layers/{id}/{offset}"), &piece)?;
+        client.upload(routes::STAGE_LAYER.at([id, &offset.to_string()]), &piece)?;
         offset += piece.len();
         piece.clear();
     }

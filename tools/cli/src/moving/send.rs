@@ -2,48 +2,27 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use coppice_client::{Client, segment};
+use coppice_api::{BaseImage, LayerInfo, routes};
+use coppice_client::Client;
 use coppice_rootfs::{Blob, MAX_DOCUMENT};
-use serde::Deserialize;
 
 use super::manifest::{Config, Manifest, Part};
 use super::{Moved, Sink, Tally, base};
-use crate::args::Departure;
+use crate::flags::Departure;
 use crate::output::with_meter;
 use crate::sandbox;
 
 /// How often to start again because a deleted snapshot was merged into one of the layers.
 const ATTEMPTS: usize = 4;
 
-#[derive(Deserialize)]
-struct Listing {
-    #[serde(flatten)]
-    config: Config,
-    layers: Vec<Layer>,
-    bases: Vec<Base>,
-}
-
-#[derive(Deserialize, PartialEq)]
-struct Layer {
-    id: String,
-    bytes: u64,
-}
-
-#[derive(Deserialize)]
-struct Base {
-    digest: String,
-    /// Absent if the monitor finds no file with that digest.
-    path: Option<PathBuf>,
-    bytes: u64,
-}
-
 pub fn run(client: &mut Client, departure: &Departure, mut sink: impl Sink) -> Result<Moved> {
     let id = sandbox::persist(client, &departure.snapshot)?;
-    let mut listing = list(client, &id)?;
-    let (mut tally, mut bases) = (Tally::default(), Vec::new());
+    let list = |client: &mut Client| client.call(routes::LIST_LAYERS.at([&id.to_string()]), &());
+    let mut listing = list(client)?;
+    let mut tally = Tally::default();
+    let mut bases = Vec::new();
     for base in listing.bases.iter().filter(|_| !departure.no_base) {
         let (blob, moved) = send_base(base, &mut sink)?;
         tally.count(&blob, moved);
@@ -51,12 +30,14 @@ pub fn run(client: &mut Client, departure: &Departure, mut sink: impl Sink) -> R
     }
     for _ in 0..ATTEMPTS {
         let layers = send_layers(client, &listing.layers, &mut sink, &mut tally);
-        let before = std::mem::replace(&mut listing, list(client, &id)?);
+        let before = std::mem::replace(&mut listing, list(client)?);
         if before.layers != listing.layers {
             continue;
         }
         let layers = layers?;
-        let config = serde_json::to_vec(&listing.config)?;
+        let config =
+            Config { id: id.to_string(), name: listing.name, labels: Some(listing.labels) };
+        let config = serde_json::to_vec(&config)?;
         let (config, _) = sink.put(|to| Ok(to.write_all(&config)?))?;
         let manifest = Manifest { config, bases, layers }.encode()?;
         ensure!(manifest.len() as u64 <= MAX_DOCUMENT, "it has too many layers for a manifest");
@@ -66,12 +47,7 @@ pub fn run(client: &mut Client, departure: &Departure, mut sink: impl Sink) -> R
     bail!("its layers keep changing: try again when its ancestors are no longer being deleted")
 }
 
-fn list(client: &mut Client, id: &str) -> Result<Listing> {
-    let reply = client.get(&format!("/v1/snapshots/{}/layers", segment(id)))?;
-    serde_json::from_value(reply).context("cannot read the monitor's list of layers")
-}
-
-fn send_base(base: &Base, sink: &mut impl Sink) -> Result<(Blob, bool)> {
+fn send_base(base: &BaseImage, sink: &mut impl Sink) -> Result<(Blob, bool)> {
     let found = base.path.as_ref().with_context(|| {
         format!("no file here is the base image {} (--no-base leaves it out)", base.digest)
     })?;
@@ -88,24 +64,25 @@ fn send_base(base: &Base, sink: &mut impl Sink) -> Result<(Blob, bool)> {
 
 fn send_layers(
     client: &mut Client,
-    layers: &[Layer],
+    layers: &[LayerInfo],
     sink: &mut impl Sink,
     tally: &mut Tally,
 ) -> Result<Vec<Part>> {
     with_meter("sending layers", layers.iter().map(|layer| layer.bytes).sum(), |meter| {
-        let send = |layer: &Layer| {
+        let send = |layer: &LayerInfo| {
             let (blob, moved) = sink.put(|to| copy(client, layer, &mut meter.watch(to)))?;
             tally.count(&blob, moved);
-            Ok(Part { id: layer.id.clone(), blob })
+            Ok(Part { id: layer.id.to_string(), blob })
         };
         layers.iter().map(send).collect()
     })
 }
 
-fn copy(client: &mut Client, layer: &Layer, to: &mut impl Write) -> Result<()> {
+fn copy(client: &mut Client, layer: &LayerInfo, to: &mut impl Write) -> Result<()> {
     let mut offset = 0;
     while offset < layer.bytes {
-        let piece = client.get_bytes(&format!("/v1/layers/{}/{offset}", segment(&layer.id)))?;
+        let target = routes::READ_LAYER.at([&layer.id.to_string(), &offset.to_string()]);
+        let piece = client.download(target, usize::MAX)?;
         ensure!(!piece.is_empty(), "the layer {} ends early", layer.id);
         to.write_all(&piece)?;
         offset += piece.len() as u64;

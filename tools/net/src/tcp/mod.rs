@@ -18,7 +18,7 @@ use rustix::net::{self, Shutdown, SocketType, sockopt};
 use smoltcp::socket::tcp::{RecvError, State};
 
 use crate::gate::{Gate, Target};
-use crate::session::deliver;
+use crate::guest::deliver;
 use stack::Stack;
 
 /// The buffer each way of a roomy connection, and of any other.
@@ -117,7 +117,8 @@ impl Connection {
         if self.guest.socket().state() == State::SynReceived {
             return Ok(());
         }
-        let (sent, ended) = (self.send(), self.fetch());
+        let sent = self.send();
+        let ended = self.fetch();
         if sent.and(ended)? {
             self.guest.socket_mut().close();
         }

@@ -14,7 +14,7 @@ use smoltcp::socket::tcp::{Socket, SocketBuffer};
 use smoltcp::time::Instant as Clock;
 use smoltcp::wire::HardwareAddress;
 
-use crate::session::deliver;
+use crate::guest::deliver;
 
 pub struct Stack {
     interface: Interface,
@@ -59,7 +59,8 @@ impl Stack {
 
     /// Sends all that is due. Returns when more will be, if nothing else happens.
     pub fn transmit(&mut self, link: &Link, scratch: &mut Vec<u8>) -> Option<Instant> {
-        let (now, wire) = (self.now(), &mut Wire { incoming: None, link: Some(link), scratch });
+        let now = self.now();
+        let wire = &mut Wire { incoming: None, link: Some(link), scratch };
         self.interface.poll(now, wire, &mut self.sockets);
         let delay = self.interface.poll_delay(now, &self.sockets);
         delay.filter(|_| self.socket().is_open()).map(|delay| Instant::now() + delay.into())

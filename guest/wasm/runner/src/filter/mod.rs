@@ -13,8 +13,8 @@ use wasmtime::{
     Extern, Global, InstancePre, Memory, Module, Result, Store, TypedFunc, UpdateDeadline, Val,
 };
 
-use crate::call::Leash;
 use crate::host::{Allowance, Halt, Output};
+use crate::leash::Leash;
 use crate::state::{REPEATABLE, START, exposed};
 use wasi::Io;
 
@@ -48,7 +48,8 @@ impl Filter {
     }
 
     pub fn run(&self, request: Request, output: &Output, leash: &Leash) -> Result<()> {
-        let (limits, idle) = (request.limits, self.idle.lock().take());
+        let limits = request.limits;
+        let idle = self.idle.lock().take();
         let mut instance = idle.map_or_else(|| self.instantiate(limits.memory_bytes), Ok)?;
         let Instance { store, entries, memory, bytes, .. } = &mut *instance;
         let left = limits.memory_bytes.checked_sub(*bytes).ok_or(Halt(End::OutOfMemory))?;

@@ -9,8 +9,8 @@ use wasmtime::{Caller, Engine, Linker, Memory, Result, ensure};
 use wasmtime_wasi::I32Exit;
 use wasmtime_wasi::p1::types::{Errno, Rights};
 
-use crate::call::Leash;
 use crate::host::{Allowance, Output};
+use crate::leash::Leash;
 
 const WASI: &str = "wasi_snapshot_preview1";
 /// As Linux's `IOV_MAX`. The rest is left for the tool's next read or write.
@@ -46,7 +46,9 @@ impl Io {
     ) {
         args.insert(0, tool);
         let env = grants.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
-        let (input, output, leash) = (Cursor::new(input), output.clone(), leash.clone());
+        let input = Cursor::new(input);
+        let output = output.clone();
+        let leash = leash.clone();
         let call = Call { memory, args, env, input, output, open: [true; 3], leash };
         *self = Self { allowance, call: Some(call) };
     }
@@ -85,7 +87,8 @@ impl Guest<'_> {
     ) -> Result<Errno> {
         let mut total = 0;
         for entry in (u64::from(list)..).step_by(8).take(count.min(MAX_BUFFERS) as usize) {
-            let (start, len) = (self.word(entry)?, self.word(entry + 4)?);
+            let start = self.word(entry)?;
+            let len = self.word(entry + 4)?;
             total += transfer(self.at(start..start + len)?)?;
         }
         self.put(out, &(total as u32).to_le_bytes()).map(|()| Errno::Success)

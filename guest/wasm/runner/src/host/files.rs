@@ -10,9 +10,9 @@ use rustix::io::Errno;
 use wasmtime::Result;
 use wasmtime::component::Resource;
 use wasmtime_wasi::WasiView;
+use docs::agent_runtime::sandbox_filesystem;
 
 use super::{Halt, Host};
-use docs::agent_runtime::sandbox_filesystem;
 
 const MAX_READ: u64 = 8 << 20;
 

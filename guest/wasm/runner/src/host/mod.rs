@@ -17,7 +17,6 @@ use wasmtime_wasi::p1::WasiP1Ctx;
 use wasmtime_wasi::p2::pipe::MemoryInputPipe;
 use wasmtime_wasi::{WasiCtxBuilder, WasiCtxView, WasiView};
 
-use crate::program::{Code, Program};
 pub use files::{AgentToolEnvironment, AgentToolEnvironmentPre};
 pub use output::Output;
 
@@ -25,6 +24,13 @@ pub use output::Output;
 const MAX_RESOURCES: usize = 1024;
 /// The most that one call of a host function copies out of a tool.
 const MAX_COPY: usize = 16 << 20;
+
+/// What the host has to know of a program.
+pub struct Needs<'a> {
+    pub engine: &'a Engine,
+    pub is_component: bool,
+    pub has_paths: bool,
+}
 
 /// The host's side of one call.
 pub struct Host {
@@ -38,7 +44,7 @@ pub struct Host {
 
 impl Host {
     pub fn store(
-        program: &Program,
+        program: Needs<'_>,
         Request { tool, args, limits, grants, .. }: &Request,
         stdin: Vec<u8>,
         output: &Output,
@@ -53,7 +59,7 @@ impl Host {
         // A generator in our own memory would repeat itself in every fork of a snapshot.
         wasi.secure_random(UnwrapErr(SysRng)).insecure_random(UnwrapErr(SysRng));
         // Only a component can ask for this.
-        if matches!(program.code, Code::CommandComponent(_) | Code::AgentTool(_)) {
+        if program.is_component {
             wasi.insecure_random_seed(rand::RngExt::random(&mut UnwrapErr(SysRng)));
         }
         wasi.max_random_size(MAX_COPY as u64);

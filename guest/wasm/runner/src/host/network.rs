@@ -63,7 +63,8 @@ impl WasiHttpHooks for Gate {
 
 /// The whole authority is what gets resolved, so it must be a host and a port and no more.
 fn origin(uri: &Uri) -> Option<Origin> {
-    let (tls, authority) = (uri.scheme() == Some(&Scheme::HTTPS), uri.authority()?);
+    let tls = uri.scheme() == Some(&Scheme::HTTPS);
+    let authority = uri.authority()?;
     let port = match authority.as_str().strip_prefix(authority.host())? {
         "" if tls => 443,
         "" => 80,

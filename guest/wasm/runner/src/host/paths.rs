@@ -102,7 +102,8 @@ fn judge(need: Capability, refused: bool, paths: &[(Option<&Folder>, &str)]) -> 
 
 /// A path in a module's memory.
 fn text(memory: &[u8], at: i32, length: i32) -> &str {
-    let (at, length) = (at.cast_unsigned() as usize, length.cast_unsigned() as usize);
+    let at = at.cast_unsigned() as usize;
+    let length = length.cast_unsigned() as usize;
     let bytes = memory.get(at..at + length.min(4096)).unwrap_or_default();
     bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid())
 }
@@ -166,7 +167,8 @@ pub fn guard_components(linker: &mut component::Linker<Host>) -> Result<()> {
                         Ok(value) => return Ok((Ok(value),)),
                         Err(error) => error.downcast()?,
                     };
-                    let (table, folders) = (host.wasi.ctx().table, &host.folders);
+                    let table = host.wasi.ctx().table;
+                    let folders = &host.folders;
                     let folder = |dir| folders.by_identity(table.get(dir).ok()?);
                     let paths = paths.each_ref().map(|(dir, path)| (folder(dir), path.as_str()));
                     judge($need, error == ErrorCode::NotPermitted, &paths)?;

@@ -17,8 +17,12 @@ pub const REPEATABLE: &str = "coppice:repeatable";
 /// The module must be valid. Whether its segments are dropped is not kept: that only causes traps.
 pub fn expose(wasm: &[u8]) -> Result<Vec<u8>> {
     let mut exports = ExportSection::new();
-    let (mut state, mut tables, mut functions) = (Vec::new(), Vec::new(), Vec::new());
-    let (mut tables_change, mut globals_refer, mut segments_drop) = (false, false, false);
+    let mut state = Vec::new();
+    let mut tables = Vec::new();
+    let mut functions = Vec::new();
+    let mut tables_change = false;
+    let mut globals_refer = false;
+    let mut segments_drop = false;
     let mut sections = Vec::new();
     for payload in Parser::new(0).parse_all(wasm) {
         let payload = payload?;

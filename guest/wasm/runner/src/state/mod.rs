@@ -162,7 +162,8 @@ impl Drop for Spent {
 
 /// What `expose` added: the state, and the functions.
 pub fn exposed<T>(store: &mut Store<T>, instance: Instance) -> (Vec<Extern>, Vec<Func>) {
-    let (mut state, mut functions) = (Vec::new(), Vec::new());
+    let mut state = Vec::new();
+    let mut functions = Vec::new();
     let is_added = |name: &str| name.starts_with(PREFIX) && name != REPEATABLE;
     for export in instance.exports(store).filter(|export| is_added(export.name())) {
         match export.into_extern() {

@@ -1,5 +1,7 @@
 //! The `WWW-Authenticate` header, in which a registry says how to log in.
 
+use http_auth::{ChallengeParser, ChallengeRef};
+
 #[derive(Debug, PartialEq)]
 pub enum Challenge {
     Basic,
@@ -13,38 +15,21 @@ pub enum Challenge {
 impl Challenge {
     /// Picks from a list of challenges, preferring a token.
     pub fn parse(header: &str) -> Option<Self> {
-        let (mut basic, mut realm, mut service) = (false, None, None);
-        let mut scheme = String::new();
-        for item in items(header) {
-            let (names, value) = item.split_once('=').unwrap_or((&item, ""));
-            let mut names: Vec<_> = names.split_whitespace().map(str::to_lowercase).collect();
-            let key = if item.contains('=') { names.pop() } else { None };
-            scheme = names.pop().unwrap_or(scheme);
-            match (scheme.as_str(), key.as_deref()) {
-                ("basic", _) => basic = true,
-                ("bearer", Some("realm")) => realm = Some(value.trim().into()),
-                ("bearer", Some("service")) => service = Some(value.trim().into()),
-                _ => {}
-            }
-        }
-        realm.map(|realm| Self::Bearer { realm, service }).or(basic.then_some(Self::Basic))
+        let offers: Vec<_> = ChallengeParser::new(header).map_while(Result::ok).collect();
+        let offer = |scheme| offers.iter().find(|offer| offer.scheme.eq_ignore_ascii_case(scheme));
+        let bearer = offer("bearer").and_then(|offer| {
+            Some(Self::Bearer {
+                realm: parameter(offer, "realm")?,
+                service: parameter(offer, "service"),
+            })
+        });
+        bearer.or(offer("basic").map(|_| Self::Basic))
     }
 }
 
-/// Splits at the commas outside quotes, and removes the quoting.
-fn items(header: &str) -> Vec<String> {
-    let (mut items, mut item, mut quoted) = (Vec::new(), String::new(), false);
-    let mut characters = header.chars();
-    while let Some(character) = characters.next() {
-        match character {
-            '"' => quoted = !quoted,
-            '\\' if quoted => item.extend(characters.next()),
-            ',' if !quoted => items.push(std::mem::take(&mut item)),
-            other => item.push(other),
-        }
-    }
-    items.push(item);
-    items
+fn parameter(offer: &ChallengeRef<'_>, wanted: &str) -> Option<String> {
+    let (_, value) = offer.params.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted))?;
+    Some(value.to_unescaped())
 }
 
 #[cfg(test)]

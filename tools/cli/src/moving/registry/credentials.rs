@@ -73,7 +73,8 @@ impl Credentials {
 impl Config {
     fn credentials(self, host: &str) -> Result<Option<Credentials>> {
         let keys = if host == HUB_API { &[HUB_KEYS[0], HUB_KEYS[1], host][..] } else { &[host] };
-        let (login, helper) = (entry(self.auths, keys), entry(self.cred_helpers, keys));
+        let login = entry(self.auths, keys);
+        let helper = entry(self.cred_helpers, keys);
         let stored =
             || Some((login.as_ref().map_or(keys[0], |(key, _)| key).into(), self.creds_store?));
         let helper = helper.map(|(key, name)| (key, name.unwrap_or_default())).or_else(stored);
@@ -122,7 +123,8 @@ fn ask_helper(name: &str, key: &str) -> Result<Option<Credentials>> {
     let (output, status) = with_progress(&format!("waiting for {program}"), || {
         (child.stdout.take().context("no pipe").and_then(read_document), child.wait())
     });
-    let (output, status) = (output.with_context(|| format!("the answer of {program}"))?, status?);
+    let output = output.with_context(|| format!("the answer of {program}"))?;
+    let status = status?;
     if !status.success() {
         let said = String::from_utf8_lossy(&output);
         if said.contains("credentials not found") {

@@ -16,7 +16,7 @@ use coppice_rootfs::{Blob, Blobs, Image, read_document};
 use ureq::http::{Method, StatusCode, Uri};
 
 use super::{Sink, Source, manifest};
-use crate::args::Remote;
+use crate::flags::Remote;
 use http::{Body, Session};
 pub use reference::in_full;
 use reference::{Reference, with_query};

@@ -103,7 +103,8 @@ pub fn same_origin(one: &Uri, other: &Uri) -> bool {
 
 /// The address that `location` means in a reply from `base`.
 pub fn resolve(base: &Uri, location: &str) -> Result<Uri> {
-    let (scheme, host) = (base.scheme_str().unwrap_or_default(), host(base));
+    let scheme = base.scheme_str().unwrap_or_default();
+    let host = host(base);
     let absolute = match location.split_once('/') {
         Some((first, _)) if first.ends_with(':') => location.into(),
         Some(("", rest)) if rest.starts_with('/') => format!("{scheme}:{location}"),
@@ -121,7 +122,7 @@ pub fn with_query(address: &Uri, pairs: &[(&str, &str)]) -> Result<Uri> {
     let mut text = address.to_string();
     for (key, value) in pairs {
         let joint = if text.contains('?') { '&' } else { '?' };
-        text += &format!("{joint}{key}={}", coppice_client::segment(value));
+        text += &format!("{joint}{key}={}", coppice_api::escape(value));
     }
     Ok(text.parse()?)
 }

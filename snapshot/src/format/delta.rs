@@ -1,0 +1,245 @@
+//! The pages by which a memory or a disk differs from an earlier one, compressed in chunks.
+//!
+//! A chunk holds the changed pages of one aligned *window* of 64 KiB, and is read and checked on
+//! its own. Pages of zeros are only a bit in the table.
+
+use std::sync::Arc;
+
+use zerocopy::little_endian::{U16, U32};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::{Container, Tag, Writer};
+use crate::index::Index;
+use crate::{Error, PAGE_SIZE, Page, PageNumber, ZERO_PAGE};
+
+/// The pages in a window.
+pub(crate) const WINDOW: u32 = u16::BITS;
+const TABLE: [u8; 4] = *b"chnk";
+const DATA: [u8; 4] = *b"data";
+
+/// A window's pages, as far as they have been gathered.
+pub(crate) struct Window {
+    pub pages: Box<[Page]>,
+    /// A bit for each page that is in place.
+    pub present: u16,
+    packed: Vec<u8>,
+    unpacked: Vec<u8>,
+}
+
+impl Window {
+    pub fn new() -> Self {
+        let pages = vec![ZERO_PAGE; WINDOW as usize].into();
+        Self { pages, present: 0, packed: Vec::new(), unpacked: Vec::new() }
+    }
+
+    /// Takes the page, unless it has one there already.
+    pub fn offer(&mut self, index: u32, page: &Page) {
+        if self.present & 1 << index == 0 {
+            self.pages[index as usize] = *page;
+            self.present |= 1 << index;
+        }
+    }
+
+    fn gathered(&self, window: u32) -> impl Iterator<Item = (PageNumber, &Page)> {
+        bits(self.present).map(move |n| (PageNumber(window * WINDOW + n), &self.pages[n as usize]))
+    }
+}
+
+fn bits(mask: u16) -> impl Iterator<Item = u32> {
+    (0..WINDOW).filter(move |bit| mask & 1 << bit != 0)
+}
+
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Chunk {
+    window: U32,
+    /// The pages whose contents are in the chunk, and those that are zeros.
+    stored: U16,
+    zero: U16,
+    /// If this is the stored pages' whole size, they are not compressed.
+    bytes: U32,
+    crc: U32,
+}
+
+impl Chunk {
+    fn mask(self) -> u16 {
+        self.stored.get() | self.zero.get()
+    }
+
+    fn unpacked_bytes(self) -> usize {
+        self.stored.get().count_ones() as usize * PAGE_SIZE
+    }
+}
+
+/// One delta of an open file.
+pub struct Delta {
+    container: Arc<Container>,
+    /// By window, each with its offset in the file.
+    chunks: Vec<(Chunk, u64)>,
+}
+
+impl Delta {
+    /// Reads and checks the table of delta `number`, which is of something `bytes` long.
+    pub fn open(container: &Arc<Container>, number: u32, bytes: u64) -> Result<Self, Error> {
+        let table = container.get(Tag(TABLE, number))?;
+        let (data, _) = container.find(Tag(DATA, number))?;
+        let malformed =
+            || container.damaged(format!("the table of its delta {number} is malformed"));
+        let table = <[Chunk]>::ref_from_bytes(&table).map_err(|_| malformed())?;
+
+        let mut chunks = Vec::with_capacity(table.len());
+        let mut offset = data.start;
+        for &chunk in table {
+            let top = u64::from(WINDOW - chunk.mask().leading_zeros());
+            let end = u64::from(chunk.window.get()) * u64::from(WINDOW) + top;
+            let sound = chunk.mask() != 0
+                && chunk.stored.get() & chunk.zero.get() == 0
+                && end <= bytes.div_ceil(PAGE_SIZE as u64).min(u32::MAX.into())
+                && chunk.bytes.get() as usize <= chunk.unpacked_bytes();
+            if !sound {
+                return Err(malformed());
+            }
+            chunks.push((chunk, offset));
+            offset += u64::from(chunk.bytes.get());
+        }
+        if offset != data.end || !table.is_sorted_by(|a, b| a.window.get() < b.window.get()) {
+            return Err(malformed());
+        }
+        Ok(Self { container: container.clone(), chunks })
+    }
+
+    /// How many pages it has.
+    pub fn pages(&self) -> usize {
+        self.chunks.iter().map(|(chunk, _)| chunk.mask().count_ones() as usize).sum()
+    }
+
+    /// Reads and checks every chunk.
+    pub fn check(&self) -> Result<(), Error> {
+        Self::for_each(&[self], |_, _| Ok(()))
+    }
+
+    /// Writes delta `number` as the sum of these, given newest first. Returns how many pages it has.
+    pub fn merge(deltas: &[&Self], writer: &mut Writer<'_>, number: u32) -> Result<usize, Error> {
+        let mut out = DeltaWriter::new(writer, number);
+        Self::for_each(deltas, |page, contents| out.push(page, contents))?;
+        out.finish()
+    }
+
+    pub(crate) fn apply(&self, index: &mut Index) -> Result<(), Error> {
+        Self::for_each(&[self], |page, contents| index.set(page, contents))
+    }
+
+    /// Visits the pages of all the deltas, ascending, each from the first that has it.
+    fn for_each(
+        deltas: &[&Self],
+        mut visit: impl FnMut(PageNumber, &Page) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let chunks = deltas.iter().flat_map(|delta| &delta.chunks);
+        let mut windows: Vec<_> = chunks.map(|(chunk, _)| chunk.window.get()).collect();
+        windows.sort();
+        windows.dedup();
+        let mut buffer = Window::new();
+        for window in windows {
+            buffer.present = 0;
+            deltas.iter().try_for_each(|delta| delta.gather(window, &mut buffer))?;
+            buffer.gathered(window).try_for_each(|(page, contents)| visit(page, contents))?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn touches(&self, window: u32) -> bool {
+        self.chunk(window).is_some()
+    }
+
+    /// Offers `into` its pages of this window.
+    pub(crate) fn gather(&self, window: u32, into: &mut Window) -> Result<(), Error> {
+        let Some((chunk, offset)) = self.chunk(window) else { return Ok(()) };
+        bits(chunk.zero.get()).for_each(|index| into.offer(index, &ZERO_PAGE));
+        if chunk.stored.get() & !into.present == 0 {
+            return Ok(());
+        }
+
+        let mut packed = std::mem::take(&mut into.packed);
+        let mut unpacked = std::mem::take(&mut into.unpacked);
+        packed.resize(chunk.bytes.get() as usize, 0);
+        self.container.read_at(&mut packed, offset)?;
+        let damaged = |why| self.container.damaged(format!("the chunk at byte {offset} {why}"));
+        if crc32fast::hash(&packed) != chunk.crc.get() {
+            return Err(damaged("has the wrong checksum"));
+        }
+        let mut pages = &packed;
+        if packed.len() < chunk.unpacked_bytes() {
+            unpacked.resize(chunk.unpacked_bytes(), 0);
+            if lz4_flex::decompress_into(&packed, &mut unpacked).ok() != Some(unpacked.len()) {
+                return Err(damaged("cannot be decompressed"));
+            }
+            pages = &unpacked;
+        }
+        bits(chunk.stored.get())
+            .zip(pages.as_chunks().0)
+            .for_each(|(index, page)| into.offer(index, page));
+        into.packed = packed;
+        into.unpacked = unpacked;
+        Ok(())
+    }
+
+    fn chunk(&self, window: u32) -> Option<(Chunk, u64)> {
+        let found = self.chunks.binary_search_by_key(&window, |(chunk, _)| chunk.window.get());
+        found.ok().map(|index| self.chunks[index])
+    }
+}
+
+/// Writes one delta of a file.
+pub(crate) struct DeltaWriter<'a, 'b> {
+    writer: &'a mut Writer<'b>,
+    number: u32,
+    table: Vec<Chunk>,
+    /// The chunk under way, and its stored pages.
+    chunk: Chunk,
+    pages: Vec<u8>,
+}
+
+impl<'a, 'b> DeltaWriter<'a, 'b> {
+    pub fn new(writer: &'a mut Writer<'b>, number: u32) -> Self {
+        Self { writer, number, table: Vec::new(), chunk: Chunk::default(), pages: Vec::new() }
+    }
+
+    /// Pages must come in ascending order.
+    pub fn push(&mut self, page: PageNumber, contents: &Page) -> Result<(), Error> {
+        if self.chunk.window != page.0 / WINDOW {
+            self.end_chunk()?;
+            self.chunk.window = (page.0 / WINDOW).into();
+        }
+        let bit = U16::new(1 << (page.0 % WINDOW));
+        if *contents == ZERO_PAGE {
+            self.chunk.zero |= bit;
+        } else {
+            self.chunk.stored |= bit;
+            self.pages.extend_from_slice(contents);
+        }
+        Ok(())
+    }
+
+    fn end_chunk(&mut self) -> Result<(), Error> {
+        let chunk = std::mem::take(&mut self.chunk);
+        if chunk.mask() != 0 {
+            let compressed = lz4_flex::compress(&self.pages);
+            let packed =
+                if compressed.len() < self.pages.len() { &compressed } else { &self.pages };
+            let bytes = (packed.len() as u32).into();
+            let crc = crc32fast::hash(packed).into();
+            self.table.push(Chunk { bytes, crc, ..chunk });
+            self.writer.append(packed)?;
+            self.pages.clear();
+        }
+        Ok(())
+    }
+
+    /// Returns how many pages it has.
+    pub fn finish(mut self) -> Result<usize, Error> {
+        self.end_chunk()?;
+        self.writer.end_section(Tag(DATA, self.number));
+        self.writer.put(Tag(TABLE, self.number), self.table.as_bytes())?;
+        Ok(self.table.iter().map(|chunk| chunk.mask().count_ones() as usize).sum())
+    }
+}

@@ -1,0 +1,200 @@
+//! Writing snapshots and sandboxes, off the pause path: they are immutable by now.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use coppice_api::{LayerId, Result, SandboxId, host};
+use coppice_machine::{Drive, Snapshot};
+use coppice_snapshot::format::{Batch, Container};
+use coppice_uplink::Policy;
+use parking_lot::MutexGuard;
+
+use crate::Store;
+use crate::folder::LAYERS;
+use crate::handle::SnapshotHandle;
+use crate::layer_file::{self, Fingerprint, Root, Under};
+use crate::layers::Layer;
+use crate::records::{Key, Records, SANDBOX, SNAPSHOT, SandboxRecord, SnapshotRecord};
+
+/// Records to write, with the snapshots that they name.
+#[derive(Default)]
+pub struct WriteSet {
+    /// Parents first.
+    pub snapshots: Vec<SnapshotWrite>,
+    /// The nodes that they hold are durable, or among `snapshots`.
+    pub sandboxes: Vec<SandboxWrite>,
+}
+
+/// A node of the tree, to be written.
+pub struct SnapshotWrite {
+    /// Its record.
+    pub record: SnapshotRecord,
+    /// Its contents.
+    pub handle: Arc<SnapshotHandle>,
+    /// What to write those as a delta over.
+    pub parent: Option<Arc<SnapshotHandle>>,
+}
+
+/// A sandbox, to be written.
+pub struct SandboxWrite {
+    /// Its record.
+    pub record: SandboxRecord,
+    /// Its state.
+    pub handle: Arc<SnapshotHandle>,
+    /// Where its rollback goes by default.
+    pub rollback_target: Option<Arc<SnapshotHandle>>,
+    /// The node that it stands on.
+    pub stands_on: Option<Arc<SnapshotHandle>>,
+}
+
+/// Records that may be on disk, so that each needs its [`Receipt`](crate::Receipt).
+#[must_use]
+pub struct Committed {
+    /// Whether all of them would survive power loss.
+    pub durable: Result<()>,
+}
+
+/// The right to change the store. What is to be written is gathered after this is had, so that no
+/// older state can overwrite a newer.
+pub struct Transaction<'a> {
+    store: &'a Store,
+    records: MutexGuard<'a, Records>,
+}
+
+impl Store {
+    /// Waits for other writers.
+    pub fn begin(&self) -> Result<Transaction<'_>> {
+        let mut records = self.writing.lock();
+        // First, since a name that was freed may be about to be used again.
+        self.apply_pending_deletes(&mut records)?;
+        Ok(Transaction { store: self, records })
+    }
+}
+
+impl Transaction<'_> {
+    /// Writes the layers that are missing, and then the records. After an error no record has changed.
+    pub fn commit(&mut self, set: &WriteSet) -> Result<Committed> {
+        let store = self.store;
+        let mut layers = NewLayers::new(store);
+        let mut batch = store.folder.batch();
+        let mut needs = Vec::new();
+        for SnapshotWrite { record, handle, parent } in &set.snapshots {
+            let key = Key::Snapshot(record.place.id);
+            needs.push((key, vec![layers.add(handle, parent.as_ref())?]));
+            let (shelf, name) = key.file();
+            batch.write(shelf, name, |writer| writer.encode(SNAPSHOT, record))?;
+        }
+        for SandboxWrite { record, handle, rollback_target, stands_on } in &set.sandboxes {
+            let key = Key::Sandbox(record.id);
+            let target = rollback_target.as_ref().map(|it| layers.add(it, stands_on.as_ref()));
+            let target = target.transpose()?;
+            let state = layers.add(handle, target.as_ref())?;
+            needs.push((key, [state].into_iter().chain(target).collect()));
+            let (shelf, name) = key.file();
+            batch.write(shelf, name, |writer| writer.encode(SANDBOX, record))?;
+        }
+        layers.commit()?;
+
+        // Even if this fails, some of the records may be in place: so they hold their layers, old
+        // and new.
+        let durable = batch.commit().map_err(Into::into);
+        for (key, layers) in needs {
+            if durable.is_ok() {
+                store.layers.lock().gc_candidates.extend(self.records.release(key));
+            }
+            self.records.hold(key, layers);
+        }
+        Ok(Committed { durable })
+    }
+
+    /// Changes nothing but the network policy in a sandbox's record, if it has one.
+    pub fn set_network(&mut self, id: SandboxId, policy: Policy) -> Result<()> {
+        let folder = &self.store.folder;
+        let (shelf, name) = Key::Sandbox(id).file();
+        let path = folder.path(shelf, &name);
+        if !path.try_exists().map_err(host(&format!("examine {path:?}")))? {
+            return Ok(());
+        }
+        let mut record: SandboxRecord = Container::open(&path)?.decode(SANDBOX)?;
+        record.settings.network = policy;
+        let mut batch = folder.batch();
+        batch.write(shelf, name, |writer| writer.encode(SANDBOX, &record))?;
+        Ok(batch.commit()?)
+    }
+
+    /// Removes the records of whatever was deleted meanwhile, which may have just been written back.
+    pub fn finish(mut self) -> Result<()> {
+        self.store.apply_pending_deletes(&mut self.records)
+    }
+}
+
+/// Layers that are written but not yet in place.
+struct NewLayers<'a> {
+    store: &'a Store,
+    batch: Batch<'a>,
+    layers: Vec<Layer>,
+    held: HashMap<LayerId, Arc<SnapshotHandle>>,
+}
+
+impl<'a> NewLayers<'a> {
+    fn new(store: &'a Store) -> Self {
+        Self { store, batch: store.folder.batch(), layers: Vec::new(), held: HashMap::new() }
+    }
+
+    /// Writes the layer unless it exists: over `parent`, which exists, or else over the snapshot
+    /// that it first descends from. Returns the store's own reference to it.
+    fn add(
+        &mut self,
+        handle: &Arc<SnapshotHandle>,
+        parent: Option<&Arc<SnapshotHandle>>,
+    ) -> Result<Arc<SnapshotHandle>> {
+        if let Some(stored) =
+            self.held.get(&handle.id).cloned().or_else(|| self.store.handle(handle.id))
+        {
+            return Ok(stored);
+        }
+        let snapshot = self.store.load(handle)?;
+        // A parent that cannot be read is no reason to lose its child.
+        let parent = parent.and_then(|parent| Some((parent, self.store.load(parent).ok()?)));
+        let origin =
+            snapshot.origin.clone().map(|origin| (SnapshotHandle::new(origin.clone()), origin));
+        let mut candidates =
+            parent.map(|(parent, base)| (parent.clone(), base)).into_iter().chain(origin);
+        let base =
+            candidates.find(|(_, base)| base.id != snapshot.id && snapshot.shares_bases(base));
+        let under = match &base {
+            Some((handle, base)) => self.add(handle, None).map(|_| Under::Layer(base))?,
+            None => Under::Nothing(self.root(&snapshot)?.into()),
+        };
+        let (head, bytes) = self.batch.write(LAYERS, handle.id.to_string(), |writer| {
+            layer_file::write(writer, &snapshot, &under)
+        })?;
+        self.layers.push(Layer::new(handle.clone(), &head, bytes));
+        self.held.insert(handle.id, handle.clone());
+        Ok(handle.clone())
+    }
+
+    fn root(&self, snapshot: &Snapshot) -> Result<Root> {
+        let machine = &snapshot.machine;
+        machine.check_can_roll_back()?;
+        let disks = snapshot.drives.iter().filter_map(Drive::overlay);
+        let bases = disks.map(|disk| {
+            let fingerprint = Fingerprint::of(disk.base(), &self.store.config.digests)?;
+            self.store.keep_open(disk.base(), &fingerprint).map(|()| fingerprint)
+        });
+        let bases = bases.collect::<Result<_>>()?;
+        Ok(Root {
+            machine: machine.config.clone(),
+            cpu: machine.shape.cpu.clone(),
+            image: machine.image.clone(),
+            bases,
+        })
+    }
+
+    fn commit(self) -> Result<()> {
+        self.batch.commit()?;
+        let mut layers = self.store.layers.lock();
+        self.layers.into_iter().for_each(|layer| layers.add(layer));
+        Ok(())
+    }
+}

@@ -1,0 +1,45 @@
+//! A store's folder, and the kinds of file in it.
+
+use std::fs::File;
+use std::path::Path;
+
+use coppice_api::{LayerId, Result, SandboxId, SnapshotId, host};
+use coppice_machine::is_digest;
+use coppice_snapshot::format::Folder;
+
+pub const LAYERS: &str = "layers";
+pub const SNAPSHOTS: &str = "snapshots";
+pub const SANDBOXES: &str = "sandboxes";
+pub const HINTS: &str = "hints";
+pub const BASES: &str = "bases";
+
+/// A store's folder, which no other process can open meanwhile.
+pub struct StoreFolder(pub(crate) Folder);
+
+impl StoreFolder {
+    /// Opens it, or makes it.
+    pub fn open(path: &Path) -> Result<Self> {
+        Ok(Self(Folder::open(path, &[LAYERS, SNAPSHOTS, SANDBOXES, HINTS, BASES], is_ours)?))
+    }
+
+    /// A file with no name for written blocks that do not fit in memory, and the room that it may
+    /// take: half of what is free, so that the same can still be stored.
+    pub fn spill_file(&self) -> Result<(File, u64)> {
+        let file = self.0.scratch()?.into_file();
+        let space = rustix::fs::fstatvfs(&file).map_err(host("measure the store's free space"))?;
+        Ok((file, space.f_bavail.saturating_mul(space.f_frsize) / 2))
+    }
+}
+
+/// Whether a store would have a file of this name on this shelf.
+fn is_ours(shelf: &str, name: &str) -> bool {
+    let is_layer = |name: &str| name.parse::<LayerId>().is_ok();
+    match shelf {
+        LAYERS | HINTS => is_layer(name),
+        SNAPSHOTS => name.parse::<SnapshotId>().is_ok(),
+        SANDBOXES => name.parse::<SandboxId>().is_ok(),
+        BASES => is_digest(name.trim_end_matches(".path")),
+        // What a crash of the first release can have left among the scratch files.
+        _ => name.strip_prefix("staged-").is_some_and(is_layer),
+    }
+}

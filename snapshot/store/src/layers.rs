@@ -1,0 +1,68 @@
+//! Which layers there are, and which lies over which. Nothing here touches a file.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, Weak};
+
+use coppice_api::{LayerId, Moved};
+use coppice_machine::Snapshot;
+use coppice_snapshot::format::Container;
+
+use crate::handle::SnapshotHandle;
+use crate::layer_file::Head;
+
+#[derive(Default)]
+pub struct Layers {
+    pub all: HashMap<LayerId, Layer>,
+    /// Those that nothing may need any more.
+    pub gc_candidates: BTreeSet<LayerId>,
+    /// A merge that failed halfway, so that its top layer's file may name either base.
+    pub half_merged: Option<Vec<LayerId>>,
+}
+
+pub struct Layer {
+    /// Any other reference to this keeps the layer.
+    pub handle: Arc<SnapshotHandle>,
+    pub base: Option<LayerId>,
+    pub children: BTreeSet<LayerId>,
+    pub bytes: u64,
+    pub own: Moved,
+    /// Its snapshot, while anything at all still has that in memory.
+    pub live: Weak<Snapshot>,
+    /// Its file, while any snapshot is paged in from that.
+    pub file: Weak<Container>,
+    /// The size of its working set on disk.
+    pub hinted: usize,
+}
+
+impl Layer {
+    pub fn new(handle: Arc<SnapshotHandle>, head: &Head, bytes: u64) -> Self {
+        let live = handle.resident().as_ref().map_or_else(Weak::new, Arc::downgrade);
+        Self {
+            handle,
+            base: head.base,
+            children: BTreeSet::new(),
+            bytes,
+            own: head.own,
+            live,
+            file: Weak::new(),
+            hinted: 0,
+        }
+    }
+}
+
+impl Layers {
+    /// Adds a layer whose base is here.
+    pub fn add(&mut self, layer: Layer) {
+        let id = layer.handle.id;
+        if let Some(base) = layer.base.and_then(|base| self.all.get_mut(&base)) {
+            base.children.insert(id);
+        }
+        self.all.insert(id, layer);
+        self.gc_candidates.insert(id);
+    }
+
+    /// A layer and those under it, newest first.
+    pub fn chain(&self, top: LayerId) -> impl Iterator<Item = &Layer> {
+        std::iter::successors(self.all.get(&top), |layer| self.all.get(&layer.base?))
+    }
+}

@@ -1,0 +1,117 @@
+//! The store: snapshots and suspended sandboxes that outlive the process.
+//!
+//! It has two kinds of file. A *layer* is one snapshot's contents, as a delta over another layer. A
+//! *record* is a node of the tree, or a sandbox, and points at layers. Layers are durable before the
+//! records that need them, and go only after those have, so every crash leaves a store that opens.
+//!
+//! It is passive: it has no thread, and knows neither the tree nor sandboxes. Its owner calls
+//! [`Store::scan`] at the start, [`Transaction::commit`] to write, and [`Store::load`] to read.
+
+mod bases;
+mod collect;
+mod commit;
+mod folder;
+mod handle;
+mod layer_file;
+mod layers;
+mod load;
+mod merge;
+mod records;
+mod residency;
+mod scan;
+mod staging;
+mod transfer;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use coppice_api::{LayerId, Moved, Result};
+use coppice_machine::arch::CpuModel;
+use coppice_machine::{Digests, Pools};
+use coppice_snapshot::Base;
+use coppice_snapshot::format::Folder;
+use parking_lot::Mutex;
+
+pub use commit::{Committed, SandboxWrite, SnapshotWrite, Transaction, WriteSet};
+use folder::LAYERS;
+pub use folder::StoreFolder;
+pub use handle::SnapshotHandle;
+use layers::Layers;
+use records::Records;
+pub use records::{
+    AutoSuspend, Key, Receipt, SandboxRecord, Settings, SnapshotRecord, time_left, wall_ms,
+};
+pub use scan::{Damage, FoundSandbox, FoundSnapshot, Scan};
+pub use staging::StagedLayers;
+use staging::Staging;
+
+/// What a store has to ask about the host that it is on.
+pub trait StoreHost: Send + Sync {
+    /// Fails unless a guest that was booted on `cpu` can go on here.
+    fn check_can_run(&self, cpu: &CpuModel) -> Result<()>;
+
+    /// Files that may be the base of a stored drive which is not where it was.
+    fn disk_images(&self) -> Vec<PathBuf>;
+}
+
+/// What a store needs to bring snapshots back.
+pub struct StoreConfig {
+    /// Whether large layers are paged in, rather than read whole.
+    pub lazy: bool,
+    /// Where the pages and blocks that it reads go.
+    pub pools: Pools,
+    /// For naming and finding base images.
+    pub digests: Arc<Digests>,
+    /// The host.
+    pub host: Arc<dyn StoreHost>,
+}
+
+/// A store, for any number of threads.
+pub struct Store {
+    folder: Folder,
+    config: StoreConfig,
+    /// Held by whoever changes the folder. No reader takes it.
+    writing: Mutex<Records>,
+    /// Never held during I/O.
+    layers: Mutex<Layers>,
+    /// Records whose snapshot or sandbox has gone.
+    pending_deletes: Arc<Mutex<Vec<Key>>>,
+    /// The base images in use, by digest. They are kept open, so that replacing or deleting the file
+    /// is as harmless to a snapshot that has left memory as to one that has not.
+    open_bases: Mutex<HashMap<String, Base>>,
+    staging: Staging,
+}
+
+impl Store {
+    /// A store that knows nothing of what is in its folder until [`Self::scan`].
+    pub fn new(folder: StoreFolder, config: StoreConfig) -> Self {
+        Self {
+            folder: folder.0,
+            config,
+            writing: Mutex::default(),
+            layers: Mutex::default(),
+            pending_deletes: Arc::default(),
+            open_bases: Mutex::default(),
+            staging: Staging::default(),
+        }
+    }
+
+    /// The size of its layers.
+    pub fn bytes(&self) -> u64 {
+        self.layers.lock().all.values().map(|layer| layer.bytes).sum()
+    }
+
+    /// How much a stored snapshot differs from the layer under it.
+    pub fn own(&self, id: LayerId) -> Option<Moved> {
+        self.layers.lock().all.get(&id).map(|layer| layer.own)
+    }
+
+    fn handle(&self, id: LayerId) -> Option<Arc<SnapshotHandle>> {
+        self.layers.lock().all.get(&id).map(|layer| layer.handle.clone())
+    }
+
+    fn layer_path(&self, id: LayerId) -> PathBuf {
+        self.folder.path(LAYERS, &id.to_string())
+    }
+}

@@ -1,0 +1,32 @@
+//! The default image, as its file describes it.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use coppice_client::folders;
+use serde::{Deserialize, Serialize};
+
+use crate::bench::read;
+
+/// The prompt of a shell that is booted on it.
+pub const PROMPT: &str = "%%";
+
+#[derive(Serialize, Deserialize)]
+pub struct Image {
+    pub kernel: PathBuf,
+    pub initrd: Option<PathBuf>,
+    pub rootfs: PathBuf,
+    pub boot_args: Option<String>,
+    pub vcpus: u32,
+    pub memory_mib: u64,
+    pub warm: Vec<Vec<String>>,
+}
+
+impl Image {
+    /// The default one.
+    pub fn read() -> Result<Self> {
+        let path = folders::home()?.join("images/default.json");
+        serde_json::from_str(&read(&path)?)
+            .with_context(|| format!("{} is not as tools/setup writes it", path.display()))
+    }
+}

@@ -1,0 +1,26 @@
+//! What the monitor and its clients say to each other: ids, errors, the bodies of requests and
+//! replies, and the frames of a stream. Nothing here does any I/O.
+//!
+//! [`routes`] lists every route. `docs/openapi.yaml` is generated from that list and from these
+//! types, whose comments become its descriptions. In a request, `None` means the default.
+
+mod calls;
+mod error;
+pub mod frames;
+mod id;
+pub mod json;
+mod layer_id;
+mod query;
+pub mod routes;
+mod sandboxes;
+mod snapshots;
+mod tools;
+
+pub use calls::*;
+pub use error::*;
+pub use id::*;
+pub use layer_id::*;
+pub use query::*;
+pub use sandboxes::*;
+pub use snapshots::*;
+pub use tools::*;

@@ -1,0 +1,165 @@
+//! Our own routes. `coppice_api::routes` lists them, and [`V1::dispatch`] has an arm for each.
+
+mod calls;
+mod files;
+mod sandboxes;
+mod stream;
+
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use coppice_api::routes::{Empty, Operation};
+use coppice_api::{
+    Audit, AuditQuery, Bases, ErrorKind, ExportRequest, Images, LeaseInfo, Result, Sandboxes,
+    Snapshots, bad_request,
+};
+use coppice_vmm::{Dispatcher, Lease, Sandbox, Tenant};
+
+use crate::hangups::{HalfClose, Hangups};
+use crate::http::{Extras, Reader, Request, Response};
+
+const DEFAULT_AUDIT_LINES: usize = 1000;
+
+pub struct V1 {
+    pub tenant: Tenant,
+    pub tools: Dispatcher,
+    pub hangups: Arc<Hangups>,
+}
+
+/// A request, and the connection that it came on.
+pub struct Exchange<'a> {
+    pub request: &'a Request,
+    pub extras: &'a Extras,
+    pub socket: &'a Arc<UnixStream>,
+    pub reader: &'a mut Reader,
+    /// A connection has at most one, which it holds until it closes.
+    pub lease: &'a mut Option<Lease>,
+    /// Whether the connection can take another request.
+    pub keep_alive: bool,
+}
+
+impl V1 {
+    /// The reply, unless it has been sent already.
+    pub fn serve(&self, operation: Operation, exchange: &mut Exchange<'_>) -> Option<Response> {
+        self.dispatch(operation, exchange).unwrap_or_else(|error| Some(Response::fault(error)))
+    }
+
+    fn dispatch(
+        &self,
+        operation: Operation,
+        exchange: &mut Exchange<'_>,
+    ) -> Result<Option<Response>> {
+        use HalfClose::{Ignore, Probe};
+        use Operation::*;
+
+        let Exchange { request, extras, socket, .. } = *exchange;
+        let tenant = &self.tenant;
+        let parameters = operation.parameters(&request.path);
+        let id = parameters.first().copied().unwrap_or_default();
+        let second = parameters.get(1).copied().unwrap_or_default();
+        let sandbox = || tenant.sandbox(id);
+        // The same, whose operation is cancelled if the client hangs up.
+        let mut watch = None;
+        let mut watched = |half_close| -> Result<Sandbox> {
+            let sandbox = sandbox()?;
+            Ok(sandbox.with_cancel(&watch.insert(self.hangups.watch(socket, half_close)?).cancel))
+        };
+        let no_fields = || request.json::<Empty>();
+        let done = |()| Response::empty();
+
+        let response = match operation {
+            CreateSandbox => {
+                let watch = self.hangups.watch(socket, Ignore)?;
+                let tenant = tenant.with_cancel(&watch.cancel);
+                Response::json(&sandboxes::create(&tenant, request.json()?)?)?
+            }
+            ListSandboxes => {
+                let sandboxes = tenant.sandboxes().iter().filter_map(|it| it.info().ok()).collect();
+                Response::json(&Sandboxes { sandboxes })?
+            }
+            GetSandbox => Response::json(&sandbox()?.info()?)?,
+            DeleteSandbox => done(sandbox()?.delete()?),
+            Detach => done(sandbox()?.detach()?),
+            Checkpoint => {
+                let options = sandboxes::checkpoint_options(request.json()?);
+                Response::json(&watched(Ignore)?.checkpoint(options)?)?
+            }
+            Rollback => {
+                let body = request.json()?;
+                Response::json(&sandboxes::rollback(&sandbox()?, body)?)?
+            }
+            Fork => Response::json(&sandboxes::fork(&watched(Ignore)?, request.json()?)?)?,
+            Suspend => done(no_fields().and(watched(Ignore))?.suspend()?),
+            Verify => Response::json(&no_fields().and(watched(Ignore))?.verify()?)?,
+            FindSnapshot => Response::json(&sandbox()?.snapshot(second)?)?,
+            Console => Response::text(sandbox()?.console()),
+            ExportDrive => {
+                let ExportRequest { path } = request.json()?;
+                done(sandbox()?.export_drive(second, &path)?)
+            }
+            SetNetwork => {
+                let body = request.json()?;
+                Response::json(&sandboxes::set_network(&sandbox()?, body)?)?
+            }
+
+            Exec => Response::json(&calls::exec(&watched(Probe)?, request.json()?)?)?,
+            Attach => Response::json(&calls::attach(&watched(Probe)?, second, request.json()?)?)?,
+            RunCode => Response::json(&calls::run_code(&watched(Probe)?, request.json()?)?)?,
+            StartProcess => Response::json(&calls::spawn(&watched(Probe)?, request.json()?)?)?,
+            ListProcesses => Response::json(&calls::processes(&watched(Probe)?)?)?,
+            SignalProcess => done(calls::signal(&watched(Probe)?, second, request.json()?)?),
+            RemoveProcess => done(watched(Probe)?.remove_process(calls::process_id(second)?)?),
+            CallTool => {
+                let query = extras.query.parse()?;
+                let sandbox = watched(Probe)?;
+                Response::json(&calls::tool(&self.tools, &sandbox, second, query, &request.body)?)?
+            }
+            ReadFile => return self.read_file(id, exchange),
+            WriteFile => done(self.write_file(id, exchange)?),
+            Connect => {
+                let why = "a connection to a port needs the header `Upgrade: coppice-stream`";
+                return Err(bad_request(why));
+            }
+
+            ListSnapshots => Response::json(&Snapshots { snapshots: tenant.snapshots() })?,
+            GetSnapshot => Response::json(&tenant.snapshot(id)?)?,
+            DeleteSnapshot => done(tenant.delete_snapshot(id)?),
+            Persist => Response::json(&no_fields().and_then(|_| tenant.persist(id))?)?,
+            ImportSnapshot => Response::json(&tenant.import(&sandboxes::import(request.json()?))?)?,
+            ListLayers => Response::json(&tenant.manifest(id)?)?,
+            GetLayer => Response::json(&tenant.layer(id.parse()?)?)?,
+            ReadLayer => Response::bytes(tenant.read_layer(id.parse()?, offset(second)?)?),
+            StageLayer => done(tenant.stage_layer(id.parse()?, offset(second)?, &request.body)?),
+            ListBases => Response::json(&Bases { bases: tenant.bases()? })?,
+            FindBase if tenant.has_base_image(id)? => Response::empty(),
+            FindBase => {
+                let why = format_args!("there is no base image with the digest {id:?}");
+                return Err(ErrorKind::NotFound.because(why));
+            }
+
+            Lease => {
+                no_fields()?;
+                let id = exchange.lease.get_or_insert_with(|| tenant.lease()).id();
+                Response::json(&LeaseInfo { id })?
+            }
+            ReadAudit => {
+                let AuditQuery { sandbox, limit } = extras.query.parse()?;
+                let entries =
+                    tenant.audit(sandbox.as_deref(), limit.unwrap_or(DEFAULT_AUDIT_LINES))?;
+                Response::json(&Audit { entries })?
+            }
+            ListImages => Response::json(&Images { images: tenant.images() })?,
+            Metrics => Response::text(tenant.metrics().into()),
+            Shutdown => {
+                no_fields()?;
+                tenant.shut_down()?;
+                Response::farewell()
+            }
+        };
+        Ok(Some(response))
+    }
+}
+
+fn offset(text: &str) -> Result<u64> {
+    text.parse().map_err(|_| bad_request(format_args!("{text:?} is not an offset")))
+}

@@ -1,0 +1,130 @@
+//! Turning a client's hang-up into a cancellation. One thread watches all the requests under way.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use coppice_vmm::{CancelToken, Role};
+use parking_lot::Mutex;
+use rustix::buffer::spare_capacity;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{SendFlags, send};
+
+use crate::http::CONTINUE;
+
+/// Until then no hang-up counts, so a quick request is carried out whoever listens.
+const QUICK: Duration = Duration::from_millis(40);
+/// How often to look again at a client that hung up sooner.
+const RECHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
+
+/// What to make of a client that has only stopped sending.
+#[derive(Clone, Copy, PartialEq)]
+pub enum HalfClose {
+    /// It is still listening.
+    Ignore,
+    /// It may have gone, behind a proxy that passes on no more than that. An interim reply tells the
+    /// two apart: the proxy fails to deliver it, and closes.
+    Probe,
+    /// It has given up.
+    Cancel,
+}
+
+pub struct Hangups {
+    epoll: OwnedFd,
+    watched: Mutex<HashMap<RawFd, Watched>>,
+}
+
+struct Watched {
+    socket: Arc<UnixStream>,
+    half_close: HalfClose,
+    began: Instant,
+    cancel: CancelToken,
+}
+
+/// A request whose client is being watched. It must be dropped before the reply is sent.
+pub struct Watch<'a> {
+    hangups: &'a Hangups,
+    socket: Arc<UnixStream>,
+    pub cancel: CancelToken,
+}
+
+impl Hangups {
+    pub fn start() -> io::Result<Arc<Self>> {
+        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
+        let this = Arc::new(Self { epoll, watched: Mutex::default() });
+        let watcher = this.clone();
+        Role::Device.spawn("hang-ups", move || watcher.run())?;
+        Ok(this)
+    }
+
+    pub fn watch(
+        &self,
+        socket: &Arc<UnixStream>,
+        half_close: HalfClose,
+    ) -> coppice_api::Result<Watch<'_>> {
+        let cancel = CancelToken::default();
+        let began = Instant::now();
+        let watched = Watched { socket: socket.clone(), half_close, began, cancel: cancel.clone() };
+        self.watched.lock().insert(socket.as_raw_fd(), watched);
+        let watch = Watch { hangups: self, socket: socket.clone(), cancel };
+        let key = EventData::new_u64(socket.as_raw_fd().cast_unsigned().into());
+        epoll::add(&self.epoll, socket, key, EventFlags::RDHUP | EventFlags::ET)
+            .map_err(coppice_api::host("watch the connection"))?;
+        Ok(watch)
+    }
+
+    fn run(&self) {
+        let mut events = Vec::with_capacity(64);
+        let mut undecided = Vec::new();
+        loop {
+            let timeout = (!undecided.is_empty()).then_some(&RECHECK);
+            // It fails only if it is interrupted.
+            let _ = epoll::wait(&self.epoll, spare_capacity(&mut events), timeout);
+            undecided.extend(events.drain(..).map(|event| event.data.u64() as RawFd));
+            let mut watched = self.watched.lock();
+            undecided.retain(|fd| watched.get_mut(fd).is_some_and(|request| !request.decide()));
+        }
+    }
+}
+
+impl Watched {
+    /// Acts on the state of its socket, and returns true, unless it is too early.
+    fn decide(&mut self) -> bool {
+        if self.half_close != HalfClose::Cancel && self.began.elapsed() < QUICK {
+            return false;
+        }
+        let mut polled = [PollFd::new(&self.socket, PollFlags::RDHUP)];
+        let _ = poll(&mut polled, Some(&Timespec::default()));
+        let events = polled[0].revents();
+        match self.half_close {
+            _ if events.is_empty() => {}
+            HalfClose::Ignore if events == PollFlags::RDHUP => {}
+            HalfClose::Probe if events == PollFlags::RDHUP => {
+                self.half_close = HalfClose::Ignore;
+                let _ = send(&self.socket, CONTINUE, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+            }
+            _ => self.cancel.cancel(),
+        }
+        true
+    }
+}
+
+impl Watch<'_> {
+    /// The reply has begun, so no interim one may be sent.
+    pub fn stop_probing(&self) {
+        if let Some(request) = self.hangups.watched.lock().get_mut(&self.socket.as_raw_fd()) {
+            request.half_close = HalfClose::Ignore;
+        }
+    }
+}
+
+impl Drop for Watch<'_> {
+    fn drop(&mut self) {
+        let _ = epoll::delete(&self.hangups.epoll, &self.socket);
+        self.hangups.watched.lock().remove(&self.socket.as_raw_fd());
+    }
+}

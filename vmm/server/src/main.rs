@@ -1,0 +1,5 @@
+//! `coppice-vmm`.
+
+fn main() -> std::process::ExitCode {
+    coppice_server::main()
+}

@@ -1,0 +1,330 @@
+//! Every sandbox and snapshot of a tenant, by id and by name, within their limits. It knows a
+//! sandbox only as an id, and nothing that holds its lock does any I/O.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Instant;
+
+use coppice_api::{Error, ErrorKind, LeaseId, Result, SandboxId, SnapshotId};
+use coppice_snapshot::{Cursor, Lifetime, Node, Place, Tree};
+use coppice_store::{Receipt, SnapshotHandle};
+
+use crate::config::Limits;
+use crate::tags::Tags;
+
+/// How many snapshots an error lists, if a name is ambiguous.
+const MOST_LISTED: usize = 10;
+
+/// A node of the tree.
+pub struct Entry {
+    pub handle: Arc<SnapshotHandle>,
+    pub labels: BTreeMap<String, String>,
+    pub expiry: Option<Instant>,
+    /// It is an image's golden snapshot.
+    pub golden: bool,
+    pub durable: bool,
+    /// It may have a record in the store.
+    pub receipt: Option<Receipt>,
+}
+
+impl Entry {
+    pub fn new(handle: Arc<SnapshotHandle>, tags: &Tags) -> Self {
+        let labels = tags.labels.clone();
+        let expiry = tags.expiry();
+        Self { handle, labels, expiry, golden: false, durable: false, receipt: None }
+    }
+}
+
+/// What the catalog knows of a sandbox.
+pub struct Member {
+    pub id: SandboxId,
+    pub name: Option<String>,
+    /// The lease that it ends with.
+    pub lease: Option<LeaseId>,
+    pub expiry: Option<Instant>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Expiring {
+    Sandbox(SandboxId),
+    Snapshot(SnapshotId),
+}
+
+pub struct Catalog {
+    pub tree: Tree<Entry>,
+    /// By id and name, what the store has but cannot give back, and why.
+    pub damaged: HashMap<String, String>,
+    /// Those of them, by id, whose records cannot be read, so that their names are unknown.
+    pub unreadable: BTreeMap<String, String>,
+    /// The sandboxes under each lease that has not ended.
+    pub leases: HashMap<LeaseId, BTreeSet<SandboxId>>,
+    /// With the order in which they were added.
+    sandboxes: HashMap<SandboxId, (u64, Member)>,
+    names: HashMap<String, SandboxId>,
+    added: u64,
+    /// May list what has already gone.
+    expiries: BTreeSet<(Instant, Expiring)>,
+    /// The sandboxes whose records are out of date, if there is a store.
+    changed: Option<HashSet<SandboxId>>,
+    limits: Limits,
+}
+
+impl Catalog {
+    pub fn new(limits: Limits, has_store: bool) -> Self {
+        Self {
+            tree: Tree::default(),
+            damaged: HashMap::new(),
+            unreadable: BTreeMap::new(),
+            leases: HashMap::new(),
+            sandboxes: HashMap::new(),
+            names: HashMap::new(),
+            added: 0,
+            expiries: BTreeSet::new(),
+            changed: has_store.then(HashSet::new),
+            limits,
+        }
+    }
+
+    pub fn find_sandbox(&self, id_or_name: &str) -> Result<SandboxId> {
+        let id = id_or_name.parse().ok().or_else(|| self.names.get(id_or_name).copied());
+        let id = id.filter(|id| self.sandboxes.contains_key(id));
+        id.ok_or_else(|| self.missing("sandbox", id_or_name))
+    }
+
+    pub fn member(&self, id: SandboxId) -> Option<&Member> {
+        self.sandboxes.get(&id).map(|(_, member)| member)
+    }
+
+    pub fn is_leased(&self, id: SandboxId) -> bool {
+        self.member(id).is_some_and(|member| member.lease.is_some())
+    }
+
+    /// Has the sandbox written before long, if it is not running then.
+    pub fn note_change(&mut self, id: SandboxId) {
+        if let Some(changed) = &mut self.changed {
+            changed.insert(id);
+        }
+    }
+
+    pub fn take_changes(&mut self) -> HashSet<SandboxId> {
+        self.changed.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
+    pub fn sandbox_order(&self, id: SandboxId) -> Option<u64> {
+        self.sandboxes.get(&id).map(|(order, _)| *order)
+    }
+
+    pub fn missing(&self, thing: &str, id_or_name: &str) -> Error {
+        if let Some(why) = self.damaged.get(id_or_name) {
+            return ErrorKind::Host.because(why);
+        }
+        let error = Error::missing(thing, id_or_name);
+        let prefix = if thing == "sandbox" { SandboxId::PREFIX } else { SnapshotId::PREFIX };
+        match self.unreadable.iter().find(|(id, _)| id.starts_with(prefix)) {
+            Some((id, why)) if !id_or_name.starts_with(prefix) => ErrorKind::NotFound.because(
+                format_args!("{error}, unless that is {id}, whose record is damaged: {why}"),
+            ),
+            _ => error,
+        }
+    }
+
+    /// Oldest first.
+    pub fn sandboxes(&self) -> Vec<SandboxId> {
+        let mut all: Vec<_> = self.sandboxes.values().collect();
+        all.sort_unstable_by_key(|(order, _)| *order);
+        all.into_iter().map(|(_, member)| member.id).collect()
+    }
+
+    pub fn snapshot(
+        &self,
+        id_or_name: &str,
+        asker: Option<SandboxId>,
+    ) -> Result<(SnapshotId, Arc<SnapshotHandle>)> {
+        self.node(id_or_name, asker).map(|(id, node)| (id, node.value.handle.clone()))
+    }
+
+    /// The node that an id or a name means to `asker`.
+    pub fn node(
+        &self,
+        id_or_name: &str,
+        asker: Option<SandboxId>,
+    ) -> Result<(SnapshotId, &Node<Entry>)> {
+        let ids =
+            id_or_name.parse().map_or_else(|_| self.tree.named(id_or_name, asker), |id| vec![id]);
+        if ids.len() > 1 {
+            return Err(self.ambiguous(id_or_name, &ids));
+        }
+        let found = ids.first().and_then(|&id| Some((id, self.tree.get(id)?)));
+        found.ok_or_else(|| self.missing("snapshot", id_or_name))
+    }
+
+    fn ambiguous(&self, name: &str, ids: &[SnapshotId]) -> Error {
+        let describe = |&id: &SnapshotId| {
+            let Some(owner) = self.tree.get(id).and_then(Node::owner) else {
+                return id.to_string();
+            };
+            let name = self.member(owner).and_then(|member| member.name.clone());
+            format!("{id} (of {})", name.unwrap_or_else(|| owner.to_string()))
+        };
+        let listed: Vec<_> = ids.iter().take(MOST_LISTED).map(describe).collect();
+        let more = if ids.len() > MOST_LISTED { ", and more" } else { "" };
+        ErrorKind::Conflict.because(format_args!(
+            "{} snapshots are named {name:?}, so give an id: {}{more}",
+            ids.len(),
+            listed.join(", ")
+        ))
+    }
+
+    pub fn check_sandboxes_fit(&self, more: usize) -> Result<()> {
+        check_count("sandboxes", self.sandboxes.len(), more, self.limits.max_sandboxes)
+    }
+
+    /// A snapshot with no `owner` can be found only by a name that no other has.
+    pub fn check_snapshot_fits(&self, owner: Option<SandboxId>, tags: &Tags) -> Result<()> {
+        let is_taken = |name: &&str| match owner {
+            Some(_) => self.tree.owns_name(owner, name),
+            None => !self.tree.named(name, None).is_empty(),
+        };
+        if let Some(name) = tags.name.as_deref().filter(is_taken) {
+            return Err(taken("snapshot", name));
+        }
+        if let Some(lease) = tags.lease.filter(|lease| !self.leases.contains_key(lease)) {
+            return Err(ended(lease));
+        }
+        check_count("snapshots", self.tree.count(), 1, self.limits.max_snapshots)
+    }
+
+    /// Fails unless all of these can be added.
+    pub fn check_new_sandboxes(&self, members: &[Member]) -> Result<()> {
+        self.check_sandboxes_fit(members.len())?;
+        let mut new = BTreeSet::new();
+        for member in members {
+            if let Some(lease) = member.lease.filter(|lease| !self.leases.contains_key(lease)) {
+                return Err(ended(lease));
+            }
+            if let Some(name) = &member.name
+                && (self.names.contains_key(name) || !new.insert(name))
+            {
+                return Err(taken("sandbox", name));
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds a sandbox that has passed [`Self::check_new_sandboxes`].
+    pub fn add_sandbox(&mut self, member: Member, at: Option<SnapshotId>) {
+        let id = member.id;
+        if let Some(leased) = member.lease.and_then(|lease| self.leases.get_mut(&lease)) {
+            leased.insert(id);
+        }
+        self.put_sandbox(member, self.added + 1, Cursor::default());
+        if let Some(snapshot) = at {
+            self.tree.stand(id, snapshot);
+        }
+        self.note_change(id);
+    }
+
+    /// Adds a sandbox whatever the limit. If its name is taken, it is found only by id.
+    pub fn put_sandbox(&mut self, member: Member, order: u64, cursor: Cursor) {
+        let Member { id, expiry, .. } = member;
+        self.added = self.added.max(order);
+        if let Some(name) = &member.name {
+            self.names.entry(name.clone()).or_insert(id);
+        }
+        self.sandboxes.insert(id, (order, member));
+        self.expire(expiry, Expiring::Sandbox(id));
+        self.tree.put_back(id, cursor);
+    }
+
+    /// Adds a child of the node that `under` stands on.
+    pub fn add_snapshot(
+        &mut self,
+        under: SandboxId,
+        handle: Arc<SnapshotHandle>,
+        tags: &Tags,
+    ) -> Result<SnapshotId> {
+        self.check_snapshot_fits(Some(under), tags)?;
+        let entry = Entry::new(handle, tags);
+        let expiry = entry.expiry;
+        let lifetime = tags.name.clone().map_or(Lifetime::Held, Lifetime::Named);
+        let id = self.tree.insert(Some(under), lifetime, entry);
+        let id = id.map_err(|_| taken("snapshot", tags.name.as_deref().unwrap_or_default()))?;
+        if let Some(lease) = tags.lease {
+            self.tree.lease(lease, id);
+        }
+        self.expire(expiry, Expiring::Snapshot(id));
+        Ok(id)
+    }
+
+    /// Adds a node whatever the budget, unless its id is taken. If its name is, it has none.
+    pub fn put_snapshot(&mut self, place: Place, lifetime: Lifetime, entry: Entry) -> SnapshotId {
+        let expiry = entry.expiry;
+        if let Err(entry) = self.tree.insert_at(place, lifetime, entry) {
+            let _ = self.tree.insert_at(place, Lifetime::Pinned, entry);
+        }
+        self.expire(expiry, Expiring::Snapshot(place.id));
+        place.id
+    }
+
+    /// Returns the snapshots that this frees, to be dropped outside the lock.
+    pub fn remove_sandbox(&mut self, id: SandboxId) -> Vec<Entry> {
+        let _ = self.release(id);
+        if let Some((_, Member { name: Some(name), .. })) = self.sandboxes.remove(&id)
+            && self.names.get(&name) == Some(&id)
+        {
+            self.names.remove(&name);
+        }
+        self.tree.leave(id)
+    }
+
+    /// Returns the snapshot, to be dropped outside the lock.
+    pub fn remove_snapshot(&mut self, id: SnapshotId) -> Option<Entry> {
+        let displaced: Vec<_> = self.tree.get(id).into_iter().flat_map(Node::standing).collect();
+        displaced.into_iter().for_each(|sandbox| self.note_change(sandbox));
+        self.tree.remove(id)
+    }
+
+    /// Takes a sandbox out of its lease, unless it is too late for that.
+    pub fn release(&mut self, id: SandboxId) -> Result<()> {
+        let Some((_, member)) = self.sandboxes.get_mut(&id) else { return Ok(()) };
+        let Some(lease) = member.lease else { return Ok(()) };
+        self.leases.get_mut(&lease).ok_or_else(|| ended(lease))?.remove(&id);
+        member.lease = None;
+        Ok(())
+    }
+
+    /// Takes one thing whose time is up.
+    pub fn next_expired(&mut self) -> Option<Expiring> {
+        self.expiries.first().filter(|(when, _)| *when <= Instant::now())?;
+        self.expiries.pop_first().map(|(_, thing)| thing)
+    }
+
+    fn expire(&mut self, when: Option<Instant>, thing: Expiring) {
+        let Some(when) = when else { return };
+        self.expiries.insert((when, thing));
+        if self.expiries.len() > 2 * (self.sandboxes.len() + self.tree.count()) {
+            self.expiries.retain(|(_, thing)| match *thing {
+                Expiring::Sandbox(id) => self.sandboxes.contains_key(&id),
+                Expiring::Snapshot(id) => self.tree.get(id).is_some(),
+            });
+        }
+    }
+}
+
+fn check_count(things: &str, present: usize, more: usize, limit: usize) -> Result<()> {
+    if present.saturating_add(more) <= limit {
+        return Ok(());
+    }
+    Err(ErrorKind::OverBudget.because(format_args!(
+        "the budget of {limit} {things} has no room for {more} more beside the {present} there are; \
+         delete some, or raise it"
+    )))
+}
+
+fn ended(lease: LeaseId) -> Error {
+    ErrorKind::NotFound.because(format_args!("there is no lease {lease}: it may have ended"))
+}
+
+fn taken(thing: &str, name: &str) -> Error {
+    ErrorKind::Conflict.because(format_args!("there is already a {thing} named {name:?}"))
+}

@@ -1,0 +1,103 @@
+//! The public face of a sandbox. It joins the state machine to the table and to the store, which
+//! that does not know.
+
+mod code;
+mod devices;
+mod files;
+mod moves;
+mod ports;
+mod processes;
+mod stream;
+
+use std::sync::Arc;
+
+use coppice_api::{Result, SandboxId, SandboxInfo};
+use coppice_vm::CancelToken;
+
+use crate::durability::Durability;
+use crate::metrics::Operation;
+use crate::sandbox::{Call, Outcome, SandboxInner};
+use crate::table::SandboxTable;
+pub use code::Cell;
+pub use files::{GuestPath, Upload};
+pub use moves::Fork;
+pub use stream::{Chunk, Stream};
+
+/// A handle on a sandbox, for any number of threads. Dropping it does not delete the sandbox.
+#[derive(Clone)]
+pub struct Sandbox {
+    pub(crate) inner: Arc<SandboxInner>,
+    table: Arc<SandboxTable>,
+    durability: Arc<Durability>,
+    /// The tenant's shutdown cancels it too.
+    cancel: CancelToken,
+}
+
+impl Sandbox {
+    pub(crate) fn new(
+        inner: Arc<SandboxInner>,
+        table: Arc<SandboxTable>,
+        durability: Arc<Durability>,
+    ) -> Self {
+        let cancel = inner.services().shutdown.clone();
+        Self { inner, table, durability, cancel }
+    }
+
+    /// A handle on the same sandbox, whose methods give up when `cancel` is cancelled. A call is then
+    /// killed, and rolled back if it is atomic.
+    pub fn with_cancel(&self, cancel: &CancelToken) -> Self {
+        Self { cancel: CancelToken::child_of(&[&self.cancel, cancel]), ..self.clone() }
+    }
+
+    /// Its id.
+    pub fn id(&self) -> SandboxId {
+        self.inner.id
+    }
+
+    /// Describes it.
+    pub fn info(&self) -> Result<SandboxInfo> {
+        self.inner.info()
+    }
+
+    /// Runs a call, waking the sandbox if need be.
+    pub fn exec(&self, call: &Call) -> Result<Outcome> {
+        self.durability.make_room();
+        self.inner.exec(call, call.to_request(None)?, &self.cancel)
+    }
+
+    /// Holds the guest still in its VM, or lets it go on. Calls are refused meanwhile.
+    pub fn set_paused(&self, paused: bool) -> Result<()> {
+        self.durability.make_room();
+        self.inner.set_paused(paused, &self.cancel)
+    }
+
+    /// Gives its VM back, once the calls under way have ended. Its next call wakes it. With a store,
+    /// it is durable when this returns.
+    pub fn suspend(&self) -> Result<()> {
+        self.durability.make_room();
+        self.inner.suspend(&self.cancel, || {
+            let stored = self.durability.persist_sandbox(&self.inner);
+            stored.map_err(|error| error.context("the sandbox is suspended, but not durable"))
+        })
+    }
+
+    /// Frees it from its lease, if it has one, so that it stays until it is deleted.
+    pub fn detach(&self) -> Result<()> {
+        self.inner.services().catalog.lock().release(self.id())?;
+        self.durability.persist_sandbox(&self.inner)
+    }
+
+    /// Ends it and its calls, and frees the unnamed snapshots that only it held. If this fails, it
+    /// is gone all the same, but the store may still have it after a crash.
+    pub fn delete(&self) -> Result<()> {
+        let timer = self.inner.services().metrics.start(Operation::Delete);
+        self.table.delete(&self.inner);
+        self.durability.flush_deletions()?;
+        timer.finish(0);
+        Ok(())
+    }
+
+    fn sibling(&self, inner: Arc<SandboxInner>) -> Self {
+        Self::new(inner, self.table.clone(), self.durability.clone())
+    }
+}

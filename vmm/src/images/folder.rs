@@ -1,0 +1,66 @@
+//! The folder of images.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use coppice_api::{ImageInfo, Result};
+use coppice_machine::arch::CpuModel;
+use coppice_store::StoreHost;
+use coppice_vm::Hypervisor;
+
+use super::recipe::{Image, Recipe};
+
+pub struct ImageFolder {
+    pub path: PathBuf,
+    pub hypervisor: Arc<dyn Hypervisor>,
+}
+
+impl ImageFolder {
+    pub(super) fn recipe(&self, image: &Image) -> Result<Recipe> {
+        Recipe::read(&self.path, image, self.hypervisor.cpu())
+    }
+
+    /// By name.
+    pub fn describe_all(&self) -> Vec<ImageInfo> {
+        let describe = |(name, recipe): (String, Result<Recipe>)| match recipe {
+            Ok(Recipe { machine, origin, .. }) => ImageInfo {
+                name,
+                vcpus: Some(machine.vcpus),
+                memory_mib: Some(machine.memory_mib),
+                disk_mib: machine.disk_mib(),
+                source: origin,
+                error: None,
+            },
+            Err(error) => ImageInfo { name, error: Some(error.to_string()), ..Default::default() },
+        };
+        let mut all: Vec<_> = self.recipes().map(describe).collect();
+        all.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        all
+    }
+
+    fn recipes(&self) -> impl Iterator<Item = (String, Result<Recipe>)> {
+        list(&self.path).filter_map(|path| {
+            let image = Image::named(path.file_name()?.to_str()?.strip_suffix(".json")?);
+            let recipe = self.recipe(&image);
+            Some((image.name, recipe))
+        })
+    }
+}
+
+impl StoreHost for ImageFolder {
+    fn check_can_run(&self, cpu: &CpuModel) -> Result<()> {
+        self.hypervisor.check_can_run(cpu)
+    }
+
+    /// The root disks of all images, and those that replaced or removed ones have left in `disks`.
+    fn disk_images(&self) -> Vec<PathBuf> {
+        let named = self.recipes().filter_map(|(_, recipe)| recipe.ok()?.machine.drives.pop());
+        let left = list(&self.path.join("disks")).flat_map(|folder| list(&folder));
+        named.map(|drive| drive.path).chain(left).collect()
+    }
+}
+
+fn list(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}

@@ -1,0 +1,194 @@
+//! What ties a sandbox's machine to the host. It belongs to the sandbox, not to any snapshot, so
+//! it outlasts rollbacks and VMs, and a fork has its own.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use coppice_api::{ErrorKind, Result, host};
+use coppice_devices::{Counters, DeviceId, Limited, Link, Metadata, RateLimit, UplinkConfig};
+use coppice_machine::{HostEndpoints, Machine};
+use parking_lot::Mutex;
+
+use crate::tap::Tap;
+
+/// How much of the serial output is kept.
+const CONSOLE_BYTES: usize = 64 << 10;
+
+/// Something that a guest did.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// It wrote to its serial console.
+    Console(&'a [u8]),
+    /// It wrote to the boot timer.
+    Booted,
+    /// It stopped, other than in an atomic call.
+    Stopped {
+        /// What happened.
+        reason: &'a str,
+        /// It did not reset or power off the machine, but broke it.
+        failed: bool,
+    },
+}
+
+/// Hears a sandbox's [`Event`]s while its guest waits, so it must not block or use the sandbox.
+pub type Observer = Arc<dyn Fn(Event<'_>) + Send + Sync>;
+
+/// A sandbox's way out.
+pub trait Uplink: Send + Sync {
+    /// What a new VM's interface needs, under the policy as it is now.
+    fn config(self: Arc<Self>) -> UplinkConfig;
+}
+
+/// What init is told at the start of every timeline.
+#[derive(Clone, Debug)]
+pub struct Identity {
+    /// The guest's name for itself.
+    pub hostname: String,
+    /// Its `/etc/machine-id`.
+    pub machine_id: [u8; 16],
+    /// The processes of its snapshots stay frozen.
+    pub frozen: bool,
+}
+
+/// A sandbox's ties to the host.
+pub struct HostResources {
+    /// Who its guest is.
+    pub identity: Identity,
+    /// Its socket and TAPs.
+    pub endpoints: HostEndpoints,
+    pub(crate) metadata: Arc<Metadata>,
+    pub(crate) uplink: Arc<dyn Uplink>,
+    /// The rate limits that have been set since the sandbox was made.
+    pub limits: Mutex<BTreeMap<Limited, RateLimit>>,
+    /// What its devices have done, in every timeline.
+    pub counters: Mutex<BTreeMap<DeviceId, Counters>>,
+    /// Open even while it is suspended, so that nobody else can take them.
+    taps: Mutex<BTreeMap<String, Arc<Tap>>>,
+    observer: Option<Observer>,
+    console: Mutex<Console>,
+}
+
+#[derive(Default)]
+struct Console {
+    tail: VecDeque<u8>,
+    /// How many bytes were written in the present timeline.
+    fresh: usize,
+}
+
+impl HostResources {
+    /// Opens the TAPs.
+    pub fn new(
+        identity: Identity,
+        machine: &Machine,
+        endpoints: HostEndpoints,
+        metadata: Arc<Metadata>,
+        uplink: Arc<dyn Uplink>,
+        observer: Option<Observer>,
+    ) -> Result<Self> {
+        let open = |(id, name): (&String, &String)| {
+            let mut interfaces = machine.config.interfaces.iter();
+            if !interfaces.any(|interface| interface.id == *id && !interface.uplink) {
+                return Err(ErrorKind::BadRequest.because(format_args!(
+                    "the machine has no network interface {id:?} for the TAP {name:?}"
+                )));
+            }
+            Ok((id.clone(), Arc::new(Tap::open(name)?)))
+        };
+        Ok(Self {
+            identity,
+            taps: Mutex::new(endpoints.taps.iter().map(open).collect::<Result<_>>()?),
+            endpoints,
+            metadata,
+            uplink,
+            limits: Mutex::default(),
+            counters: Mutex::default(),
+            observer,
+            console: Mutex::default(),
+        })
+    }
+
+    pub(crate) fn link(&self, interface: &str) -> Option<Arc<dyn Link>> {
+        Some(self.taps.lock().get(interface)?.clone())
+    }
+
+    /// Closes the TAPs, without waiting for the last handle on the sandbox to go.
+    pub fn unplug(&self) {
+        self.taps.lock().clear();
+    }
+
+    /// The machine, under the sandbox's own rate limits.
+    pub fn limited(&self, machine: &Arc<Machine>) -> Result<Arc<Machine>> {
+        let limits = self.limits.lock();
+        if limits.is_empty() {
+            return Ok(machine.clone());
+        }
+        machine.changed(|config| {
+            for (limited, limit) in limits.iter() {
+                // A rollback can lead to an unrelated machine, which lacks the device.
+                config.limit(limited).into_iter().for_each(|old| *old = *limit);
+            }
+            Ok(())
+        })
+    }
+
+    pub(crate) fn report(&self, event: Event<'_>) {
+        if let Some(observer) = &self.observer {
+            observer(event);
+        }
+    }
+
+    pub(crate) fn console_writer(self: &Arc<Self>) -> Box<dyn Write + Send> {
+        Box::new(ConsoleWriter(self.clone()))
+    }
+
+    /// The end of the serial output.
+    pub fn console(&self) -> Vec<u8> {
+        self.console.lock().tail.iter().copied().collect()
+    }
+
+    pub(crate) fn begin_timeline(&self) {
+        self.console.lock().fresh = 0;
+    }
+
+    /// What Linux said when it panicked, if it did in this timeline.
+    pub(crate) fn panic_message(&self) -> Option<String> {
+        let mut console = self.console.lock();
+        let stale = console.tail.len().saturating_sub(console.fresh);
+        let text = String::from_utf8_lossy(&console.tail.make_contiguous()[stale..]);
+        let line = text.split_once("Kernel panic - not syncing: ")?.1.lines().next()?;
+        Some(line.chars().filter(|c| !c.is_control()).take(200).collect())
+    }
+}
+
+struct ConsoleWriter(Arc<HostResources>);
+
+impl Write for ConsoleWriter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let mut console = self.0.console.lock();
+        for &byte in bytes {
+            if console.tail.len() == CONSOLE_BYTES {
+                console.tail.pop_front();
+            }
+            console.tail.push_back(byte);
+        }
+        console.fresh += bytes.len();
+        drop(console);
+        self.0.report(Event::Console(bytes));
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Bytes from the host's generator, which never cuts a request of up to 256 short.
+pub fn random<const N: usize>() -> Result<[u8; N]> {
+    const { assert!(N <= 256) };
+    let mut bytes = [0; N];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
+        .map_err(host("get random bytes"))?;
+    Ok(bytes)
+}

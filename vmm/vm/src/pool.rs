@@ -1,0 +1,254 @@
+//! Building VMs ahead of need, and destroying them, both off the callers' path.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use coppice_api::{Result, host};
+use coppice_confine::monitor::Role;
+use coppice_machine::Shape;
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::arch::Host;
+use crate::instance::BareVm;
+use crate::messages::Statistics;
+use crate::ram::{self, Footprint};
+
+/// Spares are kept for this many of the shapes last asked for.
+const SHAPES: usize = 4;
+/// Closing a VM mostly waits for the kernel's grace periods, so several can overlap.
+const DESTROY_THREADS: usize = 4;
+/// Whoever would add to a longer queue of VMs to destroy waits instead.
+const MAX_TO_DESTROY: usize = 8;
+/// Far longer than a VM takes to be destroyed.
+const DESTROY_LIMIT: Duration = Duration::from_secs(2);
+/// Building a VM locks all our mappings, which would stall the first faults of the one just taken.
+const HEAD_START: Duration = Duration::from_millis(3);
+/// How long a footprint is kept, and with it prefaulted memory and the file under that.
+const FOOTPRINTS_LAST: Duration = Duration::from_secs(60);
+
+pub struct VmPool(Arc<PoolInner>);
+
+struct PoolInner {
+    host: Arc<Host>,
+    spares_per_shape: usize,
+    ram: Arc<ram::Common>,
+    state: Mutex<State>,
+    wanted: Condvar,
+    retired: Condvar,
+    destroyed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// The shape last asked for is first.
+    pools: VecDeque<ShapePool>,
+    to_destroy: VecDeque<(Shape, BareVm)>,
+    destroying: usize,
+    closed: bool,
+}
+
+struct ShapePool {
+    shape: Shape,
+    /// Those that are prefaulted come last, and are taken first.
+    spares: VecDeque<BareVm>,
+    /// That of the last VM to retire, and when it did.
+    footprint: Option<(Footprint, Instant)>,
+    /// What the next spare is to be prefaulted with. There is one for each VM that retires, so a
+    /// burst of forks is not slowed by it.
+    expected: Option<Footprint>,
+}
+
+impl State {
+    fn pool(&mut self, shape: &Shape) -> Option<&mut ShapePool> {
+        self.pools.iter_mut().find(|pool| pool.shape == *shape)
+    }
+
+    fn clear(&mut self, ShapePool { shape, spares, .. }: ShapePool) {
+        self.to_destroy.extend(spares.into_iter().map(|spare| (shape.clone(), spare)));
+    }
+}
+
+impl ShapePool {
+    fn new(shape: &Shape) -> Self {
+        Self { shape: shape.clone(), spares: VecDeque::new(), footprint: None, expected: None }
+    }
+
+    fn learn(&mut self, footprint: Footprint) {
+        self.expected = self.footprint.as_ref().and_then(|(last, _)| footprint.shared_with(last));
+        self.footprint = Some((footprint, Instant::now()));
+    }
+
+    fn next_to_prefault(&mut self) -> Option<(BareVm, Footprint)> {
+        let expected = self.expected.take()?;
+        Some((self.spares.pop_front_if(|spare| !spare.is_prefaulted())?, expected))
+    }
+}
+
+impl VmPool {
+    pub fn new(kvm: Arc<Host>, spares_per_shape: usize) -> Result<Self> {
+        let ram = ram::Common::new(kvm.shadow_paging)?;
+        let this = Self(Arc::new(PoolInner {
+            host: kvm,
+            spares_per_shape,
+            ram,
+            state: Mutex::default(),
+            wanted: Condvar::new(),
+            retired: Condvar::new(),
+            destroyed: Condvar::new(),
+        }));
+        this.spawn("vm-build", PoolInner::build)?;
+        for _ in 0..DESTROY_THREADS {
+            this.spawn("vm-destroy", PoolInner::destroy)?;
+        }
+        Ok(this)
+    }
+
+    fn spawn(&self, name: &str, job: fn(&PoolInner)) -> Result<()> {
+        let inner = self.0.clone();
+        Role::Control.spawn(name, move || job(&inner)).map(drop).map_err(host("start a thread"))
+    }
+
+    /// A VM of this shape: a spare if there is one. With `restock`, more are built behind it.
+    pub fn take(&self, shape: &Shape, restock: bool) -> Result<BareVm> {
+        let mut state = self.0.state.lock();
+        let found = state.pools.iter().position(|pool| pool.shape == *shape);
+        let pool = found.and_then(|index| state.pools.remove(index));
+        let mut pool = pool.or_else(|| restock.then(|| ShapePool::new(shape)));
+        let spare = pool.as_mut().and_then(|pool| pool.spares.pop_back());
+        if let Some(pool) = pool {
+            state.pools.push_front(pool);
+        }
+        if state.pools.len() > SHAPES
+            && let Some(oldest) = state.pools.pop_back()
+        {
+            state.clear(oldest);
+            self.0.retired.notify_all();
+        }
+        self.0.wanted.notify_one();
+        drop(state);
+        spare.map_or_else(|| self.0.new_spare(shape), Ok)
+    }
+
+    /// Has a used VM destroyed.
+    pub fn destroy_later(&self, shape: Shape, used: BareVm) {
+        let mut state = self.0.state.lock();
+        self.0.destroyed.wait_while(&mut state, |state| state.to_destroy.len() >= MAX_TO_DESTROY);
+        state.to_destroy.push_back((shape, used));
+        self.0.retired.notify_one();
+    }
+
+    /// Waits until the VMs retired so far have given their memory back, unless that is stuck.
+    pub fn wait_for_destruction(&self) {
+        let mut state = self.0.state.lock();
+        // Bounded, since under load there are always more.
+        for _ in 0..MAX_TO_DESTROY + DESTROY_THREADS {
+            if state.to_destroy.len() + state.destroying == 0
+                || self.0.destroyed.wait_for(&mut state, DESTROY_LIMIT).timed_out()
+            {
+                return;
+            }
+        }
+    }
+
+    /// Lets go of a footprint that has lapsed, and replaces the spares that it may have prefaulted.
+    pub fn trim(&self) {
+        let mut state = self.0.state.lock();
+        let is_stale = |(_, since): &(_, Instant)| since.elapsed() > FOOTPRINTS_LAST;
+        let has_lapsed = |pool: &&mut ShapePool| pool.footprint.as_ref().is_some_and(is_stale);
+        let renew = |pool: &mut ShapePool| std::mem::replace(pool, ShapePool::new(&pool.shape));
+        if let Some(old) = state.pools.iter_mut().find(has_lapsed).map(renew) {
+            state.clear(old);
+            self.0.retired.notify_all();
+            self.0.wanted.notify_one();
+        }
+    }
+
+    pub fn statistics(&self) -> Statistics {
+        let ram::Common { phases, paging, .. } = &*self.0.ram;
+        let state = self.0.state.lock();
+        let spares = || state.pools.iter().flat_map(|pool| &pool.spares);
+        Statistics {
+            phases: phases.totals().collect(),
+            faulted_pages: paging.faulted.load(Relaxed),
+            prefetched_pages: paging.prefetched.load(Relaxed),
+            spare_vms: spares().count(),
+            prefaulted_vms: spares().filter(|spare| spare.is_prefaulted()).count(),
+        }
+    }
+
+    pub fn private_bytes(&self) -> u64 {
+        self.0.ram.private_bytes()
+    }
+}
+
+impl Drop for VmPool {
+    fn drop(&mut self) {
+        self.0.state.lock().closed = true;
+        self.0.wanted.notify_all();
+        self.0.retired.notify_all();
+    }
+}
+
+impl PoolInner {
+    fn new_spare(&self, shape: &Shape) -> Result<BareVm> {
+        BareVm::new(&self.host, shape, &self.ram)
+    }
+
+    fn build(&self) {
+        let mut state = self.state.lock();
+        while !state.closed {
+            let is_short = |pool: &&ShapePool| pool.spares.len() < self.spares_per_shape;
+            let short = state.pools.iter().find(is_short).map(|pool| pool.shape.clone());
+            let next = |pool: &mut ShapePool| Some((pool.next_to_prefault()?, pool.shape.clone()));
+            let (shape, built) = if let Some(shape) = short {
+                let built = MutexGuard::unlocked(&mut state, || self.new_spare(&shape));
+                (shape, built)
+            } else if let Some(((mut spare, expected), shape)) =
+                state.pools.iter_mut().find_map(next)
+            {
+                let prefault = move || spare.prefault(&expected).map(|()| spare);
+                (shape, MutexGuard::unlocked(&mut state, prefault))
+            } else {
+                self.wanted.wait(&mut state);
+                // Whoever takes another meanwhile ends the wait, so a burst does not run dry.
+                if state.pools.iter().all(|pool| !pool.spares.is_empty()) {
+                    self.wanted.wait_for(&mut state, HEAD_START);
+                }
+                continue;
+            };
+            let closed = state.closed;
+            match (built, state.pool(&shape)) {
+                (Ok(spare), Some(pool)) if spare.is_prefaulted() => pool.spares.push_back(spare),
+                (Ok(spare), Some(pool)) => pool.spares.push_front(spare),
+                (Ok(unwanted), None) => MutexGuard::unlocked(&mut state, || drop(unwanted)),
+                // The next to need one builds it, and hears the cause.
+                (Err(_), _) if !closed => self.wanted.wait(&mut state),
+                (Err(_), _) => {}
+            }
+        }
+    }
+
+    fn destroy(&self) {
+        let mut state = self.state.lock();
+        while !state.closed {
+            let Some((shape, mut used)) = state.to_destroy.pop_front() else {
+                self.retired.wait(&mut state);
+                continue;
+            };
+            state.destroying += 1;
+            // With more waiting, there is no time to spare for it.
+            if state.to_destroy.is_empty()
+                && let Some(footprint) = MutexGuard::unlocked(&mut state, || used.footprint())
+                && let Some(pool) = state.pool(&shape)
+            {
+                pool.learn(footprint);
+                self.wanted.notify_one();
+            }
+            MutexGuard::unlocked(&mut state, || drop(used));
+            state.destroying -= 1;
+            self.destroyed.notify_all();
+        }
+    }
+}
