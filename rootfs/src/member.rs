@@ -189,7 +189,7 @@ fn file(
     for &[start, length] in map.as_chunks().0 {
         ensure!((end..=size).contains(&start) && length <= size - start, "its map is out of order");
         end = start + length;
-        total = total + length;
+        total += length;
         pieces.push(start..end);
     }
     ensure!(total == *stored, "its map does not match its size");

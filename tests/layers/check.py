@@ -50,9 +50,15 @@ def crates(checkout: Path) -> dict[str, list[str]]:
             folder = path.parent.relative_to(checkout).as_posix()
             if not folder.startswith("target/"):
                 manifests[folder] = tomllib.loads(path.read_text())
-    folders = {manifest["package"]["name"]: folder for folder, manifest in manifests.items()}
+    folders = {
+        manifest["package"]["name"]: folder for folder, manifest in manifests.items()
+    }
     return {
-        folder: [folders[name] for name in manifest.get("dependencies", {}) if name in folders]
+        folder: [
+            folders[name]
+            for name in manifest.get("dependencies", {})
+            if name in folders
+        ]
         for folder, manifest in manifests.items()
     }
 
@@ -91,15 +97,22 @@ class Crate:
                 continue
             code = TESTS.sub("", NOT_CODE.sub("", file.read_text()))
             used = [path for tree in USE.findall(code) for path in expand(tree)]
-            names = {re.split(r"::| as ", path)[-1]: path.split(" as ")[0] for path in used}
+            names = {
+                re.split(r"::| as ", path)[-1]: path.split(" as ")[0] for path in used
+            }
             names.pop("*", None)
             self.imports.setdefault(module, {}).update(names)
-            self.paths.setdefault(module, []).extend([path.split(" as ")[0] for path in used + PATH.findall(code)])
+            self.paths.setdefault(module, []).extend(
+                [path.split(" as ")[0] for path in used + PATH.findall(code)]
+            )
 
     def resolve(self, module: Module, path: str) -> Module | None:
         """The module that defines what `path` names, if that is in this crate."""
         segments = path.split("::")
-        if segments[0] not in ("crate", "super", "self") and (*module, segments[0]) not in self.paths:
+        if (
+            segments[0] not in ("crate", "super", "self")
+            and (*module, segments[0]) not in self.paths
+        ):
             return None
         for segment in segments:
             if segment in ("crate", "super"):
@@ -116,7 +129,11 @@ class Crate:
         uses: dict[str, set[str]] = {}
         for module, paths in self.paths.items():
             for other in filter(None, (self.resolve(module, path) for path in paths)):
-                differ = (at for at, pair in enumerate(zip(module, other)) if pair[0] != pair[1])
+                differ = (
+                    at
+                    for at, pair in enumerate(zip(module, other))
+                    if pair[0] != pair[1]
+                )
                 if (depth := next(differ, None)) is not None:
                     user = "::".join(module[: depth + 1])
                     uses.setdefault(user, set()).add("::".join(other[: depth + 1]))
@@ -136,5 +153,7 @@ def faults(checkout: Path) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    found = list(faults(Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parents[2]))
+    found = list(
+        faults(Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parents[2])
+    )
     sys.exit("\n".join(found) or None)

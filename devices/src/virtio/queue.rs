@@ -174,7 +174,7 @@ impl Queue {
             let entry = GuestAddress(ring.used_ring() + 4 + 8 * u64::from(next % ring.size()));
             let len = written.min(room);
             ram.write_obj([head.into(), len as u32].map(u32::to_le), entry)?;
-            written = written - len;
+            written -= len;
             next = next.wrapping_add(1);
         }
         ram.store(next.to_le(), GuestAddress(ring.used_ring() + 2), Ordering::Release)?;

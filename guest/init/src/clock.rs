@@ -47,6 +47,11 @@ fn read(clock: ClockId) -> i128 {
     i128::from(time.tv_sec) * SECOND + i128::from(time.tv_nsec)
 }
 
+/// The deadline of a time limit that starts now.
+pub fn after(milliseconds: Option<u64>) -> Option<Instant> {
+    Instant::now().checked_add(Duration::from_millis(milliseconds?))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -63,9 +68,4 @@ mod tests {
         assert!(is_wrong(2 * SECOND, 2 * SECOND));
         assert!(is_wrong(3600 * SECOND, 0));
     }
-}
-
-/// The deadline of a time limit that starts now.
-pub fn after(milliseconds: Option<u64>) -> Option<Instant> {
-    Instant::now().checked_add(Duration::from_millis(milliseconds?))
 }

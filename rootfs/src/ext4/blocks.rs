@@ -124,7 +124,7 @@ impl<'a> Blocks<'a> {
                 _ => extents.push(Extent { in_file, on_disk, length }),
             }
             bytes = later;
-            in_file = in_file + length;
+            in_file += length;
         }
         Ok(())
     }

@@ -171,7 +171,7 @@ fn extent_tree(extents: &mut Vec<Extent>, blocks: &mut Blocks) -> Result<[u8; IN
             extents.extend(kept);
         }
         level = above;
-        depth = depth + 1;
+        depth += 1;
     }
     Ok(tree_node(&level, depth))
 }

@@ -60,6 +60,7 @@ fn a_bad_flag_is_refused_by_name_and_nothing_is_made() {
         ("--chroot-base-dir", "a\nb", "line break"),
         ("--node", "0", "no flag '--node'"),
     ];
+    Jail::of(FIRST).flag("--parent-cgroup=", "--daemonize").assert_refused("--parent-cgroup");
     for (flag, value, cause) in bad {
         let jail = Jail::of(FIRST).flag(flag, value);
         jail.assert_refused(cause);

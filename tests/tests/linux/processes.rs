@@ -48,6 +48,19 @@ fn a_background_process_is_attached_again_after_a_rollback_and_in_a_fork() {
 }
 
 #[test]
+fn what_a_client_sends_just_before_it_hangs_up_reaches_the_process() {
+    let vmm = monitor();
+    let sandbox = sandbox(&vmm);
+    let process =
+        spawn(&sandbox, json!({"command": "echo ready; read -r n; exit $n", "interactive": true}));
+    let mut call = sandbox.stream(&(process + "/attach"), json!({}));
+    expect(&mut call, "ready");
+    call.input().write_all(b"7\n").unwrap();
+    drop(call);
+    wait_until("it to end", || list(&sandbox)[0]["exit_code"] == 7);
+}
+
+#[test]
 fn an_unwatched_process_never_blocks_and_any_reader_can_read_its_log_from_any_offset() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);

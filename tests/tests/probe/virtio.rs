@@ -348,4 +348,8 @@ fn the_balloons_target_and_statistics_follow_the_guest_through_a_rollback() {
     sandbox.rollback();
     assert_eq!(target(), (0, 0));
     await_used(&sandbox, 2, 1);
+
+    patch("/balloon", json!({"amount_mib": 4})).unwrap();
+    sandbox.suspend();
+    assert_eq!(vmm.get("/balloon")["amount_mib"], 4);
 }

@@ -62,3 +62,23 @@ fn a_pause_gives_up_on_a_stalled_disk_and_the_guest_goes_on_when_that_answers() 
         assert_eq!(fs::read(drive).unwrap()[..8], 8_u64.to_le_bytes());
     });
 }
+
+#[test]
+fn a_sandbox_that_is_deleted_while_its_disk_stalls_does_not_end_the_monitor_later() {
+    Mount::ext4(|mount| {
+        let drive = mount.path().join("drive.img");
+        write_drive(&drive, 1);
+        let vmm = Vmm::probe().start();
+        let body = json!({"drive_id": "d", "path_on_host": drive, "is_root_device": false});
+        vmm.put("/drives/d", body);
+        let sandbox = boot_default(&vmm);
+        let mut write = None;
+        mount.stalled(|| {
+            write = Some(sandbox.begin("exec", json!({"command": "write 0 7"})));
+            wait_until("the write to stall", || count_waiting_for_disk(&vmm) == 1);
+            sandbox.delete();
+        });
+        assert_refused(write.unwrap().receive(), "not_found", "deleted");
+        assert_eq!(vmm.create().run("echo alive"), "alive");
+    });
+}

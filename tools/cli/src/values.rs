@@ -47,7 +47,7 @@ pub fn size(bytes: u64) -> String {
     let mut unit = "B";
     for larger in ["KiB", "MiB", "GiB", "TiB"] {
         if value >= 1024.0 {
-            value = value / 1024.0;
+            value /= 1024.0;
             unit = larger;
         }
     }

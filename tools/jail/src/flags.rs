@@ -156,6 +156,6 @@ fn resource_limit(text: &str) -> Result<(String, u64)> {
 fn relative_path(text: &str) -> Result<PathBuf> {
     let path = PathBuf::from(text);
     let is_plain = path.components().all(|part| matches!(part, Component::Normal(_)));
-    ensure!(is_plain, "it must be a relative path without . or ..");
+    ensure!(is_plain && !text.is_empty(), "it must be a relative path without . or ..");
     Ok(path)
 }

@@ -29,7 +29,7 @@ pub enum HalfClose {
     /// It may have gone, behind a proxy that passes on no more than that. An interim reply tells the
     /// two apart: the proxy fails to deliver it, and closes.
     Probe,
-    /// It has given up.
+    /// It has given up. Its reader finds that out after its last frame, unless that is stuck.
     Cancel,
 }
 
@@ -41,7 +41,8 @@ pub struct Hangups {
 struct Watched {
     socket: Arc<UnixStream>,
     half_close: HalfClose,
-    began: Instant,
+    /// When it began, or its reader began to pass on a frame. `None` between frames.
+    began: Option<Instant>,
     cancel: CancelToken,
 }
 
@@ -67,7 +68,7 @@ impl Hangups {
         half_close: HalfClose,
     ) -> coppice_api::Result<Watch<'_>> {
         let cancel = CancelToken::default();
-        let began = Instant::now();
+        let began = (half_close != HalfClose::Cancel).then(Instant::now);
         let watched = Watched { socket: socket.clone(), half_close, began, cancel: cancel.clone() };
         self.watched.lock().insert(socket.as_raw_fd(), watched);
         let watch = Watch { hangups: self, socket: socket.clone(), cancel };
@@ -75,6 +76,19 @@ impl Hangups {
         epoll::add(&self.epoll, socket, key, EventFlags::RDHUP | EventFlags::ET)
             .map_err(coppice_api::host("watch the connection"))?;
         Ok(watch)
+    }
+
+    /// Passes on a frame of a stream's client. If that gets stuck, a hang-up cancels the call.
+    pub fn pass_on<T>(&self, socket: &UnixStream, send: impl FnOnce() -> T) -> T {
+        let set = |began| {
+            if let Some(request) = self.watched.lock().get_mut(&socket.as_raw_fd()) {
+                request.began = began;
+            }
+        };
+        set(Some(Instant::now()));
+        let sent = send();
+        set(None);
+        sent
     }
 
     fn run(&self) {
@@ -94,7 +108,7 @@ impl Hangups {
 impl Watched {
     /// Acts on the state of its socket, and returns true, unless it is too early.
     fn decide(&mut self) -> bool {
-        if self.half_close != HalfClose::Cancel && self.began.elapsed() < QUICK {
+        if self.began.is_none_or(|began| began.elapsed() < QUICK) {
             return false;
         }
         let mut polled = [PollFd::new(&self.socket, PollFlags::RDHUP)];

@@ -35,8 +35,13 @@ impl Durability {
         if let Some(name) = catalog.damaged.keys().next() {
             return Err(catalog.missing("record", name).context("the store is damaged"));
         }
-        for (id, node) in catalog.tree.nodes() {
-            note(&node.value.handle.machine.config, node.value.golden.then_some(id));
+        let nodes = catalog.tree.nodes().into_iter();
+        let machines: Vec<_> = nodes
+            .map(|(id, node)| (node.value.handle.machine.clone(), node.value.golden.then_some(id)))
+            .collect();
+        drop(catalog);
+        for (machine, golden) in machines {
+            note(&machine.config, golden);
         }
         Ok(found.into_values().collect())
     }

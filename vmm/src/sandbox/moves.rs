@@ -128,7 +128,6 @@ impl SandboxInner {
                 }
             }
         }
-        state.machine = target.machine.clone();
         state.transition(Lifecycle::Suspended(target.clone()), CallEnd::RolledBack);
         let pages = self.wake_if_room(state, Wake { paused, ..Wake::default() })?;
         Ok(Moved { pages, blocks: 0 })

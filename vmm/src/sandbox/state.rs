@@ -22,6 +22,7 @@ const STARTING: &str = "it is starting";
 
 pub(super) struct State {
     lifecycle: Lifecycle,
+    /// While it runs, its VM has the latest settings of its devices.
     pub machine: Arc<Machine>,
     /// The snapshot that it last took or moved to, where a rollback goes by default.
     pub rollback_target: Option<Arc<SnapshotHandle>>,
@@ -106,7 +107,11 @@ impl State {
     pub fn transition(&mut self, to: Lifecycle, end: CallEnd) {
         self.changed |= !matches!(to, Lifecycle::Running { .. });
         if let Lifecycle::Running { vm, _permit } = std::mem::replace(&mut self.lifecycle, to) {
+            self.machine = vm.machine().clone();
             vm.stop(end);
+        }
+        if let Lifecycle::Suspended(handle) = &self.lifecycle {
+            self.machine = handle.machine.clone();
         }
         if let Some(waiters) = self.next_transition.take() {
             waiters.cancel();

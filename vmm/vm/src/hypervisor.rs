@@ -186,7 +186,7 @@ impl Vm for PooledVm {
 
     fn stop(self: Box<Self>, end: CallEnd) {
         let Self { mut instance, pool } = *self;
-        let is_stuck = instance.abandon_if_stuck();
+        let is_stuck = instance.abandon_if_stuck(&end);
         let shape = instance.machine().shape.clone();
         let retire = move || pool.destroy_later(shape, instance.retire(end));
         if is_stuck {

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::SyncSender;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use coppice_api::{Error, ErrorKind, Result};
@@ -30,6 +30,8 @@ pub struct DeviceBus {
     published: Mutex<VmStatus>,
     /// A pause has timed out, and so has not thawed the processes that were frozen for it.
     thaw_owed: AtomicBool,
+    /// How its calls are to end, once its sandbox has left it stuck.
+    abandoned: OnceLock<CallEnd>,
     time_scale: u32,
     pub(super) gate: Arc<VcpuGate>,
     pub(super) resources: Arc<HostResources>,
@@ -57,6 +59,7 @@ impl DeviceBus {
             bus_state: Mutex::new(BusState { devices, channel, stopped, user_paused: false }),
             published: Mutex::default(),
             thaw_owed: AtomicBool::new(false),
+            abandoned: OnceLock::new(),
             time_scale,
             gate,
             resources,
@@ -170,10 +173,20 @@ impl DeviceBus {
         self.publish(bus_state);
         // A pause that gave up may have let the vCPUs go on, not having heard yet.
         self.gate.kick();
+        if let Some(end) = self.abandoned.get() {
+            // Its sandbox has moved on, so this is no news of that.
+            return bus_state.channel.end_all(end);
+        }
         if !bus_state.channel.has_atomic_call() {
             self.resources.report(Event::Stopped { reason: &reason, failed });
         }
         bus_state.channel.end_all(&CallEnd::GuestFailed(reason));
+    }
+
+    /// Keeps the guest from running again, without waiting for the bus. Its calls will end with `end`.
+    pub(super) fn abandon(&self, end: &CallEnd) {
+        self.abandoned.get_or_init(|| end.clone());
+        self.gate.poison("its VM is gone".into());
     }
 
     /// Stops a guest that the host cannot keep.

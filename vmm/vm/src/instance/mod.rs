@@ -156,11 +156,11 @@ impl Instance {
 
     /// If a device is stuck waiting for the host, keeps the guest from ever running again, frees its
     /// socket's path for the next VM, and returns true.
-    pub fn abandon_if_stuck(&mut self) -> bool {
+    pub fn abandon_if_stuck(&mut self, end: &CallEnd) -> bool {
         let deadline = Instant::now() + self.bus.scaled(RETIRE_LIMIT);
         let is_stuck = self.bus.lock_until(deadline).is_none();
         if is_stuck {
-            self.bus.gate.poison("its VM is gone".into());
+            self.bus.abandon(end);
             self.socket = None;
         }
         is_stuck

@@ -124,12 +124,14 @@ impl Firecracker {
 
     fn put_interface(&self, id: &str, interface: Interface) -> Result<()> {
         check_id("iface_id", &interface.iface_id, id)?;
-        let mut config = InterfaceConfig::default();
-        config.id = interface.iface_id;
-        config.mtu = interface.mtu;
-        config.mac = interface.guest_mac.as_deref().map(parse_mac).transpose()?;
-        config.receive_limit = limit(interface.rx_rate_limiter);
-        config.transmit_limit = limit(interface.tx_rate_limiter);
+        let config = InterfaceConfig {
+            id: interface.iface_id,
+            mtu: interface.mtu,
+            mac: interface.guest_mac.as_deref().map(parse_mac).transpose()?,
+            receive_limit: limit(interface.rx_rate_limiter),
+            transmit_limit: limit(interface.tx_rate_limiter),
+            ..InterfaceConfig::default()
+        };
         self.draft()?.put_interface(config, interface.host_dev_name)
     }
 

@@ -186,10 +186,11 @@ impl Draft {
     }
 
     pub fn put_boot_source(&mut self, boot: Boot) -> Result<()> {
-        let mut source = BootSource::default();
-        source.kernel = boot.kernel_image_path;
-        source.initrd = boot.initrd_path;
-        source.command_line = boot.boot_args.unwrap_or_else(|| BOOT_ARGS.into());
+        let source = BootSource {
+            kernel: boot.kernel_image_path,
+            initrd: boot.initrd_path,
+            command_line: boot.boot_args.unwrap_or_else(|| BOOT_ARGS.into()),
+        };
         source.check()?;
         self.source = Some(source);
         self.touched = true;

@@ -12,7 +12,7 @@ use coppice_api::{Encoding, Result, bad_request};
 use coppice_vmm::{CancelToken, Role, Size, Stream};
 
 use super::{Exchange, V1, calls};
-use crate::hangups::HalfClose;
+use crate::hangups::{HalfClose, Hangups};
 use crate::http::{Request, Response};
 
 const SWITCHING: &[u8] =
@@ -27,7 +27,10 @@ impl V1 {
             Ok((call, watch))
         });
         match started {
-            Ok((call, _watch)) => converse(call, socket, std::mem::take(reader).into_rest()),
+            Ok((call, _watch)) => {
+                let early = std::mem::take(reader).into_rest();
+                converse(call, socket, early, self.hangups.clone())
+            }
             // Frames may be on their way, and are no requests.
             Err(error) => (&**socket).write_all(&Response::fault(error).encode(false)),
         }
@@ -58,7 +61,12 @@ impl V1 {
 }
 
 /// Serves `call` until it ends. `early` is what the client has sent after its request.
-fn converse(call: Stream, shared: &Arc<UnixStream>, early: Vec<u8>) -> io::Result<()> {
+fn converse(
+    call: Stream,
+    shared: &Arc<UnixStream>,
+    early: Vec<u8>,
+    hangups: Arc<Hangups>,
+) -> io::Result<()> {
     let mut socket = &**shared;
     // A user may be reading along, at any pace, and the call holds no thread but its own.
     socket.set_read_timeout(None)?;
@@ -69,7 +77,7 @@ fn converse(call: Stream, shared: &Arc<UnixStream>, early: Vec<u8>) -> io::Resul
     let listener = call.clone();
     let listener = Role::Device.spawn("input", move || {
         let input = BufReader::with_capacity(64 << 10, early.as_slice().chain(&*theirs));
-        let ended = listen(&listener, input);
+        let ended = listen(&listener, input, &theirs, &hangups);
         listener.cancel();
         ended.err().filter(|error| error.kind() == io::ErrorKind::InvalidData)
     })?;
@@ -104,28 +112,35 @@ fn relay(call: &Stream, mut socket: &UnixStream) -> io::Result<()> {
 }
 
 /// Passes on the client's frames until it hangs up, or sends one that is invalid.
-fn listen(call: &Stream, mut input: impl Read) -> io::Result<()> {
+fn listen(
+    call: &Stream,
+    mut input: impl Read,
+    socket: &UnixStream,
+    hangups: &Hangups,
+) -> io::Result<()> {
     let invalid = |why: String| io::Error::new(io::ErrorKind::InvalidData, why);
     let mut buffer = vec![0; 64 << 10];
     loop {
         let head = take(&mut input)?;
         match decode_head(head) {
-            (Some(Kind::Stdin), 0) => call.close_input(),
+            (Some(Kind::Stdin), 0) => hangups.pass_on(socket, || call.close_input()),
             (Some(Kind::Stdin), mut left) => {
                 while left > 0 {
                     let room = left.min(buffer.len());
                     let len @ 1.. = input.read(&mut buffer[..room])? else { return Ok(()) };
-                    call.write(&buffer[..len]);
+                    hangups.pass_on(socket, || call.write(&buffer[..len]));
                     left -= len;
                 }
             }
             (Some(Kind::Resize), 4) => {
                 let rows = u16::from_be_bytes(take(&mut input)?);
-                call.resize(Size { rows, cols: u16::from_be_bytes(take(&mut input)?) });
+                let cols = u16::from_be_bytes(take(&mut input)?);
+                hangups.pass_on(socket, || call.resize(Size { rows, cols }));
             }
             (Some(Kind::Signal), 1) => {
                 let [signal] = take(&mut input)?;
-                call.signal(signal).map_err(|error| invalid(error.to_string()))?;
+                let sent = hangups.pass_on(socket, || call.signal(signal));
+                sent.map_err(|error| invalid(error.to_string()))?;
             }
             (_, len) => {
                 return Err(invalid(format!("no frame has kind {} and length {len}", head[0])));
