@@ -121,7 +121,7 @@ fn detach(path: &Path, writable: bool) -> Result<OwnedFd> {
     let fd = tree.as_raw_fd();
     let flags = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
     let size = size_of_val(&change);
-let change = &raw const change;
+    let change = &raw const change;
     // SAFETY: the kernel only reads the path and `change`, which outlive the call.
     match unsafe { libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), flags, change, size) } {
         0 => Ok(tree),

@@ -101,7 +101,15 @@ impl Server {
                 Ok(request) => self.answer(request, stream)?,
                 Err(error) => {
                     let end = End::Unusable(format!("cannot read the request: {error}"));
-                    send(stream, &Reply { end, stdout: Default::default(), stderr: Default::default(), committed: None })?;
+                    send(
+                        stream,
+                        &Reply {
+                            end,
+                            stdout: Default::default(),
+                            stderr: Default::default(),
+                            committed: None,
+                        },
+                    )?;
                 }
             }
         }

@@ -5,12 +5,12 @@ use std::io::Read;
 use std::path::Path;
 
 use coppice_wasm_wire::Capability;
+use docs::agent_runtime::sandbox_filesystem;
 use rustix::fs::{Mode, OFlags, ResolveFlags, open, openat2};
 use rustix::io::Errno;
 use wasmtime::Result;
 use wasmtime::component::Resource;
 use wasmtime_wasi::WasiView;
-use docs::agent_runtime::sandbox_filesystem;
 
 use super::{Halt, Host};
 
