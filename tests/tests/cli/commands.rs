@@ -203,8 +203,7 @@ fn verify_fails_and_names_the_page_when_the_monitor_reports_one() {
 
     let (mut stream, _) = listener.accept().unwrap();
     assert!(stream.read(&mut [0; 1024]).unwrap() > 0);
-    let report =
-        json!({"clean": false, "pages": 9, "blocks": 0, "dirty_pages": 1, "untracked_pages": [7]});
+    let report = json!({"clean": false, "pages": 9, "blocks": 0, "dirty_pages": 1, "untracked_pages": [7], "untracked_blocks": []});
     let report = report.to_string();
     write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{report}", report.len()).unwrap();
     assert!(Ran::from(verify.wait_with_output().unwrap()).ends(1, "").stdout.contains("page 7"));

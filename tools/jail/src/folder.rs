@@ -59,7 +59,8 @@ impl Folder {
         let _lock = self.lock()?;
         // rm cannot tell a bind mount from a folder, and would empty it.
         if let Some(mount) = mounts::all()?.iter().find(|mount| mount.point.starts_with(&self.0)) {
-            bail!("{:?} is a mount point: unmount it first", mount.point);
+            let point = mount.point.to_string_lossy();
+            bail!("'{}' is a mount point: unmount it first", point.escape_debug());
         }
         self.stop()?;
         cgroups::remove(&self.cgroups_record())?;

@@ -36,7 +36,14 @@ class Probe:
         self.process = subprocess.Popen(
             COMMAND, cwd=self.folder, env=os.environ | folders, stdin=subprocess.DEVNULL
         )
-        eventually(self.socket.exists)
+        eventually(self.answers)
+
+    def answers(self):
+        assert self.process.poll() is None
+        try:
+            return self.ids() is not None
+        except MonitorUnavailable:
+            return False
 
     def stop(self, signal=SIGTERM):
         if self.process.poll() is None:
@@ -67,13 +74,6 @@ class LabProbe(Probe):
         self.pid = int(self.process.stdout.readline())
         subprocess.run([LAB, "forward", self.socket, f"{self.inside}/api.sock"], check=True)
         eventually(self.answers)
-
-    def answers(self):
-        assert self.process.poll() is None
-        try:
-            return self.ids() is not None
-        except MonitorUnavailable:
-            return False
 
     def stop(self, signal=SIGTERM):
         super().stop(signal)
