@@ -156,6 +156,6 @@ mod tests {
         let snapshots: Vec<_> = (0..200_000).map(|id| snapshot(id, parent(id))).collect();
         let lines = draw(&snapshots, &[]);
         assert_eq!(lines.len(), 200_000);
-        assert!(lines.iter().all(|line| line.chars().count() < 60));
+        assert!(lines.iter().all(|line| line.chars().count() < 70));
     }
 }

@@ -4,8 +4,8 @@ use coppice_protocol::PORT;
 use serde::{Deserialize, Serialize};
 
 use super::Resets;
-use super::credit::{Credit, WINDOW};
-use super::fifo::Fifo;
+use super::credit::Credit;
+use super::fifo::{Fifo, WINDOW};
 use super::packet::{Packet, Ports, Sender, op};
 use crate::error::require;
 use crate::{Error, Fault};

@@ -2,10 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::fifo::WINDOW;
 use super::packet::{Header, Ports, op};
-
-/// The most unread bytes that we hold for one connection.
-pub(super) const WINDOW: u32 = 256 << 10;
 
 /// One connection's flow control. The counts of bytes wrap around.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

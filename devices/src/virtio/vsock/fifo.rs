@@ -1,6 +1,7 @@
 //! Bytes on their way through a connection.
 
-use super::credit::WINDOW;
+/// The most unread bytes that we hold for one connection.
+pub(super) const WINDOW: u32 = 256 << 10;
 
 /// A queue of bytes that reads as one slice.
 #[derive(Default)]
