@@ -278,7 +278,7 @@ components:
           - type: 'null'
           description: It stays at least as long as this lease.
         name:
-          description: A snapshot with a name stays until it is deleted.
+          description: A snapshot with a name stays until it is deleted and, with a store, is durable at once.
           pattern: ^(?!s[bn]-)[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$
           type:
           - string
@@ -434,6 +434,11 @@ components:
           type:
           - object
           - 'null'
+        ephemeral:
+          description: Never write it or its forks to the store, so that they end with the monitor.
+          type:
+          - boolean
+          - 'null'
         frozen:
           description: The processes of its snapshot stay frozen, and only new calls run.
           type:
@@ -558,6 +563,9 @@ components:
       - const: interrupted_by_rollback
         description: The sandbox was rolled back under the call, whose effects are gone.
         type: string
+      - const: state_lost
+        description: A crash has taken the sandbox back to an earlier state. It says so once, and then goes on.
+        type: string
       - const: cancelled
         description: The caller gave up. An atomic call has been rolled back.
         type: string
@@ -679,6 +687,11 @@ components:
           minimum: 1
           type:
           - integer
+          - 'null'
+        ephemeral:
+          description: Never write them to the store. The forks of an ephemeral sandbox are so anyway.
+          type:
+          - boolean
           - 'null'
         labels:
           additionalProperties:

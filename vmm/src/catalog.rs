@@ -1,7 +1,7 @@
 //! Every sandbox and snapshot of a tenant, by id and by name, within their limits. It knows a
 //! sandbox only as an id, and nothing that holds its lock does any I/O.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -64,8 +64,8 @@ pub struct Catalog {
     added: u64,
     /// May list what has already gone.
     expiries: BTreeSet<(Instant, Expiring)>,
-    /// The sandboxes whose records are out of date, if there is a store.
-    changed: Option<HashSet<SandboxId>>,
+    /// The sandboxes whose records are out of date, and since when, if there is a store.
+    changed: Option<HashMap<SandboxId, Instant>>,
     limits: Limits,
 }
 
@@ -80,7 +80,7 @@ impl Catalog {
             names: HashMap::new(),
             added: 0,
             expiries: BTreeSet::new(),
-            changed: has_store.then(HashSet::new),
+            changed: has_store.then(HashMap::new),
             limits,
         }
     }
@@ -99,14 +99,14 @@ impl Catalog {
         self.member(id).is_some_and(|member| member.lease.is_some())
     }
 
-    /// Has the sandbox written before long, if it is not running then.
+    /// Has the sandbox written before long.
     pub fn note_change(&mut self, id: SandboxId) {
         if let Some(changed) = &mut self.changed {
-            changed.insert(id);
+            changed.entry(id).or_insert_with(Instant::now);
         }
     }
 
-    pub fn take_changes(&mut self) -> HashSet<SandboxId> {
+    pub fn take_changes(&mut self) -> HashMap<SandboxId, Instant> {
         self.changed.as_mut().map(std::mem::take).unwrap_or_default()
     }
 

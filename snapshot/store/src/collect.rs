@@ -5,9 +5,9 @@ use std::sync::Arc;
 use coppice_api::{LayerId, Result};
 
 use crate::Store;
-use crate::folder::{HINTS, LAYERS, SANDBOXES, SNAPSHOTS};
+use crate::folder::{HINTS, LAYERS, SANDBOXES, SNAPSHOTS, stale_mark};
 use crate::layers::Layer;
-use crate::records::Records;
+use crate::records::{Key, Records};
 
 impl Layer {
     /// Whether something in memory may yet be read from it, or written over it.
@@ -30,6 +30,12 @@ impl Store {
         for shelf in [SANDBOXES, SNAPSHOTS] {
             let files = pending_deletes.iter().map(|key| key.file()).filter(|file| file.0 == shelf);
             self.folder.remove(shelf, &files.map(|(_, name)| name).collect::<Vec<_>>())?;
+        }
+        for key in &pending_deletes {
+            if let Key::Sandbox(id) = *key {
+                // One that stays, or comes back, is removed by the next scan.
+                let _ = std::fs::remove_file(self.folder.path(SANDBOXES, &stale_mark(id)));
+            }
         }
         self.pending_deletes.lock().drain(..pending_deletes.len());
         let freed: Vec<_> =

@@ -45,6 +45,8 @@ pub struct SandboxWrite {
     pub rollback_target: Option<Arc<SnapshotHandle>>,
     /// The node that it stands on.
     pub stands_on: Option<Arc<SnapshotHandle>>,
+    /// The state that was last written, if it has gone straight on from there.
+    pub previous: Option<LayerId>,
 }
 
 /// Records that may be on disk, so that each needs its [`Receipt`](crate::Receipt).
@@ -84,11 +86,15 @@ impl Transaction<'_> {
             let (shelf, name) = key.file();
             batch.write(shelf, name, |writer| writer.encode(SNAPSHOT, record))?;
         }
-        for SandboxWrite { record, handle, rollback_target, stands_on } in &set.sandboxes {
+        for SandboxWrite { record, handle, rollback_target, stands_on, previous } in &set.sandboxes
+        {
             let key = Key::Sandbox(record.id);
             let target = rollback_target.as_ref().map(|it| layers.add(it, stands_on.as_ref()));
             let target = target.transpose()?;
-            let state = layers.add(handle, target.as_ref())?;
+            let previous = previous.and_then(|id| store.handle(id));
+            let previous =
+                previous.filter(|previous| is_nearer(handle, previous, target.as_deref()));
+            let state = layers.add(handle, previous.as_ref().or(target.as_ref()))?;
             needs.push((key, [state].into_iter().chain(target).collect()));
             let (shelf, name) = key.file();
             batch.write(shelf, name, |writer| writer.encode(SANDBOX, record))?;
@@ -126,6 +132,22 @@ impl Transaction<'_> {
     pub fn finish(mut self) -> Result<()> {
         self.store.apply_pending_deletes(&mut self.records)
     }
+}
+
+/// Whether a delta over `previous` saves enough, against one over `target`, to be worth a longer chain.
+fn is_nearer(
+    state: &SnapshotHandle,
+    previous: &SnapshotHandle,
+    target: Option<&SnapshotHandle>,
+) -> bool {
+    const WORTHWHILE_PAGES: usize = 256;
+    let distance = |other: &SnapshotHandle| {
+        let state = state.resident()?;
+        let other = other.resident().filter(|other| state.shares_bases(other))?;
+        state.difference(&other).map(|moved| moved.pages + moved.blocks)
+    };
+    let far = || target.and_then(distance).unwrap_or(usize::MAX);
+    distance(previous).is_some_and(|near| near + WORTHWHILE_PAGES < far())
 }
 
 /// Layers that are written but not yet in place.

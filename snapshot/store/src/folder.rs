@@ -12,6 +12,8 @@ pub const SNAPSHOTS: &str = "snapshots";
 pub const SANDBOXES: &str = "sandboxes";
 pub const HINTS: &str = "hints";
 pub const BASES: &str = "bases";
+/// After the name of a sandbox's record.
+pub const STALE: &str = ".stale";
 
 /// A store's folder, which no other process can open meanwhile.
 pub struct StoreFolder(pub(crate) Folder);
@@ -31,13 +33,17 @@ impl StoreFolder {
     }
 }
 
+pub fn stale_mark(id: SandboxId) -> String {
+    format!("{id}{STALE}")
+}
+
 /// Whether a store would have a file of this name on this shelf.
 fn is_ours(shelf: &str, name: &str) -> bool {
     let is_layer = |name: &str| name.parse::<LayerId>().is_ok();
     match shelf {
         LAYERS | HINTS => is_layer(name),
         SNAPSHOTS => name.parse::<SnapshotId>().is_ok(),
-        SANDBOXES => name.parse::<SandboxId>().is_ok(),
+        SANDBOXES => name.strip_suffix(STALE).unwrap_or(name).parse::<SandboxId>().is_ok(),
         BASES => is_digest(name.trim_end_matches(".path")),
         // What a crash of the first release can have left among the scratch files.
         _ => name.strip_prefix("staged-").is_some_and(is_layer),

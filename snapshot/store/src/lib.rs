@@ -15,6 +15,7 @@ mod handle;
 mod layer_file;
 mod layers;
 mod load;
+mod marks;
 mod merge;
 mod records;
 mod residency;

@@ -86,7 +86,7 @@ pub struct SnapshotRecord {
     pub golden: bool,
 }
 
-/// A sandbox that has no VM.
+/// A sandbox, as it was at one moment.
 #[derive(Serialize, Deserialize)]
 pub struct SandboxRecord {
     /// Its id.
@@ -104,6 +104,9 @@ pub struct SandboxRecord {
     pub rollback_target: Option<LayerId>,
     /// The nodes that it holds.
     pub cursor: Cursor,
+    /// That moment, as [`wall_ms`]. The first release did not write it.
+    #[serde(default)]
+    pub written_ms: Option<u64>,
 }
 
 /// What is a sandbox's own, and in no snapshot.

@@ -9,7 +9,7 @@ use coppice_snapshot::format::{Container, Tag};
 use serde::de::DeserializeOwned;
 
 use crate::Store;
-use crate::folder::{HINTS, LAYERS, SANDBOXES, SNAPSHOTS};
+use crate::folder::{HINTS, LAYERS, SANDBOXES, SNAPSHOTS, STALE, stale_mark};
 use crate::handle::SnapshotHandle;
 use crate::layer_file::{Head, LayerFile};
 use crate::layers::Layer;
@@ -44,6 +44,8 @@ pub struct FoundSandbox {
     pub handle: Arc<SnapshotHandle>,
     /// Where its rollback goes by default.
     pub rollback_target: Option<Arc<SnapshotHandle>>,
+    /// It was [marked](Store::mark_stale) as having gone on since.
+    pub is_stale: bool,
 }
 
 /// Something that cannot be used. Its files are left as they are.
@@ -162,13 +164,20 @@ impl Scanner<'_> {
 
     fn sandboxes(&mut self) -> Result<()> {
         let name_of = |record: &SandboxRecord| record.id.to_string();
+        let names: HashSet<_> = self.store.folder.list(SANDBOXES)?.into_iter().collect();
+        let is_orphan =
+            |name: &&String| name.strip_suffix(STALE).is_some_and(|id| !names.contains(id));
+        let orphans: Vec<_> = names.iter().filter(is_orphan).cloned().collect();
+        self.store.folder.remove(SANDBOXES, &orphans)?;
+
         for record in self.read(SANDBOXES, SANDBOX, name_of)? {
             let needed: Vec<_> = [record.layer].into_iter().chain(record.rollback_target).collect();
             let name = record.settings.name.clone();
             let Some(held) = self.hold(Key::Sandbox(record.id), name, &needed) else { continue };
             let handle = held[0].clone();
             let rollback_target = held.get(1).cloned();
-            self.found.sandboxes.push(FoundSandbox { record, handle, rollback_target });
+            let is_stale = names.contains(&stale_mark(record.id));
+            self.found.sandboxes.push(FoundSandbox { record, handle, rollback_target, is_stale });
         }
         Ok(())
     }
@@ -180,7 +189,8 @@ impl Scanner<'_> {
         id: impl Fn(&T) -> String,
     ) -> Result<Vec<T>> {
         let mut records = Vec::new();
-        for name in self.store.folder.list(shelf)? {
+        for name in self.store.folder.list(shelf)?.into_iter().filter(|name| !name.ends_with(STALE))
+        {
             let read = Container::open(&self.store.folder.path(shelf, &name)).and_then(|file| {
                 let record = file.decode(tag)?;
                 if id(&record) == name {

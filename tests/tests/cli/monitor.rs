@@ -45,7 +45,7 @@ fn after_down_any_command_brings_everything_back() {
         let tree = user.run("tree");
         tree.lines().find(|line| line.contains(name)).unwrap().ends_with(", durable")
     };
-    assert!(durable("kept") && !durable("passing"));
+    assert!(durable("kept") && durable("passing"));
     user.run("exec box -- poke 0x400000 2");
 
     for (line, shown) in [

@@ -20,7 +20,7 @@ fn a_policy_is_the_sandboxs_own_through_forks_rollbacks_and_crashes() {
     let child = sandbox.fork_with(json!({"name": "child"})).remove(0);
     assert_eq!([&sandbox.info()["network"], &child.info()["network"]], [&list; 2]);
 
-    // It runs, so the store has it as it was when it was suspended.
+    // It runs, so the store has an earlier state of it.
     child.suspend();
     sandbox.run("state");
     set_network(&sandbox, json!("none"));

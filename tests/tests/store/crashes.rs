@@ -57,7 +57,7 @@ fn crash_repeatedly(least: u64, store: &Path, aftermath: impl Fn()) {
             let sandbox = ledger.kept.last().map_or_else(|| vmm.create(), |last| last.open(&vmm));
             // The same pages each time, so that a deleted ancestor is worth merging.
             sandbox.run(&format!("dirty {} 1 {round}; write 0 {round}", rng.pick(&[SMALL, 1500])));
-            let saved = Saved::new(&sandbox, &format!("round-{round}"));
+            let saved = Saved::unnamed(&sandbox);
             client.send("POST", &format!("{}/persist", saved.route()), Some(&json!({}))).unwrap();
             saved
         };
@@ -145,13 +145,15 @@ fn a_new_store_a_suspend_an_import_and_an_export_each_survive_power_loss() {
 fn a_snapshot_that_is_persisted_while_it_or_its_parent_is_deleted_is_whole_or_gone() {
     let vmm = with_store().start();
     let sandbox = vmm.create();
+    let mut children = Vec::new();
     let mut survivors = Vec::new();
     let pairs = rounds(12, 2);
     for round in 0..pairs {
         let pair = ["parent", "child"].map(|name| {
             change(&sandbox, SMALL, 2 * round + name.len() as u64);
-            Saved::new(&sandbox, &format!("{name}-{round}"))
+            Saved::unnamed(&sandbox)
         });
+        children.push(pair[1].id.clone());
         let doomed = &pair[round as usize % 2];
         let child = &pair[1];
         std::thread::scope(|scope| {
@@ -165,10 +167,10 @@ fn a_snapshot_that_is_persisted_while_it_or_its_parent_is_deleted_is_whole_or_go
     vmm.signal(rustix::process::Signal::KILL);
     let vmm = vmm.stop().start();
     survivors.iter().for_each(|saved| saved.check(&vmm));
-    let names: Vec<_> = vmm.snapshots().iter().map(|it| it["name"].to_string()).collect();
+    let listed: Vec<_> = vmm.snapshots().iter().map(|it| text(&it["id"])).collect();
     assert_eq!(
-        names.iter().filter(|name| name.contains("child")).count() as u64,
+        listed.iter().filter(|id| children.contains(id)).count() as u64,
         pairs / 2,
-        "{names:?}"
+        "{listed:?}"
     );
 }

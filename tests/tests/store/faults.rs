@@ -32,10 +32,13 @@ fn history_survives(call: &str, nth: u32) -> bool {
     };
 
     let sandbox = vmm.create_with(json!({"name": "box", "memory_mib": MEMORY_MIB}));
+    // The first call after a write marks the record, and is refused if that fails.
+    let begin_change = || worked(sandbox.try_post("exec", json!({"command": "echo"})));
     // Each snapshot, and whether it must be there after the crash, if that was promised.
     let mut promises = [1, 2, 3, 4].map(|value| {
+        begin_change();
         change(&sandbox, 10, value);
-        let saved = Saved::new(&sandbox, &format!("saved-{value}"));
+        let saved = Saved::unnamed(&sandbox);
         let promise = worked(saved.persist(&vmm)).then_some(true);
         (saved, promise)
     });
@@ -44,6 +47,7 @@ fn history_survives(call: &str, nth: u32) -> bool {
     }
     // The second replaces a record, and frees the layer that this held.
     let suspensions = [5, 6].map(|value| {
+        begin_change();
         change(&sandbox, 10, value);
         (contents(&sandbox), worked(sandbox.try_post("suspend", json!({}))))
     });
@@ -59,8 +63,12 @@ fn history_survives(call: &str, nth: u32) -> bool {
     }
     let promised = suspensions.iter().rposition(|(_, worked)| *worked);
     if promised.is_some() || !vmm.sandboxes().is_empty() {
+        let is_older = reports_loss(&vmm.sandbox("box"));
         let found = contents(&vmm.sandbox("box"));
-        assert!(suspensions[promised.unwrap_or(0)..].iter().any(|(held, _)| *held == found));
+        assert!(is_older || found == suspensions[1].0);
+        if let Some(promised) = promised {
+            assert!(suspensions[promised..].iter().any(|(held, _)| *held == found));
+        }
         vmm.sandbox("box").delete();
     }
     for snapshot in vmm.snapshots().iter().filter(|snapshot| snapshot["durable"] == true) {

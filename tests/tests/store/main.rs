@@ -22,3 +22,4 @@ mod space;
 mod stalls;
 mod support;
 mod uffd;
+mod write_behind;

@@ -7,14 +7,14 @@ use rustix::process::Signal;
 use crate::support::*;
 
 #[test]
-fn a_persisted_snapshot_and_its_ancestors_outlive_sigkill() {
+fn a_named_snapshot_and_its_ancestors_outlive_sigkill() {
     let vmm = with_store().start();
     let sandbox = vmm.create();
     change(&sandbox, LARGE, 1);
-    let parent = Saved::new(&sandbox, "parent");
+    let parent = Saved::unnamed(&sandbox);
     let child = Saved::persisted(&sandbox, SMALL, 2);
     change(&sandbox, SMALL, 3);
-    let passing = Saved::new(&sandbox, "passing");
+    let passing = Saved::unnamed(&sandbox);
     assert_eq!(vmm.get(&parent.route())["durable"], true);
     assert_eq!(vmm.get(&passing.route())["durable"], false);
 
@@ -40,6 +40,7 @@ fn a_suspended_sandbox_outlives_sigkill_as_last_written_and_a_deleted_one_stays_
     let vmm = vmm.stop().start();
     assert_eq!(vmm.sandboxes().len(), 1);
     assert_eq!(vmm.sandbox("kept").state(), "suspended");
+    assert!(reports_loss(&vmm.sandbox("kept")));
     assert_eq!(contents(&vmm.sandbox("kept")), written);
 }
 

@@ -30,9 +30,15 @@ fn a_full_disk_is_a_clear_error_and_loses_nothing() {
         let sandbox = vmm.create();
         let old = Saved::persisted(&sandbox, SMALL, 1);
         change(&sandbox, LARGE, 2);
-        let new = Saved::new(&sandbox, "new");
+        let new = Saved::unnamed(&sandbox);
         fill(mount);
         assert_names(new.persist(&vmm), "No space");
+        assert_names(sandbox.try_post("checkpoint", json!({"name": "named"})), "No space");
+        assert_refused(
+            vmm.try_request("GET", "/v1/snapshots/named", Value::Null),
+            "not_found",
+            "named",
+        );
         assert_names(sandbox.try_post("suspend", json!({})), "No space");
         let export = format!("export {} {}", old.id, mount.path().join("old.tar").display());
         user_of(&vmm).try_run(&export).ends(1, "No space");
@@ -62,7 +68,7 @@ fn with_no_descriptor_left_the_host_is_blamed_and_nothing_is_lost() {
     let sandbox = vmm.create();
     Saved::persisted(&sandbox, SMALL, 1);
     change(&sandbox, SMALL, 2);
-    let saved = Saved::new(&sandbox, "new");
+    let saved = Saved::unnamed(&sandbox);
     let export = json!({"path": vmm.folder().join("drive.raw")});
     let digest = "0".repeat(64);
     let bases = json!({&digest: vmm.folder().join("drive.img")});

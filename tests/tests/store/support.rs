@@ -52,6 +52,13 @@ pub fn change(sandbox: &Sandbox, pages: u64, value: u64) {
     sandbox.run(&format!("dirty {pages} {value} {value}; vector {value}; write 0 {value}"));
 }
 
+/// Makes a sandbox's first request after a crash. Returns whether it says that it has lost something.
+#[track_caller]
+pub fn reports_loss(sandbox: &Sandbox) -> bool {
+    let reply = sandbox.try_post("exec", json!({"command": "echo"}));
+    reply.map_err(|error| assert_eq!(error.code(), Some("state_lost"), "{error}")).is_err()
+}
+
 /// A snapshot, and what the guest held when it was taken.
 #[derive(Clone, Debug)]
 pub struct Saved {
@@ -66,12 +73,18 @@ impl Saved {
         Self { contents: contents(sandbox), id: sandbox.checkpoint_with(json!({"name": name})).id }
     }
 
+    /// Takes a checkpoint that has no name, and so is only in memory.
+    #[track_caller]
+    pub fn unnamed(sandbox: &Sandbox) -> Self {
+        Self { contents: contents(sandbox), id: sandbox.checkpoint().id }
+    }
+
     /// Makes a [`change`], and a durable snapshot of it that is named after `value`.
     #[track_caller]
     pub fn persisted(sandbox: &Sandbox, pages: u64, value: u64) -> Self {
         change(sandbox, pages, value);
         let saved = Self::new(sandbox, &format!("saved-{value}"));
-        assert_eq!(saved.persist(sandbox.vmm).unwrap()["durable"], true);
+        assert_eq!(sandbox.vmm.get(&saved.route())["durable"], true);
         saved
     }
 

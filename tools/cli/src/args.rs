@@ -50,6 +50,9 @@ pub enum Command {
         settings: Settings,
         #[command(flatten)]
         identity: Identity,
+        /// Never write it to the store, so that it ends with the monitor
+        #[arg(long)]
+        ephemeral: bool,
     },
     /// Run a command in a sandbox, and exit with its status
     Exec {

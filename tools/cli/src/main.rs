@@ -77,8 +77,8 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Command::Tool { sandbox, name, fork } => return tool::run(out, &sandbox, &name, fork),
         Command::Verify { sandbox } => return sandbox::verify(out, &sandbox),
         Command::Rm { targets } => return sandbox::remove(out, &targets),
-        Command::Up { source, settings, identity } => {
-            sandbox::up(out, &source, &settings, &identity)
+        Command::Up { source, settings, identity, ephemeral } => {
+            sandbox::up(out, &source, &settings, &identity, ephemeral)
         }
         Command::Network { sandbox, rules, add } => network::run(out, &sandbox, &rules, add),
         Command::Forward { sandbox, ports, public } => forward::run(out, &sandbox, &ports, public),

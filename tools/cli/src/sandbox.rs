@@ -73,11 +73,18 @@ pub fn create(client: &mut Client, request: &CreateRequest) -> Result<SandboxInf
     Ok(with_progress(&label, || client.call(routes::CREATE_SANDBOX.at([]), request))?)
 }
 
-pub fn up(out: Output, source: &Source, settings: &Settings, identity: &Identity) -> Result<()> {
+pub fn up(
+    out: Output,
+    source: &Source,
+    settings: &Settings,
+    identity: &Identity,
+    ephemeral: bool,
+) -> Result<()> {
     let request = CreateRequest {
         name: identity.name.clone(),
         labels: identity.labels(),
         ttl_ms: identity.ttl,
+        ephemeral: ephemeral.then_some(true),
         ..settings.request(source)?
     };
     let sandbox = create(&mut monitor_for(source)?, &request)?;

@@ -32,6 +32,10 @@ class InterruptedByRollback(CoppiceError):
     """The sandbox was rolled back under the call."""
 
 
+class StateLost(CoppiceError):
+    """A crash took the sandbox back to an earlier state. Its next request works."""
+
+
 class Cancelled(CoppiceError):
     """The call was given up before it ended."""
 
@@ -93,6 +97,7 @@ _BY_CODE = {
     "conflict": Conflict,
     "wrong_state": WrongState,
     "interrupted_by_rollback": InterruptedByRollback,
+    "state_lost": StateLost,
     "cancelled": Cancelled,
     "over_budget": OverBudget,
     "internal": InternalError,

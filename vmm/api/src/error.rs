@@ -36,6 +36,8 @@ pub enum ErrorKind {
     WrongState,
     /// The sandbox was rolled back under the call, whose effects are gone.
     InterruptedByRollback,
+    /// A crash has taken the sandbox back to an earlier state. It says so once, and then goes on.
+    StateLost,
     /// The caller gave up. An atomic call has been rolled back.
     Cancelled,
     /// One of the tenant's limits is reached.
@@ -83,9 +85,11 @@ impl ErrorKind {
         match self {
             Self::BadRequest => 400,
             Self::NotFound => 404,
-            Self::Conflict | Self::WrongState | Self::InterruptedByRollback | Self::Cancelled => {
-                409
-            }
+            Self::Conflict
+            | Self::WrongState
+            | Self::InterruptedByRollback
+            | Self::StateLost
+            | Self::Cancelled => 409,
             Self::OverBudget => 429,
             Self::Host => 500,
             Self::GuestFailed => 502,

@@ -66,6 +66,8 @@ pub struct CreateRequest {
     pub suspend_when_busy: Option<bool>,
     /// The processes of its snapshot stay frozen, and only new calls run.
     pub frozen: Option<bool>,
+    /// Never write it or its forks to the store, so that they end with the monitor.
+    pub ephemeral: Option<bool>,
 }
 
 /// What a sandbox is doing.
@@ -132,7 +134,7 @@ pub struct Sandboxes {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CheckpointRequest {
-    /// A snapshot with a name stays until it is deleted.
+    /// A snapshot with a name stays until it is deleted and, with a store, is durable at once.
     #[schemars(pattern(NAME_PATTERN))]
     pub name: Option<String>,
     /// Up to 64, of 4 KiB in all.
@@ -203,6 +205,8 @@ pub struct ForkRequest {
     pub suspended: Option<bool>,
     /// Suspend them when idle, even if calls left processes running.
     pub suspend_when_busy: Option<bool>,
+    /// Never write them to the store. The forks of an ephemeral sandbox are so anyway.
+    pub ephemeral: Option<bool>,
 }
 
 /// The children of a fork.

@@ -6,18 +6,20 @@ mod recover;
 mod transfer;
 mod write_behind;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Instant;
 
 use coppice_api::{Error, ErrorKind, Result, SandboxId, SnapshotId};
 use coppice_snapshot::{Lifetime, Place};
-use coppice_store::{Key, SnapshotRecord, SnapshotWrite, Store, Transaction, WriteSet, wall_ms};
+use coppice_store::{
+    Key, SandboxWrite, SnapshotRecord, SnapshotWrite, Store, Transaction, WriteSet, wall_ms,
+};
 use parking_lot::Mutex;
 
 use crate::budget::Budget;
 use crate::catalog::Catalog;
-use crate::sandbox::SandboxInner;
+use crate::sandbox::{Running, SandboxInner, Unwritten};
 use crate::table::SandboxTable;
 pub use transfer::Import;
 
@@ -27,10 +29,13 @@ pub(crate) struct Durability {
     table: Arc<SandboxTable>,
     budget: Arc<Budget>,
     descriptors: u64,
-    /// The sandboxes that had changed by the last round, and are still to be written.
-    due: Mutex<HashSet<SandboxId>>,
-    /// When evicting snapshots last freed nothing.
-    futile_eviction: Mutex<Option<Instant>>,
+    time_scale: u32,
+    /// The sandboxes that are still to be written, each with when it first changed.
+    due: Mutex<HashMap<SandboxId, Instant>>,
+    /// When the background work last failed.
+    trouble: Mutex<Option<Instant>>,
+    /// When evicting snapshots last freed nothing, and how many descriptors they held then.
+    futile_eviction: Mutex<Option<(Instant, u64)>>,
     /// Held through an import, so that a second one of the same snapshot finds the first's.
     importing: Mutex<()>,
 }
@@ -41,8 +46,8 @@ struct Wanted<'a> {
     nodes: &'a [SnapshotId],
     /// A node that is to stay until it is deleted.
     pin: Option<SnapshotId>,
-    /// Those that are running are passed over.
     sandboxes: &'a [Arc<SandboxInner>],
+    running: Running,
 }
 
 impl Durability {
@@ -51,6 +56,7 @@ impl Durability {
         catalog: Arc<Mutex<Catalog>>,
         table: Arc<SandboxTable>,
         budget: Arc<Budget>,
+        time_scale: u32,
     ) -> Self {
         Self {
             store,
@@ -58,7 +64,9 @@ impl Durability {
             table,
             budget,
             descriptors: write_behind::descriptor_budget(),
+            time_scale,
             due: Mutex::default(),
+            trouble: Mutex::default(),
             futile_eviction: Mutex::default(),
             importing: Mutex::default(),
         }
@@ -72,7 +80,22 @@ impl Durability {
 
     /// Returns once the node and its ancestors would survive power loss.
     pub fn persist(&self, id: SnapshotId) -> Result<()> {
-        self.write(&Wanted { nodes: &[id], pin: Some(id), sandboxes: &[] })
+        self.write(&Wanted { nodes: &[id], pin: Some(id), ..Wanted::default() })
+    }
+
+    /// The same for a checkpoint that has just been named, if there is a store. If that fails the
+    /// node is deleted, so that every name that anyone has is a durable one.
+    pub fn persist_named(&self, id: SnapshotId) -> Result<()> {
+        if self.store.is_none() {
+            return Ok(());
+        }
+        self.persist(id).map_err(|error| {
+            // The first error has the cause.
+            let _ = self.delete_snapshot(id);
+            error.context(
+                "the checkpoint cannot be stored, so only a rollback with no target goes to it",
+            )
+        })
     }
 
     /// The same for a suspended sandbox, if there is a store.
@@ -84,7 +107,7 @@ impl Durability {
     }
 
     /// Puts a sandbox's present policy in its record, if it has one. One that runs has the record
-    /// of its last suspension, to which a crash would take it back.
+    /// of an earlier state, to which a crash would take it back.
     pub fn persist_network(&self, sandbox: &SandboxInner) -> Result<()> {
         let Some(store) = &self.store else { return Ok(()) };
         let mut transaction = store.begin()?;
@@ -105,14 +128,25 @@ impl Durability {
 
     fn write(&self, wanted: &Wanted<'_>) -> Result<()> {
         let mut transaction = self.store()?.begin()?;
-        let written = self.write_in(&mut transaction, wanted);
+        let mut begun = Vec::new();
+        let written = gather(wanted, &mut begun)
+            .and_then(|sandboxes| self.commit(&mut transaction, wanted, sandboxes));
+        for (sandbox, is_last) in begun {
+            match written {
+                Ok(()) => sandbox.finish_write(is_last),
+                Err(_) => sandbox.postpone_write(),
+            }
+        }
         written.and(transaction.finish())
     }
 
-    fn write_in(&self, transaction: &mut Transaction<'_>, wanted: &Wanted<'_>) -> Result<()> {
+    fn commit(
+        &self,
+        transaction: &mut Transaction<'_>,
+        wanted: &Wanted<'_>,
+        sandboxes: Vec<SandboxWrite>,
+    ) -> Result<()> {
         let store = self.store()?;
-        let dormant = wanted.sandboxes.iter().filter_map(|it| Some((it, it.to_write()?)));
-        let (written, sandboxes): (Vec<_>, Vec<_>) = dormant.unzip();
         let catalog = self.catalog.lock();
         if let Some(id) = wanted.pin.filter(|&id| catalog.tree.get(id).is_none()) {
             return Err(Error::missing("snapshot", &id.to_string()));
@@ -142,11 +176,35 @@ impl Durability {
             catalog.tree.pin(id);
         }
         drop(catalog);
-        for sandbox in written {
+        let written: HashSet<_> = set.sandboxes.iter().map(|write| write.record.id).collect();
+        for sandbox in wanted.sandboxes.iter().filter(|sandbox| written.contains(&sandbox.id)) {
             sandbox.keep_record(store);
         }
         durable
     }
+}
+
+/// The states of the wanted sandboxes. `begun` gets each that is to hear how its write ends.
+fn gather<'a>(
+    wanted: &Wanted<'a>,
+    begun: &mut Vec<(&'a SandboxInner, bool)>,
+) -> Result<Vec<SandboxWrite>> {
+    let mut writes = Vec::new();
+    for sandbox in wanted.sandboxes {
+        match sandbox.to_write(wanted.running).inspect_err(|_| sandbox.postpone_write()) {
+            Ok(None) => {}
+            Ok(Some(Unwritten { write, is_last })) => {
+                begun.push((sandbox, is_last));
+                writes.push(write);
+            }
+            // Nobody has been promised this one, and the others are not to wait for it.
+            Err(error) if wanted.running == Running::Capture => {
+                tracing::warn!("{} cannot be written to the store yet: {error}", sandbox.id);
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(writes)
 }
 
 /// These nodes and their ancestors, as far as they are not durable, parents first.

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fmt::Display;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use coppice_api::Result;
@@ -10,12 +11,19 @@ use coppice_store::Store;
 use rustix::process::{Resource, getrlimit};
 
 use super::{Durability, Wanted};
+use crate::sandbox::{Running, SandboxInner};
 
 /// Snapshots start to leave memory above this share of either budget, in tenths, and stop below that.
 const HIGH: u64 = 7;
 const LOW: u64 = 5;
 /// How many sandboxes are written with one sync.
 const BATCH: usize = 2048;
+/// How long a change waits to be written, before the time scale. Most forks are gone by then.
+const DELAY: Duration = Duration::from_secs(4);
+/// A sandbox whose oldest unwritten change is older than this takes no other, before the time scale.
+const MOST_BEHIND: Duration = Duration::from_secs(5);
+/// Sandboxes that fall due this close together share a sync.
+const SHORTEST_ROUND: Duration = Duration::from_millis(100);
 /// After a failure, which is most likely a full disk.
 const RETRY: Duration = Duration::from_secs(10);
 const EVERY: Duration = Duration::from_secs(1);
@@ -27,16 +35,30 @@ impl Durability {
     pub fn write_behind(&self) -> Duration {
         let Some(store) = &self.store else { return RETRY };
         store.drop_abandoned_uploads();
-        let written = self.write_due();
-        // Most of these are about to run, and will need no record.
-        self.take_changes();
-        let done = [written, store.collect(), store.write_hints(), self.evict_snapshots(store)];
-        match done.into_iter().collect::<Result<()>>() {
-            Ok(()) => EVERY,
-            Err(error) => {
+        let delay = DELAY.saturating_mul(self.time_scale);
+        let mut done = self.write_due(Running::Capture, delay);
+        if self.trouble.lock().is_none_or(|when| when.elapsed() > RETRY) {
+            done =
+                done.and(store.collect()).and(store.write_hints()).and(self.evict_snapshots(store));
+            if let Err(error) = done {
                 tracing::warn!("cannot keep the store up to date: {error}");
-                RETRY
+                *self.trouble.lock() = Some(Instant::now());
             }
+        }
+        let oldest = self.due.lock().values().min().map_or(Duration::ZERO, Instant::elapsed);
+        delay.saturating_sub(oldest).clamp(SHORTEST_ROUND, EVERY)
+    }
+
+    /// Before a change: if the store has fallen behind this sandbox, has its caller wait for a write.
+    pub fn catch_up(&self, sandbox: &Arc<SandboxInner>) {
+        if sandbox.backlog_age() > MOST_BEHIND.saturating_mul(self.time_scale)
+            && sandbox.is_written_while_running()
+            && sandbox.summary().is_some_and(|now| now.machine.check_can_roll_back().is_ok())
+        {
+            let sandboxes = std::slice::from_ref(sandbox);
+            // If this fails, the background meets the same cause and reports it.
+            let _ =
+                self.write(&Wanted { sandboxes, running: Running::Capture, ..Wanted::default() });
         }
     }
 
@@ -64,20 +86,25 @@ impl Durability {
         store.collect()
     }
 
-    fn take_changes(&self) {
-        let mut due = self.due.lock();
-        due.extend(self.catalog.lock().take_changes());
-    }
-
-    fn write_due(&self) -> Result<()> {
+    /// Writes the sandboxes that changed at least `delay` ago.
+    fn write_due(&self, running: Running, delay: Duration) -> Result<()> {
         // Held throughout, so that whoever comes next knows that these are written.
         let mut due = self.due.lock();
-        let ids: Vec<_> = due.iter().copied().collect();
+        let changes = self.catalog.lock().take_changes();
+        for (id, since) in changes {
+            due.entry(id).or_insert(since);
+        }
+        let has_vm =
+            |id| self.table.get(id).and_then(|it| it.summary()).is_some_and(|it| it.has_vm);
+        let ripe = due.iter().filter(|(_, since)| since.elapsed() >= delay).map(|(&id, _)| id);
+        let ids: Vec<_> = ripe.filter(|&id| running == Running::Capture || !has_vm(id)).collect();
+        // Those that fail are tried again after another delay.
+        due.extend(ids.iter().map(|&id| (id, Instant::now())));
         let mut outcome = Ok(());
         for ids in ids.chunks(BATCH) {
             let written = in_bulk(ids, |ids| {
                 let sandboxes: Vec<_> = ids.iter().filter_map(|&id| self.table.get(id)).collect();
-                self.write(&Wanted { sandboxes: &sandboxes, ..Wanted::default() })?;
+                self.write(&Wanted { sandboxes: &sandboxes, running, ..Wanted::default() })?;
                 for id in ids {
                     due.remove(id);
                 }
@@ -89,8 +116,8 @@ impl Durability {
     }
 
     fn write_all(&self) -> Result<()> {
-        self.take_changes();
-        let sandboxes = self.write_due();
+        // A capture takes memory, which may be the very thing that is short.
+        let sandboxes = self.write_due(Running::PassOver, Duration::ZERO);
         let catalog = self.catalog.lock();
         let nodes = catalog.tree.nodes().into_iter();
         let nodes = nodes.filter(|(_, node)| !node.value.durable && !node.value.golden);
@@ -104,7 +131,10 @@ impl Durability {
         let memory_above = |tenths| budget.used_bytes() > budget.max_bytes / 10 * tenths;
         let above =
             |tenths| memory_above(tenths) || held_descriptors() > self.descriptors / 10 * tenths;
-        let was_futile = || self.futile_eviction.lock().is_some_and(|when| when.elapsed() < EVERY);
+        // What has been loaded since can go, and a second of loads can take every descriptor.
+        let still_holds =
+            |(when, held): (Instant, u64)| when.elapsed() < EVERY && held_descriptors() <= held;
+        let was_futile = || self.futile_eviction.lock().is_some_and(still_holds);
         if !above(HIGH) || (was_futile() && budget.room() > 0) {
             return Ok(());
         }
@@ -131,7 +161,7 @@ impl Durability {
             }
         }
         budget.measure_bases();
-        *self.futile_eviction.lock() = (!freed).then(Instant::now);
+        *self.futile_eviction.lock() = (!freed).then(|| (Instant::now(), held_descriptors()));
         written
     }
 }

@@ -97,6 +97,7 @@ impl Sandbox {
     }
 
     fn with_vm<T>(&self, send: impl FnOnce(&mut dyn Vm) -> Result<T>) -> Result<T> {
+        let _change = self.begin_change()?;
         self.durability.make_room();
         self.inner.with_vm(&self.cancel, send)
     }

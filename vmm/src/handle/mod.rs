@@ -16,7 +16,7 @@ use coppice_vm::CancelToken;
 
 use crate::durability::Durability;
 use crate::metrics::Operation;
-use crate::sandbox::{Call, Outcome, SandboxInner};
+use crate::sandbox::{Call, Change, Outcome, SandboxInner};
 use crate::table::SandboxTable;
 pub use code::Cell;
 pub use files::{GuestPath, Upload};
@@ -61,19 +61,22 @@ impl Sandbox {
 
     /// Runs a call, waking the sandbox if need be.
     pub fn exec(&self, call: &Call) -> Result<Outcome> {
+        let _change = self.begin_change()?;
         self.durability.make_room();
         self.inner.exec(call, call.to_request(None)?, &self.cancel)
     }
 
     /// Holds the guest still in its VM, or lets it go on. Calls are refused meanwhile.
     pub fn set_paused(&self, paused: bool) -> Result<()> {
+        self.inner.report_loss()?;
         self.durability.make_room();
         self.inner.set_paused(paused, &self.cancel)
     }
 
     /// Gives its VM back, once the calls under way have ended. Its next call wakes it. With a store,
-    /// it is durable when this returns.
+    /// it is durable when this returns, unless it is ephemeral.
     pub fn suspend(&self) -> Result<()> {
+        self.inner.report_loss()?;
         self.durability.make_room();
         self.inner.suspend(&self.cancel, || {
             let stored = self.durability.persist_sandbox(&self.inner);
@@ -83,7 +86,10 @@ impl Sandbox {
 
     /// Frees it from its lease, if it has one, so that it stays until it is deleted.
     pub fn detach(&self) -> Result<()> {
-        self.inner.services().catalog.lock().release(self.id())?;
+        let mut catalog = self.inner.services().catalog.lock();
+        catalog.release(self.id())?;
+        catalog.note_change(self.id());
+        drop(catalog);
         self.durability.persist_sandbox(&self.inner)
     }
 
@@ -95,6 +101,13 @@ impl Sandbox {
         self.durability.flush_deletions()?;
         timer.finish(0);
         Ok(())
+    }
+
+    /// Comes before whatever the store will have to keep.
+    fn begin_change(&self) -> Result<Change<'_>> {
+        self.inner.report_loss()?;
+        self.durability.catch_up(&self.inner);
+        self.inner.begin_change()
     }
 
     fn sibling(&self, inner: Arc<SandboxInner>) -> Self {

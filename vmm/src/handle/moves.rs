@@ -1,7 +1,6 @@
 //! Checkpoint, rollback and fork, and saving to files.
 
 use std::path::Path;
-use std::time::Duration;
 
 use coppice_api::{
     Checkpoint, ErrorKind, Result, Rollback, SnapshotId, SnapshotInfo, Verification,
@@ -11,9 +10,6 @@ use coppice_snapshot::file::Paths;
 use super::Sandbox;
 use crate::metrics::Operation;
 use crate::sandbox::{Call, CheckpointOptions, Options, Outcome, RollbackOptions};
-
-/// How long a throwaway fork outlives its call's time limit in a store, if we die under it.
-const THROWAWAY_GRACE: Duration = Duration::from_secs(600);
 
 /// The children of a fork.
 #[non_exhaustive]
@@ -31,15 +27,24 @@ impl Sandbox {
         self.durability.describe(id_or_name, Some(self.id()))
     }
 
-    /// Takes a snapshot and stands on it. Waits for an atomic call, but not for others.
+    /// Takes a snapshot and stands on it. Waits for an atomic call, but not for others. With a store,
+    /// one that has a name is durable when this returns.
     pub fn checkpoint(&self, options: impl Into<CheckpointOptions>) -> Result<Checkpoint> {
+        let options = options.into();
+        let is_named = options.tags.name.is_some();
+        let _change = self.begin_change()?;
         self.durability.make_room();
-        self.inner.checkpoint(options.into(), &self.cancel)
+        let checkpoint = self.inner.checkpoint(options, &self.cancel)?;
+        if is_named {
+            self.durability.persist_named(checkpoint.id)?;
+        }
+        Ok(checkpoint)
     }
 
     /// Goes to any snapshot, by id or name; by default to the one that it last took or went to.
     /// Calls under way end as [interrupted](ErrorKind::InterruptedByRollback).
     pub fn rollback<'a>(&self, options: impl Into<RollbackOptions<'a>>) -> Result<Rollback> {
+        let _change = self.begin_change()?;
         let rollback = self.inner.rollback(options.into())?;
         // The target may have come from the store.
         self.durability.make_room();
@@ -57,6 +62,7 @@ impl Sandbox {
         if children.len() == 0 {
             return Err(ErrorKind::BadRequest.because("a fork needs a count of at least 1"));
         }
+        self.inner.report_loss()?;
         let services = self.inner.services();
         let timer = services.metrics.start(Operation::Fork);
         self.durability.make_room();
@@ -79,11 +85,10 @@ impl Sandbox {
 
     /// Runs a call in a fork that lasts no longer than the call.
     pub(crate) fn exec_in_throwaway(&self, call: &Call) -> Result<Outcome> {
-        let grace = self.inner.services().scaled(THROWAWAY_GRACE);
-        let mut options = Options::default();
+        let mut options = Options { ephemeral: true, ..Options::default() };
         options.tags.labels.insert("coppice".into(), "tool".into());
-        options.tags.ttl = call.timeout.map(|limit| limit + grace);
 
+        self.inner.report_loss()?;
         self.durability.make_room();
         let point = self.inner.fork_point(1, call.timeout, &self.cancel)?;
         let (_, children) =
@@ -97,6 +102,7 @@ impl Sandbox {
     /// Pauses it, and compares all its memory and disks with what they were at its last checkpoint
     /// or restore, to find any change that is not tracked.
     pub fn verify(&self) -> Result<Verification> {
+        self.inner.report_loss()?;
         self.durability.make_room();
         self.inner.verify(&self.cancel)
     }
@@ -104,6 +110,7 @@ impl Sandbox {
     /// Writes it to two files, which [`Tenant::load`](crate::Tenant::load) reads. They hold what
     /// was written to copy-on-write drives, and refer to the drives' files by path.
     pub fn save(&self, state_file: &Path, memory_file: &Path) -> Result<()> {
+        self.inner.report_loss()?;
         self.inner.save(Paths { state: state_file, memory: memory_file }, None, &self.cancel)
     }
 
@@ -111,6 +118,7 @@ impl Sandbox {
     /// since the sandbox was last saved or loaded. A memory file that exists is taken to be that
     /// earlier one, and is brought up to date.
     pub fn save_changes(&self, state_file: &Path, memory_file: &Path) -> Result<()> {
+        self.inner.report_loss()?;
         let exists = memory_file.metadata().is_ok_and(|file| file.len() > 0);
         let since = self.inner.last_saved().filter(|_| !exists);
         self.inner.save(Paths { state: state_file, memory: memory_file }, since, &self.cancel)

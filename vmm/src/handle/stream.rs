@@ -43,14 +43,17 @@ impl Sandbox {
         call: Call,
         judge: impl FnOnce(Outcome) -> Result<Outcome> + Send + 'static,
     ) -> Result<Stream> {
+        self.inner.report_loss()?;
         let stream = Arc::<CallStream>::default();
         let cancel = CancelToken::child_of(&[&self.cancel]);
         let request = call.to_request(Some(stream.clone()))?;
         let sandbox = Self { cancel: cancel.clone(), ..self.clone() };
         let runners_stream = stream.clone();
         let runner = Role::Control.spawn("call", move || {
-            sandbox.durability.make_room();
-            let outcome = sandbox.inner.exec(&call, request, &sandbox.cancel);
+            let outcome = sandbox.begin_change().and_then(|_change| {
+                sandbox.durability.make_room();
+                sandbox.inner.exec(&call, request, &sandbox.cancel)
+            });
             let dropped = runners_stream.end();
             outcome.and_then(|it| judge(Outcome { truncated: it.truncated || dropped, ..it }))
         });

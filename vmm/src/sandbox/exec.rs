@@ -67,6 +67,9 @@ impl SandboxInner {
             undo = Some(Undo { before: self.capture(&mut state)?, timeline: state.timeline });
         }
         let pending = state.vm()?.start_call(request)?;
+        if let Some(undo) = &undo {
+            state.before_atomic_call = Some(undo.before.handle.clone());
+        }
         drop(state);
         let _pass = call.holds_gate.then_some(pass);
 
@@ -94,6 +97,7 @@ impl SandboxInner {
         let keep = outcome.as_ref().is_ok_and(|outcome| call.is_success(outcome));
         let mut pages = undo.before.pages;
         let mut state = self.state.lock();
+        state.before_atomic_call = None;
         state.check_exists()?;
         if state.timeline != undo.timeline {
             return Err(Error::interrupted());

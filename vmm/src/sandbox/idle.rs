@@ -98,7 +98,7 @@ impl SandboxInner {
         self.state_soon().is_none()
     }
 
-    fn state_soon(&self) -> Option<StateGuard<'_>> {
+    pub(super) fn state_soon(&self) -> Option<StateGuard<'_>> {
         self.state.try_lock_for(self.services.scaled(PATIENCE))
     }
 }

@@ -9,9 +9,11 @@
 //!   A rollback leads from any of them to Running or Suspended, and a delete to Deleted.
 //! ```
 //!
-//! It knows no other sandbox, and writes nothing to the store. `docs/architecture.md` has the order
+//! It knows no other sandbox, and writes nothing to the store but the mark of a stale record.
+//! `docs/architecture.md` has the order
 //! of locks.
 
+mod backlog;
 mod call;
 mod call_gate;
 mod devices;
@@ -43,11 +45,14 @@ use crate::metrics::Metrics;
 use crate::network::{Network, NetworkHost};
 use crate::run_slots::RunSlots;
 use crate::tags::{Tags, millis_until};
+use backlog::Backlog;
+pub(crate) use backlog::Change;
 pub use call::{Call, Outcome};
 pub(crate) use call::{Work, milliseconds};
 use call_gate::{CallGate, Claim, GatePass};
 pub use options::{CheckpointOptions, Options, RollbackOptions};
 use record::Stored;
+pub(crate) use record::{Running, Unwritten};
 use state::{Lifecycle, State, StateLock, Summary};
 
 /// All that a sandbox uses of its tenant.
@@ -56,7 +61,7 @@ pub(crate) struct Services {
     pub hypervisor: Arc<dyn Hypervisor>,
     pub budget: Arc<Budget>,
     pub run_slots: Arc<RunSlots<SandboxInner>>,
-    /// Only to read from.
+    /// Only to read from, and to mark records as stale.
     pub store: Option<Arc<Store>>,
     pub digests: Arc<Digests>,
     pub network: Arc<NetworkHost>,
@@ -76,10 +81,12 @@ pub(crate) struct SandboxInner {
     /// The lease that it was made under. The catalog knows whether it still is.
     lease: Option<LeaseId>,
     auto_suspend: AutoSuspend,
+    pub ephemeral: bool,
     network: Arc<Network>,
     gate: CallGate,
     state: StateLock,
     stored: Mutex<Stored>,
+    backlog: Mutex<Backlog>,
     services: Arc<Services>,
 }
 
@@ -176,10 +183,12 @@ impl SandboxInner {
             resources: Arc::new(resources),
             lease,
             auto_suspend,
+            ephemeral: options.ephemeral,
             network,
             gate: CallGate::new(),
             state: StateLock::new(id, state, services.catalog.clone()),
             stored: Mutex::new(Stored::No),
+            backlog: Mutex::default(),
             services: services.clone(),
         }))
     }

@@ -58,6 +58,7 @@ impl SandboxInner {
         } else {
             freed = catalog.tree.stand(self.id, id);
             state.rollback_target = Some(present.handle.clone());
+            state.written = None;
         }
         let parent = catalog.tree.get(id).and_then(|node| node.parent());
         drop(catalog);
@@ -96,6 +97,8 @@ impl SandboxInner {
         let snapshot = catalog.tree.position(self.id);
         let name = snapshot.and_then(|id| catalog.tree.get(id)?.name().map(String::from));
         drop(catalog);
+        // What it has done since is abandoned, and must not stay in the store under what comes next.
+        state.written = None;
         let moved = self.move_to(&mut state, &target);
         let moved =
             moved.map_err(|error| error.context("the sandbox is rolled back, but suspended"))?;
@@ -113,6 +116,7 @@ impl SandboxInner {
         target: &Arc<SnapshotHandle>,
     ) -> Result<Moved> {
         state.timeline += 1;
+        state.before_atomic_call = None;
         self.gate.touch();
         let paused = state.vm().is_ok_and(|vm| vm.status().paused);
         if let Ok(vm) = state.vm()
@@ -152,6 +156,7 @@ impl SandboxInner {
     /// Gives a fork what it takes from its parent, unless it has its own.
     pub fn pass_settings_to(&self, mut child: Options) -> Options {
         child.env.get_or_insert_with(|| self.env.clone());
+        child.ephemeral |= self.ephemeral;
         child.network.get_or_insert_with(|| self.network());
         child
     }

@@ -28,6 +28,8 @@ pub struct Options {
     pub suspended: bool,
     /// The processes of its snapshot stay frozen, and only new calls run.
     pub frozen: bool,
+    /// It is never written to the store, and so ends with the tenant. So do its forks.
+    pub ephemeral: bool,
     /// When it may be suspended without being asked.
     pub auto_suspend: AutoSuspend,
     /// A Unix socket to create whenever it runs, for vsock connections as Firecracker has them.

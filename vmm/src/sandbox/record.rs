@@ -1,15 +1,18 @@
 //! A sandbox as the store sees it.
 
 use std::sync::Arc;
+use std::time::Instant;
 
-use coppice_api::Result;
+use coppice_api::{ErrorKind, Result};
 use coppice_store::{
-    FoundSandbox, Key, Receipt, SandboxRecord, SandboxWrite, Settings, Store, time_left, wall_ms,
+    FoundSandbox, Key, Receipt, SandboxRecord, SandboxWrite, Settings, SnapshotHandle, Store,
+    time_left, wall_ms,
 };
 use coppice_vm::CallEnd;
 
+use super::backlog::Backlog;
 use super::options::Options;
-use super::state::Lifecycle;
+use super::state::{Lifecycle, State};
 use super::{Origin, SandboxInner, Services};
 use crate::tags::Tags;
 
@@ -23,10 +26,25 @@ pub(super) enum Stored {
     Never,
 }
 
+/// What a write does about a sandbox that has a VM.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Running {
+    #[default]
+    PassOver,
+    Capture,
+}
+
+/// A sandbox's state, on its way to the store.
+pub(crate) struct Unwritten {
+    pub write: SandboxWrite,
+    /// The tenant is shutting down, and the sandbox can change no more.
+    pub is_last: bool,
+}
+
 impl SandboxInner {
     /// The sandbox of a record.
     pub fn recover(services: &Arc<Services>, found: FoundSandbox) -> Result<Arc<Self>> {
-        let FoundSandbox { record, handle, rollback_target } = found;
+        let FoundSandbox { record, handle, rollback_target, is_stale } = found;
         let settings = record.settings;
         let ttl = time_left(settings.expires_ms);
         let options = Options {
@@ -47,28 +65,68 @@ impl SandboxInner {
             state.transition(Lifecycle::Stopped(reason), CallEnd::Cancelled);
         }
         state.rollback_target = rollback_target;
+        state.written = Some(record.layer);
         drop(state);
+        *this.backlog.lock() = Backlog::recovered(is_stale, record.written_ms);
         Ok(this)
     }
 
-    /// What to write, unless it is running, or nothing of it is left.
-    pub fn to_write(&self) -> Option<SandboxWrite> {
-        // One that runs may be waiting for a disk, with its state locked. When it gives its VM back,
-        // that is noted as a change.
-        if self.state.summary()?.has_vm {
-            return None;
+    /// Whether it is captured for the store while it runs. No lease outlasts this process, and one
+    /// that is never evicted is never paused unasked either.
+    pub fn is_written_while_running(&self) -> bool {
+        !self.ephemeral
+            && !self.is_never_evicted()
+            && !self.services.catalog.lock().is_leased(self.id)
+    }
+
+    /// What to write, unless nothing of it is to be kept now. [`Self::finish_write`] or
+    /// [`Self::postpone_write`] must follow.
+    pub fn to_write(&self, running: Running) -> Result<Option<Unwritten>> {
+        let may_capture = running == Running::Capture && self.is_written_while_running();
+        let Some(summary) = self.state.summary() else { return Ok(None) };
+        if self.ephemeral || summary.machine.check_can_roll_back().is_err() {
+            return Ok(None);
         }
-        let state = self.state.lock();
-        let (handle, stop_reason) = match state.lifecycle() {
-            Lifecycle::Suspended(handle) => (handle.clone(), None),
-            // The state that was last written is worth more than the news that it has stopped.
-            Lifecycle::Stopped(_) if matches!(*self.stored.lock(), Stored::Yes { .. }) => {
-                return None;
-            }
-            Lifecycle::Stopped(reason) => (state.rollback_target.clone()?, Some(reason.clone())),
-            Lifecycle::Starting | Lifecycle::Running { .. } | Lifecycle::Deleted => return None,
+        // One that runs may be waiting for a disk, with its state locked.
+        let held_up = || ErrorKind::Host.because("it is waiting for a disk");
+        let mut state = match (summary.has_vm, may_capture) {
+            (false, _) => self.state.lock(),
+            (true, true) => self.state_soon().ok_or_else(held_up)?,
+            (true, false) => return Ok(None),
         };
-        state.machine.check_can_roll_back().ok()?;
+        let (known, stop_reason) = match state.lifecycle() {
+            Lifecycle::Suspended(handle) => (Some(handle.clone()), None),
+            // An atomic call may yet be undone, so nothing of it is written before it ends.
+            Lifecycle::Running { vm, .. } if may_capture && vm.status().stop_reason.is_none() => {
+                (state.before_atomic_call.clone(), None)
+            }
+            // For one that has a record, that state is worth more than the news that it has stopped.
+            Lifecycle::Stopped(reason) if !self.has_record() && state.rollback_target.is_some() => {
+                (state.rollback_target.clone(), Some(reason.clone()))
+            }
+            _ => return Ok(None),
+        };
+        let is_last = self.services.shutdown.is_cancelled() && state.vm().is_err();
+        self.begin_write(is_last)?;
+        let handle = match known {
+            Some(handle) => handle,
+            None if state.responsive_vm().is_none() => return Err(held_up()),
+            None => self.capture(&mut state)?.handle,
+        };
+        let write = self.describe(&mut state, handle, stop_reason);
+        Ok(write.map(|write| Unwritten { write, is_last }))
+    }
+
+    fn has_record(&self) -> bool {
+        matches!(*self.stored.lock(), Stored::Yes { .. })
+    }
+
+    fn describe(
+        &self,
+        state: &mut State,
+        handle: Arc<SnapshotHandle>,
+        stop_reason: Option<String>,
+    ) -> Option<SandboxWrite> {
         let mut settings = self.settings();
         let catalog = self.services.catalog.lock();
         if catalog.is_leased(self.id) {
@@ -85,9 +143,11 @@ impl SandboxInner {
             stop_reason,
             rollback_target: state.rollback_target.as_ref().map(|target| target.id),
             cursor,
+            written_ms: wall_ms(Some(Instant::now())),
         };
         Some(SandboxWrite {
             record,
+            previous: state.written.replace(handle.id),
             handle,
             rollback_target: state.rollback_target.clone(),
             stands_on: stands_on.map(|node| node.value.handle.clone()),

@@ -30,6 +30,10 @@ pub(super) struct State {
     pub timeline: u64,
     /// Its memory when it was last saved to files, or loaded from them.
     pub saved: Option<Memory>,
+    /// Its state at the start of the atomic call that is under way, if one is.
+    pub before_atomic_call: Option<Arc<SnapshotHandle>>,
+    /// The state that was last given to the store, if it has gone straight on from there.
+    pub written: Option<LayerId>,
     /// Its record is to be written again, once this state is published.
     pub changed: bool,
     next_transition: Option<CancelToken>,
@@ -80,6 +84,8 @@ impl State {
             rollback_target: None,
             timeline: 0,
             saved: None,
+            before_atomic_call: None,
+            written: None,
             changed: false,
             next_transition: None,
         }

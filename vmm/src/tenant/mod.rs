@@ -65,6 +65,7 @@ impl Tenant {
             services.catalog.clone(),
             table.clone(),
             services.budget.clone(),
+            config.time_scale,
         ));
         let goldens = Arc::new(Goldens {
             folder: config.golden,
@@ -117,7 +118,8 @@ impl Tenant {
     }
 
     /// Ends every call, takes every VM away, and refuses all further work. With a store, it then
-    /// writes every sandbox and snapshot, except sandboxes that have a write-through drive or a lease.
+    /// writes every sandbox and snapshot, except sandboxes that are ephemeral, or have a
+    /// write-through drive or a lease.
     pub fn shut_down(&self) -> Result<()> {
         self.services.budget.lift();
         self.services.shutdown.cancel();
@@ -125,6 +127,10 @@ impl Tenant {
         leases.into_iter().for_each(|lease| self.table.end_lease(lease));
         let mut kept = Ok(());
         for sandbox in self.table.all() {
+            if sandbox.ephemeral {
+                self.table.delete(&sandbox);
+                continue;
+            }
             self.durability.make_room();
             kept = kept.and(sandbox.wind_down(self.services.store.is_some()));
         }

@@ -37,6 +37,12 @@ impl Host {
         self.hypervisor = Arc::default();
     }
 
+    /// The names in one of the store's folders.
+    pub fn stored(&self, folder: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.config.store.as_ref().unwrap().join(folder)).unwrap();
+        entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+    }
+
     /// The last tenant's threads may hold the store for a moment after it is dropped.
     pub fn open(&self) -> Tenant {
         eventually(|| Tenant::with_hypervisor(self.config.clone(), self.hypervisor.clone()))

@@ -8,3 +8,4 @@ mod hazards;
 mod host;
 mod model;
 mod vm;
+mod write_behind;

@@ -33,6 +33,7 @@ enum Operation {
     Persist(Index),
     DeleteSnapshot(Index),
     Restart,
+    Crash,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -52,6 +53,8 @@ struct Expected {
     id: SandboxId,
     contents: Contents,
     rollback_target: Contents,
+    /// No crash may take it away.
+    is_stored: bool,
 }
 
 struct Model<'a> {
@@ -81,6 +84,7 @@ fn operation() -> impl Strategy<Value = Operation> {
         1 => any::<Index>().prop_map(Operation::Persist),
         1 => any::<Index>().prop_map(Operation::DeleteSnapshot),
         1 => Just(Operation::Restart),
+        1 => Just(Operation::Crash),
     ]
 }
 
@@ -112,7 +116,12 @@ impl<'a> Model<'a> {
     }
 
     fn add(&mut self, sandbox: &Sandbox, contents: Contents) {
-        self.sandboxes.push(Expected { id: sandbox.id(), contents, rollback_target: contents });
+        self.sandboxes.push(Expected {
+            id: sandbox.id(),
+            contents,
+            rollback_target: contents,
+            is_stored: false,
+        });
     }
 
     fn sandbox(&self, index: usize) -> Sandbox {
@@ -132,7 +141,7 @@ impl<'a> Model<'a> {
         let sandbox = self.sandbox(index);
         let contents = self.sandboxes[index].contents;
         match *operation {
-            Operation::Create | Operation::Restart => {}
+            Operation::Create | Operation::Restart | Operation::Crash => {}
             Operation::CreateAt(which) => {
                 let (id, contents) = self.snapshot(which)?;
                 self.add(
@@ -163,7 +172,10 @@ impl<'a> Model<'a> {
                     self.add(&child, contents);
                 }
             }
-            Operation::Suspend => unless_faulted(sandbox.suspend())?,
+            Operation::Suspend => {
+                unless_faulted(sandbox.suspend())?;
+                self.sandboxes[index].is_stored = true;
+            }
             Operation::Delete => {
                 sandbox.delete().unwrap();
                 self.sandboxes.remove(index);
@@ -242,11 +254,40 @@ impl<'a> Model<'a> {
         })
     }
 
-    fn restart(self) -> Self {
+    fn reopen(self) -> Self {
         let Self { host, tenant, sandboxes, snapshots, checkpoints } = self;
-        tenant.shut_down().unwrap();
         drop(tenant);
         Self { host, tenant: host.open(), sandboxes, snapshots, checkpoints }
+    }
+
+    fn restart(mut self) -> Self {
+        self.tenant.shut_down().unwrap();
+        for expected in &mut self.sandboxes {
+            expected.is_stored = true;
+        }
+        self.reopen()
+    }
+
+    /// Every named snapshot stays. A sandbox is as it was, or says that it is not.
+    fn crash(self) -> Self {
+        let mut model = self.reopen();
+        model.sandboxes.retain_mut(|expected| {
+            let Ok(sandbox) = model.tenant.sandbox(&expected.id.to_string()) else {
+                assert!(!expected.is_stored, "{expected:?} was lost");
+                return false;
+            };
+            match sandbox.exec(&Call::shell("read")) {
+                Ok(outcome) => assert_eq!(outcome.stdout, expected.contents),
+                Err(error) => {
+                    assert_eq!(error.kind(), ErrorKind::StateLost, "{error}");
+                    expected.contents = read(&sandbox);
+                    expected.rollback_target = expected.contents;
+                    sandbox.checkpoint(Tags::default()).unwrap();
+                }
+            }
+            true
+        });
+        model
     }
 
     /// Reads every sandbox, its rollback target and every snapshot, deleting each as it goes.
@@ -270,9 +311,7 @@ impl<'a> Model<'a> {
 fn assert_nothing_is_left(host: &Host, tenant: &Tenant) {
     assert_eq!(tenant.sandboxes().len(), 0);
     assert_eq!(host.hypervisor.count_vms(), 0);
-    let golden = tenant.snapshots();
-    assert!(golden.len() <= 1, "{golden:?}");
-    for snapshot in golden {
+    for snapshot in tenant.snapshots() {
         tenant.delete_snapshot(&snapshot.id.to_string()).unwrap();
     }
     for series in [r#"coppice_memory_bytes{kind="snapshots"}"#, "coppice_store_bytes"] {
@@ -284,7 +323,7 @@ fn assert_nothing_is_left(host: &Host, tenant: &Tenant) {
 }
 
 #[test]
-fn no_operation_cancellation_fault_or_restart_loses_or_leaks_state() {
+fn no_operation_cancellation_fault_or_crash_loses_or_leaks_state() {
     let mut host = Host::new();
     host.config.limits.max_running = MAX_RUNNING;
     create(&host.open()).unwrap();
@@ -293,13 +332,17 @@ fn no_operation_cancellation_fault_or_restart_loses_or_leaks_state() {
         host.borrow_mut().empty_store();
         let host = host.borrow();
         let mut model = Model::new(&host, host.open());
+        let mut has_crashed = false;
         for (operation, which, faults) in turns {
             host.hypervisor.faults.fail(&faults);
             model.apply(&operation, which);
             host.hypervisor.faults.fail(&[]);
-            if matches!(operation, Operation::Restart) {
-                model = model.restart();
-            }
+            model = match operation {
+                Operation::Restart => model.restart(),
+                Operation::Crash => model.crash(),
+                _ => model,
+            };
+            has_crashed |= matches!(operation, Operation::Crash);
             let listed: Vec<_> = model.tenant.sandboxes().iter().map(Sandbox::id).collect();
             let expected: Vec<_> = model.sandboxes.iter().map(|sandbox| sandbox.id).collect();
             assert_eq!(listed, expected);
@@ -307,6 +350,8 @@ fn no_operation_cancellation_fault_or_restart_loses_or_leaks_state() {
         }
         let tenant = model.tenant.clone();
         model.check_and_delete();
+        // A crash keeps every stored snapshot whose holder it cannot tell.
+        assert!(has_crashed || tenant.snapshots().len() <= 1, "{:?}", tenant.snapshots());
         assert_nothing_is_left(&host, &tenant);
         Ok(())
     };
@@ -332,5 +377,6 @@ fn threads_that_contend_for_run_slots_never_see_each_others_state() {
             });
         }
     });
+    assert_eq!(tenant.snapshots().len(), 1);
     assert_nothing_is_left(&host, &tenant);
 }

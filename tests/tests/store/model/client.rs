@@ -62,7 +62,7 @@ impl Client {
                 let reply = post("checkpoint", json!({"name": name}));
                 known.home = reply.as_ref().map(|_| state);
                 if let Some(reply) = reply {
-                    let snapshot = Snapshot { state, durable: false, doomed: false };
+                    let snapshot = Snapshot { state, doomed: false };
                     world.snapshots.lock().unwrap().insert(text(&reply["id"]), snapshot);
                 }
             }
@@ -178,11 +178,10 @@ impl Client {
             mark(|snapshot| snapshot.doomed = true);
             world.delete(vmm, &route);
             world.snapshots.lock().unwrap().remove(&id);
-        } else if world
-            .attempt_on(&id, || vmm.try_request("POST", &format!("{route}/persist"), json!({})))
-            .is_some()
-        {
-            mark(|snapshot| snapshot.durable = true);
+        } else {
+            world.attempt_on(&id, || {
+                vmm.try_request("POST", &format!("{route}/persist"), json!({}))
+            });
         }
     }
 }

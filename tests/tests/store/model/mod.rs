@@ -30,7 +30,6 @@ const DESCRIPTORS: u64 = 512;
 
 struct Snapshot {
     state: State,
-    durable: bool,
     /// Somebody has asked to delete it.
     doomed: bool,
 }
@@ -109,7 +108,8 @@ impl World {
         self.faults.fetch_add(1, SeqCst);
     }
 
-    /// Compares a new monitor with the model. After a crash, only what was durable need be there.
+    /// Compares a new monitor with the model. After a crash, every named snapshot is there, and a
+    /// sandbox that is there is as it was or says that it is not.
     fn audit(&self, vmm: &Vmm, clients: &mut [Client], crashed: bool) {
         let [deleted, asked] = std::mem::take(&mut *self.deleted.lock().unwrap());
         let ids = |all: Vec<Value>, kind: &str| -> BTreeSet<_> {
@@ -119,11 +119,8 @@ impl World {
         let mut listed = &ids(vmm.sandboxes(), "sandboxes") | &ids(vmm.snapshots(), "snapshots");
         assert_eq!(listed.intersection(&deleted).next(), None, "it was deleted, and came back");
 
-        self.snapshots.lock().unwrap().retain(|id, snapshot| {
-            let is_there = listed.remove(&format!("/v1/snapshots/{id}"));
-            assert!(is_there || (crashed && !snapshot.durable), "{id} was lost");
-            snapshot.durable = true;
-            is_there
+        self.snapshots.lock().unwrap().keys().for_each(|id| {
+            assert!(listed.remove(&format!("/v1/snapshots/{id}")), "{id} was lost");
         });
         for client in clients {
             for mut known in std::mem::take(&mut client.sandboxes) {
@@ -132,7 +129,9 @@ impl World {
                     assert!(crashed && !known.durable, "{known:?} was lost");
                     continue;
                 } else if crashed {
-                    known.now = known.lately.clone();
+                    if reports_loss(&sandbox) {
+                        known.now = known.lately.clone();
+                    }
                     known.home = None;
                 }
                 client.check(self, &sandbox, &mut known);

@@ -24,6 +24,7 @@ pub fn create(tenant: &Tenant, request: CreateRequest) -> Result<SandboxInfo> {
     options.network = request.network.map(policy).transpose()?;
     options.vsock_path = request.vsock_path;
     options.frozen = request.frozen.unwrap_or_default();
+    options.ephemeral = request.ephemeral.unwrap_or_default();
     options.taps = request.taps.unwrap_or_default();
     let sandbox = match snapshot {
         Some(_) if image.is_some() => Err(bad_request("give an image or a snapshot, not both")),
@@ -72,6 +73,7 @@ pub fn fork(sandbox: &Sandbox, request: ForkRequest) -> Result<Fork> {
     shared.tags = tags(request.name, request.labels, request.ttl_ms);
     shared.suspended = request.suspended.unwrap_or_default();
     shared.auto_suspend = auto_suspend(request.suspend_when_busy);
+    shared.ephemeral = request.ephemeral.unwrap_or_default();
     shared.lease = request.lease;
     let mut paths = request.vsock_paths.into_iter().flatten();
     let mut taps = request.taps.into_iter().flatten();
