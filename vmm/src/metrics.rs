@@ -37,37 +37,48 @@ pub struct Metrics {
     seconds: Family<Label, Histogram>,
     pages: Family<Label, Counter>,
     failures: Family<Label, Counter>,
+    /// Their series for each operation, which are dearer to look up than to update.
+    series: [Series; NAMES.len()],
     pub failed_reverts: Counter,
     finished: AtomicU64,
+}
+
+struct Series {
+    seconds: Histogram,
+    pages: Counter,
+    failures: Counter,
 }
 
 /// Counts an operation as failed, unless it is finished.
 pub struct Timer<'a> {
     metrics: &'a Metrics,
-    label: Label,
+    series: &'a Series,
     started: Instant,
 }
 
 impl Metrics {
     pub fn new() -> Self {
-        let metrics = Self {
-            seconds: Family::new_with_constructor(|| Histogram::new(BUCKETS)),
-            pages: Family::default(),
-            failures: Family::default(),
+        let seconds: Family<Label, Histogram> =
+            Family::new_with_constructor(|| Histogram::new(BUCKETS));
+        let pages = Family::<Label, Counter>::default();
+        let failures = Family::<Label, Counter>::default();
+        let series = NAMES.map(|name| [("operation", name)]).map(|label| Series {
+            seconds: seconds.get_or_create(&label).clone(),
+            pages: pages.get_or_create(&label).clone(),
+            failures: failures.get_or_create(&label).clone(),
+        });
+        Self {
+            seconds,
+            pages,
+            failures,
+            series,
             failed_reverts: Counter::default(),
             finished: AtomicU64::new(0),
-        };
-        for label in NAMES.map(|name| [("operation", name)]) {
-            drop(metrics.seconds.get_or_create(&label));
-            drop(metrics.pages.get_or_create(&label));
-            drop(metrics.failures.get_or_create(&label));
         }
-        metrics
     }
 
     pub fn start(&self, operation: Operation) -> Timer<'_> {
-        let label = [("operation", NAMES[operation as usize])];
-        Timer { metrics: self, label, started: Instant::now() }
+        Timer { metrics: self, series: &self.series[operation as usize], started: Instant::now() }
     }
 
     /// How many operations have succeeded, of all kinds.
@@ -87,9 +98,9 @@ impl Metrics {
 
 impl Timer<'_> {
     pub fn finish(self, pages: usize) {
-        let Self { metrics, label, started } = &self;
-        metrics.seconds.get_or_create(label).observe(started.elapsed().as_secs_f64());
-        metrics.pages.get_or_create(label).inc_by(pages as u64);
+        let Self { metrics, series, started } = &self;
+        series.seconds.observe(started.elapsed().as_secs_f64());
+        series.pages.inc_by(pages as u64);
         metrics.finished.fetch_add(1, Relaxed);
         self.discard();
     }
@@ -102,6 +113,6 @@ impl Timer<'_> {
 
 impl Drop for Timer<'_> {
     fn drop(&mut self) {
-        self.metrics.failures.get_or_create(&self.label).inc();
+        self.series.failures.inc();
     }
 }

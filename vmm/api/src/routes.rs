@@ -2,7 +2,10 @@
 //! [`Operation`] that it must handle, and `docs/openapi.yaml` an entry.
 
 use std::fmt::Display;
+use std::iter::Copied;
 use std::marker::PhantomData;
+use std::slice;
+use std::sync::LazyLock;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Serialize};
@@ -268,8 +271,8 @@ impl Operation {
             |(pattern, segment): (&str, &String)| is_parameter(pattern) || pattern == segment;
         Self::ALL.iter().copied().find(|operation| {
             operation.method() == method
-                && operation.patterns().zip(path).all(fits)
-                && operation.patterns().count() == path.len()
+                && operation.patterns().len() == path.len()
+                && operation.patterns().zip(path).rev().all(fits)
         })
     }
 
@@ -287,8 +290,12 @@ impl Operation {
         matches!(self, Self::Exec | Self::Attach | Self::Connect)
     }
 
-    fn patterns(self) -> impl Iterator<Item = &'static str> {
-        self.template().split('/').skip(1)
+    fn patterns(self) -> Copied<slice::Iter<'static, &'static str>> {
+        static PATTERNS: LazyLock<Vec<Vec<&str>>> = LazyLock::new(|| {
+            let split = |operation: &Operation| operation.template().split('/').skip(1).collect();
+            Operation::ALL.iter().map(split).collect()
+        });
+        PATTERNS[self as usize].iter().copied()
     }
 }
 

@@ -1,10 +1,12 @@
 //! Turning a client's hang-up into a cancellation. One thread watches all the requests under way.
+//!
+//! A connection is registered once, so that its later requests cost no system call.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use coppice_vmm::{CancelToken, Role};
@@ -35,7 +37,16 @@ pub enum HalfClose {
 
 pub struct Hangups {
     epoll: OwnedFd,
-    watched: Mutex<HashMap<RawFd, Watched>>,
+    /// An entry outlives its connection, until another has the same descriptor.
+    clients: Mutex<BTreeMap<RawFd, Client>>,
+}
+
+#[derive(Default)]
+struct Client {
+    socket: Weak<UnixStream>,
+    /// Its one event has come, so a later request has to ask for that again.
+    has_hung_up: bool,
+    request: Option<Watched>,
 }
 
 struct Watched {
@@ -56,7 +67,7 @@ pub struct Watch<'a> {
 impl Hangups {
     pub fn start() -> io::Result<Arc<Self>> {
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
-        let this = Arc::new(Self { epoll, watched: Mutex::default() });
+        let this = Arc::new(Self { epoll, clients: Mutex::default() });
         let watcher = this.clone();
         Role::Device.spawn("hang-ups", move || watcher.run())?;
         Ok(this)
@@ -70,20 +81,35 @@ impl Hangups {
         let cancel = CancelToken::default();
         let began = (half_close != HalfClose::Cancel).then(Instant::now);
         let watched = Watched { socket: socket.clone(), half_close, began, cancel: cancel.clone() };
-        self.watched.lock().insert(socket.as_raw_fd(), watched);
-        let watch = Watch { hangups: self, socket: socket.clone(), cancel };
         let key = EventData::new_u64(socket.as_raw_fd().cast_unsigned().into());
-        epoll::add(&self.epoll, socket, key, EventFlags::RDHUP | EventFlags::ET)
-            .map_err(coppice_api::host("watch the connection"))?;
-        Ok(watch)
+        let flags = EventFlags::RDHUP | EventFlags::ET;
+        let refused = || coppice_api::host("watch the connection");
+        let mut clients = self.clients.lock();
+        let client = clients.entry(socket.as_raw_fd()).or_default();
+        if client.socket.as_ptr() != Arc::as_ptr(socket) {
+            epoll::add(&self.epoll, socket, key, flags).map_err(refused())?;
+            *client = Client { socket: Arc::downgrade(socket), ..Client::default() };
+        } else if client.has_hung_up {
+            epoll::modify(&self.epoll, socket, key, flags).map_err(refused())?;
+        }
+        client.request = Some(watched);
+        Ok(Watch { hangups: self, socket: socket.clone(), cancel })
+    }
+
+    fn update(&self, socket: &UnixStream, change: impl FnOnce(&mut Option<Watched>)) {
+        if let Some(client) = self.clients.lock().get_mut(&socket.as_raw_fd()) {
+            change(&mut client.request);
+        }
     }
 
     /// Passes on a frame of a stream's client. If that gets stuck, a hang-up cancels the call.
     pub fn pass_on<T>(&self, socket: &UnixStream, send: impl FnOnce() -> T) -> T {
         let set = |began| {
-            if let Some(request) = self.watched.lock().get_mut(&socket.as_raw_fd()) {
-                request.began = began;
-            }
+            self.update(socket, |request| {
+                if let Some(request) = request {
+                    request.began = began;
+                }
+            });
         };
         set(Some(Instant::now()));
         let sent = send();
@@ -99,8 +125,12 @@ impl Hangups {
             // It fails only if it is interrupted.
             let _ = epoll::wait(&self.epoll, spare_capacity(&mut events), timeout);
             undecided.extend(events.drain(..).map(|event| event.data.u64() as RawFd));
-            let mut watched = self.watched.lock();
-            undecided.retain(|fd| watched.get_mut(fd).is_some_and(|request| !request.decide()));
+            let mut clients = self.clients.lock();
+            undecided.retain(|fd| {
+                let Some(client) = clients.get_mut(fd) else { return false };
+                client.has_hung_up = true;
+                client.request.as_mut().is_some_and(|request| !request.decide())
+            });
         }
     }
 }
@@ -130,15 +160,16 @@ impl Watched {
 impl Watch<'_> {
     /// The reply has begun, so no interim one may be sent.
     pub fn stop_probing(&self) {
-        if let Some(request) = self.hangups.watched.lock().get_mut(&self.socket.as_raw_fd()) {
-            request.half_close = HalfClose::Ignore;
-        }
+        self.hangups.update(&self.socket, |request| {
+            if let Some(request) = request {
+                request.half_close = HalfClose::Ignore;
+            }
+        });
     }
 }
 
 impl Drop for Watch<'_> {
     fn drop(&mut self) {
-        let _ = epoll::delete(&self.hangups.epoll, &self.socket);
-        self.hangups.watched.lock().remove(&self.socket.as_raw_fd());
+        self.hangups.update(&self.socket, |request| *request = None);
     }
 }
