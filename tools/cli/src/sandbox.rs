@@ -99,7 +99,8 @@ pub fn checkpoint(out: Output, sandbox: &str, durable: bool, identity: &Identity
         ttl_ms: identity.ttl,
         ..CheckpointRequest::default()
     };
-    let checkpoint = client.call(routes::CHECKPOINT.at([sandbox]), &request)?;
+    let take = || client.call(routes::CHECKPOINT.at([sandbox]), &request);
+    let checkpoint = with_progress("taking the checkpoint", take)?;
     let id = checkpoint.id.to_string();
     let mut result = json!(checkpoint);
     if durable {
