@@ -18,6 +18,8 @@ pub struct Channel {
     skip: usize,
     running: Tag,
     killed: bool,
+    /// The last call that was killed before it had started.
+    killed_early: Option<Tag>,
     /// From the last `Begin`.
     pub seed: [u8; 32],
     /// From the last `Begin`.
@@ -33,6 +35,7 @@ impl Channel {
             skip: 0,
             running: Tag::default(),
             killed: false,
+            killed_early: None,
             seed: [0; 32],
             hostname: Buffer::new(),
         };
@@ -59,7 +62,7 @@ impl Channel {
         self.queued -= len;
         self.stream.consume(0, len);
         self.running = tag;
-        self.killed = false;
+        self.killed = self.killed_early == Some(tag);
         Some(line)
     }
 
@@ -126,7 +129,8 @@ impl Channel {
                 self.hostname.clear();
                 self.hostname.push(hostname);
             }
-            Request::Kill => self.killed |= tag == self.running,
+            Request::Kill if tag == self.running => self.killed = true,
+            Request::Kill => self.killed_early = Some(tag),
             Request::Ping => self.reply_to(tag, Reply::Pong),
             Request::Other => {}
         }

@@ -88,8 +88,7 @@ impl SandboxInner {
         if let Some(mut state) = self.state_soon()
             && state.vm().is_ok()
         {
-            state
-                .transition(Lifecycle::Stopped(reason.into()), CallEnd::GuestFailed(reason.into()));
+            state.stop(reason);
         }
     }
 

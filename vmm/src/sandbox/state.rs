@@ -197,6 +197,17 @@ impl StateLock {
     }
 }
 
+impl StateGuard<'_> {
+    /// Takes its VM away. That is published first, since whoever hears of it from a call may ask next.
+    pub fn stop(&mut self, reason: &str) {
+        if let Some(summary) = &mut *self.lock.published.lock() {
+            summary.status = Status::Stopped;
+            summary.stop_reason = Some(reason.into());
+        }
+        self.transition(Lifecycle::Stopped(reason.into()), CallEnd::GuestFailed(reason.into()));
+    }
+}
+
 impl Deref for StateGuard<'_> {
     type Target = State;
 
