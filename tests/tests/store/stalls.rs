@@ -1,6 +1,7 @@
 //! A disk that does not answer.
 
 use std::fs;
+use std::path::Path;
 
 use crate::mounts::Mount;
 use crate::support::*;
@@ -11,15 +12,19 @@ fn count_waiting_for_disk(vmm: &Vmm) -> usize {
     stats.filter(|stat| stat.contains("(vcpu0) D ")).count()
 }
 
+/// Boots the sandbox `default` with a new drive that writes through to this file.
+fn boot_on<'a>(vmm: &'a Vmm, drive: &Path) -> Sandbox<'a> {
+    write_drive(drive, 1);
+    vmm.put("/drives/d", json!({"drive_id": "d", "path_on_host": drive, "is_root_device": false}));
+    boot_default(vmm)
+}
+
 #[test]
 fn one_sandboxs_stalled_disk_holds_up_no_other_sandbox_listing_or_metric() {
     Mount::ext4(|mount| {
         let drive = mount.path().join("drive.img");
-        write_drive(&drive, 1);
         let vmm = with_store().start();
-        let body = json!({"drive_id": "d", "path_on_host": drive, "is_root_device": false});
-        vmm.put("/drives/d", body);
-        let stalled = boot_default(&vmm);
+        let stalled = boot_on(&vmm, &drive);
         let other = vmm.create();
         let mut pause = vmm.connect();
         mount.stalled(|| {
@@ -44,11 +49,8 @@ fn one_sandboxs_stalled_disk_holds_up_no_other_sandbox_listing_or_metric() {
 fn a_pause_gives_up_on_a_stalled_disk_and_the_guest_goes_on_when_that_answers() {
     Mount::ext4(|mount| {
         let drive = mount.path().join("drive.img");
-        write_drive(&drive, 1);
         let vmm = Vmm::probe().under(&["env", "COPPICE_TIME_SCALE=1"]).start();
-        let body = json!({"drive_id": "d", "path_on_host": drive, "is_root_device": false});
-        vmm.put("/drives/d", body);
-        let sandbox = boot_default(&vmm);
+        let sandbox = boot_on(&vmm, &drive);
         let mut write = None;
         mount.stalled(|| {
             write = Some(sandbox.begin("exec", json!({"command": "write 0 7"})));
@@ -67,11 +69,8 @@ fn a_pause_gives_up_on_a_stalled_disk_and_the_guest_goes_on_when_that_answers() 
 fn a_sandbox_that_is_deleted_while_its_disk_stalls_does_not_end_the_monitor_later() {
     Mount::ext4(|mount| {
         let drive = mount.path().join("drive.img");
-        write_drive(&drive, 1);
         let vmm = Vmm::probe().start();
-        let body = json!({"drive_id": "d", "path_on_host": drive, "is_root_device": false});
-        vmm.put("/drives/d", body);
-        let sandbox = boot_default(&vmm);
+        let sandbox = boot_on(&vmm, &drive);
         let mut write = None;
         mount.stalled(|| {
             write = Some(sandbox.begin("exec", json!({"command": "write 0 7"})));
