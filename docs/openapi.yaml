@@ -6,10 +6,20 @@ components:
         application/json:
           schema:
             $ref: '#/components/schemas/Error'
-      description: Status 400, 404, 409, 429, 500 or 502, by the code.
+      description: The status follows the code, as api.md lists them.
     Stream:
-      description: 'Both sides now send frames: one byte for the kind, a big-endian 32-bit length, and the payload. The client sends 0 (stdin; empty for its end), 4 (rows and columns, each 16 bits big-endian) and 5 (a signal''s number, one byte). The monitor sends 1 (stdout), 2 (stderr), and last 3: an Outcome with empty stdout and stderr, or an Error, as JSON. See api.md.'
+      description: 'Both sides now send frames: one byte for the kind, a big-endian 32-bit length, and the payload. The client sends 0 (stdin; empty for its end), 4 (rows and columns, each 16 bits big-endian) and 5 (a signal''s number, one byte). The monitor sends 1 (stdout), 2 (stderr), 6 (a Display as JSON) and last 3: the reply with empty stdout and stderr, or an Error, as JSON. See api.md.'
   schemas:
+    AdoptRequest:
+      additionalProperties: false
+      description: Whose state to take on.
+      properties:
+        fork:
+          description: The id or name of another sandbox, which stays as it is.
+          type: string
+      required:
+      - fork
+      type: object
     AttachRequest:
       additionalProperties: false
       description: How to read a process's log.
@@ -110,6 +120,16 @@ components:
       - sandbox_name
       - denied
       - target
+      type: object
+    BackupRequest:
+      additionalProperties: false
+      description: Where a backup goes.
+      properties:
+        path:
+          description: A folder that does not exist yet, in one that does.
+          type: string
+      required:
+      - path
       type: object
     BaseImage:
       description: A disk image that a snapshot needs.
@@ -229,6 +249,36 @@ components:
       - message
       - traceback
       type: object
+    Change:
+      description: A path that differs.
+      properties:
+        change:
+          $ref: '#/components/schemas/ChangeKind'
+          description: How.
+        path:
+          description: From the guest's root.
+          type: string
+        path_base64:
+          description: The same in base64, if it is not UTF-8.
+          type:
+          - string
+          - 'null'
+      required:
+      - change
+      - path
+      type: object
+    ChangeKind:
+      description: What has become of a path.
+      oneOf:
+      - const: added
+        description: Only the newer state has it.
+        type: string
+      - const: deleted
+        description: Only the older has.
+        type: string
+      - const: modified
+        description: Its contents, kind, mode or owner differ.
+        type: string
     Checkpoint:
       description: A new snapshot, and how much it differs from the one that the sandbox stood on.
       properties:
@@ -294,6 +344,11 @@ components:
     CodeOutcome:
       description: How a cell ended. Its exit_code is 1 if it raised an error, and the interpreter's own if that died.
       properties:
+        displays:
+          description: All that it displayed, in order, and its value too if that is more than text.
+          items:
+            $ref: '#/components/schemas/Display'
+          type: array
         error:
           anyOf:
           - $ref: '#/components/schemas/CellError'
@@ -315,7 +370,7 @@ components:
           format: int32
           type: integer
         figures:
-          description: Its matplotlib figures, as PNG in base64.
+          description: Its matplotlib figures and the other images that it displayed, as PNG in base64.
           items:
             type: string
           type: array
@@ -324,6 +379,10 @@ components:
           type:
           - string
           - 'null'
+        ok:
+          default: false
+          description: 'It succeeded: its exit code is 0 or one of ok_exit_codes, and it ran into no limit.'
+          type: boolean
         out_of_memory:
           description: One of its processes was killed for lack of memory.
           type: boolean
@@ -355,6 +414,10 @@ components:
           type:
           - integer
           - 'null'
+        stopped:
+          default: false
+          description: It ended on a signal that a client had sent.
+          type: boolean
         timed_out:
           description: Its time limit ended it.
           type: boolean
@@ -367,11 +430,13 @@ components:
           - string
           - 'null'
       required:
+      - ok
       - exit_code
       - stdout
       - stderr
       - truncated
       - timed_out
+      - stopped
       - out_of_memory
       - exceeded
       - guest_failure
@@ -380,6 +445,7 @@ components:
       - value
       - error
       - figures
+      - displays
       type: object
     CodeRequest:
       additionalProperties: false
@@ -393,6 +459,11 @@ components:
         code:
           description: Its source.
           type: string
+        count_pages:
+          description: By default true. With false, `pages` is 0, and the reply need not wait for the rollback.
+          type:
+          - boolean
+          - 'null'
         language:
           description: By default python. The last two are the same.
           enum:
@@ -417,6 +488,11 @@ components:
       additionalProperties: false
       description: A new sandbox.
       properties:
+        cwd:
+          description: 'Where its calls and cells start: an absolute path, which is created. Forks inherit it.'
+          type:
+          - string
+          - 'null'
         disk_mib:
           description: At least the size of the image's root disk.
           format: uint64
@@ -445,7 +521,7 @@ components:
           - boolean
           - 'null'
         image:
-          description: By default `default`.
+          description: A name, or the reference that it was pulled by, such as python:3.13-slim. By default `default`.
           type:
           - string
           - 'null'
@@ -480,6 +556,11 @@ components:
           - $ref: '#/components/schemas/Network'
           - type: 'null'
           description: By default `none`.
+        on_expiry:
+          anyOf:
+          - $ref: '#/components/schemas/OnExpiry'
+          - type: 'null'
+          description: By default `delete`.
         snapshot:
           description: An id or a name. It excludes image, vcpus, memory_mib and disk_mib.
           type:
@@ -503,7 +584,7 @@ components:
           - object
           - 'null'
         ttl_ms:
-          description: Delete it after this long.
+          description: It expires after this long.
           format: uint64
           minimum: 0
           type:
@@ -522,6 +603,112 @@ components:
           type:
           - string
           - 'null'
+      type: object
+    Diff:
+      description: What differs between two states.
+      properties:
+        changes:
+          description: By path.
+          items:
+            $ref: '#/components/schemas/Change'
+          type: array
+      required:
+      - changes
+      type: object
+    DiffRequest:
+      additionalProperties: false
+      description: Two states to compare. Each is a snapshot, or else a sandbox as it is now, by id or name.
+      properties:
+        exclude:
+          description: What to leave out, each as a line of a .gitignore in that folder.
+          items:
+            type: string
+          type:
+          - array
+          - 'null'
+        from:
+          description: The older. If the newer is a sandbox, by default where its rollback would go.
+          type:
+          - string
+          - 'null'
+        gitignore:
+          description: Leave out what its .gitignore files say. By default only a patch does, and it never has a .git.
+          type:
+          - boolean
+          - 'null'
+        path:
+          description: 'The folder to compare: absolute, or relative to where a call starts. By default /.'
+          type:
+          - string
+          - 'null'
+        to:
+          description: The newer.
+          type: string
+      required:
+      - to
+      type: object
+    Display:
+      description: Something that a cell has displayed, in each form that it has.
+      properties:
+        html:
+          description: As HTML. It is the guest's, so show it only where it can do no harm.
+          type:
+          - string
+          - 'null'
+        jpeg:
+          description: As JPEG, in base64.
+          type:
+          - string
+          - 'null'
+        json:
+          description: As the text of a JSON value.
+          type:
+          - string
+          - 'null'
+        latex:
+          description: As LaTeX.
+          type:
+          - string
+          - 'null'
+        main:
+          description: It is the cell's value.
+          type: boolean
+        markdown:
+          description: As Markdown.
+          type:
+          - string
+          - 'null'
+        pdf:
+          description: As PDF, in base64.
+          type:
+          - string
+          - 'null'
+        png:
+          description: As PNG, in base64.
+          type:
+          - string
+          - 'null'
+        svg:
+          description: As SVG.
+          type:
+          - string
+          - 'null'
+        text:
+          description: As plain text.
+          type:
+          - string
+          - 'null'
+      required:
+      - main
+      - text
+      - html
+      - markdown
+      - latex
+      - svg
+      - png
+      - jpeg
+      - pdf
+      - json
       type: object
     Encoding:
       description: How bytes are put in JSON.
@@ -550,6 +737,15 @@ components:
       oneOf:
       - const: bad_request
         description: The request, or a file that it names, is wrong.
+        type: string
+      - const: unauthorized
+        description: 'From a gateway: the key is missing, wrong or revoked.'
+        type: string
+      - const: forbidden
+        description: 'From a gateway: no key allows that, or this tenant''s does not.'
+        type: string
+      - const: unavailable
+        description: 'From a gateway: the tenant''s monitor is not there, or has ended under the request.'
         type: string
       - const: not_found
         description: There is no such sandbox, snapshot or image.
@@ -600,8 +796,13 @@ components:
           type:
           - string
           - 'null'
+        count_pages:
+          description: By default true. With false, `pages` is 0, and the reply need not wait for the rollback.
+          type:
+          - boolean
+          - 'null'
         cwd:
-          description: By default the image's, or the user's home.
+          description: By default the sandbox's, the image's, or the user's home.
           type:
           - string
           - 'null'
@@ -629,6 +830,23 @@ components:
           - $ref: '#/components/schemas/CallLimits'
           - type: 'null'
           description: What it may use.
+        name:
+          description: 'Only in the background: usable wherever the process''s id is. A running process keeps its name.'
+          pattern: ^(?!s[bn]-)[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$
+          type:
+          - string
+          - 'null'
+        ok_exit_codes:
+          description: The exit codes besides 0 that are a success, such as 1 for grep. Not in the background.
+          items:
+            format: uint8
+            maximum: 255
+            minimum: 0
+            type: integer
+          maxItems: 255
+          type:
+          - array
+          - 'null'
         stdin:
           description: By default the input is empty.
           type:
@@ -661,6 +879,85 @@ components:
           type: string
       required:
       - path
+      type: object
+    FileInfo:
+      description: A description of a file, a folder or a link.
+      properties:
+        gid:
+          description: Its group.
+          format: uint32
+          minimum: 0
+          type: integer
+        kind:
+          $ref: '#/components/schemas/FileKind'
+          description: What it is.
+        mode:
+          description: Its permissions, such as 420 for the octal 644.
+          format: uint32
+          minimum: 0
+          type: integer
+        modified_ms:
+          description: When it was last written, in milliseconds since 1970.
+          format: int64
+          type: integer
+        name:
+          description: The last part of its path.
+          type: string
+        name_base64:
+          description: The same in base64, if it is not UTF-8.
+          type:
+          - string
+          - 'null'
+        size:
+          description: In bytes.
+          format: uint64
+          minimum: 0
+          type: integer
+        target:
+          description: Where a link leads.
+          type:
+          - string
+          - 'null'
+        uid:
+          description: Its owner.
+          format: uint32
+          minimum: 0
+          type: integer
+      required:
+      - name
+      - kind
+      - size
+      - mode
+      - uid
+      - gid
+      - modified_ms
+      - target
+      type: object
+    FileKind:
+      description: What is at a path.
+      oneOf:
+      - const: file
+        description: A regular file.
+        type: string
+      - const: folder
+        description: A folder.
+        type: string
+      - const: link
+        description: A symbolic link.
+        type: string
+      - const: other
+        description: A socket, a pipe or a device.
+        type: string
+    Files:
+      description: What a folder holds.
+      properties:
+        files:
+          description: By name.
+          items:
+            $ref: '#/components/schemas/FileInfo'
+          type: array
+      required:
+      - files
       type: object
     Fork:
       description: The children of a fork.
@@ -711,6 +1008,11 @@ components:
           type:
           - string
           - 'null'
+        on_expiry:
+          anyOf:
+          - $ref: '#/components/schemas/OnExpiry'
+          - type: 'null'
+          description: By default `delete`.
         suspend_when_busy:
           description: Suspend them when idle, even if calls left processes running.
           type:
@@ -733,7 +1035,7 @@ components:
           - array
           - 'null'
         ttl_ms:
-          description: Delete them after this long.
+          description: They expire after this long.
           format: uint64
           minimum: 0
           type:
@@ -782,6 +1084,12 @@ components:
     Image:
       description: A description of an image.
       properties:
+        command:
+          default: []
+          description: Its ENTRYPOINT and then its CMD, which `coppice run` runs by default.
+          items:
+            type: string
+          type: array
         disk_mib:
           description: How large its root disk is by default.
           format: uint64
@@ -822,6 +1130,7 @@ components:
       - memory_mib
       - disk_mib
       - source
+      - command
       - error
       type: object
     Images:
@@ -911,6 +1220,66 @@ components:
       description: The id of a lease on sandboxes.
       pattern: ^ls-[0-9a-f]{16}$
       type: string
+    LeaseRequest:
+      additionalProperties: false
+      description: Which lease a connection is to hold.
+      properties:
+        id:
+          anyOf:
+          - $ref: '#/components/schemas/LeaseId'
+          - type: 'null'
+          description: One that was held before the monitor was restarted. By default a new one.
+        linger_ms:
+          description: How long it waits to be taken up again, once the connection has closed. By default not at all.
+          format: uint64
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+      type: object
+    Logs:
+      description: What a process has written so far.
+      properties:
+        process:
+          anyOf:
+          - $ref: '#/components/schemas/Process'
+          - type: 'null'
+          description: The process, unless a rollback has taken the sandbox to a state without it.
+        stderr:
+          description: The last 4 MiB of its error output.
+          type: string
+        stderr_offset:
+          description: The same, for stderr.
+          format: uint64
+          minimum: 0
+          type: integer
+        stdout:
+          description: The last 4 MiB of its output.
+          type: string
+        stdout_offset:
+          description: Where an attachment is to go on.
+          format: uint64
+          minimum: 0
+          type: integer
+        truncated:
+          description: There was more before that.
+          type: boolean
+        undone_stderr:
+          description: The same, for stderr.
+          type: string
+        undone_stdout:
+          description: The end of the output that rollbacks have undone. It is no part of the sandbox's state.
+          type: string
+      required:
+      - process
+      - stdout
+      - stderr
+      - truncated
+      - stdout_offset
+      - stderr_offset
+      - undone_stdout
+      - undone_stderr
+      type: object
     Manifest:
       description: What a durable snapshot is made of.
       properties:
@@ -944,6 +1313,23 @@ components:
       - layers
       - bases
       type: object
+    Moved:
+      description: How much an operation moved, or how much two snapshots differ.
+      properties:
+        blocks:
+          description: 4 KiB blocks of disk.
+          format: uint
+          minimum: 0
+          type: integer
+        pages:
+          description: 4 KiB pages of memory.
+          format: uint
+          minimum: 0
+          type: integer
+      required:
+      - pages
+      - blocks
+      type: object
     Network:
       anyOf:
       - description: Nowhere, or all of the internet.
@@ -972,6 +1358,15 @@ components:
       required:
       - network
       type: object
+    OnExpiry:
+      description: What becomes of a sandbox when its time to live has passed.
+      oneOf:
+      - const: delete
+        description: It is deleted, with its calls.
+        type: string
+      - const: suspend
+        description: It is suspended once its calls have ended, and then has no time to live.
+        type: string
     Outcome:
       description: How a call ended, well or not.
       properties:
@@ -995,6 +1390,10 @@ components:
           type:
           - string
           - 'null'
+        ok:
+          default: false
+          description: 'It succeeded: its exit code is 0 or one of ok_exit_codes, and it ran into no limit.'
+          type: boolean
         out_of_memory:
           description: One of its processes was killed for lack of memory.
           type: boolean
@@ -1026,6 +1425,10 @@ components:
           type:
           - integer
           - 'null'
+        stopped:
+          default: false
+          description: It ended on a signal that a client had sent.
+          type: boolean
         timed_out:
           description: Its time limit ended it.
           type: boolean
@@ -1033,11 +1436,13 @@ components:
           description: Some output was dropped.
           type: boolean
       required:
+      - ok
       - exit_code
       - stdout
       - stderr
       - truncated
       - timed_out
+      - stopped
       - out_of_memory
       - exceeded
       - guest_failure
@@ -1064,11 +1469,17 @@ components:
           format: uint64
           minimum: 0
           type: integer
+        name:
+          description: What it was started under.
+          type:
+          - string
+          - 'null'
         running:
           description: Any of its processes is alive.
           type: boolean
       required:
       - id
+      - name
       - command
       - running
       - exit_code
@@ -1132,6 +1543,11 @@ components:
     Sandbox:
       description: A description of a sandbox.
       properties:
+        cwd:
+          description: Where its calls start, if its creator said.
+          type:
+          - string
+          - 'null'
         disk_mib:
           description: How large its root disk is, if its image or its creator said.
           format: uint64
@@ -1175,6 +1591,13 @@ components:
         network:
           $ref: '#/components/schemas/Network'
           description: Where it may connect.
+        pid:
+          description: The process id of its worker, while it has one.
+          format: uint32
+          minimum: 0
+          type:
+          - integer
+          - 'null'
         snapshot:
           anyOf:
           - $ref: '#/components/schemas/SnapshotId'
@@ -1203,6 +1626,7 @@ components:
       - vcpus
       - memory_mib
       - disk_mib
+      - cwd
       - network
       - leased
       - labels
@@ -1354,6 +1778,97 @@ components:
       - const: stopped
         description: Its guest has ended. It can still be rolled back.
         type: string
+    StoreCheck:
+      description: What a check of the whole store found.
+      properties:
+        damage:
+          description: Empty if the store is whole.
+          items:
+            $ref: '#/components/schemas/StoreDamage'
+          type: array
+        layers:
+          description: How many layers were read.
+          format: uint
+          minimum: 0
+          type: integer
+        records:
+          description: How many records of snapshots and sandboxes were.
+          format: uint
+          minimum: 0
+          type: integer
+      required:
+      - layers
+      - records
+      - damage
+      type: object
+    StoreDamage:
+      description: A file of the store that cannot be used.
+      properties:
+        affects:
+          description: The snapshots and sandboxes that need it.
+          items:
+            type: string
+          type: array
+        cause:
+          description: Which it is, and what is wrong with it.
+          type: string
+      required:
+      - cause
+      - affects
+      type: object
+    StoreUsage:
+      description: What a monitor takes of its disks and of memory.
+      properties:
+        base_bytes:
+          description: The size of those that it had to copy. A hard link takes no room.
+          format: uint64
+          minimum: 0
+          type: integer
+        bases:
+          description: How many disk images the store holds.
+          format: uint
+          minimum: 0
+          type: integer
+        golden_bytes:
+          description: The size of the folder of golden snapshots, which other monitors may share.
+          format: uint64
+          minimum: 0
+          type: integer
+        layer_bytes:
+          description: Their size.
+          format: uint64
+          minimum: 0
+          type: integer
+        layers:
+          description: How many layers the store has.
+          format: uint
+          minimum: 0
+          type: integer
+        max_layer_bytes:
+          description: The budget for that.
+          format: uint64
+          minimum: 0
+          type: integer
+        max_memory_bytes:
+          description: That budget.
+          format: uint64
+          minimum: 0
+          type: integer
+        memory_bytes:
+          description: What counts against the memory budget.
+          format: uint64
+          minimum: 0
+          type: integer
+      required:
+      - layers
+      - layer_bytes
+      - max_layer_bytes
+      - bases
+      - base_bytes
+      - golden_bytes
+      - memory_bytes
+      - max_memory_bytes
+      type: object
     Tier:
       description: Where a tool runs.
       oneOf:
@@ -1426,6 +1941,37 @@ components:
           - integer
           - 'null'
       type: object
+    UpdateRequest:
+      additionalProperties: false
+      description: Changes to a sandbox's labels and lifetime. What is left out stays as it is.
+      properties:
+        keep:
+          description: It never expires. This excludes ttl_ms.
+          type:
+          - boolean
+          - 'null'
+        labels:
+          additionalProperties:
+            type:
+            - string
+            - 'null'
+          description: Set over its labels. One that is null is removed.
+          type:
+          - object
+          - 'null'
+        on_expiry:
+          anyOf:
+          - $ref: '#/components/schemas/OnExpiry'
+          - type: 'null'
+          description: What becomes of it when it expires.
+        ttl_ms:
+          description: It expires this long from now.
+          format: uint64
+          minimum: 0
+          type:
+          - integer
+          - 'null'
+      type: object
     Verification:
       description: What a comparison of a sandbox with its last snapshot found.
       properties:
@@ -1466,6 +2012,23 @@ components:
       - dirty_pages
       - untracked_pages
       - untracked_blocks
+      type: object
+    WaitRequest:
+      additionalProperties: false
+      description: How long to wait for a port.
+      properties:
+        process:
+          description: The id or name of the process that is to listen. If it ends, so does the wait.
+          type:
+          - string
+          - 'null'
+        timeout_ms:
+          description: By default 30 s, times the monitor's time scale.
+          format: uint64
+          minimum: 0
+          type:
+          - integer
+          - 'null'
       type: object
 info:
   description: The routes under /v1 of coppice-vmm's Unix socket. In a request, a null is the same as an absent field and an empty body the same as {}. Pages and blocks are 4 KiB. Limits are in limits.md.
@@ -1538,6 +2101,25 @@ paths:
         default:
           $ref: '#/components/responses/Error'
       summary: Succeed if the monitor has the disk image with this digest
+  /v1/diff:
+    post:
+      operationId: diff
+      parameters: []
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/DiffRequest'
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Diff'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: List the files that differ between two snapshots or sandboxes
   /v1/images:
     get:
       operationId: listImages
@@ -1620,8 +2202,14 @@ paths:
       summary: Add to a layer's staged copy, at its end or anew at 0
   /v1/leases:
     post:
+      description: If it is the monitor that ends, the next keeps them for a while, for whoever asks for that lease.
       operationId: lease
       parameters: []
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/LeaseRequest'
       responses:
         '200':
           content:
@@ -1646,10 +2234,38 @@ paths:
         default:
           $ref: '#/components/responses/Error'
       summary: Read the metrics, in Prometheus's text format
+  /v1/patch:
+    post:
+      description: It is UTF-8. A reply of over 1 MiB comes in chunks. A failure after that leaves out the last chunk.
+      operationId: patch
+      parameters: []
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/DiffRequest'
+      responses:
+        '200':
+          content:
+            application/octet-stream: {}
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Give the same as a patch for `git apply`, with paths relative to the folder
   /v1/sandboxes:
     get:
       operationId: listSandboxes
-      parameters: []
+      parameters:
+      - in: query
+        name: label
+        required: false
+        schema:
+          description: Only those with this KEY=VALUE, or with this KEY at all. If it is repeated, with each.
+          items:
+            type: string
+          type:
+          - array
+          - 'null'
       responses:
         '200':
           content:
@@ -1714,6 +2330,56 @@ paths:
         default:
           $ref: '#/components/responses/Error'
       summary: Describe a sandbox
+    patch:
+      operationId: updateSandbox
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/UpdateRequest'
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Sandbox'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Change a sandbox's labels or lifetime, without waking it
+  /v1/sandboxes/{id}/adopt:
+    post:
+      description: The sandbox keeps its id, name, settings and ports, and where its rollback goes.
+      operationId: adopt
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/AdoptRequest'
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Moved'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Go on as another sandbox is now, interrupting the calls under way
   /v1/sandboxes/{id}/checkpoint:
     post:
       operationId: checkpoint
@@ -1750,12 +2416,19 @@ paths:
         schema:
           description: An id or a name.
           type: string
+      - in: header
+        name: Upgrade
+        schema:
+          const: coppice-stream
+          description: Asks for the streaming form.
       requestBody:
         content:
           application/json:
             schema:
               $ref: '#/components/schemas/CodeRequest'
       responses:
+        '101':
+          $ref: '#/components/responses/Stream'
         '200':
           content:
             application/json:
@@ -1845,6 +2518,43 @@ paths:
           $ref: '#/components/responses/Error'
       summary: Run a call
   /v1/sandboxes/{id}/files:
+    delete:
+      operationId: removeFile
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      - in: query
+        name: path
+        required: true
+        schema:
+          description: Absolute, or relative to where a call starts.
+          type: string
+      - in: query
+        name: recursive
+        required: false
+        schema:
+          description: 'Only for removing: a folder goes with all that it holds.'
+          type:
+          - boolean
+          - 'null'
+      - in: query
+        name: user
+        required: false
+        schema:
+          description: Who does it, as for a call.
+          type:
+          - string
+          - 'null'
+      responses:
+        '204':
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Remove a file, a link or a folder
     get:
       description: A reply of over 1 MiB comes in chunks. A failure after that leaves out the last chunk.
       operationId: readFile
@@ -1856,6 +2566,16 @@ paths:
           description: An id or a name.
           type: string
       - in: query
+        name: exclude
+        required: false
+        schema:
+          description: What an archive leaves out, each as a line of a .gitignore in the folder. It may be repeated.
+          items:
+            type: string
+          type:
+          - array
+          - 'null'
+      - in: query
         name: format
         required: false
         schema:
@@ -1865,6 +2585,22 @@ paths:
           - tar
           type:
           - string
+          - 'null'
+      - in: query
+        name: gitignore
+        required: false
+        schema:
+          description: An archive leaves out, and a mirror spares, what the folder's .gitignore files say.
+          type:
+          - boolean
+          - 'null'
+      - in: query
+        name: mirror
+        required: false
+        schema:
+          description: 'Only for writing an archive: delete what it lacks, but for what is left out and every .git.'
+          type:
+          - boolean
           - 'null'
       - in: query
         name: mode
@@ -1908,6 +2644,16 @@ paths:
           description: An id or a name.
           type: string
       - in: query
+        name: exclude
+        required: false
+        schema:
+          description: What an archive leaves out, each as a line of a .gitignore in the folder. It may be repeated.
+          items:
+            type: string
+          type:
+          - array
+          - 'null'
+      - in: query
         name: format
         required: false
         schema:
@@ -1917,6 +2663,22 @@ paths:
           - tar
           type:
           - string
+          - 'null'
+      - in: query
+        name: gitignore
+        required: false
+        schema:
+          description: An archive leaves out, and a mirror spares, what the folder's .gitignore files say.
+          type:
+          - boolean
+          - 'null'
+      - in: query
+        name: mirror
+        required: false
+        schema:
+          description: 'Only for writing an archive: delete what it lacks, but for what is left out and every .git.'
+          type:
+          - boolean
           - 'null'
       - in: query
         name: mode
@@ -1950,6 +2712,90 @@ paths:
         default:
           $ref: '#/components/responses/Error'
       summary: Replace a file, or unpack a tar archive in a folder
+  /v1/sandboxes/{id}/files/list:
+    get:
+      operationId: listFiles
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      - in: query
+        name: path
+        required: true
+        schema:
+          description: Absolute, or relative to where a call starts.
+          type: string
+      - in: query
+        name: recursive
+        required: false
+        schema:
+          description: 'Only for removing: a folder goes with all that it holds.'
+          type:
+          - boolean
+          - 'null'
+      - in: query
+        name: user
+        required: false
+        schema:
+          description: Who does it, as for a call.
+          type:
+          - string
+          - 'null'
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Files'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: List what a folder holds
+  /v1/sandboxes/{id}/files/stat:
+    get:
+      operationId: statFile
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      - in: query
+        name: path
+        required: true
+        schema:
+          description: Absolute, or relative to where a call starts.
+          type: string
+      - in: query
+        name: recursive
+        required: false
+        schema:
+          description: 'Only for removing: a folder goes with all that it holds.'
+          type:
+          - boolean
+          - 'null'
+      - in: query
+        name: user
+        required: false
+        schema:
+          description: Who does it, as for a call.
+          type:
+          - string
+          - 'null'
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/FileInfo'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Describe a file, a folder, or a link itself
   /v1/sandboxes/{id}/fork:
     post:
       description: Makes all or none. Those for which no place to run is free are born suspended.
@@ -2046,6 +2892,35 @@ paths:
         default:
           $ref: '#/components/responses/Error'
       summary: Make a TCP connection to the guest's localhost
+  /v1/sandboxes/{id}/ports/{port}/wait:
+    post:
+      description: If the time passes or the process ends first, the error is wrong_state.
+      operationId: waitForPort
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      - in: path
+        name: port
+        required: true
+        schema:
+          maximum: 65535
+          minimum: 1
+          type: integer
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/WaitRequest'
+      responses:
+        '204':
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Wait until something in the guest listens on a TCP port
   /v1/sandboxes/{id}/processes:
     get:
       operationId: listProcesses
@@ -2067,7 +2942,7 @@ paths:
           $ref: '#/components/responses/Error'
       summary: List background processes, running calls, and calls that left processes behind
     post:
-      description: It cannot be atomic. Its time limit and other limits still hold.
+      description: It cannot be atomic. Its time limit and other limits still hold. A program that cannot be started is refused.
       operationId: startProcess
       parameters:
       - in: path
@@ -2105,8 +2980,8 @@ paths:
         name: process
         required: true
         schema:
-          minimum: 0
-          type: integer
+          description: An id or a name.
+          type: string
       responses:
         '204':
           description: Done.
@@ -2128,8 +3003,8 @@ paths:
         name: process
         required: true
         schema:
-          minimum: 0
-          type: integer
+          description: An id or a name.
+          type: string
       - in: header
         name: Upgrade
         schema:
@@ -2152,6 +3027,40 @@ paths:
         default:
           $ref: '#/components/responses/Error'
       summary: Read a process's log and feed its input, until it ends
+  /v1/sandboxes/{id}/processes/{process}/logs:
+    get:
+      operationId: readLogs
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      - in: path
+        name: process
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      - in: query
+        name: encoding
+        required: false
+        schema:
+          anyOf:
+          - $ref: '#/components/schemas/Encoding'
+          - type: 'null'
+          description: By default utf8.
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Logs'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Read what a process has written so far, and what rollbacks have undone of that
   /v1/sandboxes/{id}/processes/{process}/signal:
     post:
       operationId: signalProcess
@@ -2166,8 +3075,8 @@ paths:
         name: process
         required: true
         schema:
-          minimum: 0
-          type: integer
+          description: An id or a name.
+          type: string
       requestBody:
         content:
           application/json:
@@ -2428,5 +3337,48 @@ paths:
         default:
           $ref: '#/components/responses/Error'
       summary: Write a snapshot and its ancestors to the store, so that they would survive power loss
+  /v1/store:
+    get:
+      operationId: storeUsage
+      parameters: []
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/StoreUsage'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Say how much the store and the golden snapshots take
+  /v1/store/backup:
+    post:
+      operationId: backUp
+      parameters: []
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/BackupRequest'
+      responses:
+        '204':
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Copy every snapshot and sandbox to a new folder, which is a store of its own
+  /v1/store/check:
+    post:
+      operationId: checkStore
+      parameters: []
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/StoreCheck'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Read all of the store, and name what is damaged
 servers:
 - url: http://localhost

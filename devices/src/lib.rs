@@ -35,6 +35,7 @@ pub use virtio::block::{Disk, Drive};
 pub use virtio::net::{Interface, Link, Offloads, Responder};
 pub use virtio::remote::{Backend, RemoteDrive, Ring};
 pub use virtio::uplink::UplinkConfig;
+pub use virtio::vsock::host::{Dial, dial_beside};
 pub use write_log::WriteLog;
 
 /// Guest RAM, with a log of the pages that the host writes.

@@ -40,6 +40,12 @@ pub struct Image {
     pub cwd: String,
     /// Its `USER`.
     pub user: Option<String>,
+    /// Its `ENTRYPOINT`.
+    pub entrypoint: Option<Vec<String>>,
+    /// Its `CMD`.
+    pub cmd: Option<Vec<String>>,
+    /// Its `SHELL`.
+    pub shell: Option<Vec<String>>,
     pub(crate) layers: Vec<Layer>,
 }
 
@@ -84,6 +90,9 @@ struct Settings {
     env: Option<Vec<String>>,
     working_dir: Option<String>,
     user: Option<String>,
+    entrypoint: Option<Vec<String>>,
+    cmd: Option<Vec<String>>,
+    shell: Option<Vec<String>>,
 }
 
 #[derive(Deserialize)]
@@ -139,6 +148,11 @@ pub fn for_platform<'a>(listed: &[&'a Descriptor]) -> Result<&'a Blob> {
 }
 
 impl Image {
+    /// The one with no files, which a Dockerfile calls `scratch`.
+    pub fn empty() -> Result<Self> {
+        Self::new(br#"{"rootfs": {}}"#, 0, |_, _| bail!("it has no layers"))
+    }
+
     /// Follows an index or a manifest to the image.
     pub fn resolve(blobs: &mut impl Blobs, document: &[u8]) -> Result<Self> {
         let decode = |json: &[u8]| parse::<Document>(json).context("its manifest is not valid");
@@ -192,7 +206,8 @@ impl Image {
         ensure!(count <= MAX_LAYERS, "it has over {MAX_LAYERS} layers");
         let layer = |(index, diff_id)| Ok(Layer { blob: blob(index, &diff_id)?, diff_id });
 
-        let Settings { env, working_dir, user } = config.unwrap_or_default();
+        let Settings { env, working_dir, user, entrypoint, cmd, shell } =
+            config.unwrap_or_default();
         let pairs = env.iter().flatten().filter_map(|variable| variable.split_once('='));
         let pairs = pairs.filter(|(name, _)| !name.is_empty());
         Ok(Self {
@@ -200,6 +215,9 @@ impl Image {
             env: pairs.map(|(name, value)| (name.into(), value.into())).collect(),
             cwd: format!("/{}", working_dir.unwrap_or_default().trim_start_matches('/')),
             user: user.filter(|user| !user.is_empty()),
+            entrypoint,
+            cmd,
+            shell,
             layers: diff_ids.into_iter().enumerate().map(layer).collect::<Result<_>>()?,
         })
     }

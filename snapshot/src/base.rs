@@ -1,7 +1,7 @@
 //! The immutable file under a memory or a disk.
 
 use std::fs::{File, Metadata};
-use std::io::{Seek, SeekFrom};
+use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -78,6 +78,14 @@ impl Base {
         let this = Self::in_memory(file)?;
         // Unlike `WRITE`, this seal does not wait for pages that KVM still has pinned.
         fs::fcntl_add_seals(&this.file, SealFlags::FUTURE_WRITE)
+            .map_err(Error::file("seal", &this.path))?;
+        Ok(this)
+    }
+
+    /// The same for one that another process has had. This fails while that can still write to it.
+    pub fn seal_against_others(file: File) -> Result<Self, Error> {
+        let this = Self::in_memory(file)?;
+        fs::fcntl_add_seals(&this.file, SealFlags::WRITE)
             .map_err(Error::file("seal", &this.path))?;
         Ok(this)
     }
@@ -178,6 +186,26 @@ impl Base {
 
     fn stamp(&self) -> Result<Stamp, Error> {
         self.file.metadata().map(Stamp::from).map_err(Error::file("examine", &self.path))
+    }
+
+    /// Writes its contents to an empty file, with holes for zeros. `go_on` is asked now and then.
+    pub fn copy_to(&self, file: &File, go_on: impl Fn() -> bool) -> io::Result<()> {
+        const STEP: u64 = 1 << 20;
+        let mut buffer = vec![0; STEP as usize];
+        for extent in self.extents() {
+            let end = PageNumber(extent.end).offset().min(self.bytes);
+            for offset in (PageNumber(extent.start).offset()..end).step_by(STEP as usize) {
+                if !go_on() {
+                    return Err(io::ErrorKind::Interrupted.into());
+                }
+                let chunk = &mut buffer[..STEP.min(end - offset) as usize];
+                self.file.read_exact_at(chunk, offset)?;
+                if chunk.chunks(PAGE_SIZE).any(|page| *page != ZERO_PAGE[..page.len()]) {
+                    file.write_all_at(chunk, offset)?;
+                }
+            }
+        }
+        file.set_len(self.bytes)
     }
 
     /// The file, to be read or mapped.

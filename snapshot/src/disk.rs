@@ -65,6 +65,7 @@ impl Disk {
     /// Writes `data` at `offset`.
     pub fn write(&mut self, offset: u64, data: &[u8]) -> Result<(), Error> {
         let mut pieces = self.pieces(offset, data.len())?;
+        self.index.check_room()?;
         if let (0, (blocks, [])) = (offset % PAGE_SIZE as u64, data.as_chunks()) {
             return self.index.set_run(PageNumber((offset / PAGE_SIZE as u64) as u32), blocks);
         }
@@ -78,6 +79,7 @@ impl Disk {
             if piece.block.offset() >= self.base.bytes() && self.index.get(piece.block).is_none() {
                 return Ok(());
             }
+            self.index.check_room()?;
             self.patch(piece.block, piece.in_block.clone(), &ZERO_PAGE[piece.in_block])
         })
     }

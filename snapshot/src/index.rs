@@ -3,6 +3,7 @@
 //! A clone shares every node, and a write copies only the path to its page. So a lookup ignores
 //! how many snapshots came before, and a difference never enters a subtree that both sides share.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use crate::pool::{Entry, Kept, Pool};
@@ -16,26 +17,60 @@ type Link = Option<Arc<Node>>;
 
 #[derive(Clone)]
 enum Node {
-    Branch([Link; FAN_OUT]),
+    Branch(Branch),
     Leaf(Leaf),
+}
+
+/// What a node takes of the heap, with its reference counts and the allocator's header.
+const NODE_BYTES: u64 = size_of::<Node>() as u64 + 32;
+
+/// What the indexes of the smallest pool may take.
+const LEAST_ROOM: u64 = 1 << 20;
+
+/// A node's pool, which counts it for as long as this lives.
+struct Counted(Arc<Pool>);
+
+#[derive(Clone)]
+struct Branch {
+    _pool: Counted,
+    children: [Link; FAN_OUT],
 }
 
 /// Holds each of its entries once.
 struct Leaf {
-    pool: Arc<Pool>,
+    pool: Counted,
     entries: [Entry; FAN_OUT],
+}
+
+impl Counted {
+    fn new(pool: &Arc<Pool>) -> Self {
+        pool.index_nodes.fetch_add(1, Relaxed);
+        Self(pool.clone())
+    }
+}
+
+impl Clone for Counted {
+    fn clone(&self) -> Self {
+        Self::new(&self.0)
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.index_nodes.fetch_sub(1, Relaxed);
+    }
 }
 
 impl Clone for Leaf {
     fn clone(&self) -> Self {
-        self.pool.hold(&self.entries);
+        self.pool.0.hold(&self.entries);
         Self { pool: self.pool.clone(), entries: self.entries }
     }
 }
 
 impl Drop for Leaf {
     fn drop(&mut self) {
-        self.pool.release(&self.entries);
+        self.pool.0.release(&self.entries);
     }
 }
 
@@ -52,6 +87,17 @@ pub(crate) struct Index {
 /// Remembers an index without keeping its pages.
 pub(crate) struct WeakIndex {
     root: Weak<Node>,
+    len: usize,
+}
+
+impl WeakIndex {
+    pub(crate) fn exists(&self) -> bool {
+        self.root.strong_count() > 0
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        self.root.ptr_eq(&other.root)
+    }
 }
 
 fn digit(page: PageNumber, level: u32) -> usize {
@@ -73,6 +119,16 @@ impl Index {
         &self.pool
     }
 
+    /// Fails once the indexes of its pool take more memory than the pages there may. Zeros take no
+    /// room in a pool, so nothing else would stop them.
+    pub(crate) fn check_room(&self) -> Result<(), Error> {
+        let bytes = self.pool.capacity().max(LEAST_ROOM);
+        if self.pool.index_nodes.load(Relaxed) * NODE_BYTES > bytes {
+            return Err(Error::Full { pool: self.pool.name(), bytes });
+        }
+        Ok(())
+    }
+
     /// How many pages are not the base's.
     pub(crate) fn len(&self) -> usize {
         self.len
@@ -91,7 +147,7 @@ impl Index {
             match link.as_deref() {
                 None => return Entry::BASE,
                 Some(Node::Leaf(leaf)) => return leaf.entries[digit(page, 0)],
-                Some(Node::Branch(children)) => link = &children[digit(page, level)],
+                Some(Node::Branch(branch)) => link = &branch.children[digit(page, level)],
             }
             level -= 1;
         }
@@ -131,13 +187,13 @@ impl Index {
         self.diff_root(other.root.as_deref())
     }
 
-    /// As [`Self::diff`], if anything still keeps `other`.
-    pub(crate) fn diff_weak(&self, other: &WeakIndex) -> Option<Vec<PageNumber>> {
-        other.root.upgrade().map(|root| self.diff_root(Some(&root)))
+    /// `other`, an index of the same memory, if anything still keeps that.
+    pub(crate) fn upgrade(&self, other: &WeakIndex) -> Option<Self> {
+        Some(Self { root: Some(other.root.upgrade()?), len: other.len, ..self.emptied() })
     }
 
     pub(crate) fn downgrade(&self) -> WeakIndex {
-        WeakIndex { root: self.root.as_ref().map_or_else(Weak::new, Arc::downgrade) }
+        WeakIndex { root: self.root.as_ref().map_or_else(Weak::new, Arc::downgrade), len: self.len }
     }
 
     fn diff_root(&self, other: Option<&Node>) -> Vec<PageNumber> {
@@ -150,11 +206,11 @@ impl Index {
 /// Copies each shared node on the way once. Returns how many of the pages had been the base's.
 fn put(pool: &Arc<Pool>, link: &mut Link, level: u32, pages: &[(PageNumber, Entry)]) -> usize {
     let empty = || match level {
-        0 => Node::Leaf(Leaf { pool: pool.clone(), entries: [Entry::BASE; FAN_OUT] }),
-        _ => Node::Branch(Default::default()),
+        0 => Node::Leaf(Leaf { pool: Counted::new(pool), entries: [Entry::BASE; FAN_OUT] }),
+        _ => Node::Branch(Branch { _pool: Counted::new(pool), children: Default::default() }),
     };
     match Arc::make_mut(link.get_or_insert_with(|| Arc::new(empty()))) {
-        Node::Branch(children) => pages
+        Node::Branch(Branch { children, .. }) => pages
             .chunk_by(|a, b| digit(a.0, level) == digit(b.0, level))
             .map(|run| put(pool, &mut children[digit(run[0].0, level)], level - 1, run))
             .sum(),
@@ -173,7 +229,7 @@ fn put(pool: &Arc<Pool>, link: &mut Link, level: u32, pages: &[(PageNumber, Entr
 fn diff(a: Option<&Node>, b: Option<&Node>, prefix: u32, pages: &mut Vec<PageNumber>) {
     fn child(node: Option<&Node>, digit: usize) -> Option<&Node> {
         match node? {
-            Node::Branch(children) => children[digit].as_deref(),
+            Node::Branch(branch) => branch.children[digit].as_deref(),
             Node::Leaf(_) => None,
         }
     }

@@ -19,6 +19,7 @@ mod slab;
 mod sparse;
 mod temporary;
 mod tree;
+mod view;
 
 use std::io;
 use std::path::PathBuf;
@@ -30,13 +31,14 @@ pub use base::Base;
 pub use descriptors::held_descriptors;
 pub use disk::Disk;
 pub use holes::HoleGuard;
-pub use mapping::{LINE, memfd, prefetch};
-pub use memory::lazy::{External, Pager, Paging, check_userfaultfd};
+pub use mapping::{LINE, Mapping, memfd, prefetch};
+pub use memory::lazy::{External, Faults, Pager, Paging, check_userfaultfd};
 pub use memory::{Load, Memory};
 pub use pool::{Kept, Pool};
 pub use seal::Seal;
 pub use slab::{Placement, Slab, Slabs};
 pub use tree::{Cursor, Lifetime, Node, Place, Tree};
+pub use view::View;
 
 /// The size of a page of memory, and of a block of disk.
 pub const PAGE_SIZE: usize = 4096;
@@ -68,8 +70,18 @@ pub fn union(mut pages: Vec<PageNumber>, more: &[PageNumber]) -> Vec<PageNumber>
     pages
 }
 
+/// The pages of an ascending list that are not in another.
+pub fn without(pages: &[PageNumber], others: &[PageNumber]) -> Vec<PageNumber> {
+    let mut others = others.iter().peekable();
+    let is_kept = |page: &&PageNumber| {
+        while others.next_if(|other| other < page).is_some() {}
+        others.peek() != Some(page)
+    };
+    pages.iter().filter(is_kept).copied().collect()
+}
+
 /// Whether the page is in one of these ascending ranges.
-fn covers(runs: &[std::ops::Range<u32>], page: PageNumber) -> bool {
+pub fn covers(runs: &[std::ops::Range<u32>], page: PageNumber) -> bool {
     runs.get(runs.partition_point(|run| run.end <= page.0)).is_some_and(|run| run.contains(&page.0))
 }
 

@@ -24,7 +24,7 @@ pub fn memfd(name: &str, bytes: u64) -> Result<File, Error> {
 }
 
 /// The first pages of a file, mapped for as long as this lives.
-pub(crate) struct Mapping {
+pub struct Mapping {
     pages: NonNull<[Page]>,
 }
 
@@ -38,7 +38,8 @@ impl Mapping {
         Self::new(file, pages, ProtFlags::READ, MapFlags::PRIVATE)
     }
 
-    pub(crate) fn writable(file: &File, pages: usize) -> io::Result<Self> {
+    /// What is written to it is written to the file.
+    pub fn writable(file: &File, pages: usize) -> io::Result<Self> {
         Self::new(file, pages, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED)
     }
 
@@ -70,7 +71,7 @@ impl Mapping {
     }
 
     /// A pointer to a page of the mapping.
-    pub(crate) fn page(&self, index: u32) -> *mut Page {
+    pub fn page(&self, index: u32) -> *mut Page {
         assert!((index as usize) < self.len(), "page {index} is outside its mapping");
         self.pages.as_ptr().cast::<Page>().wrapping_add(index as usize)
     }

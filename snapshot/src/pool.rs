@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::mem::ManuallyDrop;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -39,6 +40,8 @@ pub struct Pool {
     slots: Mutex<Slots>,
     /// The bases in memory that its pages lie over.
     bases: Mutex<Vec<Weak<Base>>>,
+    /// How many nodes the indexes of its pages have.
+    pub(crate) index_nodes: AtomicU64,
 }
 
 /// A file of slots.
@@ -113,7 +116,17 @@ impl Pool {
             spill,
             slots: Default::default(),
             bases: Default::default(),
+            index_nodes: AtomicU64::new(0),
         }))
+    }
+
+    /// How much it can keep in memory.
+    pub(crate) fn capacity(&self) -> u64 {
+        (self.memory.mapping.len() * PAGE_SIZE) as u64
+    }
+
+    pub(crate) fn name(&self) -> &'static str {
+        self.name
     }
 
     /// The size of the pages in memory that something still needs.

@@ -2,6 +2,9 @@
 //!
 //! A new VM maps the base and copies what differs. When that is a lot and happens often, the
 //! changed stretches are written once to a memfd, a *slab*, which each VM maps over the base.
+//!
+//! Whoever maps a slab can read all of it, even what it then overwrites. So a slab serves only its
+//! source and what descends from that, and never a sibling.
 
 use std::fs::File;
 use std::ops::Range;
@@ -10,7 +13,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::index::WeakIndex;
+use crate::index::{Index, WeakIndex};
 use crate::sparse::Sparse;
 use crate::{Error, Memory, PAGE_SIZE, PageNumber, covers, memfd, union};
 
@@ -24,6 +27,11 @@ const DENSE: usize = 32;
 const GAP: u32 = 2 * CHUNK;
 /// Each run costs every VM two mappings, and a process gets 65,530.
 const MAX_RUNS: usize = 64;
+/// How far back an ancestor is looked for, to share its slab; and to make one of it.
+const ANCESTORS: usize = 4096;
+const NEAR_ANCESTORS: usize = 8;
+/// An ancestor is near if at most one in so many pages differ.
+const NEAR: usize = 8;
 
 /// Stretches of one snapshot's memory, in a file at their own offsets.
 pub struct Slab {
@@ -33,8 +41,6 @@ pub struct Slab {
     rest: Vec<PageNumber>,
     /// Weak, so that a running VM does not keep a deleted snapshot's pages.
     source: WeakIndex,
-    /// The base that it belongs over.
-    base: usize,
     total: Arc<AtomicU64>,
 }
 
@@ -82,7 +88,7 @@ pub struct Slabs {
 struct State {
     live: Vec<Weak<Slab>>,
     /// The newest slab and its source, for forks that come and go one at a time.
-    newest: Option<(Arc<Slab>, Memory)>,
+    newest: Option<(Arc<Slab>, Arc<Memory>)>,
     /// The sources of the slabs that are being written, which takes as long as their disk does.
     building: Vec<Arc<Memory>>,
     /// Pages of large placements copied since a slab was last built.
@@ -103,8 +109,7 @@ impl Slabs {
         }
         let mut state = self.state.lock();
         state.busy = true;
-        let would_serve =
-            |source: &Arc<Memory>| source.shares_base(memory) && source.diff(memory).len() < SMALL;
+        let would_serve = |source: &Arc<Memory>| descends(memory, &source.index.downgrade());
         self.built.wait_while(&mut state, |state| state.building.iter().any(would_serve));
         let nearest = state
             .live
@@ -117,28 +122,31 @@ impl Slabs {
             return Ok(nearest);
         }
 
-        let mut rest = memory.index.pages();
+        // One that is placed alone is likely to have siblings, which can share only an ancestor's.
+        let ancestor = if count == 1 { farthest_near_ancestor(memory) } else { None };
+        let source = Arc::new(ancestor.unwrap_or_else(|| memory.clone()));
+        let mut rest = source.index.pages();
         let runs = dense_runs(&rest);
         rest.retain(|&page| !covers(&runs, page));
-        let saving = nearest.copy.len().saturating_sub(rest.len());
+        let copy = union(memory.diff(&source), &rest);
+        let saving = nearest.copy.len().saturating_sub(copy.len());
         let worth = ((state.copied + saving * count) * PAGE_SIZE) as u64;
         if saving < SMALL || bytes(&runs) > worth.min(room) {
             state.copied += saving;
             return Ok(nearest);
         }
 
-        let source = Arc::new(memory.clone());
         state.building.push(source.clone());
         drop(state);
-        let slab = self.build(memory, runs, rest.clone());
+        let slab = self.build(&source, runs, rest);
         let mut state = self.state.lock();
         state.building.retain(|other| !Arc::ptr_eq(other, &source));
         self.built.notify_all();
         let slab = Arc::new(slab?);
         state.live.push(Arc::downgrade(&slab));
-        state.newest = Some((slab.clone(), memory.clone()));
+        state.newest = Some((slab.clone(), source));
         state.copied = 0;
-        Ok(Placement { slab: Some(slab), copy: rest })
+        Ok(Placement { slab: Some(slab), copy })
     }
 
     fn build(
@@ -152,7 +160,7 @@ impl Slabs {
         self.total.fetch_add(bytes(&runs), Ordering::Relaxed);
         let source = memory.index.downgrade();
         let total = self.total.clone();
-        let slab = Slab { file, runs, rest, source, base: base_id(memory), total };
+        let slab = Slab { file, runs, rest, source, total };
         memory.write_ranges(&slab.runs, &mut Sparse::new(&slab.file, "a memfd".as_ref()))?;
         // That may have read all of the base, which the VMs that map the slab will not need.
         memory.release_base();
@@ -174,15 +182,23 @@ impl Slabs {
     }
 }
 
-/// The placement of `memory` over `slab`, if they are related and its source still exists.
+/// The placement of `memory` over `slab`, if it descends from its source and that still exists.
 fn over(slab: Arc<Slab>, memory: &Memory) -> Option<Placement> {
-    let differing = (slab.base == base_id(memory)).then(|| memory.index.diff_weak(&slab.source));
-    Some(Placement { copy: union(differing??, &slab.rest), slab: Some(slab) })
+    let source = descends(memory, &slab.source).then(|| memory.index.upgrade(&slab.source))??;
+    Some(Placement { copy: union(memory.index.diff(&source), &slab.rest), slab: Some(slab) })
 }
 
-/// An address is identity enough: while a slab's source exists, so does its base.
-fn base_id(memory: &Memory) -> usize {
-    std::ptr::from_ref(memory.base()).addr()
+fn descends(memory: &Memory, source: &WeakIndex) -> bool {
+    memory.index.downgrade().is(source)
+        || memory.lineage.indexes().take(ANCESTORS).any(|ancestor| ancestor.is(source))
+}
+
+fn farthest_near_ancestor(memory: &Memory) -> Option<Memory> {
+    let index = &memory.index;
+    let ancestors = memory.lineage.indexes().filter_map(|ancestor| index.upgrade(ancestor));
+    let is_near = |ancestor: &Index| index.diff(ancestor).len() <= index.len() / NEAR;
+    let farthest = ancestors.take(NEAR_ANCESTORS).take_while(is_near).last()?;
+    Some(memory.with_index(farthest))
 }
 
 /// The longest stretches of chunks that are mostly worth sharing, ascending.

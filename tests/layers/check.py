@@ -17,8 +17,10 @@ from pathlib import Path
 
 # Each crate's folder. A crate may use only those of earlier lines.
 LAYERS = [
-    ["guest/protocol", "guest/wasm/wire", "guest/archive", "vmm/confine"],
-    ["vmm/api", "guest/init", "guest/probe", "guest/wasm/runner"],
+    ["guest/protocol", "guest/wasm/wire", "vmm/confine"],
+    ["guest/archive"],
+    ["guest/accounts"],
+    ["vmm/api", "guest/init", "guest/envd", "guest/probe", "guest/wasm/runner"],
     ["snapshot", "devices/uplink", "rootfs"],
     ["devices"],
     ["vmm/machine"],
@@ -26,7 +28,7 @@ LAYERS = [
     ["vmm"],
     ["vmm/server", "tools/client"],
     ["tools/mcp", "tools/net", "tools/jail"],
-    ["tools/cli", "tools/benchmark"],
+    ["tools/cli", "tools/gateway", "tools/benchmark"],
     ["tests", "tests/clients", "tests/fuzz"],
 ]
 # The monitor's own crates. What users run reaches them only through the socket.

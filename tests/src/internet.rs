@@ -1,6 +1,6 @@
 //! A small Internet of test servers, in a network namespace that leads nowhere else.
 
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream, UdpSocket};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
@@ -23,7 +23,7 @@ pub const LINK_LOCAL: &str = "169.254.7.7";
 /// A private one of IPv6.
 pub const PRIVATE_V6: &str = "fd00::1";
 
-/// What the name server knows.
+/// What the name server knows. Each of them also has four texts of 200 letters.
 const NAMES: [(&str, &str); 9] = [
     ("index.test", PUBLIC),
     ("twin.test", PUBLIC),
@@ -57,14 +57,31 @@ pub fn with_internet<T: FnOnce(&Internet)>(test: T) {
         ip(&format!("address add {address} dev lo"));
     }
     ip(&format!("address add {PRIVATE_V6} dev lo nodad"));
+    fs::write("/proc/sys/net/ipv4/ping_group_range", "0 0").unwrap();
     mount("etc", "/etc", "tmpfs", MountFlags::empty(), c"mode=755").unwrap();
     fs::write("/etc/hosts", HOSTS).unwrap();
     fs::write("/etc/passwd", "root:x:0:0::/root:/bin/sh\n").unwrap();
     fs::write("/etc/resolv.conf", "nameserver 127.0.0.1\noptions timeout:30\n").unwrap();
 
     let internet = Arc::new(Internet::default());
-    let [names, echo, pages] = [(); 3].map(|()| internet.clone());
-    serve_datagrams("127.0.0.1:53", move |query| names.answer(query));
+    let [names, long_names, echo, pages] = [(); 4].map(|()| internet.clone());
+    serve_datagrams("127.0.0.1:53", move |query| {
+        let mut answer = names.answer(query);
+        if answer.len() > 512 {
+            answer.truncate(query.len());
+            answer[2] |= 2;
+            answer[7] = 0;
+        }
+        answer
+    });
+    serve(53, move |mut stream| {
+        let mut len = [0; 2];
+        stream.read_exact(&mut len)?;
+        let mut query = vec![0; u16::from_be_bytes(len).into()];
+        stream.read_exact(&mut query)?;
+        let answer = long_names.answer(&query);
+        stream.write_all(&[&(answer.len() as u16).to_be_bytes(), &answer[..]].concat())
+    });
     serve_datagrams(&format!("{PUBLIC}:7"), <[u8]>::to_vec);
     serve(7, move |stream| echo.echo(stream));
     serve_pages(80, move |stream, _| pages.note_reached(stream).into());
@@ -129,6 +146,13 @@ impl Internet {
             reply.extend([0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 0, 0, 4]);
             reply.extend(address.parse::<Ipv4Addr>().unwrap().octets());
         }
+        if known.is_some() && query[at + 2] == 16 {
+            reply[7] = 4;
+            for letter in b'a'..=b'd' {
+                reply.extend([0xc0, 12, 0, 16, 0, 1, 0, 0, 0, 0, 0, 201, 200]);
+                reply.extend([letter; 200]);
+            }
+        }
         reply
     }
 }
@@ -148,7 +172,8 @@ pub fn serve_pages(port: u16, page: impl Fn(&TcpStream, &str) -> Vec<u8> + Send 
     });
 }
 
-fn serve(port: u16, each: impl Fn(TcpStream) -> io::Result<()> + Send + Sync + 'static) {
+/// Gives each connection to a port, on every address, a thread.
+pub fn serve(port: u16, each: impl Fn(TcpStream) -> io::Result<()> + Send + Sync + 'static) {
     let listener = TcpListener::bind(("::", port)).unwrap();
     let each = Arc::new(each);
     rustix::net::listen(&listener, 1024).unwrap();

@@ -7,6 +7,7 @@
 mod handler;
 pub mod internet;
 mod network;
+mod processes;
 mod rng;
 mod user;
 mod vmm;
@@ -20,6 +21,9 @@ use std::{env, thread};
 pub use coppice_client::{Client, Error, folders};
 pub use handler::Handler;
 pub use network::{HOST_ADDRESS, ip, with_taps};
+pub use processes::{
+    WORKER, children_of, descendants_named, is_alive, kill, name_of_process, signal,
+};
 pub use rng::Rng;
 pub use serde_json::{Value, json};
 pub use user::{Ran, User};
@@ -92,17 +96,6 @@ pub fn assert_refused<T: std::fmt::Debug>(result: Result<T, Error>, code: &str, 
     assert_eq!(error.code(), Some(code), "{error}");
     let named = error.to_string().to_lowercase().contains(&cause.to_lowercase());
     assert!(named, "the error does not name {cause:?}: {error}");
-}
-
-/// The living children of a process.
-pub fn children_of(parent: u32) -> Vec<u32> {
-    let child = |entry: std::fs::DirEntry| {
-        let stat = std::fs::read_to_string(entry.path().join("stat")).ok()?;
-        let mut fields = stat.rsplit_once(") ")?.1.split(' ');
-        let wanted = fields.next()? != "Z" && fields.next()?.parse() == Ok(parent);
-        entry.file_name().to_str()?.parse().ok().filter(|_| wanted)
-    };
-    std::fs::read_dir("/proc").unwrap().flatten().filter_map(child).collect()
 }
 
 /// A string in a reply.

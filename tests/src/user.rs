@@ -89,7 +89,8 @@ impl User {
     /// `coppice` with the words of `line`, and with all three streams piped.
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(binary("coppice"));
-        command.args(line.split_whitespace()).env_remove("COPPICE_SOCKET").envs(self.env.clone());
+        command.args(line.split_whitespace()).env_remove("COPPICE_SOCKET");
+        command.env_remove("COPPICE_URL").env_remove("COPPICE_API_KEY").envs(self.env.clone());
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }
@@ -134,6 +135,7 @@ impl User {
 
 impl Drop for User {
     fn drop(&mut self) {
-        let _ = self.command("down").env_remove("COPPICE_SOCKET").output();
+        let _ =
+            self.command("down").env_remove("COPPICE_SOCKET").env_remove("COPPICE_URL").output();
     }
 }

@@ -14,7 +14,7 @@ use coppice_snapshot::{Memory, PAGE_SIZE, Placement, Pool, Slabs};
 use coppice_store::StoreFolder;
 use coppice_vm::Hypervisor;
 
-use crate::config::Limits;
+use crate::config::Config;
 
 pub struct Budget {
     pub pools: Pools,
@@ -23,6 +23,7 @@ pub struct Budget {
     hypervisor: Arc<dyn Hypervisor>,
     /// The size of the bases that are in memory, when last measured.
     base_bytes: AtomicU64,
+    heap_bytes: Option<fn() -> u64>,
     lifted: AtomicBool,
 }
 
@@ -30,7 +31,7 @@ impl Budget {
     /// Written blocks get an eighth of the memory budget, and go to the store's disk after that.
     /// With too little room there, they get up to half.
     pub fn new(
-        limits: &Limits,
+        Config { limits, heap_bytes, .. }: &Config,
         store: Option<&StoreFolder>,
         hypervisor: Arc<dyn Hypervisor>,
     ) -> Result<Self> {
@@ -50,6 +51,7 @@ impl Budget {
             slabs: Slabs::default(),
             hypervisor,
             base_bytes: AtomicU64::new(0),
+            heap_bytes: *heap_bytes,
             lifted: AtomicBool::new(false),
         })
     }
@@ -57,6 +59,10 @@ impl Budget {
     /// Refuses nothing from now on. At a shutdown, what is not kept is lost.
     pub fn lift(&self) {
         self.lifted.store(true, Relaxed);
+    }
+
+    pub fn is_lifted(&self) -> bool {
+        self.lifted.load(Relaxed)
     }
 
     /// Gives the host back what is no longer used.
@@ -75,13 +81,17 @@ impl Budget {
             + self.base_bytes.load(Relaxed)
     }
 
+    pub fn heap_bytes(&self) -> u64 {
+        self.heap_bytes.map_or(0, |measure| measure())
+    }
+
     /// Looks again at the memory of guests that were booted or loaded here, which grows unseen.
     pub fn measure_bases(&self) {
         self.base_bytes.store(self.pools.memory.base_bytes(), Relaxed);
     }
 
     pub fn used_bytes(&self) -> u64 {
-        self.stored_bytes() + self.hypervisor.private_bytes()
+        self.stored_bytes() + self.heap_bytes() + self.hypervisor.private_bytes()
     }
 
     /// How much more memory a request may take.
@@ -91,7 +101,7 @@ impl Budget {
 
     /// As [`Self::room`], for a request that will free this much.
     pub fn room_without(&self, freed: u64) -> u64 {
-        if self.lifted.load(Relaxed) {
+        if self.is_lifted() {
             return u64::MAX;
         }
         (self.max_bytes / 10 * 9).saturating_sub(self.used_bytes().saturating_sub(freed))

@@ -1,15 +1,16 @@
 //! Every sandbox and snapshot of a tenant, by id and by name, within their limits. It knows a
 //! sandbox only as an id, and nothing that holds its lock does any I/O.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use coppice_api::{Error, ErrorKind, LeaseId, Result, SandboxId, SnapshotId};
 use coppice_snapshot::{Cursor, Lifetime, Node, Place, Tree};
 use coppice_store::{Receipt, SnapshotHandle};
 
 use crate::config::Limits;
+use crate::leases::Leases;
 use crate::tags::Tags;
 
 /// How many snapshots an error lists, if a name is ambiguous.
@@ -20,6 +21,8 @@ pub struct Entry {
     pub handle: Arc<SnapshotHandle>,
     pub labels: BTreeMap<String, String>,
     pub expiry: Option<Instant>,
+    /// The lease that it was taken under.
+    pub lease: Option<LeaseId>,
     /// It is an image's golden snapshot.
     pub golden: bool,
     pub durable: bool,
@@ -31,7 +34,15 @@ impl Entry {
     pub fn new(handle: Arc<SnapshotHandle>, tags: &Tags) -> Self {
         let labels = tags.labels.clone();
         let expiry = tags.expiry();
-        Self { handle, labels, expiry, golden: false, durable: false, receipt: None }
+        Self {
+            handle,
+            labels,
+            expiry,
+            lease: tags.lease,
+            golden: false,
+            durable: false,
+            receipt: None,
+        }
     }
 }
 
@@ -56,8 +67,9 @@ pub struct Catalog {
     pub damaged: HashMap<String, String>,
     /// Those of them, by id, whose records cannot be read, so that their names are unknown.
     pub unreadable: BTreeMap<String, String>,
-    /// The sandboxes under each lease that has not ended.
-    pub leases: HashMap<LeaseId, BTreeSet<SandboxId>>,
+    pub leases: Leases,
+    /// May list what has already gone.
+    pub goldens: BTreeSet<SnapshotId>,
     /// With the order in which they were added.
     sandboxes: HashMap<SandboxId, (u64, Member)>,
     names: HashMap<String, SandboxId>,
@@ -66,6 +78,8 @@ pub struct Catalog {
     expiries: BTreeSet<(Instant, Expiring)>,
     /// The sandboxes whose records are out of date, and since when, if there is a store.
     changed: Option<HashMap<SandboxId, Instant>>,
+    /// Nodes that may outlast the sandboxes that would be written with them, oldest first.
+    new_nodes: VecDeque<(Instant, SnapshotId)>,
     limits: Limits,
 }
 
@@ -75,12 +89,14 @@ impl Catalog {
             tree: Tree::default(),
             damaged: HashMap::new(),
             unreadable: BTreeMap::new(),
-            leases: HashMap::new(),
+            leases: Leases::default(),
+            goldens: BTreeSet::new(),
             sandboxes: HashMap::new(),
             names: HashMap::new(),
             added: 0,
             expiries: BTreeSet::new(),
             changed: has_store.then(HashMap::new),
+            new_nodes: VecDeque::new(),
             limits,
         }
     }
@@ -95,8 +111,8 @@ impl Catalog {
         self.sandboxes.get(&id).map(|(_, member)| member)
     }
 
-    pub fn is_leased(&self, id: SandboxId) -> bool {
-        self.member(id).is_some_and(|member| member.lease.is_some())
+    pub fn lease_of(&self, id: SandboxId) -> Option<LeaseId> {
+        self.member(id)?.lease
     }
 
     /// Has the sandbox written before long.
@@ -108,6 +124,17 @@ impl Catalog {
 
     pub fn take_changes(&mut self) -> HashMap<SandboxId, Instant> {
         self.changed.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
+    /// Has the node written before long.
+    pub fn note_new_node(&mut self, id: SnapshotId) {
+        self.new_nodes.extend(self.changed.is_some().then(|| (Instant::now(), id)));
+    }
+
+    /// Takes those that were noted at least `delay` ago.
+    pub fn take_new_nodes(&mut self, delay: Duration) -> Vec<SnapshotId> {
+        let ripe = self.new_nodes.partition_point(|(since, _)| since.elapsed() >= delay);
+        self.new_nodes.drain(..ripe).map(|(_, id)| id).collect()
     }
 
     pub fn sandbox_order(&self, id: SandboxId) -> Option<u64> {
@@ -188,9 +215,7 @@ impl Catalog {
         if let Some(name) = tags.name.as_deref().filter(is_taken) {
             return Err(taken("snapshot", name));
         }
-        if let Some(lease) = tags.lease.filter(|lease| !self.leases.contains_key(lease)) {
-            return Err(ended(lease));
-        }
+        self.leases.check(tags.lease)?;
         check_count("snapshots", self.tree.count(), 1, self.limits.max_snapshots)
     }
 
@@ -199,9 +224,7 @@ impl Catalog {
         self.check_sandboxes_fit(members.len())?;
         let mut new = BTreeSet::new();
         for member in members {
-            if let Some(lease) = member.lease.filter(|lease| !self.leases.contains_key(lease)) {
-                return Err(ended(lease));
-            }
+            self.leases.check(member.lease)?;
             if let Some(name) = &member.name
                 && (self.names.contains_key(name) || !new.insert(name))
             {
@@ -214,9 +237,6 @@ impl Catalog {
     /// Adds a sandbox that has passed [`Self::check_new_sandboxes`].
     pub fn add_sandbox(&mut self, member: Member, at: Option<SnapshotId>) {
         let id = member.id;
-        if let Some(leased) = member.lease.and_then(|lease| self.leases.get_mut(&lease)) {
-            leased.insert(id);
-        }
         self.put_sandbox(member, self.added + 1, Cursor::default());
         if let Some(snapshot) = at {
             self.tree.stand(id, snapshot);
@@ -228,6 +248,10 @@ impl Catalog {
     pub fn put_sandbox(&mut self, member: Member, order: u64, cursor: Cursor) {
         let Member { id, expiry, .. } = member;
         self.added = self.added.max(order);
+        if let Some(lease) = member.lease {
+            self.leases.enter(lease);
+            self.leases.sandboxes(lease).into_iter().for_each(|leased| leased.extend([id]));
+        }
         if let Some(name) = &member.name {
             self.names.entry(name.clone()).or_insert(id);
         }
@@ -258,10 +282,15 @@ impl Catalog {
 
     /// Adds a node whatever the budget, unless its id is taken. If its name is, it has none.
     pub fn put_snapshot(&mut self, place: Place, lifetime: Lifetime, entry: Entry) -> SnapshotId {
-        let expiry = entry.expiry;
+        let Entry { expiry, lease, golden, .. } = entry;
         if let Err(entry) = self.tree.insert_at(place, lifetime, entry) {
             let _ = self.tree.insert_at(place, Lifetime::Pinned, entry);
         }
+        if let Some(lease) = lease {
+            self.leases.enter(lease);
+            self.tree.lease(lease, place.id);
+        }
+        self.goldens.extend(golden.then_some(place.id));
         self.expire(expiry, Expiring::Snapshot(place.id));
         place.id
     }
@@ -288,9 +317,17 @@ impl Catalog {
     pub fn release(&mut self, id: SandboxId) -> Result<()> {
         let Some((_, member)) = self.sandboxes.get_mut(&id) else { return Ok(()) };
         let Some(lease) = member.lease else { return Ok(()) };
-        self.leases.get_mut(&lease).ok_or_else(|| ended(lease))?.remove(&id);
+        self.leases.sandboxes(lease)?.remove(&id);
         member.lease = None;
         Ok(())
+    }
+
+    pub fn set_expiry(&mut self, id: SandboxId, expiry: Option<Instant>) {
+        let Some((_, member)) = self.sandboxes.get_mut(&id) else { return };
+        if let Some(old) = std::mem::replace(&mut member.expiry, expiry) {
+            self.expiries.remove(&(old, Expiring::Sandbox(id)));
+        }
+        self.expire(expiry, Expiring::Sandbox(id));
     }
 
     /// Takes one thing whose time is up.
@@ -319,10 +356,6 @@ fn check_count(things: &str, present: usize, more: usize, limit: usize) -> Resul
         "the budget of {limit} {things} has no room for {more} more beside the {present} there are; \
          delete some, or raise it"
     )))
-}
-
-fn ended(lease: LeaseId) -> Error {
-    ErrorKind::NotFound.because(format_args!("there is no lease {lease}: it may have ended"))
 }
 
 fn taken(thing: &str, name: &str) -> Error {

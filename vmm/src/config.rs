@@ -1,12 +1,19 @@
 //! A tenant's settings.
 
 use std::env;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use coppice_machine::arch::CpuBaseline;
+use coppice_vm::{Spawner, WORKER_BYTES};
 
 use crate::network::NetworkHelper;
+
+/// So many sandboxes may run however little memory is left, and it is the most for one process: each
+/// VM there makes every copy-on-write fault dearer, since the kernel notifies them all.
+pub(crate) const ALWAYS_RUNNING: usize = 64;
+/// Each worker costs the monitor five mappings, and a process gets 65,530.
+const MOST_WORKERS: usize = 8192;
 
 /// Where a tenant finds things, and what it may use.
 #[derive(Clone, Debug)]
@@ -23,6 +30,11 @@ pub struct Config {
     pub audit_log: Option<PathBuf>,
     /// Without one, which is the default, no sandbox can be given a network.
     pub network_helper: Option<NetworkHelper>,
+    /// With one, each running sandbox has a confined process of its own. Without, which is the
+    /// default, they all run in this one.
+    pub workers: Option<Spawner>,
+    /// How many bytes the program's heap has, which then counts against the memory budget.
+    pub heap_bytes: Option<fn() -> u64>,
     /// Read stored memory as guests touch it, if the host allows userfaultfd. On by default.
     pub lazy_loading: bool,
     /// The most that new guests see of the CPU. By default, all that hosts do not withdraw.
@@ -42,7 +54,8 @@ pub struct Config {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Limits {
-    /// How many sandboxes have a VM at once. Beyond it idle ones are suspended, and calls queue.
+    /// How many sandboxes have a VM at once. Beyond it idle ones are suspended, and calls queue. So
+    /// they are beyond 64, while half of the memory budget is used.
     pub max_running: usize,
     /// How many sandboxes there are.
     pub max_sandboxes: usize,
@@ -53,6 +66,10 @@ pub struct Limits {
     /// Blocks written to copy-on-write drives. Beyond it a guest's writes fail. It is at most, and
     /// by default, what fits in their part of the memory budget and half of the store's free disk.
     pub max_disk_bytes: u64,
+    /// The store's layers. By default 90% of their size and their disk's free space together.
+    pub max_store_bytes: Option<u64>,
+    /// How long after the start a lease from the store waits to be renewed.
+    pub lease_grace: Duration,
     /// How long a sandbox goes without a call before it is suspended.
     pub idle_suspend: Option<Duration>,
 }
@@ -72,6 +89,8 @@ impl Default for Config {
             store: None,
             audit_log: None,
             network_helper: None,
+            workers: None,
+            heap_bytes: None,
             lazy_loading: true,
             cpu_baseline: CpuBaseline::default(),
             allow_missing_cpu_features: false,
@@ -82,17 +101,26 @@ impl Default for Config {
     }
 }
 
+impl Limits {
+    /// As many running sandboxes as the memory budget allows, if each has a worker and no more.
+    pub fn most_workers(&self) -> usize {
+        ((self.max_memory_bytes / 2 / WORKER_BYTES) as usize).clamp(ALWAYS_RUNNING, MOST_WORKERS)
+    }
+}
+
 impl Default for Limits {
     fn default() -> Self {
         let host = rustix::system::sysinfo();
         let host_bytes = (host.totalram * u64::from(host.mem_unit))
-            .min(cgroup_memory_limit().unwrap_or(u64::MAX));
+            .min(coppice_confine::cgroup::memory_limit().unwrap_or(u64::MAX));
         Self {
-            max_running: 64,
+            max_running: ALWAYS_RUNNING,
             max_sandboxes: 100_000,
             max_snapshots: 200_000,
             max_memory_bytes: host_bytes / 10 * 8,
             max_disk_bytes: u64::MAX,
+            max_store_bytes: None,
+            lease_grace: Duration::from_secs(600),
             idle_suspend: Some(Duration::from_secs(300)),
         }
     }
@@ -103,20 +131,4 @@ fn folder(ours: &str, xdg: &str, under_home: &str) -> PathBuf {
     let standard =
         || path(xdg).unwrap_or_else(|| path("HOME").unwrap_or_default().join(under_home));
     path(ours).unwrap_or_else(|| standard().join("coppice"))
-}
-
-/// The lowest limit of our memory cgroup and those above it, in either version.
-fn cgroup_memory_limit() -> Option<u64> {
-    let memberships = std::fs::read_to_string("/proc/self/cgroup").ok()?;
-    let limits = memberships.lines().filter_map(|line| {
-        let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
-        let (root, file) = match controllers {
-            "" => ("/sys/fs/cgroup", "memory.max"),
-            "memory" => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes"),
-            _ => return None,
-        };
-        let read = |group| std::fs::read_to_string(Path::new(root).join(group).join(file)).ok();
-        Path::new(group).ancestors().filter_map(|group| read(group)?.trim().parse().ok()).min()
-    });
-    limits.min()
 }

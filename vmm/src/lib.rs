@@ -22,9 +22,11 @@ mod audit;
 mod budget;
 mod catalog;
 mod config;
+mod diff;
 mod durability;
 mod handle;
 mod images;
+mod leases;
 mod metrics;
 mod network;
 mod run_slots;
@@ -37,9 +39,11 @@ mod wait_queue;
 
 pub use config::{Config, Limits};
 pub use coppice_api::{
-    AuditEntry, BaseImage, BaseUse, CallLimits, CellError, CellResult, Checkpoint, Error,
-    ErrorKind, Halt, ImageInfo, Language, LayerId, LayerInfo, LeaseId, Manifest, Moved, Rollback,
-    SandboxId, SandboxInfo, SnapshotId, SnapshotInfo, Status, Tier, UntrackedBlock, Verification,
+    AuditEntry, BaseImage, BaseUse, CallLimits, CellError, CellResult, Change, ChangeKind,
+    Checkpoint, Display, Error, ErrorKind, FileInfo, FileKind, Halt, ImageInfo, Language, LayerId,
+    LayerInfo, LeaseId, Manifest, Moved, OnExpiry, Rollback, SandboxId, SandboxInfo, SnapshotId,
+    SnapshotInfo, Status, StoreCheck, StoreDamage, StoreUsage, Tier, UntrackedBlock, UpdateRequest,
+    Verification,
 };
 pub use coppice_confine::monitor::{Confinement, Role};
 pub use coppice_devices::{
@@ -48,12 +52,19 @@ pub use coppice_devices::{
 };
 pub use coppice_machine::arch::{CpuBaseline, CpuTemplate};
 pub use coppice_machine::{DriveConfig, InterfaceConfig, MachineConfig};
-pub use coppice_protocol::{Process, Resource, Size};
+pub use coppice_protocol::{Process, Resource, Selection, Size};
 pub use coppice_store::AutoSuspend;
-pub use coppice_uplink::{Policy as NetworkPolicy, PolicyError as NetworkPolicyError};
-pub use coppice_vm::{BootSource, CancelToken, Event, Hypervisor, KvmReport, Observer, check_tap};
+pub use coppice_uplink::{
+    Policy as NetworkPolicy, PolicyError as NetworkPolicyError, Proxy, ProxyError,
+};
+pub use coppice_vm::{
+    BootSource, CancelToken, Event, Hypervisor, KvmReport, Observer, Spawner, check_tap,
+};
+pub use diff::Comparison;
 pub use durability::Import;
-pub use handle::{Cell, Chunk, Fork, GuestPath, Sandbox, Stream, Upload};
+pub use handle::{
+    Cell, CellOutput, CellStream, Chunk, Fork, GuestPath, Logs, Sandbox, Stream, Upload,
+};
 pub use images::Image;
 pub use network::NetworkHelper;
 pub use sandbox::{Call, CheckpointOptions, Options, Outcome, RollbackOptions};

@@ -81,6 +81,11 @@ impl Metrics {
         Timer { metrics: self, series: &self.series[operation as usize], started: Instant::now() }
     }
 
+    /// For what an operation does after it has been answered.
+    pub fn add_pages(&self, operation: Operation, pages: usize) {
+        self.series[operation as usize].pages.inc_by(pages as u64);
+    }
+
     /// How many operations have succeeded, of all kinds.
     pub fn operations(&self) -> u64 {
         self.finished.load(Relaxed)

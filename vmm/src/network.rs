@@ -1,18 +1,17 @@
 //! A sandbox's way out: its policy, the process that enforces it, and the record of its denials.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use coppice_api::{ErrorKind, Result, SandboxId, host};
-use coppice_devices::UplinkConfig;
 use coppice_machine::Machine;
-use coppice_uplink::Policy;
-use coppice_uplink::link::{self, Denial, Link};
-use coppice_vm::Uplink;
+use coppice_uplink::link::{self, Denial, Links, Message, Note};
+use coppice_uplink::{Policy, Proxy};
+use coppice_vm::{Spawner, Uplink};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -21,6 +20,8 @@ use crate::audit::{self, AuditLog};
 /// A sandbox may add this many lines to the audit log at once, and then one for each interval.
 const BURST: u32 = 100;
 const INTERVAL: Duration = Duration::from_secs(1);
+/// The helper is started again no more often than this.
+const RESTART_INTERVAL: Duration = Duration::from_millis(20);
 const ABSENT: &str = "this monitor has no network: it was started with --no-network, or found no coppice-net beside it that would run";
 const ENDED: &str =
     "coppice-net has ended: no sandbox has a network until the monitor is restarted";
@@ -28,7 +29,17 @@ const ENDED: &str =
 /// A running `coppice-net`, which makes sandboxes' connections for a process that may make none.
 /// It ends when the last copy of this is dropped.
 #[derive(Clone, Debug)]
-pub struct NetworkHelper(Arc<OwnedFd>);
+pub struct NetworkHelper {
+    running: Arc<Mutex<Running>>,
+    spawner: Option<Spawner>,
+    proxy: Option<Proxy>,
+}
+
+#[derive(Debug)]
+struct Running {
+    control: Arc<OwnedFd>,
+    restarted: Option<Instant>,
+}
 
 impl NetworkHelper {
     /// Runs the program. This must come before [`Confinement::apply`](crate::Confinement::apply).
@@ -37,17 +48,37 @@ impl NetworkHelper {
             let (ours, theirs) = link::pair()?;
             // Its stdout is a pipe that nobody reads, since a jail has no /dev/null.
             Command::new(program).env_clear().stdin(theirs).stdout(Stdio::piped()).spawn()?;
-            io::Result::Ok(Self(Arc::new(ours)))
+            let running = Running { control: Arc::new(ours), restarted: None };
+            io::Result::Ok(Self { running: Arc::new(running.into()), spawner: None, proxy: None })
         };
         start().map_err(host(&format!("run {program:?}")))
     }
 
+    /// The same helper, which `spawner` runs again whenever it is needed and has ended.
+    pub fn restarted_by(self, spawner: Spawner) -> Self {
+        Self { spawner: Some(spawner), ..self }
+    }
+
+    /// The same helper, which reaches public hosts through `proxy`.
+    pub fn through(self, proxy: Option<Proxy>) -> Self {
+        Self { proxy, ..self }
+    }
+
     /// Its control socket, or why there is none.
-    fn control(helper: Option<&Self>) -> Result<&OwnedFd, &'static str> {
-        let control = &*helper.ok_or(ABSENT)?.0;
-        let hung_up =
-            poll(&mut [PollFd::new(control, PollFlags::RDHUP)], Some(&Timespec::default()));
-        if hung_up == Ok(1) { Err(ENDED) } else { Ok(control) }
+    fn control(helper: Option<&Self>) -> io::Result<Arc<OwnedFd>> {
+        let Self { running, spawner, .. } = helper.ok_or_else(|| io::Error::other(ABSENT))?;
+        let mut running = running.lock();
+        let watched = &mut [PollFd::new(&running.control, PollFlags::RDHUP)];
+        if poll(watched, Some(&Timespec::default())) == Ok(1) {
+            let spawner = spawner.as_ref().ok_or_else(|| io::Error::other(ENDED))?;
+            let since = running.restarted.map_or(Duration::MAX, |when| when.elapsed());
+            std::thread::sleep(RESTART_INTERVAL.saturating_sub(since));
+            let (ours, theirs) = link::pair()?;
+            spawner.start_network_helper(theirs.as_fd())?;
+            tracing::warn!("coppice-net has ended, and is started again");
+            *running = Running { control: Arc::new(ours), restarted: Some(Instant::now()) };
+        }
+        Ok(running.control.clone())
     }
 }
 
@@ -75,18 +106,6 @@ struct Quota {
     skipped: u64,
 }
 
-impl Uplink for Network {
-    fn config(self: Arc<Self>) -> UplinkConfig {
-        let policy = self.policy.lock().clone();
-        let reporter = self.clone();
-        UplinkConfig {
-            policy,
-            open: Box::new(move || self.open()),
-            report: Box::new(move |denial| reporter.report(denial)),
-        }
-    }
-}
-
 impl Network {
     pub fn new(
         host: Arc<NetworkHost>,
@@ -96,13 +115,21 @@ impl Network {
     ) -> Self {
         Self { policy: policy.into(), id, name, host, quota: Mutex::default() }
     }
+}
 
-    fn open(&self) -> io::Result<Link> {
-        let helper = self.host.helper.as_ref().ok_or_else(|| io::Error::other(ABSENT))?;
-        Link::open(&helper.0).map_err(|error| match error.kind() {
-            io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => io::Error::other(ENDED),
-            _ => io::Error::other(format!("cannot reach coppice-net: {error}")),
-        })
+impl Uplink for Network {
+    fn policy(&self) -> Policy {
+        self.policy.lock().clone()
+    }
+
+    fn open(&self) -> io::Result<Links> {
+        let control = NetworkHelper::control(self.host.helper.as_ref())?;
+        let proxy = self.host.helper.as_ref().and_then(|helper| helper.proxy.clone());
+        let note = proxy.map(|proxy| Message::Note(Note::Proxy(proxy)));
+        let opened = Links::open(control).and_then(|links| {
+            note.iter().try_for_each(|note| links.rules.send(note)).map(|()| links)
+        });
+        opened.map_err(|error| io::Error::other(format!("cannot reach coppice-net: {error}")))
     }
 
     fn report(&self, denial: Denial) {

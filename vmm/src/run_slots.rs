@@ -1,6 +1,4 @@
 //! The cap on running sandboxes, and the queue for a slot.
-//!
-//! Every VM in a process makes each copy-on-write fault dearer, since the kernel notifies them all.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -12,6 +10,7 @@ use coppice_api::{ErrorKind, Result};
 use coppice_vm::CancelToken;
 use parking_lot::{Condvar, Mutex};
 
+use crate::config::ALWAYS_RUNNING;
 use crate::wait_queue::WaitQueue;
 
 /// How soon the first in the queue looks again for a sandbox that it can suspend.
@@ -29,6 +28,8 @@ pub trait Occupant {
 
 pub struct RunSlots<T> {
     pub cap: usize,
+    /// Whether memory is so plentiful that more than the first few may run.
+    has_room: Box<dyn Fn() -> bool + Send + Sync>,
     state: Mutex<State<T>>,
     /// Tells the first in the queue that a slot is freed, or its occupant may have become idle.
     pub vacancy: Condvar,
@@ -66,9 +67,10 @@ impl<T> RunPermit<T> {
     }
 
     fn try_admit(&self, occupant: &Arc<T>) -> Admission {
+        let cap = self.slots.present_cap();
         let mut state = self.slots.state.lock();
         let ahead = state.waiting.ahead(self.ticket).unwrap_or(0);
-        if state.taken.len() + ahead >= self.slots.cap {
+        if state.taken.len() + ahead >= cap {
             return if ahead == 0 { Admission::Full } else { Admission::Queued };
         }
         state.waiting.leave(self.ticket);
@@ -89,10 +91,21 @@ impl<T> Drop for RunPermit<T> {
     }
 }
 
+impl<T> RunSlots<T> {
+    fn present_cap(&self) -> usize {
+        if self.cap <= ALWAYS_RUNNING || (self.has_room)() { self.cap } else { ALWAYS_RUNNING }
+    }
+}
+
 impl<T: Occupant> RunSlots<T> {
-    pub fn new(cap: usize) -> Self {
+    pub fn new(cap: usize, has_room: impl Fn() -> bool + Send + Sync + 'static) -> Self {
         let state = State { taken: HashMap::new(), waiting: WaitQueue::default() };
-        Self { cap, state: Mutex::new(state), vacancy: Condvar::new() }
+        Self {
+            cap,
+            has_room: Box::new(has_room),
+            state: Mutex::new(state),
+            vacancy: Condvar::new(),
+        }
     }
 
     /// The sandboxes that have a VM, or are about to.
@@ -133,6 +146,13 @@ impl<T: Occupant> RunSlots<T> {
         }
     }
 
+    /// Evicts an idle occupant if more are running than may now. Returns whether it did.
+    pub fn shed(&self) -> bool {
+        let cap = self.present_cap();
+        let running = self.state.lock().taken.len();
+        running > cap && self.evict().unwrap_or(false)
+    }
+
     fn join_queue(self: &Arc<Self>) -> RunPermit<T> {
         RunPermit { slots: self.clone(), ticket: self.state.lock().waiting.join() }
     }
@@ -140,10 +160,12 @@ impl<T: Occupant> RunSlots<T> {
     /// Returns whether a slot was freed. Fails if some could be, but for an error.
     fn evict(&self) -> Result<bool> {
         let occupants = self.occupants();
-        if occupants.len() == self.cap && occupants.iter().all(|occupant| occupant.is_pinned()) {
+        if occupants.len() >= self.present_cap()
+            && occupants.iter().all(|occupant| occupant.is_pinned())
+        {
             return Err(ErrorKind::OverBudget.because(format_args!(
                 "all {} places to run are held by sandboxes that never give way; suspend one, or raise the cap",
-                self.cap
+                occupants.len()
             )));
         }
         let idle = occupants.iter().filter_map(|occupant| Some((occupant.idle_for()?, occupant)));

@@ -1,7 +1,8 @@
 //! A tenant's sandboxes. The catalog has their ids and names, and this the sandboxes themselves.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use coppice_api::{Error, LeaseId, Result, SandboxId, SnapshotId};
 use coppice_store::{FoundSandbox, SnapshotHandle};
@@ -112,13 +113,30 @@ impl SandboxTable {
         drop(removed);
     }
 
-    /// Deletes a lease's sandboxes, and lets go of its checkpoints.
-    pub fn end_lease(&self, lease: LeaseId) {
+    /// Ends a lease if that was its last holder. At a shutdown it is left for the next monitor.
+    pub fn let_go(&self, lease: LeaseId, linger: Duration) {
         let mut catalog = self.services.catalog.lock();
-        let ids = catalog.leases.remove(&lease).unwrap_or_default();
-        let freed = catalog.tree.end_lease(lease);
+        if self.services.check_open().is_ok()
+            && let Some(sandboxes) = catalog.leases.let_go(lease, linger)
+        {
+            let freed = catalog.tree.end_lease(lease);
+            drop(catalog);
+            drop(freed);
+            self.delete_all(sandboxes);
+        }
+    }
+
+    /// Ends the leases that nobody has claimed in time, which for those from the store is `grace`.
+    pub fn end_unclaimed_leases(&self, grace: Duration) {
+        let mut catalog = self.services.catalog.lock();
+        let ended = catalog.leases.end_unclaimed(grace);
+        let freed: Vec<_> = ended.iter().map(|(lease, _)| catalog.tree.end_lease(*lease)).collect();
         drop(catalog);
         drop(freed);
+        ended.into_iter().for_each(|(_, sandboxes)| self.delete_all(sandboxes));
+    }
+
+    fn delete_all(&self, ids: BTreeSet<SandboxId>) {
         for sandbox in ids.into_iter().filter_map(|id| self.get(id)) {
             self.delete(&sandbox);
         }

@@ -18,7 +18,7 @@ pub struct Tags {
     pub name: Option<String>,
     /// Up to 64, of 4 KiB in all. Coppice only keeps them.
     pub labels: BTreeMap<String, String>,
-    /// It is deleted this long after it was made.
+    /// It expires this long after it was made.
     pub ttl: Option<Duration>,
     /// A checkpoint stays at least as long as this [lease](crate::Lease), whatever its sandbox does.
     pub lease: Option<LeaseId>,
@@ -34,19 +34,23 @@ impl Tags {
         if let Some(name) = &self.name {
             check_name(name)?;
         }
-        let bytes: usize = self.labels.iter().map(|(key, value)| key.len() + value.len()).sum();
-        if self.labels.len() > MAX_LABELS || bytes > MAX_LABEL_BYTES {
-            return Err(ErrorKind::BadRequest.because(format_args!(
-                "there can be at most {MAX_LABELS} labels, of {MAX_LABEL_BYTES} bytes in all"
-            )));
-        }
-        Ok(())
+        check_labels(&self.labels)
     }
 
     /// When it ends, if it is made now. A lifetime too long to count never does.
     pub(crate) fn expiry(&self) -> Option<Instant> {
         Instant::now().checked_add(self.ttl?)
     }
+}
+
+pub(crate) fn check_labels(labels: &BTreeMap<String, String>) -> Result<()> {
+    let bytes: usize = labels.iter().map(|(key, value)| key.len() + value.len()).sum();
+    if labels.len() > MAX_LABELS || bytes > MAX_LABEL_BYTES {
+        return Err(ErrorKind::BadRequest.because(format_args!(
+            "there can be at most {MAX_LABELS} labels, of {MAX_LABEL_BYTES} bytes in all"
+        )));
+    }
+    Ok(())
 }
 
 /// A name is safe as a file name and in a URL, and cannot be taken for an id.

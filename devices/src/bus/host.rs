@@ -3,10 +3,8 @@
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixListener;
-use std::path::PathBuf;
 use std::time::Instant;
 
-use coppice_uplink::Policy;
 use rustix::event::epoll::EventFlags;
 use virtio_bindings::virtio_mmio::VIRTIO_MMIO_QUEUE_NOTIFY;
 
@@ -17,7 +15,9 @@ use crate::virtio::net::TX_QUEUE;
 use crate::virtio::uplink::Uplink;
 use crate::virtio::{Device, Wake};
 use crate::watch::{EDGES, Watch};
-use crate::{BalloonConfig, BalloonReport, Counters, DeviceId, Disk, Error, Limited, RateLimit};
+use crate::{
+    BalloonConfig, BalloonReport, Counters, DeviceId, Dial, Disk, Error, Limited, RateLimit,
+};
 
 impl<D: Disk> Devices<D> {
     /// Whether anything but the guest can give the devices work, so that someone must
@@ -51,11 +51,11 @@ impl<D: Disk> Devices<D> {
         served.fold(Ok(()), Result::and)
     }
 
-    /// Lets users reach the guest through `listener`, and the guest reach `<path>_<port>`.
-    pub fn attach_vsock(&mut self, listener: UnixListener, path: PathBuf) -> Result<(), Error> {
+    /// Lets users reach the guest through `listener`, and the guest reach them through `dial`.
+    pub fn attach_vsock(&mut self, listener: UnixListener, dial: Dial) -> Result<(), Error> {
         let index = self.find(&DeviceId::Vsock)?;
         let vsock = self.virtio[index].vsock_mut().ok_or(Error::Missing(DeviceId::Vsock))?;
-        let sockets = vsock.users.attach(listener, path).map_err(Error::Watch)?;
+        let sockets = vsock.users.attach(listener, dial).map_err(Error::Watch)?;
         // The registration outlives this copy of the descriptor.
         self.watched()?.add(sockets, index, EventFlags::IN).map_err(Error::Watch)
     }
@@ -98,12 +98,12 @@ impl<D: Disk> Devices<D> {
         }
     }
 
-    /// Changes where the guest may connect through its uplink, if it has one. Unless that is
-    /// nowhere, someone must already [`watch`](Self::watch).
-    pub fn set_policy(&mut self, policy: &Policy) -> Result<(), Error> {
+    /// Says whether the guest may connect anywhere through its uplink, if it has one. If it may,
+    /// someone must already [`watch`](Self::watch).
+    pub fn set_network(&mut self, has_network: bool) -> Result<(), Error> {
         for index in 0..self.virtio.len() {
             if let Some(uplink) = self.virtio[index].device.uplink() {
-                uplink.set_policy(policy.clone());
+                uplink.set_network(has_network);
                 self.serve(index, Wake::Host)?;
             }
         }

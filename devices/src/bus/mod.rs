@@ -17,7 +17,7 @@ use crate::virtio::mmio::{self, Transport};
 use crate::virtio::net::Net;
 use crate::virtio::remote::Remote;
 use crate::virtio::vsock::Vsock;
-use crate::virtio::{Device, Wake};
+use crate::virtio::{Device, Reach, Wake};
 use crate::watch::Watch;
 use crate::{
     BalloonConfig, DeviceId, Discard, Disk, Drive, Error, Fault, Interface, Interrupt, Ram,
@@ -43,6 +43,8 @@ pub struct Config<D> {
     pub balloon: Option<(BalloonConfig, Discard)>,
     /// Takes the serial port's output. It must never block.
     pub console: Box<dyn Write + Send>,
+    /// Where a buffer that a device only reads may lie, if that is more than RAM.
+    pub readable: Option<Ram>,
 }
 
 impl<D> Default for Config<D> {
@@ -55,6 +57,7 @@ impl<D> Default for Config<D> {
             interfaces: Default::default(),
             balloon: Default::default(),
             console: Box::new(std::io::sink()),
+            readable: Default::default(),
         }
     }
 }
@@ -79,6 +82,18 @@ pub struct State {
     keyboard: Keyboard,
     #[serde(default)]
     has_processes: Option<bool>,
+}
+
+impl State {
+    /// Whether the guest is known to have had no processes of its users.
+    pub fn is_idle(&self) -> bool {
+        self.has_processes == Some(false)
+    }
+
+    /// For a guest with a call under way, whose program runs on in every copy of it.
+    pub fn assume_processes(&mut self) {
+        self.has_processes = self.has_processes.and(Some(true));
+    }
 }
 
 /// The devices of one machine.
@@ -106,6 +121,8 @@ impl<D: Disk> Devices<D> {
         }
         let nets = config.interfaces.into_iter().map(Net::new).map(Box::new).map(Device::Net);
         let balloon = config.balloon.map(|(config, discard)| Balloon::new(config, discard));
+        let readable = config.readable.unwrap_or_else(|| ram.clone());
+        let reach = Reach { ram: ram.clone(), readable };
         let virtio: Vec<_> = drives
             .into_iter()
             .chain(vsock.map(|vsock| Device::Vsock(Box::new(vsock))))
@@ -113,7 +130,7 @@ impl<D: Disk> Devices<D> {
             .chain(nets)
             .chain(balloon.map(Box::new).map(Device::Balloon))
             .zip(VIRTIO_FIRST_IRQ..)
-            .map(|(device, irq)| Transport::new(device, ram.clone(), interrupt.clone(), irq))
+            .map(|(device, irq)| Transport::new(device, reach.clone(), interrupt.clone(), irq))
             .collect();
         if virtio.len() > MAX_VIRTIO {
             return Err(Error::TooManyDevices(virtio.len()));

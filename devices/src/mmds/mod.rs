@@ -45,8 +45,9 @@ impl Default for MmdsConfig {
 }
 
 /// The document that the metadata service serves. It is in no snapshot.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Metadata {
+    fetch: Option<Box<dyn Fn() -> Value + Send + Sync>>,
     document: RwLock<Arc<Value>>,
     counters: Mutex<MmdsCounters>,
 }
@@ -72,9 +73,14 @@ pub struct MmdsCounters {
 }
 
 impl Metadata {
+    /// One whose document is kept elsewhere, and fetched for each read.
+    pub fn fetched_by(fetch: impl Fn() -> Value + Send + Sync + 'static) -> Self {
+        Self { fetch: Some(Box::new(fetch)), ..Self::default() }
+    }
+
     /// The document, which is null until it is set.
     pub fn get(&self) -> Arc<Value> {
-        self.document.read().clone()
+        self.fetch.as_ref().map_or_else(|| self.document.read().clone(), |fetch| fetch().into())
     }
 
     /// Replaces the document.

@@ -4,7 +4,7 @@ use std::io;
 use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 
-use coppice_uplink::{Flow, GATEWAY, GUEST, Policy};
+use coppice_uplink::{Flow, GATEWAY, GUEST};
 use smoltcp::wire::TcpPacket;
 use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_net::*;
@@ -55,7 +55,7 @@ impl Card {
 
     fn closed(features: u64) -> Self {
         let open = Box::new(|| Err(io::ErrorKind::NotFound.into()));
-        let uplink = Some(UplinkConfig { policy: Policy::default(), open, report: Box::new(drop) });
+        let uplink = Some(UplinkConfig { has_network: false, open, report: Box::new(drop) });
         Self::new(Interface { uplink, ..Interface::default() }, features)
     }
 

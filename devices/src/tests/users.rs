@@ -22,7 +22,9 @@ impl Attached {
         let mut machine = Machine::booted();
         let folder = TempDir::new().unwrap();
         let path = folder.path().join("v");
-        machine.devices.attach_vsock(UnixListener::bind(&path).unwrap(), path).unwrap();
+        let listener = UnixListener::bind(&path).unwrap();
+        let dial = Box::new(move |port| crate::dial_beside(&path, port));
+        machine.devices.attach_vsock(listener, dial).unwrap();
         let events = machine.devices.watch().unwrap();
         Self { machine, events, folder }
     }

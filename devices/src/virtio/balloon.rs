@@ -41,7 +41,7 @@ pub struct BalloonConfig {
 }
 
 /// What the guest has last said about its memory.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct BalloonReport {
     /// The 4 KiB pages that it has given up.

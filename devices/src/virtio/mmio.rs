@@ -12,9 +12,9 @@ use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 
 use super::queue::{self, Queue, Setup};
 use super::vsock::Vsock;
-use super::{Device, DeviceState, Wake};
+use super::{Device, DeviceState, Reach, Wake};
 use crate::error::require;
-use crate::{Counters, Disk, Error, Fault, Interrupt, Ram};
+use crate::{Counters, Disk, Error, Fault, Interrupt};
 
 const MAGIC: u32 = u32::from_le_bytes(*b"virt");
 const VERSION: u32 = 2;
@@ -30,7 +30,7 @@ pub(crate) struct Transport<D> {
     registers: Registers,
     /// Empty unless the device is running.
     queues: Vec<Queue>,
-    ram: Ram,
+    reach: Reach,
     interrupt: Interrupt,
     irq: u32,
 }
@@ -71,7 +71,7 @@ pub(crate) struct Checked<'a> {
 }
 
 impl<D: Disk> Transport<D> {
-    pub fn new(device: Device<D>, ram: Ram, interrupt: Interrupt, irq: u32) -> Self {
+    pub fn new(device: Device<D>, reach: Reach, interrupt: Interrupt, irq: u32) -> Self {
         let registers = Registers::new(device.queues_offered());
         Self {
             device,
@@ -80,7 +80,7 @@ impl<D: Disk> Transport<D> {
             started: Default::default(),
             registers,
             queues: Default::default(),
-            ram,
+            reach,
             interrupt,
             irq,
         }
@@ -206,7 +206,7 @@ impl<D: Disk> Transport<D> {
         let event_idx = registers.driver_features & (1 << VIRTIO_RING_F_EVENT_IDX) != 0;
         let setups =
             registers.queues.iter().take(self.device.queues_used(registers.driver_features));
-        setups.map(|setup| Queue::new(setup, event_idx, &self.ram)).collect()
+        setups.map(|setup| Queue::new(setup, event_idx, &self.reach)).collect()
     }
 
     /// Lets the device work, then raises at most one interrupt for all of its queues.

@@ -27,10 +27,18 @@ use self::remote::Remote;
 use self::uplink::Uplink;
 use self::vsock::Vsock;
 use crate::limiter::Limiter;
-use crate::{Counters, DeviceId, Disk, Fault};
+use crate::{Counters, DeviceId, Disk, Fault, Ram};
 
 const COMMON_FEATURES: u64 =
     1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_EVENT_IDX | 1 << VIRTIO_RING_F_INDIRECT_DESC;
+
+/// The memory in which a driver may have its queues and buffers.
+#[derive(Clone)]
+pub(crate) struct Reach {
+    pub ram: Ram,
+    /// That, and any memory that must never be written.
+    pub readable: Ram,
+}
 
 pub(crate) enum Device<D> {
     Block(Block<D>),

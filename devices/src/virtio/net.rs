@@ -115,7 +115,7 @@ pub(crate) struct Net {
 pub(super) struct State {
     /// What the guest believes.
     link_up: bool,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default)]
     uplink: Option<uplink::State>,
 }
 
@@ -158,7 +158,7 @@ impl Net {
 
     pub fn unplug(&mut self) {
         self.interface.link = None;
-        self.uplink.iter_mut().for_each(|uplink| uplink.set_policy(Default::default()));
+        self.uplink.iter_mut().for_each(|uplink| uplink.set_network(false));
     }
 
     fn is_up(&self) -> bool {

@@ -8,6 +8,7 @@ use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
 use virtio_queue::{QueueOwnedT, QueueState, QueueT};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryResult};
 
+use super::Reach;
 use super::direct::Span;
 use crate::error::require;
 use crate::{Fault, Ram};
@@ -42,7 +43,7 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub fn new(setup: &Setup, event_idx: bool, ram: &Ram) -> Result<Self, Fault> {
+    pub fn new(setup: &Setup, event_idx: bool, reach: &Reach) -> Result<Self, Fault> {
         require(setup.ready, "a virtqueue that it needs is not set up")?;
         let ring = virtio_queue::Queue::try_from(QueueState {
             max_size: MAX_SIZE,
@@ -55,9 +56,10 @@ impl Queue {
             avail_ring: setup.available,
             used_ring: setup.used,
         })?;
-        require(ring.is_valid(ram), "a virtqueue is outside guest RAM")?;
+        require(ring.is_valid(&reach.ram), "a virtqueue is outside guest RAM")?;
         let request = Request {
-            ram: ram.clone(),
+            ram: reach.ram.clone(),
+            readable_memory: reach.readable.clone(),
             chains: Vec::new(),
             readable: Buffers::default(),
             writable: Buffers::default(),
@@ -206,7 +208,7 @@ impl Queue {
     /// Adds the next chain to the request, and steps past it. The descriptors are copied, so that
     /// the guest cannot change them once checked.
     fn append(&mut self) -> Result<bool, Fault> {
-        let Request { ram, chains, readable, writable } = &mut self.request;
+        let Request { ram, readable_memory, chains, readable, writable } = &mut self.request;
         let Some(chain) = self.ring.iter(&*ram)?.next() else {
             return Ok(false);
         };
@@ -215,7 +217,8 @@ impl Queue {
         for descriptor in chain.take(MAX_SIZE.into()) {
             let address = descriptor.addr();
             let len = descriptor.len() as usize;
-            require(ram.check_range(address, len), "a buffer is outside guest RAM")?;
+            let memory = if descriptor.is_write_only() { &*ram } else { &*readable_memory };
+            require(memory.check_range(address, len), "a buffer is outside guest RAM")?;
             if descriptor.is_write_only() {
                 writable.0.push((address, len));
                 room += len;
@@ -236,6 +239,7 @@ impl Queue {
 /// A request as two runs of bytes, however the driver has cut them into buffers.
 pub(super) struct Request {
     ram: Ram,
+    readable_memory: Ram,
     /// The head and the writable size of its chain, or of each that was merged into it.
     chains: Vec<(u16, usize)>,
     readable: Buffers,
@@ -268,8 +272,9 @@ impl Request {
     }
 
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), Fault> {
-        self.readable
-            .copy(offset, bytes.len(), |at, part| self.ram.read_slice(&mut bytes[part], at))
+        self.readable.copy(offset, bytes.len(), |at, part| {
+            self.readable_memory.read_slice(&mut bytes[part], at)
+        })
     }
 
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Fault> {
@@ -278,7 +283,7 @@ impl Request {
 
     /// Some of its readable bytes, where they lie.
     pub fn source(&self, offset: usize, len: usize) -> Result<Span<'_>, Fault> {
-        self.readable.span(&self.ram, offset, len)
+        self.readable.span(&self.readable_memory, offset, len)
     }
 
     /// Some of its writable bytes, where they lie.

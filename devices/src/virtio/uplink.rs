@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use coppice_uplink::dns::Answer;
 use coppice_uplink::link::{Denial, Link, Message, Note};
-use coppice_uplink::{Body, Flow, MAC, MAX_CONNECTIONS, Names, Packet, Policy};
+use coppice_uplink::{Body, Flow, MAC, MAX_CONNECTIONS, Names, Packet};
 use rustix::event::epoll::EventFlags;
 use serde::{Deserialize, Serialize};
 use smoltcp::wire::TcpPacket;
@@ -31,8 +31,8 @@ const MAX_NOTES: usize = 4096;
 
 /// What an interface needs to reach `coppice-net`. Neither function may block.
 pub struct UplinkConfig {
-    /// Where the guest may connect.
-    pub policy: Policy,
+    /// Whether the guest may connect anywhere. Where is decided beyond the link.
+    pub has_network: bool,
     /// Opens a link.
     pub open: Box<dyn Fn() -> io::Result<Link> + Send>,
     /// Hears of what the guest is refused, before the guest does.
@@ -52,8 +52,7 @@ pub(crate) struct Uplink {
 
 struct Open {
     link: Link,
-    /// What the other end has yet to hear ahead of any packet: the policy, and names from here on.
-    owes_policy: bool,
+    /// What the other end has yet to hear ahead of any packet: the names from here on.
     next_name: Option<usize>,
     readable: bool,
     full: bool,
@@ -79,17 +78,14 @@ impl Uplink {
     }
 
     pub fn is_closed(&self) -> bool {
-        self.config.policy.is_closed()
+        !self.config.has_network
     }
 
-    /// It holds for every packet that the guest sends from now on.
-    pub fn set_policy(&mut self, policy: Policy) {
-        self.config.policy = policy;
+    pub fn set_network(&mut self, has_network: bool) {
+        self.config.has_network = has_network;
         if self.is_closed() {
             self.hang_up();
         }
-        self.open.iter_mut().for_each(|open| open.owes_policy = true);
-        self.catch_up();
     }
 
     /// What to watch the link for, if that has changed.
@@ -112,7 +108,6 @@ impl Uplink {
     pub fn catch_up(&mut self) -> bool {
         while let Some(open) = self.open.as_mut().filter(|open| !open.full) {
             let note = match open.next_name.and_then(|index| self.names.get(index)) {
-                _ if open.owes_policy => Note::Policy(self.config.policy.clone()),
                 Some((address, name)) => Note::Name(*address, name.clone()),
                 None => {
                     open.next_name = None;
@@ -121,7 +116,6 @@ impl Uplink {
             };
             if self.tell(&Message::Note(note))
                 && let Some(open) = &mut self.open
-                && !std::mem::take(&mut open.owes_policy)
             {
                 open.next_name = open.next_name.map(|index| index + 1);
             }
@@ -176,7 +170,9 @@ impl Uplink {
                     Arc::make_mut(&mut self.names).insert(address, name);
                 }
                 Ok(Some(Message::Note(Note::Denied(denial)))) => (self.config.report)(denial),
-                Ok(Some(Message::Note(Note::Policy(_)))) | Err(_) => self.break_down(),
+                Ok(Some(Message::Note(Note::Policy(_) | Note::Proxy(_)))) | Err(_) => {
+                    self.break_down()
+                }
             }
         }
         None
@@ -205,11 +201,9 @@ impl Uplink {
             return Err("the sandbox has no network".into());
         }
         let link = (self.config.open)().map_err(|error| error.to_string())?;
-        let owes_policy = true;
         let next_name = Some(0);
         self.open = Some(Open {
             link,
-            owes_policy,
             next_name,
             readable: Default::default(),
             full: Default::default(),
@@ -238,7 +232,7 @@ impl Uplink {
         };
         let target = match (&query, &packet.body) {
             (Some(query), _) => (!query.is_reverse()).then(|| query.name.clone()),
-            (None, Body::Ping) => None,
+            (None, Body::Ping(_)) => None,
             (None, _) => (packet.is_attempt()).then(|| {
                 name.map_or_else(|| to.to_string(), |name| format!("{name}:{}", to.port()))
             }),

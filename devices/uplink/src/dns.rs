@@ -1,4 +1,5 @@
-//! As much of DNS as a guest's resolver needs: one question, answered with IPv4 addresses or none.
+//! As much of DNS as a guest's resolver needs: one question, answered with IPv4 addresses, with
+//! another server's records, or with none.
 
 use std::fmt::Write;
 use std::net::Ipv4Addr;
@@ -14,6 +15,11 @@ const TTL_SECONDS: u8 = 30;
 const A: u8 = 1;
 const PTR: u8 = 12;
 const INTERNET: u8 = 1;
+/// NS, CNAME, SOA, MX, TXT, SRV, NAPTR, SSHFP, TLSA and CAA: the usual types that hold no address.
+const RELAYED: [u16; 10] = [2, 5, 6, 15, 16, 33, 35, 44, 52, 257];
+/// The most that any resolver takes in a datagram.
+const MAX_DATAGRAM: usize = 512;
+const TRUNCATED: u8 = 0x02;
 
 /// A guest's question.
 #[derive(Debug)]
@@ -81,6 +87,56 @@ impl Query {
         self.asked.ends_with(&[0, PTR, 0, INTERNET]) && self.name.ends_with(".arpa")
     }
 
+    /// Its type, if it is one that the host's name servers answer.
+    pub fn relayed_type(&self) -> Option<u16> {
+        let [.., high, low, 0, INTERNET] = self.asked[..] else { return None };
+        Some(u16::from_be_bytes([high, low])).filter(|kind| RELAYED.contains(kind))
+    }
+
+    /// The answer with the records of a server's reply to the same question, but for the additional
+    /// ones, which have addresses.
+    pub fn relay(&self, reply: &[u8]) -> Vec<u8> {
+        match (reply.get(3).map(|flags| flags & 0xf), self.records_in(reply)) {
+            (Some(0), Some(records)) => {
+                let mut message = self.answer(Answer::Found(&[]));
+                message[6..8].copy_from_slice(&reply[6..8]);
+                // They keep their offsets, to which their names may point.
+                message.extend(records);
+                message
+            }
+            (Some(3), _) => self.answer(Answer::NoSuchName),
+            _ => self.answer(Answer::Failed),
+        }
+    }
+
+    fn records_in<'a>(&self, reply: &'a [u8]) -> Option<&'a [u8]> {
+        let number = |at: usize| Some(u16::from_be_bytes(*reply.get(at..)?.first_chunk()?));
+        let start = self.asked.len();
+        if !reply.get(HEADER..start)?.eq_ignore_ascii_case(&self.asked[HEADER..]) {
+            return None;
+        }
+        let mut at = start;
+        for _ in 0..number(6)? {
+            while let len @ 1..=MAX_LABEL = usize::from(*reply.get(at)?) {
+                at += 1 + len;
+            }
+            // The name ends with a zero or a pointer. Then come a type, a class and a time to live.
+            at += if reply[at] == 0 { 1 } else { 2 } + 8;
+            at += 2 + usize::from(number(at)?);
+        }
+        reply.get(start..at)
+    }
+
+    /// Its answer for UDP, which may only say to ask again over TCP.
+    pub fn fit_in_datagram(&self, answer: Vec<u8>) -> Vec<u8> {
+        if answer.len() <= MAX_DATAGRAM {
+            return answer;
+        }
+        let mut message = self.answer(Answer::Found(&[]));
+        message[2] |= TRUNCATED;
+        message
+    }
+
     /// The message that answers it.
     pub fn answer(&self, answer: Answer<'_>) -> Vec<u8> {
         const RESPONSE: u8 = 0x80;
@@ -112,6 +168,28 @@ mod tests {
 
     proptest! {
         #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_relayed_answer_has_the_records_and_nothing_after_them(
+            texts in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..200), 0..5),
+            at: usize,
+            damage: u8,
+        ) {
+            let query = Query::parse(b"id\x01\0\0\x01\0\0\0\0\0\0\x01A\0\0\x10\0\x01").unwrap();
+            let mut answer = query.answer(Answer::Found(&[]));
+            answer[7] = texts.len() as u8;
+            for text in texts {
+                answer.extend([1, b'b', 0xc0, 12, 0, 16, 0, 1, 0, 0, 0, 9, 0, text.len() as u8]);
+                answer.extend(text);
+            }
+            let mut reply = [&answer[..], b"additional"].concat();
+            reply[..2].fill(0);
+            reply[13] = b'a';
+            prop_assert_eq!(&query.relay(&reply), &answer);
+            prop_assert_eq!(query.relay(&reply[..at % answer.len()]), query.answer(Answer::Failed));
+            reply[at % answer.len()] = damage;
+            prop_assert!(query.fit_in_datagram(query.relay(&reply)).len() <= MAX_DATAGRAM);
+        }
 
         #[test]
         fn a_name_is_read_as_its_labels_have_it_or_is_no_hosts_name(

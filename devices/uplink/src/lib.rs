@@ -8,12 +8,14 @@ pub mod link;
 mod names;
 mod packet;
 mod policy;
+mod proxy;
 mod ranges;
 
 pub use coppice_protocol::network::{GATEWAY, GUEST, GUEST_V6, MAC};
 pub use names::Names;
 pub use packet::{Body, Flow, Packet};
 pub use policy::{Destination, HOST_NAME, Policy, PolicyError};
+pub use proxy::{Proxy, ProxyError};
 pub use ranges::plain;
 
 /// The longest packet that either side's TCP sends.

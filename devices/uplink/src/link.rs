@@ -3,6 +3,9 @@
 //! The monitor keeps one *control* socket, over which it hands out *links*. A link serves one
 //! timeline of one sandbox: closing it ends every connection that was made through it. Each message
 //! on it is a byte for its kind, and then an IP packet or a [`Note`] in JSON.
+//!
+//! Beside each link is a second, for its *rules*. That one stays with the monitor, so the process
+//! that runs a guest has no say in where it may connect.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -16,7 +19,7 @@ use rustix::net::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::Policy;
+use crate::{Policy, Proxy};
 
 /// Room for any message, without its kind.
 pub const MAX_MESSAGE: usize = 64 << 10;
@@ -37,8 +40,10 @@ pub enum Message<'a> {
 /// What one end of a link tells the other.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Note {
-    /// From the monitor: it holds for all that follows, and for what is open.
+    /// From the monitor, on the rules: it holds for all that follows, and for what is open.
     Policy(Policy),
+    /// From the monitor, on the rules, before any policy.
+    Proxy(Proxy),
     /// An entry for [`Names`](crate::Names): from the monitor at first, and then to it.
     Name(Ipv4Addr, String),
     /// To the monitor, ahead of the refusal itself.
@@ -63,33 +68,43 @@ pub struct Link {
     flags: SendFlags,
 }
 
+/// One end of a link, and of its rules.
+#[derive(Debug)]
+pub struct Links {
+    /// For packets and names.
+    pub traffic: Link,
+    /// For the policy.
+    pub rules: Link,
+}
+
 /// The two ends of a control socket.
 pub fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
     Ok(net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
 }
 
-impl Link {
-    /// The monitor's end of a new link. Neither this nor the link ever waits.
+impl Links {
+    /// The monitor's ends of new links. Neither this nor they ever wait.
     pub fn open(control: impl AsFd) -> io::Result<Self> {
-        let (socket, far) = pair()?;
-        for end in [&socket, &far] {
+        let (traffic, far_traffic) = pair()?;
+        let (rules, far_rules) = pair()?;
+        for end in [&traffic, &far_traffic, &rules] {
             sockopt::set_socket_send_buffer_size(end, BUFFER)?;
         }
-        let far = [far.as_fd()];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let far = [far_traffic.as_fd(), far_rules.as_fd()];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut rights = SendAncillaryBuffer::new(&mut space);
         rights.push(SendAncillaryMessage::ScmRights(&far));
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
         retry_on_intr(|| net::sendmsg(&control, &[IoSlice::new(&[0])], &mut rights, flags))?;
-        Ok(Self { socket, flags })
+        Ok(Self { traffic: traffic.into(), rules: rules.into() })
     }
 
-    /// Waits for the other end of the next link, whose sends wait for room. `None` once the monitor
+    /// Waits for the other ends of the next links, whose sends wait for room. `None` once the monitor
     /// has gone.
     pub fn accept(control: impl AsFd) -> io::Result<Option<Self>> {
         loop {
             let mut byte = [0];
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
             let mut rights = RecvAncillaryBuffer::new(&mut space);
             let into = &mut [IoSliceMut::new(&mut byte)];
             let flags = RecvFlags::CMSG_CLOEXEC;
@@ -97,13 +112,16 @@ impl Link {
                 return Ok(None);
             }
             if let Some(RecvAncillaryMessage::ScmRights(mut sockets)) = rights.drain().next()
-                && let Some(socket) = sockets.next()
+                && let (Some(traffic), Some(rules)) = (sockets.next(), sockets.next())
             {
-                return Ok(Some(Self { socket, flags: SendFlags::NOSIGNAL }));
+                let link = |socket| Link { socket, flags: SendFlags::NOSIGNAL };
+                return Ok(Some(Self { traffic: link(traffic), rules: link(rules) }));
             }
         }
     }
+}
 
+impl Link {
     /// Sends a message, whole or not at all.
     pub fn send(&self, message: &Message<'_>) -> io::Result<()> {
         let (kind, bytes) = match message {
@@ -129,6 +147,19 @@ impl Link {
             [PACKET] => Message::Packet(&buffer[..len]),
             _ => Message::Note(serde_json::from_slice(&buffer[..len])?),
         }))
+    }
+}
+
+/// The monitor's end.
+impl From<OwnedFd> for Link {
+    fn from(socket: OwnedFd) -> Self {
+        Self { socket, flags: SendFlags::DONTWAIT | SendFlags::NOSIGNAL }
+    }
+}
+
+impl From<Link> for OwnedFd {
+    fn from(link: Link) -> Self {
+        link.socket
     }
 }
 

@@ -41,8 +41,8 @@ pub enum Body<'a> {
     Tcp(TcpPacket<&'a [u8]>),
     /// A datagram's payload.
     Udp(&'a [u8]),
-    /// A request for an echo.
-    Ping,
+    /// A request for an echo, whole. Its identifier stands as the port that it comes from.
+    Ping(&'a [u8]),
 }
 
 impl<'a> Packet<'a> {
@@ -69,7 +69,10 @@ impl<'a> Packet<'a> {
                 let udp = UdpPacket::new_checked(payload).ok()?;
                 ((udp.src_port(), udp.dst_port()), Body::Udp(udp.payload()))
             }
-            (IpProtocol::Icmp, [8, ..]) | (IpProtocol::Icmpv6, [128, ..]) => ((0, 0), Body::Ping),
+            (IpProtocol::Icmp, &[8, _, _, _, high, low, _, _, ..])
+            | (IpProtocol::Icmpv6, &[128, _, _, _, high, low, _, _, ..]) => {
+                ((u16::from_be_bytes([high, low]), 0), Body::Ping(payload))
+            }
             _ => return None,
         };
         let flow = Flow { from: (from, ports.0).into(), to: (to, ports.1).into() };
@@ -101,7 +104,7 @@ impl<'a> Packet<'a> {
             Body::Tcp(tcp) if tcp.rst() => None,
             Body::Tcp(tcp) if tcp.ack() => back.reset(tcp.ack_number().0),
             Body::Tcp(tcp) => back.segment_of_reset(0, Some(tcp.seq_number() + tcp.segment_len())),
-            Body::Udp(_) | Body::Ping => {
+            Body::Udp(_) | Body::Ping(_) => {
                 back.unreachable(&self.bytes[..self.bytes.len().min(QUOTED)])
             }
         }
@@ -146,16 +149,26 @@ impl Flow {
         })
     }
 
+    /// The reply to a [`Body::Ping`], from one that has the host's identifier.
+    pub fn echo(self, reply: &[u8]) -> Option<Vec<u8>> {
+        let mut message = reply.to_vec();
+        message.get_mut(4..6)?.copy_from_slice(&self.to.port().to_be_bytes());
+        self.icmp(&message)
+    }
+
     /// ICMP's "port unreachable", which a socket reports as a refused connection.
     fn unreachable(self, quoted: &[u8]) -> Option<Vec<u8>> {
+        let kind = if self.to.is_ipv4() { [3, 3] } else { [1, 4] };
+        self.icmp(&[&kind, &[0; 6][..], quoted].concat())
+    }
+
+    fn icmp(self, message: &[u8]) -> Option<Vec<u8>> {
         let protocol = if self.to.is_ipv4() { IpProtocol::Icmp } else { IpProtocol::Icmpv6 };
-        self.packet(protocol, 8 + quoted.len(), |bytes, from, to| {
-            bytes[8..].copy_from_slice(quoted);
+        self.packet(protocol, message.len(), |bytes, from, to| {
+            bytes.copy_from_slice(message);
             if let (IpAddress::Ipv6(from), IpAddress::Ipv6(to)) = (from, to) {
-                bytes[..2].copy_from_slice(&[1, 4]);
                 Icmpv6Packet::new_unchecked(bytes).fill_checksum(&from, &to);
             } else {
-                bytes[..2].copy_from_slice(&[3, 3]);
                 Icmpv4Packet::new_unchecked(bytes).fill_checksum();
             }
         })

@@ -6,23 +6,26 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use coppice_protocol::Selection;
 use rustix::fs::OFlags;
 use tar::{Builder, Header};
+
+use crate::Filter;
 
 /// The kernel's own files claim no size, or a page. Any that takes no room and claims at most this
 /// is read before its size is written.
 const DOUBTFUL_SIZE: u64 = 64 << 10;
 const LONGEST_UNSIZED: u64 = 128 << 20;
 
-/// Writes `source` and all below it, under its own name, or as `root` if it has none.
-/// Only `source` itself is followed if it is
-/// a link. Sockets, pipes and devices in a folder are left out.
-pub fn pack(source: &Path, out: impl Write) -> Result<()> {
+/// Writes `source` and what is selected below it, under its own name, or as `root` if it has none.
+/// Only `source` itself is followed if it is a link. Sockets, pipes and devices in a folder are left out.
+pub fn pack(source: &Path, selection: &Selection, out: impl Write) -> Result<()> {
     let reading = |path: &Path| format!("cannot read {path:?}");
     let top = fs::metadata(source).with_context(|| reading(source))?;
     ensure!(top.is_file() || top.is_dir(), "{source:?} is neither a file nor a folder");
     let name = PathBuf::from(source.file_name().unwrap_or("root".as_ref()));
     let mut archive = Builder::new(BufWriter::with_capacity(64 << 10, out));
+    let mut filter = Filter::new(source, selection);
     let mut folders = Vec::new();
     let mut entry = (source.to_owned(), name, top);
     loop {
@@ -40,13 +43,16 @@ pub fn pack(source: &Path, out: impl Write) -> Result<()> {
                 folders.pop();
                 continue;
             };
-            let metadata = next.metadata().with_context(|| reading(&next.path()))?;
-            break (next.path(), name.join(next.file_name()), metadata);
+            let name = name.join(next.file_name());
+            let kind = next.file_type().with_context(|| reading(&next.path()))?;
+            if !filter.leaves_out(&name.iter().skip(1).collect::<PathBuf>(), kind.is_dir()) {
+                break (next.path(), name, next.metadata().with_context(|| reading(&next.path()))?);
+            }
         };
     }
 }
 
-fn append(
+pub fn append(
     archive: &mut Builder<impl Write>,
     path: &Path,
     name: &Path,

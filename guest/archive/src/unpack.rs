@@ -1,31 +1,33 @@
-//! From a stream to files. Every step down is taken by descriptor, and none through a link.
+//! From a stream to files.
 
 use std::cell::Cell;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::{Component, Path};
+use std::os::fd::BorrowedFd;
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use coppice_protocol::Selection;
 use rustix::fs::{
-    AtFlags, CWD, FileType, Mode, OFlags, Timespec, Timestamps, fchmod, futimens, linkat, mkdirat,
-    openat, statat, symlinkat, unlinkat,
+    AtFlags, FileType, Mode, OFlags, Timespec, Timestamps, fchmod, futimens, linkat, openat,
+    statat, symlinkat, unlinkat,
 };
 use rustix::io::Errno;
 use tar::{Archive, Entry, EntryType};
 
-use crate::{overwrite, replace};
+use crate::cursor::Cursor;
+use crate::mirror::Mirror;
+use crate::{Filter, overwrite, replace};
 
 /// The most that an entry's headers may take, since they are read into memory.
 const LONGEST_HEADERS: u64 = 64 << 10;
 const DEEPEST: usize = 256;
-const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
 
 /// Where an archive goes.
 #[derive(Clone, Copy)]
 pub struct Destination<'a> {
-    /// A folder that exists.
+    /// A folder, which is created if need be.
     pub folder: &'a Path,
     /// If set, the archive is of one file or folder, which takes this name whatever its own. With
     /// `.`, what it holds goes straight into the folder.
@@ -45,63 +47,115 @@ pub enum Trust {
 }
 
 impl<'a> Destination<'a> {
-    /// Where `cp` puts something called `name`: into `path` if that is a folder, or else at it.
+    /// Where `cp` puts something called `name`: into `path` if that is a folder or ends with a
+    /// slash, and else at it.
     pub fn like_cp(path: &'a Path, name: &'a OsStr, trust: Trust) -> Result<Self> {
-        if path.is_dir() {
+        let text = path.as_os_str().as_encoded_bytes();
+        if path.is_dir() || text.ends_with(b"/") || text.ends_with(b"/.") {
             ensure!(
                 name != ".." && !name.as_encoded_bytes().contains(&b'/'),
                 "{name:?} is no name"
             );
             return Ok(Self { folder: path, name: Some(name), trust });
         }
-        let slashed = path.as_os_str().as_encoded_bytes().ends_with(b"/");
-        let place = path.parent().zip(path.file_name()).filter(|_| !slashed);
+        let place = path.parent().zip(path.file_name());
         let (folder, name) = place.with_context(|| format!("there is no folder {path:?}"))?;
         let folder = if folder.as_os_str().is_empty() { Path::new(".") } else { folder };
         Ok(Self { folder, name: Some(name), trust })
     }
+
+    /// The name that the copy's top has in the folder, unless it is the folder itself.
+    fn top(&self) -> Option<&'a OsStr> {
+        self.name.filter(|name| *name != ".")
+    }
 }
 
-/// Writes an archive's files, folders and links, with their modes and the files' times.
-pub fn unpack(input: impl Read, destination: Destination) -> Result<()> {
-    let root = openat(CWD, destination.folder, FOLDER | OFlags::PATH, Mode::empty())
-        .with_context(|| format!("cannot open the folder {:?}", destination.folder))?;
-    let mut cursor = Cursor { root, below: Vec::new() };
+/// An archive that has been unpacked.
+#[must_use]
+pub struct Unpacked(Option<Mirror>);
+
+impl Unpacked {
+    /// Carries out a mirror's deletions. Call it once the archive's sender is known to have succeeded,
+    /// since one that gave up may have ended the archive in good form.
+    pub fn finish(self) -> Result<()> {
+        self.0.as_ref().map_or(Ok(()), Mirror::delete_the_rest)
+    }
+}
+
+/// Writes an archive's files, folders and links, with their modes and the files' times. What the
+/// selection excludes is passed over, whatever the sender made of it.
+pub fn unpack(
+    input: impl Read,
+    destination: Destination,
+    selection: &Selection,
+) -> Result<Unpacked> {
+    let root = destination.folder.join(destination.top().unwrap_or_default());
+    let mut filter = Filter::new(&root, &Selection { gitignore: false, ..selection.clone() });
+    let mut mirror = selection.mirror.then(|| Mirror::new(root, selection));
+    let mut cursor = None;
     let ration = Cell::new(LONGEST_HEADERS);
     let mut archive = Archive::new(Rationed(BufReader::with_capacity(64 << 10, input), &ration));
     for entry in archive.entries()? {
         let mut entry = entry.context("cannot read the archive")?;
         let path = entry.path()?.into_owned();
         ration.set(u64::MAX);
-        place(&mut entry, &path, &mut cursor, destination)
-            .with_context(|| format!("cannot unpack {path:?}"))?;
+        // Only now, so that a copy of what does not exist makes no folders.
+        let cursor = match &mut cursor {
+            Some(cursor) => cursor,
+            None => cursor.insert(Cursor::open(destination.folder)?),
+        };
+        let mut take = || {
+            let kind = entry.header().entry_type();
+            if kind == EntryType::XGlobalHeader {
+                return Ok(());
+            }
+            let steps = steps(&path, destination.name)?;
+            let below: PathBuf = steps.iter().skip(destination.top().is_some().into()).collect();
+            if filter.leaves_out(&below, kind.is_dir()) {
+                return Ok(());
+            }
+            if let Some(mirror) = &mut mirror {
+                // The top is entered first, which fails if it is a link.
+                if !below.as_os_str().is_empty() {
+                    cursor.reach(destination.top())?;
+                }
+                mirror.admit(&below, kind.is_dir())?;
+            }
+            place(&mut entry, &steps, cursor, destination)
+        };
+        take().with_context(|| format!("cannot unpack {path:?}"))?;
         io::copy(&mut entry, &mut io::sink())?;
         ration.set(LONGEST_HEADERS);
     }
-    cursor.go_to(&[]).map(drop)
+    if let Some(cursor) = &mut cursor {
+        cursor.go_to(&[])?;
+    }
+    if mirror.is_some() {
+        // Of the two blocks of zeros that end an archive, the reader has taken one, if it found any.
+        let ended = archive.into_inner().read_exact(&mut [0; 512]);
+        ended.context("the archive is cut short, so nothing was deleted")?;
+        ensure!(cursor.is_some() || destination.name.is_none(), "the archive is empty");
+    }
+    Ok(Unpacked(mirror))
 }
 
 fn place(
     entry: &mut Entry<impl Read>,
-    path: &Path,
+    steps: &[OsString],
     cursor: &mut Cursor,
     destination: Destination,
 ) -> Result<()> {
     let kind = entry.header().entry_type();
-    if kind == EntryType::XGlobalHeader {
-        return Ok(());
-    }
     let is_ours = destination.trust == Trust::Ours;
     let mode = Mode::from_raw_mode(entry.header().mode()? & if is_ours { 0o7777 } else { 0o777 });
-    let steps = steps(path, destination.name)?;
     let Some((name, above)) = steps.split_last() else {
         ensure!(kind.is_dir(), "it is no folder");
         return Ok(());
     };
-    let is_named = destination.name.is_some_and(|name| name != ".") && above.is_empty();
+    let is_named = destination.top().is_some() && above.is_empty();
     let target = || entry.link_name()?.context("the link has no target");
     match kind {
-        EntryType::Directory => cursor.enter(&steps, mode),
+        EntryType::Directory => cursor.enter(steps, mode),
         EntryType::Regular | EntryType::Continuous => {
             let folder = cursor.go_to(above)?;
             check_replaceable(folder, name)?;
@@ -194,52 +248,6 @@ fn vacate(folder: BorrowedFd, name: &OsStr) -> Result<()> {
     match unlinkat(folder, name, AtFlags::empty()) {
         Ok(()) | Err(Errno::NOENT) => Ok(()),
         Err(error) => Err(error.into()),
-    }
-}
-
-/// The open folders on the way to the last entry.
-struct Cursor {
-    root: OwnedFd,
-    below: Vec<Level>,
-}
-
-struct Level {
-    name: OsString,
-    folder: OwnedFd,
-    /// Set as we leave, since it may forbid writing.
-    mode: Option<Mode>,
-}
-
-impl Cursor {
-    fn here(&self) -> BorrowedFd<'_> {
-        self.below.last().map_or(self.root.as_fd(), |level| level.folder.as_fd())
-    }
-
-    /// Creates the folders that are missing.
-    fn go_to(&mut self, steps: &[OsString]) -> Result<BorrowedFd<'_>> {
-        let shared =
-            self.below.iter().zip(steps).take_while(|(at, step)| at.name == **step).count();
-        for Level { folder, mode, .. } in self.below.drain(shared..) {
-            mode.map(|mode| fchmod(folder, mode)).transpose()?;
-        }
-        for name in &steps[shared..] {
-            match mkdirat(self.here(), name, Mode::from_raw_mode(0o755)) {
-                Ok(()) | Err(Errno::EXIST) => {}
-                Err(error) => return Err(error).context(format!("cannot create {name:?}")),
-            }
-            let folder = openat(self.here(), name, FOLDER | OFlags::NOFOLLOW, Mode::empty())
-                .with_context(|| format!("cannot enter {name:?}, which may be a file or a link"))?;
-            self.below.push(Level { name: name.clone(), folder, mode: None });
-        }
-        Ok(self.here())
-    }
-
-    fn enter(&mut self, steps: &[OsString], mode: Mode) -> Result<()> {
-        fchmod(self.go_to(steps)?, mode | Mode::RWXU)?;
-        if let Some(level) = self.below.last_mut() {
-            level.mode = Some(mode);
-        }
-        Ok(())
     }
 }
 

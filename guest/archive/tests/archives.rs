@@ -7,13 +7,18 @@ use std::io::{self, Read};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
-use coppice_archive::{Destination, Trust, pack, unpack};
+use coppice_archive::{Destination, Trust, pack};
+use coppice_protocol::Selection;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tar::{EntryType, Header};
 
 fn to<'a>(folder: &'a Path, name: Option<&'a str>) -> Destination<'a> {
     Destination { folder, name: name.map(AsRef::as_ref), trust: Trust::Foreign }
+}
+
+fn unpack(archive: impl Read, destination: Destination) -> anyhow::Result<()> {
+    coppice_archive::unpack(archive, destination, &Selection::default())?.finish()
 }
 
 /// One entry, with none of the checks that a builder makes.
@@ -50,7 +55,7 @@ fn a_tree_arrives_with_its_modes_and_links_under_any_name() {
     ] {
         let out = tempfile::tempdir().unwrap();
         let mut archive = Vec::new();
-        pack(&from, &mut archive).unwrap();
+        pack(&from, &Selection::default(), &mut archive).unwrap();
         unpack(&archive[..], to(out.path(), name)).unwrap();
         let copy = out.path().join(copy);
         let shut = copy.join("shut");
@@ -86,6 +91,7 @@ proptest! {
     #[test]
     fn no_archive_touches_anything_beside_its_destination(
         entries in prop::collection::vec((0..5_usize, 0..9_usize, 0..9_usize), 1..5),
+        mirror: bool,
     ) {
         use EntryType::{Directory, Fifo, Link, Regular, Symlink};
         let home = tempfile::tempdir().unwrap();
@@ -97,7 +103,10 @@ proptest! {
         // Each in turn, so that a refusal spares it none of the later ones.
         for (kind, path, target) in entries {
             let archive = entry([Regular, Directory, Symlink, Link, Fifo][kind], paths[path], paths[target], 0);
-            let _ = unpack(&archive[..], to(home, Some("out")));
+            let archive = [archive, vec![0; 1024]].concat();
+            let selection = Selection { mirror, ..Selection::default() };
+            let unpacked = coppice_archive::unpack(&archive[..], to(home, Some("out")), &selection);
+            let _ = unpacked.and_then(|unpacked| unpacked.finish());
         }
         let beside = fs::read_dir(home).unwrap().filter(|found| found.as_ref().unwrap().file_name() != "out");
         prop_assert_eq!(beside.count(), 1);

@@ -20,7 +20,7 @@ use crate::{complain, etc, network, sys};
 pub const DISK: &str = "/dev/vda";
 /// What the initramfs brings for every image, and where calls find it.
 const SHIPPED: &str = "/coppice";
-const SHIPPED_AT: &str = "/run/coppice";
+pub const SHIPPED_AT: &str = "/run/coppice";
 const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 const INERT: MountFlags = PLAIN.union(MountFlags::NOEXEC);
 
@@ -117,9 +117,10 @@ fn switch_root() -> Result<()> {
     const STAGE: &str = "/disk";
     fs::create_dir_all(STAGE)?;
     // No `discard`: it makes every deletion wait on the device. A call can run `fstrim`.
-    // And no thread to clear inode tables later, which would dirty the disk of an idle guest.
-    let mount_disk =
-        |flags| mount(DISK, STAGE, "ext4", MountFlags::NOATIME | flags, c"noinit_itable");
+    // No thread to clear inode tables later, which would dirty the disk of an idle guest. And no
+    // reading ahead in them, which would cost a call 32 pages for each file that it is first to open.
+    let options = c"noinit_itable,inode_readahead_blks=0";
+    let mount_disk = |flags| mount(DISK, STAGE, "ext4", MountFlags::NOATIME | flags, options);
     match mount_disk(MountFlags::empty()) {
         Err(Errno::ACCESS | Errno::ROFS) => mount_disk(MountFlags::RDONLY)?,
         mounted => mounted?,
@@ -138,16 +139,16 @@ fn link_descriptors() -> std::io::Result<()> {
     symlink("/proc/self/fd/2", "/dev/stderr")
 }
 
-fn folders_in(path: &str) -> Vec<(PathBuf, Metadata)> {
+pub fn folders_in(path: &str) -> Vec<(PathBuf, Metadata)> {
     let entries = fs::read_dir(path).into_iter().flatten().flatten();
     let found = entries.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?)));
     found.filter(|(path, about)| about.is_dir() && path != SHIPPED_AT).collect()
 }
 
 /// Servers such as PostgreSQL expect their folder in `/run`, and may not make it themselves.
-fn remake(folders: Vec<(PathBuf, Metadata)>) -> std::io::Result<()> {
+pub fn remake(folders: Vec<(PathBuf, Metadata)>) -> std::io::Result<()> {
     folders.into_iter().try_for_each(|(path, about)| {
-        fs::create_dir(&path)?;
+        fs::create_dir_all(&path)?;
         chown(&path, Some(about.uid()), Some(about.gid()))?;
         fs::set_permissions(&path, about.permissions())
     })

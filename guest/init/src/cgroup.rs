@@ -4,6 +4,7 @@ use std::ffi::CString;
 use std::fs;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use coppice_protocol::Setting;
@@ -15,12 +16,23 @@ use rustix::process::Pid;
 const CONTROLLERS: &str = "+cpu +memory +pids";
 /// The period of a limit on CPU time, in microseconds.
 const CPU_PERIOD: u64 = 100_000;
+/// How long after a call its cgroup is removed, and the next one's is made. An undo comes sooner, and
+/// the snapshot for the next call later, so neither the undo nor that call pays for it.
+const TIDY_DELAY: Duration = Duration::from_millis(30);
+/// The most cgroups that wait for that.
+const MAX_SPENT: usize = 4;
 
 /// The parent of every call's cgroup. Init stays outside it, in the root.
 pub struct Cgroups {
     dir: Rc<OwnedFd>,
     usual_pids: u64,
     most_pids: u64,
+    /// How many there have been.
+    count: u64,
+    /// An unused one, for the next call.
+    spare: Option<Cgroup>,
+    spent: Vec<Cgroup>,
+    tidy_at: Option<Instant>,
 }
 
 impl Cgroups {
@@ -40,14 +52,56 @@ impl Cgroups {
         let threads = kernel_setting("threads-max")?.min(kernel_setting("pid_max")?);
         write(&dir, "pids.max", &(threads * 3 / 4).to_string())?;
         // It must also stop short of filling memory, or it would thrash for minutes before it died.
-        Ok(Self { dir: Rc::new(dir), usual_pids: free >> 20, most_pids: threads / 2 })
+        Ok(Self {
+            dir: Rc::new(dir),
+            usual_pids: free >> 20,
+            most_pids: threads / 2,
+            count: 0,
+            spare: None,
+            spent: Vec::new(),
+            tidy_at: None,
+        })
     }
 
-    pub fn for_call(&self, id: u64, setting: &Setting) -> io::Result<Cgroup> {
-        let mut cgroup = self.create(id.to_string(), setting.processes)?;
+    /// How many init has now, with this one. Each of the others holds its descriptor.
+    pub fn in_use(&self) -> u64 {
+        Rc::strong_count(&self.dir) as u64
+    }
+
+    /// When [`Self::tidy`] has work to do.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.tidy_at
+    }
+
+    /// Takes an empty one, to be removed.
+    pub fn retire(&mut self, cgroup: Cgroup) {
+        if self.spent.len() < MAX_SPENT {
+            self.spent.push(cgroup);
+        }
+    }
+
+    /// Gets ready for the next call, once none has been under way for a moment.
+    pub fn tidy(&mut self, is_quiet: bool) {
+        let now = Instant::now();
+        if !is_quiet || self.spare.is_some() && self.spent.is_empty() {
+            self.tidy_at = None;
+        } else if *self.tidy_at.get_or_insert(now + TIDY_DELAY) <= now {
+            self.tidy_at = None;
+            self.spent.clear();
+            // If this fails, the next call meets the cause.
+            self.spare = self.spare.take().or_else(|| self.with_usual_limits().ok());
+        }
+    }
+
+    pub fn for_call(&mut self, setting: &Setting) -> io::Result<Cgroup> {
+        // A process may have removed it, or moved in.
+        let spare =
+            self.spare.take().filter(|spare| try_counter(&spare.events, "populated") == Some(0));
+        let cgroup = spare.map_or_else(|| self.with_usual_limits(), Ok)?;
         let dir = &cgroup.dir;
-        // Otherwise the kernel would kill a swarm's processes one by one, as fast as they fork.
-        write(dir, "memory.oom.group", "1")?;
+        if let Some(processes) = setting.processes {
+            write(dir, "pids.max", &u64::from(processes).min(self.most_pids).to_string())?;
+        }
         if let Some(bytes) = setting.memory_bytes {
             write(dir, "memory.max", &bytes.to_string())?;
         }
@@ -55,16 +109,24 @@ impl Cgroups {
             let quota = u64::from(millicpus) * CPU_PERIOD / 1000;
             write(dir, "cpu.max", &format!("{quota} {CPU_PERIOD}"))?;
         }
-        cgroup.fork_events = Some(open(dir, "pids.events", OFlags::RDONLY)?);
+        Ok(cgroup)
+    }
+
+    fn with_usual_limits(&mut self) -> io::Result<Cgroup> {
+        self.count += 1;
+        let mut cgroup = self.create(self.count.to_string())?;
+        // Otherwise the kernel would kill a swarm's processes one by one, as fast as they fork.
+        write(&cgroup.dir, "memory.oom.group", "1")?;
+        cgroup.fork_events = Some(open(&cgroup.dir, "pids.events", OFlags::RDONLY)?);
         Ok(cgroup)
     }
 
     pub fn for_service(&self, id: u64) -> io::Result<Cgroup> {
-        self.create(format!("service-{id}"), None)
+        self.create(format!("service-{id}"))
     }
 
-    fn create(&self, name: String, processes: Option<u32>) -> io::Result<Cgroup> {
-        let processes = processes.map_or(self.usual_pids, Into::into).min(self.most_pids);
+    fn create(&self, name: String) -> io::Result<Cgroup> {
+        let processes = self.usual_pids.min(self.most_pids);
         mkdirat(&self.dir, &name, Mode::from_raw_mode(0o755))?;
         let opened = open_dir(&self.dir, &name).and_then(|dir| {
             write(&dir, "pids.max", &processes.to_string())?;
@@ -187,7 +249,7 @@ fn counter(file: &OwnedFd, key: &str) -> u64 {
     try_counter(file, key).unwrap_or(0)
 }
 
-fn try_counter(file: &OwnedFd, key: &str) -> Option<u64> {
+pub fn try_counter(file: &OwnedFd, key: &str) -> Option<u64> {
     let mut bytes = [0; 256];
     let len = io::pread(file, &mut bytes, 0).unwrap_or(0);
     let mut lines = str::from_utf8(&bytes[..len]).unwrap_or_default().lines();

@@ -50,6 +50,11 @@ impl Channel {
         self.outgoing.len() < OUTPUT_BACKLOG
     }
 
+    /// Whether even more is waiting than calls' output accounts for.
+    pub fn is_congested(&self) -> bool {
+        self.outgoing.len() > REPLY_BACKLOG / 4
+    }
+
     /// Reads once, and returns the requests that this completes.
     pub fn receive(&mut self) -> Result<Vec<(Key, Request)>> {
         self.incoming.reserve(READ_SIZE);

@@ -22,6 +22,8 @@ impl Stream {
 pub struct Ending {
     pub exit: Exit,
     pub exceeded: Option<Resource>,
+    /// The host sent the signal that ended it.
+    pub stopped: bool,
     /// Why it never got as far as its program.
     pub refusal: Option<String>,
 }
@@ -100,6 +102,9 @@ impl Client {
         }
         if let Some(resource) = ending.exceeded {
             channel.send(self.key, Reply::Exceeded(resource));
+        }
+        if ending.stopped {
+            channel.send(self.key, Reply::Stopped);
         }
         channel.send(self.key, Reply::Exit(Exit { truncated: self.truncated, ..ending.exit }));
     }

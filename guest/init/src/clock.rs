@@ -52,6 +52,11 @@ pub fn after(milliseconds: Option<u64>) -> Option<Instant> {
     Instant::now().checked_add(Duration::from_millis(milliseconds?))
 }
 
+/// Whether there is such a deadline, and it has come.
+pub fn passed(deadline: Option<Instant>) -> bool {
+    deadline.is_some_and(|deadline| deadline <= Instant::now())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -2,14 +2,16 @@
 
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use rustix::fs::CWD;
 use rustix::io::Errno;
-use rustix::mount::{MountFlags, mount_remount};
+use rustix::mount::{MountFlags, OpenTreeFlags, mount_remount, open_tree};
 
-use crate::boot::DISK;
+use crate::boot::{DISK, folders_in, remake};
 use crate::sys;
 
 /// `disk grow`: makes the root file system fill its disk.
@@ -30,6 +32,7 @@ pub fn discard() -> Result<()> {
 /// `disk seal`: ends every other process, and leaves the file system clean and read-only.
 pub fn seal() -> Result<()> {
     sys::kill_all();
+    keep_folders_of_run().context("cannot keep the folders in /run")?;
     rustix::fs::sync();
     let mut sealed = Err(Errno::BUSY);
     // It is busy until the last process with a file open for writing has gone.
@@ -41,4 +44,13 @@ pub fn seal() -> Result<()> {
         std::thread::sleep(Duration::from_millis(50));
     }
     sealed.context("cannot make / read-only")
+}
+
+/// `/run` is in RAM, and every boot makes in it the folders that the disk has underneath.
+fn keep_folders_of_run() -> Result<()> {
+    let disk =
+        open_tree(CWD, "/", OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
+    let on_disk = |path: PathBuf| format!("/proc/self/fd/{}{}", disk.as_raw_fd(), path.display());
+    let folders = folders_in("/run").into_iter().map(|(path, about)| (on_disk(path).into(), about));
+    Ok(remake(folders.collect())?)
 }

@@ -10,8 +10,6 @@ use std::{fs, io};
 use rustix::fs::CWD;
 use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags, mount, move_mount, open_tree};
 
-use crate::files;
-
 const NAMES: [&str; 4] = ["hostname", "hosts", "machine-id", "resolv.conf"];
 const FOLDER: &str = ".coppice";
 /// Where the files are if the root is read-only.
@@ -62,7 +60,7 @@ fn is_read_only() -> bool {
 }
 
 fn read(path: &Path) -> io::Result<Vec<u8>> {
-    match files::read_regular(path, LONGEST) {
+    match coppice_archive::read_regular(path, LONGEST) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
         read => read,
     }

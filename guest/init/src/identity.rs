@@ -52,7 +52,7 @@ impl Identity {
         }
         rustix::system::sethostname(hostname.as_bytes())?;
         rewrite("/etc/hostname", format!("{hostname}\n").as_bytes())?;
-        match files::read_regular(Path::new("/etc/hosts"), LONGEST_HOSTS) {
+        match coppice_archive::read_regular(Path::new("/etc/hosts"), LONGEST_HOSTS) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             Err(error) => Err(error),
             Ok(hosts) if hosts.len() as u64 == LONGEST_HOSTS => {

@@ -65,8 +65,13 @@ impl Log {
         within().unwrap_or_default()
     }
 
-    pub fn to_vec(&self) -> Vec<u8> {
-        self.blocks.iter().flatten().copied().collect()
+    /// All the bytes from `offset` on.
+    pub fn copy_from(&self, offset: u64) -> Vec<u8> {
+        let mut copy = Vec::new();
+        while let bytes @ [_, ..] = self.read(offset + copy.len() as u64) {
+            copy.extend_from_slice(bytes);
+        }
+        copy
     }
 }
 
@@ -99,11 +104,7 @@ mod tests {
             }
             prop_assert!(log.start() <= unread && log.len() >= kept.min(all.len()));
             prop_assert!(!log.exceeds(kept) || log.start() + BLOCK as u64 > unread);
-            let mut read = Vec::new();
-            while let bytes @ [_, ..] = log.read(log.start() + read.len() as u64) {
-                read.extend_from_slice(bytes);
-            }
-            prop_assert!(read == all[log.start() as usize..]);
+            prop_assert!(log.copy_from(log.start()) == all[log.start() as usize..]);
         }
     }
 }

@@ -7,8 +7,8 @@
 // and changes signal dispositions that calls would inherit.
 #![cfg_attr(not(test), no_main)]
 
-mod accounts;
 mod boot;
+mod build;
 mod call;
 mod cgroup;
 mod channel;
@@ -24,14 +24,15 @@ mod identity;
 mod interpreter;
 mod log;
 mod network;
+mod page_cache;
 mod pipes;
 mod port;
 mod server;
 mod service;
+mod strays;
 mod sys;
 mod tasks;
 mod terminal;
-mod transfer;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -53,19 +54,20 @@ extern "C" fn main() -> std::ffi::c_int {
     let args: Vec<_> = std::env::args_os().skip(1).collect();
     let args: Option<Vec<_>> = args.iter().map(|arg| arg.to_str()).collect();
     let outcome = match args.unwrap_or_default().as_slice() {
-        ["files", "list"] => files::list(),
-        ["files", "hash"] => files::hash(),
-        ["files", words @ ..] => transfer::run(words.iter().map(|word| word.as_bytes().into())),
-        [ESCAPED_FILES, words @ ..] => transfer::run(words.iter().map(|word| unescape(word))),
+        ["files", words @ ..] => files::run(words.iter().map(|word| word.as_bytes().into())),
+        [ESCAPED_FILES, words @ ..] => files::run(words.iter().map(|word| unescape(word))),
         ["connect", port] => return port::connect(port),
+        ["listening", port] => return port::await_listener(port),
+        ["build", words @ ..] => build::run(words),
         ["disk", "grow"] => disk::grow(),
         ["disk", "discard"] => disk::discard(),
         ["disk", "seal"] => disk::seal(),
         ["interpreter", language] => interpreter::serve(language),
+        ["driver", language] => interpreter::become_driver(language),
         _ => {
             complain(
-                "not PID 1, so the only commands are `files …`, `connect PORT`, `disk …` and \
-                 `interpreter LANGUAGE`; \
+                "not PID 1, so the only commands are `files …`, `connect PORT`, `listening PORT`, \
+                 `build …`, `disk …`, `interpreter LANGUAGE` and `driver LANGUAGE`; \
                  `service`, `warm` and `cell` work only as a call's own argv",
             );
             return 2;

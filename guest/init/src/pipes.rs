@@ -1,6 +1,7 @@
 //! Init's ends of a call's standard streams.
 
 use std::collections::VecDeque;
+use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use coppice_protocol::MAX_CHUNK;
@@ -152,6 +153,11 @@ impl Output {
         }
         None
     }
+}
+
+/// One of this process's own standard streams, without the buffer that the library gives it.
+pub fn unbuffered(stream: impl AsFd) -> std::io::Result<File> {
+    stream.as_fd().try_clone_to_owned().map(File::from)
 }
 
 #[cfg(test)]

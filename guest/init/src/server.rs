@@ -15,6 +15,7 @@ use crate::channel::{Channel, Key};
 use crate::clock::Clock;
 use crate::entropy::Entropy;
 use crate::identity::Identity;
+use crate::page_cache::PageCache;
 use crate::tasks::Tasks;
 use crate::{complain, sys};
 
@@ -32,6 +33,7 @@ pub struct Server {
     entropy: Entropy,
     clock: Clock,
     identity: Identity,
+    page_cache: Option<PageCache>,
     /// The epoch last begun, or why no call may start.
     epoch: Result<u64>,
 }
@@ -44,6 +46,7 @@ impl Server {
             entropy: Entropy::open()?,
             clock: Clock::default(),
             identity: Identity::set_up(),
+            page_cache: PageCache::open().ok(),
             epoch: Err(anyhow!("the host has begun no epoch")),
             channel: Channel::connect().context("cannot reach the host over vsock")?,
         })
@@ -66,7 +69,7 @@ impl Server {
         }
     }
 
-    /// Sleeps until there is something to do. Only a call's time limit sets a timer.
+    /// Sleeps until there is something to do. An idle guest has no timer.
     fn wait(&self) -> Result<Vec<Event>> {
         let mut events = vec![Event::Requests, Event::ChildEnded];
         let mut fds =
@@ -79,7 +82,7 @@ impl Server {
         }
         let owes_output = |call: &Call| call.owes_output(self.channel.takes_output());
         let now = self.tasks.calls.iter().any(owes_output).then(Instant::now);
-        let deadline = self.tasks.calls.iter().filter_map(Call::deadline).chain(now).min();
+        let deadline = self.tasks.deadline().into_iter().chain(now).min();
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         match poll(&mut fds, left.and_then(|left| Timespec::try_from(left).ok()).as_ref()) {
             Ok(_) | Err(Errno::INTR | Errno::NOMEM) => {}
@@ -149,7 +152,7 @@ impl Server {
     fn admit(&mut self, key: Key, task: &Task) -> Result<()> {
         let epoch = *self.epoch.as_ref().map_err(|error| anyhow!("{error:#}"))?;
         ensure!(key.epoch == epoch, "the call is from epoch {}, and this is {epoch}", key.epoch);
-        if let Task::Run(exec, _) = task {
+        if let Task::Run(exec, _) | Task::RunNamed(exec, ..) = task {
             self.clock.correct(exec.now_ns)?;
         }
         Ok(())
@@ -162,5 +165,7 @@ impl Server {
         while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
             self.tasks.calls.iter_mut().for_each(|call| call.reaped(pid, status));
         }
+        // Before the monitor hears of a call's end, since a checkpoint may follow.
+        self.page_cache.iter_mut().for_each(PageCache::drop_written);
     }
 }

@@ -2,9 +2,10 @@
 
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use coppice_protocol::{Exec, Reply, Setting, Start, Task, pack};
+use coppice_protocol::{Exec, Process, Reply, Setting, Start, Task};
 use rustix::io::Errno;
 
 use crate::call::Call;
@@ -14,6 +15,7 @@ use crate::client::Client;
 use crate::clock::after;
 use crate::exchange::Exchange;
 use crate::service::{Name, Service};
+use crate::strays::Strays;
 
 /// Each may keep some output in init's memory, so there are only so many.
 const MAX_BACKGROUND: usize = 64;
@@ -26,6 +28,8 @@ pub struct Tasks {
     pub calls: Vec<Call>,
     last_id: u64,
     cgroups: Cgroups,
+    /// With a kernel that cannot tell, there may always be some.
+    strays: Option<Strays>,
     null: File,
     log_budget: usize,
     frozen: bool,
@@ -39,6 +43,7 @@ impl Tasks {
             calls: Vec::new(),
             last_id: 0,
             cgroups: Cgroups::set_up().context("cannot set up cgroups")?,
+            strays: Strays::watch().ok(),
             log_budget: (rustix::system::sysinfo().totalram / LOGS_SHARE) as usize,
             frozen: false,
             announced: None,
@@ -50,11 +55,17 @@ impl Tasks {
         let client = |output_limit| Client::new(key, output_limit, start.window);
         let id = match start.task {
             Task::Run(exec, setting) => {
-                return self.run(&exec, &setting, client(exec.output_limit));
+                return self.run(&exec, &setting, client(exec.output_limit), channel);
+            }
+            Task::RunNamed(exec, setting, name) => {
+                self.free_name(&name, channel)?;
+                self.run(&exec, &setting, client(exec.output_limit), channel)?;
+                self.calls.last_mut().into_iter().for_each(|call| call.name = Some(name.clone()));
+                return Ok(());
             }
             Task::List => {
                 let all: Vec<_> = self.calls.iter().filter_map(Call::process).collect();
-                client(u64::MAX).conclude(&pack(&all), channel);
+                client(u64::MAX).conclude(&Process::pack_all(&all), channel);
                 return Ok(());
             }
             Task::Attach { .. } => bail!("this init has `Follow` in place of `Attach`"),
@@ -72,7 +83,10 @@ impl Tasks {
                 return call.attach(client(output_limit), offsets, after(timeout_ms));
             }
             (Some(call), Task::Signal { signal, .. }) => call.signal(signal),
-            (Some(call), _) => call.remove(),
+            (Some(call), _) => {
+                call.signal(libc::SIGKILL as u8);
+                remove(call, channel);
+            }
         }
         client(0).conclude(&[], channel);
         Ok(())
@@ -82,6 +96,9 @@ impl Tasks {
     pub fn advance(&mut self, channel: &mut Channel) {
         // The monitor may take a snapshot as soon as it hears of a call's end.
         self.announce(channel);
+        if self.calls.iter().any(Call::is_ending) {
+            self.calls.iter_mut().for_each(|call| call.settle_logs(channel));
+        }
         self.calls.iter_mut().for_each(|call| call.advance(channel));
         for index in 0..self.calls.len() {
             if let Some((id, socket)) = self.calls[index].free_connection() {
@@ -94,15 +111,25 @@ impl Tasks {
                 self.calls[index].meet(fate, channel);
             }
         }
+        for cgroup in self.calls.iter_mut().filter_map(Call::take_spent_cgroup) {
+            self.cgroups.retire(cgroup);
+        }
         self.calls.retain(|call| !call.is_gone());
-        self.announce(channel);
         self.keep_logs_in_budget();
+        self.cgroups.tidy(!self.calls.iter().any(Call::is_awaited));
+        self.announce(channel);
+    }
+
+    /// When [`Self::advance`] is due, if nothing happens.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.calls.iter().filter_map(Call::deadline).chain(self.cgroups.deadline()).min()
     }
 
     pub fn freeze(&mut self, key: Key, channel: &mut Channel) {
         let called: Vec<_> = self.calls.iter().filter_map(Call::connected_to).collect();
         for call in &mut self.calls {
             call.freeze(called.contains(&call.id));
+            call.settle_logs(channel);
         }
         self.frozen = true;
         self.announce(channel);
@@ -115,7 +142,10 @@ impl Tasks {
     }
 
     fn announce(&mut self, channel: &mut Channel) {
-        let any = self.frozen || self.calls.iter().any(Call::runs_unseen);
+        // In this order, a process that is leaving its cgroup is seen on one side or the other.
+        let any = self.frozen
+            || self.calls.iter().any(Call::runs_unseen)
+            || self.strays.as_mut().is_none_or(|strays| strays.may_exist(self.cgroups.in_use()));
         if self.announced.replace(any) != Some(any) {
             channel.send(Key::default(), Reply::Processes(any));
         }
@@ -131,7 +161,13 @@ impl Tasks {
         }
     }
 
-    fn run(&mut self, exec: &Exec, setting: &Setting, client: Client) -> Result<()> {
+    fn run(
+        &mut self,
+        exec: &Exec,
+        setting: &Setting,
+        client: Client,
+        channel: &mut Channel,
+    ) -> Result<()> {
         let id = self.next_id();
         let call = if let Some(name) = Name::of(exec)? {
             ensure!(
@@ -146,9 +182,9 @@ impl Tasks {
             Call::connection(id, exec, client, link, preface, exchange)?
         } else {
             if setting.background {
-                self.make_room()?;
+                self.make_room(channel)?;
             }
-            Call::program(id, exec, setting, client, &self.cgroups, self.null.as_fd())?
+            Call::program(id, exec, setting, client, &mut self.cgroups, self.null.as_fd())?
         };
         self.calls.push(call);
         Ok(())
@@ -176,13 +212,22 @@ impl Tasks {
     }
 
     /// For one more background process, at the cost of the oldest that is over.
-    fn make_room(&mut self) -> Result<()> {
+    fn make_room(&mut self, channel: &mut Channel) -> Result<()> {
         let background = self.calls.iter_mut().filter(|call| call.is_background());
         let background: Vec<_> = background.collect();
         if background.len() >= MAX_BACKGROUND {
-            let over = background.into_iter().find(|call| call.has_ended() && !call.is_busy());
-            over.context(format!("{MAX_BACKGROUND} background processes are running already"))?
-                .remove();
+            let over = background.into_iter().find(|call| call.is_over());
+            let full = || format!("{MAX_BACKGROUND} background processes are running already");
+            remove(over.with_context(full)?, channel);
+        }
+        Ok(())
+    }
+
+    /// Takes a name from a process that is over.
+    fn free_name(&mut self, name: &str, channel: &mut Channel) -> Result<()> {
+        if let Some(call) = self.calls.iter_mut().find(|call| call.name.as_deref() == Some(name)) {
+            ensure!(call.is_over(), "a process named {name:?} is running already");
+            remove(call, channel);
         }
         Ok(())
     }
@@ -196,4 +241,9 @@ impl Tasks {
         self.last_id += 1;
         self.last_id
     }
+}
+
+fn remove(call: &mut Call, channel: &mut Channel) {
+    call.remove();
+    call.withdraw_copies(channel);
 }

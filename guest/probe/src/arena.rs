@@ -1,5 +1,7 @@
 //! The RAM that commands play with, as one run of pages.
 
+use core::ops::Range;
+
 use coppice_probe::pattern::{ARENA_START, PAGE_SIZE, PAGE_WORDS};
 
 use crate::cpu::{self, MAPPED};
@@ -11,6 +13,8 @@ pub struct Arena {
     pub low_end: u64,
     /// Where RAM above the hole ends, or 0.
     pub high_end: u64,
+    /// Where the initrd is. The arena stops short of it.
+    pub initrd: Range<u64>,
 }
 
 impl Arena {
@@ -18,6 +22,8 @@ impl Arena {
     pub fn new(boot_params: u64) -> Self {
         const E820_COUNT: u64 = 0x1e8;
         const E820_TABLE: u64 = 0x2d0;
+        const INITRD_START: u64 = 0x218;
+        const INITRD_BYTES: u64 = 0x21c;
         const USABLE: u64 = 1;
         let mut low_end = 0;
         let mut high_end = 0;
@@ -31,8 +37,13 @@ impl Arena {
                 _ => {}
             }
         }
+        let field = |offset| u64::from(cpu::load::<u32>(boot_params + offset));
+        let initrd = field(INITRD_START)..field(INITRD_START) + field(INITRD_BYTES);
+        if !initrd.is_empty() {
+            low_end = initrd.start;
+        }
         assert!(low_end > ARENA_START, "no RAM above 2 MiB");
-        Self { low_end, high_end }
+        Self { low_end, high_end, initrd }
     }
 
     pub fn pages(&self) -> u64 {

@@ -84,6 +84,10 @@ impl Channel {
         self.reply_to(self.running, reply);
     }
 
+    pub fn announce_no_processes(&mut self) {
+        self.reply(Reply::NoProcesses);
+    }
+
     pub fn flush(&mut self) {
         self.stream.send(&self.outbox);
         self.outbox.clear();
@@ -132,6 +136,7 @@ impl Channel {
             Request::Kill if tag == self.running => self.killed = true,
             Request::Kill => self.killed_early = Some(tag),
             Request::Ping => self.reply_to(tag, Reply::Pong),
+            Request::Freeze => self.reply_to(tag, Reply::Frozen),
             Request::Other => {}
         }
         self.flush();

@@ -3,13 +3,14 @@
 use core::fmt;
 use core::str::SplitAsciiWhitespace;
 
-use coppice_probe::pattern::{self, ARENA_START, DIRTY_WORDS, LAST_WORD, PAGE_WORDS, mix};
+use coppice_probe::pattern::{self, ARENA_START, LAST_WORD, PAGE_WORDS, mix};
 
 use crate::arena::Arena;
 use crate::buffer::Line;
 use crate::call::{Call, Stop};
 use crate::drivers::{self, Drivers};
 use crate::raw::{self, Raw};
+use crate::replay::replay;
 use crate::{cpu, serial, virtio};
 
 const GENERATION_ID: u64 = 0x000d_f000;
@@ -79,6 +80,14 @@ impl Probe {
                 let replaced = self.change((0..count).map(|n| n * step), words.number()?, call)?;
                 call.say(replaced);
             }
+            "replay" => {
+                let replaced = replay(&self.arena, words.number()?);
+                call.say(replaced);
+            }
+            "idle" => {
+                call.channel.as_mut().ok_or("no call channel")?.announce_no_processes();
+                call.say("ok");
+            }
             "fill" => {
                 each(0..pages, call, |page| {
                     for word in 0..PAGE_WORDS {
@@ -92,7 +101,7 @@ impl Probe {
                 None => self.sum(0..pages, call)?,
             },
             "ram" => {
-                let Arena { low_end, high_end } = self.arena;
+                let Arena { low_end, high_end, .. } = self.arena;
                 call.say(format_args!("{pages} {low_end} {high_end}"));
             }
             "peek" => call.say(cpu::load::<u64>(self.address(words)?)),
@@ -244,7 +253,7 @@ impl Probe {
         self.value = value;
         self.history = mix(self.history ^ mix(value));
         each(pages, call, |page| {
-            for word in DIRTY_WORDS {
+            for word in pattern::dirtied_words() {
                 // Only after a write, so that the page faults once and not twice.
                 if word == LAST_WORD {
                     replaced = replaced.wrapping_add(self.arena.read(page, word));

@@ -6,4 +6,5 @@
 #![cfg_attr(not(test), no_std)]
 
 pub mod pattern;
+pub mod trace;
 pub mod wire;

@@ -16,8 +16,10 @@
 //! |---|---|---|
 //! | `ram` | | the arena's pages; the end of RAM below the hole; and above it, or 0 |
 //! | `fill` | fills the arena with non-zero words | its pages |
-//! | `dirty COUNT PLACES VALUE` | changes 4 words in each of COUNT pages, scattered by the seed PLACES | the sum of those pages' old last words |
+//! | `dirty COUNT PLACES VALUE` | changes every cache line of COUNT pages, scattered by the seed PLACES | the sum of those pages' old last words |
 //! | `stride COUNT STEP VALUE` | the same, in the arena's pages 0, STEP, 2 STEP... | the same |
+//! | `replay VALUE` | makes the writes of the [trace](coppice_probe::trace) that is its initrd, in a filled arena | the sum of the changed lines' old last words |
+//! | `idle` | tells the monitor that it does nothing between calls, as init does | `ok` |
 //! | `state` | | the last change's VALUE (0 at boot); a digest of all changes and 3 pages of the last |
 //! | `?` | is `state` for the serial port, where each byte is an exit | the digest's last 3 digits |
 //! | `sum [COUNT PLACES]` | reads all of those pages, or of the arena | a checksum |
@@ -62,6 +64,7 @@ mod commands;
 mod cpu;
 mod drivers;
 mod raw;
+mod replay;
 mod serial;
 mod virtio;
 mod vsock;

@@ -10,8 +10,18 @@ pub const PAGE_WORDS: u64 = PAGE_SIZE / 8;
 pub const ARENA_START: u64 = 2 << 20;
 /// The word whose old contents `dirty` adds up for its answer.
 pub const LAST_WORD: u64 = PAGE_WORDS - 1;
-/// The words that `dirty` changes in each page.
-pub const DIRTY_WORDS: [u64; 4] = [0, 170, 341, LAST_WORD];
+/// 64-bit words in a cache line.
+pub const LINE_WORDS: u64 = 8;
+
+/// Whether `dirty` changes this word of a page. It does the last of every cache line.
+pub const fn is_dirtied(word: u64) -> bool {
+    word % LINE_WORDS == LINE_WORDS - 1
+}
+
+/// Those words, ascending.
+pub fn dirtied_words() -> impl Iterator<Item = u64> {
+    (LINE_WORDS - 1..PAGE_WORDS).step_by(LINE_WORDS as usize)
+}
 
 /// A bijection in which each bit of `x` affects every bit of the result (SplitMix64's step).
 pub const fn mix(x: u64) -> u64 {
@@ -26,7 +36,7 @@ pub const fn filled(page: u64, word: u64) -> u64 {
     mix(page * PAGE_WORDS + word) | 1
 }
 
-/// What `dirty` and `stride` put in one of the [`DIRTY_WORDS`].
+/// What `dirty` and `stride` put in a word that they [change](is_dirtied).
 pub const fn dirtied(page: u64, word: u64, value: u64) -> u64 {
     mix(mix(value) ^ (page * PAGE_WORDS + word))
 }

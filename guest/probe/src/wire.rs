@@ -5,7 +5,7 @@
 pub const PORT: u32 = 0xC099_1CE0;
 /// The bytes of a frame's length.
 pub const PREFIX: usize = 4;
-/// It has no processes to report on or to freeze, which came with version 3.
+/// It says nothing of processes unless it is asked to. That came with version 3.
 const VERSION: u64 = 2;
 
 /// Whose a frame is.
@@ -35,6 +35,8 @@ pub enum Request<'a> {
     Kill,
     /// Asks for [`Reply::Pong`].
     Ping,
+    /// Asks for [`Reply::Frozen`].
+    Freeze,
     /// Input, credit, or a request about a terminal or a signal.
     Other,
 }
@@ -58,6 +60,7 @@ impl<'a> Request<'a> {
             // Its settings follow the program, and are ignored.
             6 if reader.number()? == 0 => Self::exec(reader)?,
             6 => Self::Task,
+            10 => Self::Freeze,
             _ => Self::Other,
         };
         Some((Tag { epoch, call }, request))
@@ -125,22 +128,28 @@ pub enum Reply<'a> {
     Failed(&'a str),
     /// Alive, and with no background processes.
     Pong,
+    /// Nothing runs between calls.
+    NoProcesses,
+    /// A snapshot may be taken.
+    Frozen,
 }
 
 impl Reply<'_> {
     /// Passes the frame to `put`, in pieces.
     pub fn encode(self, tag: Tag, put: &mut dyn FnMut(&[u8])) {
-        let (variant, number, tail): (_, _, &[u8]) = match self {
-            Self::Hello => (0, VERSION, &[]),
-            Self::Stdout(bytes) => (1, bytes.len() as u64, bytes),
+        let (variant, number, tail): (_, Option<u64>, &[u8]) = match self {
+            Self::Hello => (0, Some(VERSION), &[]),
+            Self::Stdout(bytes) => (1, Some(bytes.len() as u64), bytes),
             // Signed numbers are zigzagged. Three flags follow.
-            Self::Exit(code) => (3, u64::from(code) * 2, &[0; 3]),
-            Self::Failed(why) => (4, why.len() as u64, why.as_bytes()),
-            Self::Pong => (5, 0, &[]),
+            Self::Exit(code) => (3, Some(u64::from(code) * 2), &[0; 3]),
+            Self::Failed(why) => (4, Some(why.len() as u64), why.as_bytes()),
+            Self::Pong => (5, Some(0), &[]),
+            Self::NoProcesses => (9, Some(0), &[]),
+            Self::Frozen => (10, None, &[]),
         };
         let mut head = [0; PREFIX + 4 * 10];
         let mut end = PREFIX;
-        for mut number in [tag.epoch, tag.call, variant, number] {
+        for mut number in [tag.epoch, tag.call, variant].into_iter().chain(number) {
             while number >= 0x80 {
                 head[end] = number as u8 | 0x80;
                 number >>= 7;
@@ -199,6 +208,8 @@ mod tests {
                 (Reply::Exit(code), real::Reply::Exit(exit)),
                 (Reply::Failed(&text), real::Reply::Failed(text.clone())),
                 (Reply::Pong, real::Reply::Pong { busy: false }),
+                (Reply::NoProcesses, real::Reply::Processes(false)),
+                (Reply::Frozen, real::Reply::Frozen),
             ] {
                 let mut bytes = Vec::<u8>::new();
                 ours.encode(Tag { epoch, call }, &mut |piece| bytes.extend(piece));
@@ -231,6 +242,7 @@ mod tests {
             });
             check(real::Request::Kill, &|request| matches!(request, Request::Kill));
             check(real::Request::Ping, &|request| matches!(request, Request::Ping));
+            check(real::Request::Freeze, &|request| matches!(request, Request::Freeze));
             check(real::Request::CloseStdin, &|request| matches!(request, Request::Other));
             check(real::Request::Stdin(seed.into()), &|request| matches!(request, Request::Other));
         }

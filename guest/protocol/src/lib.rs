@@ -22,10 +22,13 @@ use alloc::vec::Vec;
 
 use serde::{Deserialize, Serialize};
 
-pub use cell::{Cell, CellEnd, MAX_CELL_OUTPUT, MAX_CELL_REPORT, pack, unpack};
-pub use files::{ESCAPED_FILES, files_command, unescape};
+pub use cell::{
+    Cell, CellEnd, CellEvent, MAX_CELL_ANSWER, MAX_CELL_DISPLAYS, MAX_CELL_EVENTS, MAX_CELL_OUTPUT,
+    MAX_CELL_REPORT, pack, unpack,
+};
+pub use files::{ESCAPED_FILES, FileEntry, MAX_ENTRIES, Selection, files_command, unescape};
 pub use frame::{Frame, FrameError};
-pub use task::{Process, Resource, Setting, Size, Start, Task};
+pub use task::{Logged, Process, Resource, Setting, Size, Start, Task};
 
 /// The host's vsock port for the call channel.
 pub const PORT: u32 = 0xC099_1CE0;
@@ -36,8 +39,14 @@ pub const VERSION: u32 = 3;
 pub const INIT: &str = "/proc/1/exe";
 /// The exit code of a `files` command of init's whose path does not exist.
 pub const NO_SUCH_FILE: i32 = 3;
-/// The exit code of `[INIT, "connect", PORT]`, a TCP connection to `localhost`, if that is refused.
+/// A Unix socket in this folder, named after a port, takes the host's connections to that port.
+pub const PORT_SOCKETS: &str = "/run/coppice-ports";
+/// The exit code of `[INIT, "connect", PORT]`, a TCP connection to `localhost`, if that is refused,
+/// and of `[INIT, "listening", PORT]`, if nothing begins to listen within a moment.
 pub const NOBODY_LISTENS: i32 = 3;
+/// In a call's or a cell's environment, names the sandbox's working folder, which is then created if
+/// it is missing. The program does not get the variable.
+pub const WORKDIR: &str = "COPPICE_WORKDIR";
 /// The exit code of a call that its time limit ended.
 pub const TIMED_OUT: i32 = 124;
 /// The most bytes of input or output in one frame.
@@ -157,6 +166,13 @@ pub enum Reply {
     Frozen,
     /// Comes ahead of the end of a [`Task::Follow`]: where to go on in stdout and in stderr.
     Offsets([u64; 2]),
+    /// Comes ahead of [`Reply::Exit`], if the call ended on a signal that the host had sent.
+    Stopped,
+    /// A copy of what a background process has written, which a rollback cannot take from the host.
+    /// It belongs to no epoch or call.
+    Logged(Logged),
+    /// The process with this id has been removed, with its log. It belongs to no epoch or call.
+    Forgotten(u64),
 }
 
 /// How a call ended.

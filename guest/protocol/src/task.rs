@@ -1,10 +1,11 @@
 //! What later versions add to a call: flow control, terminals, limits and background processes.
 
 use alloc::string::String;
+use alloc::vec::Vec;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Exec;
+use crate::{Exec, pack};
 
 /// Anything that the host asks and init answers with output and an exit.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,7 +32,7 @@ pub enum Task {
         /// As [`Exec::output_limit`].
         output_limit: u64,
     },
-    /// Prints a [packed](crate::pack) `Vec` of [`Process`].
+    /// Prints what [`Process::pack_all`] makes.
     List,
     /// Sends a signal to all that a process has started, and itself.
     Signal {
@@ -53,6 +54,18 @@ pub enum Task {
         /// As [`Exec::output_limit`].
         output_limit: u64,
     },
+    /// Runs a program in the background under a name, which one that has ended gives up.
+    RunNamed(Exec, Setting, String),
+}
+
+impl Task {
+    /// The program that it runs, if it runs one.
+    pub fn exec_mut(&mut self) -> Option<&mut Exec> {
+        match self {
+            Self::Run(exec, _) | Self::RunNamed(exec, ..) => Some(exec),
+            _ => None,
+        }
+    }
 }
 
 /// How to run a program, beyond what [`Exec`] says.
@@ -110,11 +123,44 @@ pub struct Process {
     pub exit_code: Option<i32>,
     /// Whether a client is getting its output.
     pub attached: bool,
+    /// What it was started under. Version 2 has no place for it here.
+    #[serde(skip)]
+    pub name: Option<String>,
+}
+
+/// A piece of a background process's log.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Logged {
+    /// The process's id.
+    pub process: u64,
+    /// Its name.
+    pub name: Option<String>,
+    /// It is of stderr, and not of stdout.
+    pub is_stderr: bool,
+    /// Where in that stream it begins.
+    pub offset: u64,
+    /// What was written.
+    #[serde(with = "serde_bytes")]
+    pub bytes: Vec<u8>,
 }
 
 impl Process {
     /// One that runs, with nobody attached.
     pub fn new(id: u64, command: String) -> Self {
-        Self { id, command, running: true, exit_code: None, attached: false }
+        Self { id, command, running: true, exit_code: None, attached: false, name: None }
+    }
+
+    /// The answer to [`Task::List`]: the processes, and from version 3 then their names.
+    pub fn pack_all(all: &[Self]) -> Vec<u8> {
+        let names: Vec<_> = all.iter().map(|process| &process.name).collect();
+        pack(&(all, names))
+    }
+
+    /// The reverse of [`Self::pack_all`].
+    pub fn unpack_all(bytes: &[u8]) -> Option<Vec<Self>> {
+        let (mut all, rest) = postcard::take_from_bytes::<Vec<Self>>(bytes).ok()?;
+        let names: Vec<Option<String>> = postcard::from_bytes(rest).unwrap_or_default();
+        all.iter_mut().zip(names).for_each(|(process, name)| process.name = name);
+        Some(all)
     }
 }

@@ -3,8 +3,8 @@
 use std::fmt::Debug;
 
 use coppice_protocol::{
-    Begin, Cell, CellEnd, Exec, Exit, Frame, Process, Program, Reply, Request, Resource, Setting,
-    Size, Start, Task, pack,
+    Begin, Cell, CellEnd, CellEvent, Exec, Exit, Frame, MAX_CELL_OUTPUT, Process, Program, Reply,
+    Request, Resource, Setting, Size, Start, Task, pack,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -141,4 +141,29 @@ fn what_version_2_added_keeps_its_encoding() {
         report: Some("c"),
     };
     assert_eq!(pack(&end), b"\x01a\x01b\x01\0\x01\x01c");
+}
+
+#[test]
+fn a_list_of_processes_is_read_with_or_without_names() {
+    let mut process = Process::new(2, "a".into());
+    assert_eq!(Process::unpack_all(b"\x01\x02\x01a\x01\0\0"), Some(vec![process.clone()]));
+    process.name = Some("web".into());
+    let all = vec![process];
+    assert_eq!(Process::unpack_all(&Process::pack_all(&all)), Some(all));
+}
+
+#[test]
+fn a_cells_events_are_told_from_its_end_and_taken_only_whole() {
+    let longest = vec![0xff; MAX_CELL_OUTPUT];
+    let end = pack(&CellEnd { stdout: &longest, ..CellEnd::default() });
+    let mut output = Vec::new();
+    CellEvent::Stderr(b"ab").append_to(&mut output);
+    assert_eq!(output, b"\xff\xff\xff\xff\x01\x02ab");
+    for len in 0..output.len() {
+        assert_eq!(CellEvent::take_from(&mut &output[..len]), None);
+    }
+    output.extend(&end);
+    let mut rest = &output[..];
+    assert_eq!(CellEvent::take_from(&mut rest), Some(CellEvent::Stderr(b"ab")));
+    assert!(CellEvent::take_from(&mut rest).is_none() && rest == end);
 }

@@ -1,22 +1,20 @@
 //! A guest's RAM at one moment.
 
 pub(crate) mod lazy;
+mod lineage;
 
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
-
-use rustix::mm::{Advice, madvise};
 
 use crate::descriptors::Held;
 use crate::format::{Delta, DeltaWriter, WINDOW, Window, Writer};
 use crate::index::Index;
 use crate::mapping::Mapping;
 use crate::sparse::Sparse;
-use crate::{Base, Error, HoleGuard, Kept, PAGE_SIZE, Page, PageNumber, Pool, ZERO_PAGE, memfd};
+use crate::{Base, Error, Kept, PAGE_SIZE, Page, PageNumber, Pool, View, ZERO_PAGE, memfd};
 use lazy::{External, Lazy, Level, Source};
+use lineage::Lineage;
 
 /// Memory that would keep more files open to be paged in from is read whole.
 const MAX_OPEN_FILES: usize = 64;
@@ -27,27 +25,21 @@ const MAX_OPEN_FILES: usize = 64;
 pub struct Memory {
     golden: Arc<Golden>,
     pub(crate) index: Index,
+    pub(crate) lineage: Lineage,
 }
 
 struct Golden {
     base: Arc<Base>,
-    /// Ahead of the mapping, so that it is dropped while the addresses are still ours.
-    _holes: Option<HoleGuard>,
-    mapping: Mapping,
+    view: View,
     lazy: Option<Lazy>,
-    /// A bit for each window that [`Memory::visit_far`] has been asked about.
-    visited: Box<[AtomicU64]>,
     _held: Held,
 }
 
 impl Golden {
     fn new(base: Base, mapping: Mapping, lazy: Option<Lazy>) -> Self {
-        let visited = (0..base.pages().div_ceil(WINDOW * 64)).map(|_| AtomicU64::new(0)).collect();
         let _held = Held::new(1 + u64::from(lazy.is_some()));
-        let start = mapping.page(0).addr();
-        let addresses = start..start + mapping.len() * PAGE_SIZE;
-        let _holes = (!base.is_in_memory()).then(|| HoleGuard::new(addresses));
-        Self { base: Arc::new(base), _holes, mapping, lazy, visited, _held }
+        let view = View::over(mapping, !base.is_in_memory());
+        Self { base: Arc::new(base), view, lazy, _held }
     }
 }
 
@@ -123,7 +115,8 @@ impl Memory {
 
     fn over(golden: Golden, pool: Arc<Pool>) -> Self {
         pool.account_for(&golden.base);
-        Self { index: Index::new(pool, golden.base.pages()), golden: Arc::new(golden) }
+        let index = Index::new(pool, golden.base.pages());
+        Self { golden: Arc::new(golden), index, lineage: Lineage::default() }
     }
 
     /// The file under it. A mapping of it needs a [`Pager`](crate::Pager).
@@ -149,34 +142,25 @@ impl Memory {
             }
             lazy.fill(mapping, page.0 / WINDOW)?;
         }
-        // SAFETY: the mapping lives as long as `self`, and we never write a filled page. Like every
-        // program that maps a file, we must trust others not to write or shorten it under us.
-        Ok(unsafe { &*self.golden.mapping.page(page.0) })
+        Ok(self.golden.view.page(page))
     }
 
     /// Notes that the page is wanted, and says whether it is better read from the base's file than
-    /// through [`Self::page`]. A fault there maps 64 KiB, which pays only for a second page of those.
+    /// through [`Self::page`].
     pub fn visit_far(&self, page: PageNumber) -> bool {
-        let window = page.0 / WINDOW;
-        let word = &self.golden.visited[window as usize / 64];
-        let bit = 1 << (window % 64);
-        word.load(Relaxed) & bit == 0
-            && self.golden.lazy.is_none()
-            && self.is_base(page)
-            && word.fetch_or(bit, Relaxed) & bit == 0
+        !self.is_lazy() && self.is_base(page) && self.golden.view.is_first_visit(page)
     }
 
     /// Unmaps what has been read of the base, so that it is only page cache again.
     pub(crate) fn release_base(&self) {
-        if self.golden.lazy.is_none() {
-            self.golden.visited.iter().for_each(|word| word.store(0, Relaxed));
-            let Golden { mapping, .. } = &*self.golden;
-            // SAFETY: the mapping is ours and is only read, so its pages come back as they were.
-            // If this fails they merely stay mapped.
-            let _ = unsafe {
-                madvise(mapping.page(0).cast(), mapping.len() * PAGE_SIZE, Advice::LinuxDontNeed)
-            };
+        if !self.is_lazy() {
+            self.golden.view.release();
         }
+    }
+
+    /// Whether its base is filled as it is touched.
+    pub fn is_lazy(&self) -> bool {
+        self.golden.lazy.is_some()
     }
 
     /// Whether the page is the base's own.
@@ -192,11 +176,13 @@ impl Memory {
     /// Replaces ascending pages with ones that are in its [pool](Self::pool) already, where several
     /// threads can put pages at once.
     pub fn insert<'a>(&mut self, pages: impl Iterator<Item = (PageNumber, Kept<'a>)>) {
+        self.lineage.push(&self.index);
         self.index.insert(pages);
     }
 
     /// Stores every page of `delta`.
     pub fn apply(&mut self, delta: &Delta) -> Result<(), Error> {
+        self.lineage.push(&self.index);
         delta.apply(&mut self.index)
     }
 
@@ -282,12 +268,16 @@ impl Memory {
     }
 
     pub(crate) fn lazy(&self) -> Option<(&Lazy, &Mapping)> {
-        self.golden.lazy.as_ref().map(|lazy| (lazy, &self.golden.mapping))
+        self.golden.lazy.as_ref().map(|lazy| (lazy, &self.golden.view.mapping))
     }
 
     /// Its base, with none of its own pages.
     pub fn base_alone(&self) -> Self {
-        Self { golden: self.golden.clone(), index: self.index.emptied() }
+        self.with_index(self.index.emptied())
+    }
+
+    pub(crate) fn with_index(&self, index: Index) -> Self {
+        Self { golden: self.golden.clone(), index, lineage: Lineage::default() }
     }
 }
 

@@ -47,7 +47,7 @@ impl Store {
         opened.or_else(|error| if error.kind() == ErrorKind::Host { Err(error) } else { Ok(None) })
     }
 
-    /// Looks at `likely`, among the images that came with imports, and then among the tenant's own.
+    /// Looks at `likely`, among the pins, at where an import left it, and then among the tenant's own.
     /// A failure of the host counts only if no other file will do.
     pub(crate) fn find_base(
         &self,

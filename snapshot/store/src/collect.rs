@@ -66,6 +66,7 @@ impl Store {
         }
         let mut unused = Vec::new();
         let mut busy = Vec::new();
+        let mut has_lost_a_root = false;
         loop {
             let mut layers = self.layers.lock();
             let Some(id) = layers.gc_candidates.pop_first() else { break };
@@ -89,6 +90,7 @@ impl Store {
             }
             layers.half_merged.take_if(|ids| ids[0] == id);
             let base = layers.all.remove(&id).and_then(|layer| layer.base);
+            has_lost_a_root |= base.is_none();
             if let Some((id_of_base, base)) =
                 base.and_then(|base| Some((base, layers.all.get_mut(&base)?)))
             {
@@ -99,7 +101,8 @@ impl Store {
         }
 
         self.layers.lock().gc_candidates.extend(busy);
-        [HINTS, LAYERS].into_iter().try_for_each(|shelf| Ok(self.folder.remove(shelf, &unused)?))
+        [HINTS, LAYERS].into_iter().try_for_each(|shelf| self.folder.remove(shelf, &unused))?;
+        if has_lost_a_root { self.remove_unused_pins() } else { Ok(()) }
     }
 
     /// The layers merely stay if the disk is full, or one of them is damaged.

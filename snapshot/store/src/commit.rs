@@ -6,15 +6,16 @@ use std::sync::Arc;
 use coppice_api::{LayerId, Result, SandboxId, host};
 use coppice_machine::{Drive, Snapshot};
 use coppice_snapshot::format::{Batch, Container};
-use coppice_uplink::Policy;
 use parking_lot::MutexGuard;
 
 use crate::Store;
+use crate::budget::Room;
 use crate::folder::LAYERS;
 use crate::handle::SnapshotHandle;
 use crate::layer_file::{self, Fingerprint, Root, Under};
 use crate::layers::Layer;
-use crate::records::{Key, Records, SANDBOX, SNAPSHOT, SandboxRecord, SnapshotRecord};
+use crate::pins::QUICK_COPY;
+use crate::records::{Key, Records, SANDBOX, SNAPSHOT, SandboxRecord, Settings, SnapshotRecord};
 
 /// Records to write, with the snapshots that they name.
 #[derive(Default)]
@@ -23,6 +24,8 @@ pub struct WriteSet {
     pub snapshots: Vec<SnapshotWrite>,
     /// The nodes that they hold are durable, or among `snapshots`.
     pub sandboxes: Vec<SandboxWrite>,
+    /// How much of the budget they may fill.
+    pub room: Room,
 }
 
 /// A node of the tree, to be written.
@@ -99,7 +102,7 @@ impl Transaction<'_> {
             let (shelf, name) = key.file();
             batch.write(shelf, name, |writer| writer.encode(SANDBOX, record))?;
         }
-        layers.commit()?;
+        layers.commit(set.room)?;
 
         // Even if this fails, some of the records may be in place: so they hold their layers, old
         // and new.
@@ -113,8 +116,8 @@ impl Transaction<'_> {
         Ok(Committed { durable })
     }
 
-    /// Changes nothing but the network policy in a sandbox's record, if it has one.
-    pub fn set_network(&mut self, id: SandboxId, policy: Policy) -> Result<()> {
+    /// Changes nothing but the settings in a sandbox's record, if it has one.
+    pub fn amend(&mut self, id: SandboxId, change: impl FnOnce(&mut Settings)) -> Result<()> {
         let folder = &self.store.folder;
         let (shelf, name) = Key::Sandbox(id).file();
         let path = folder.path(shelf, &name);
@@ -122,7 +125,7 @@ impl Transaction<'_> {
             return Ok(());
         }
         let mut record: SandboxRecord = Container::open(&path)?.decode(SANDBOX)?;
-        record.settings.network = policy;
+        change(&mut record.settings);
         let mut batch = folder.batch();
         batch.write(shelf, name, |writer| writer.encode(SANDBOX, &record))?;
         Ok(batch.commit()?)
@@ -191,7 +194,11 @@ impl<'a> NewLayers<'a> {
         let (head, bytes) = self.batch.write(LAYERS, handle.id.to_string(), |writer| {
             layer_file::write(writer, &snapshot, &under)
         })?;
-        self.layers.push(Layer::new(handle.clone(), &head, bytes));
+        let root = match &under {
+            Under::Nothing(root) => Some(&**root),
+            Under::Layer(_) => None,
+        };
+        self.layers.push(Layer::new(handle.clone(), &head, root, bytes));
         self.held.insert(handle.id, handle.clone());
         Ok(handle.clone())
     }
@@ -202,6 +209,8 @@ impl<'a> NewLayers<'a> {
         let disks = snapshot.drives.iter().filter_map(Drive::overlay);
         let bases = disks.map(|disk| {
             let fingerprint = Fingerprint::of(disk.base(), &self.store.config.digests)?;
+            // What this leaves undone is tried again in the background, which reports the cause.
+            let _ = self.store.pin(disk.base(), &fingerprint.digest, QUICK_COPY);
             self.store.keep_open(disk.base(), &fingerprint).map(|()| fingerprint)
         });
         let bases = bases.collect::<Result<_>>()?;
@@ -213,7 +222,8 @@ impl<'a> NewLayers<'a> {
         })
     }
 
-    fn commit(self) -> Result<()> {
+    fn commit(self, room: Room) -> Result<()> {
+        self.store.check_room(self.layers.iter().map(|layer| layer.bytes).sum(), room)?;
         self.batch.commit()?;
         let mut layers = self.store.layers.lock();
         self.layers.into_iter().for_each(|layer| layers.add(layer));

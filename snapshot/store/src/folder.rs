@@ -1,6 +1,7 @@
 //! A store's folder, and the kinds of file in it.
 
 use std::fs::File;
+use std::io;
 use std::path::Path;
 
 use coppice_api::{LayerId, Result, SandboxId, SnapshotId, host};
@@ -27,10 +28,15 @@ impl StoreFolder {
     /// A file with no name for written blocks that do not fit in memory, and the room that it may
     /// take: half of what is free, so that the same can still be stored.
     pub fn spill_file(&self) -> Result<(File, u64)> {
-        let file = self.0.scratch()?.into_file();
-        let space = rustix::fs::fstatvfs(&file).map_err(host("measure the store's free space"))?;
-        Ok((file, space.f_bavail.saturating_mul(space.f_frsize) / 2))
+        Ok((self.0.scratch()?.into_file(), free_bytes(&self.0)? / 2))
     }
+}
+
+/// What its disk has free.
+pub fn free_bytes(folder: &Folder) -> Result<u64> {
+    let measure = || io::Result::Ok(rustix::fs::fstatvfs(File::open(folder.path(LAYERS, ""))?)?);
+    let space = measure().map_err(host("measure the store's free space"))?;
+    Ok(space.f_bavail.saturating_mul(space.f_frsize))
 }
 
 pub fn stale_mark(id: SandboxId) -> String {

@@ -8,7 +8,7 @@ use coppice_machine::Snapshot;
 use coppice_snapshot::format::Container;
 
 use crate::handle::SnapshotHandle;
-use crate::layer_file::Head;
+use crate::layer_file::{Head, Root};
 
 #[derive(Default)]
 pub struct Layers {
@@ -17,6 +17,10 @@ pub struct Layers {
     pub gc_candidates: BTreeSet<LayerId>,
     /// A merge that failed halfway, so that its top layer's file may name either base.
     pub half_merged: Option<Vec<LayerId>>,
+    /// The roots whose base images may not be pinned yet.
+    pub unpinned: BTreeSet<LayerId>,
+    /// Something is damaged, and there is no telling what that needs.
+    pub keeps_all: bool,
 }
 
 pub struct Layer {
@@ -32,10 +36,13 @@ pub struct Layer {
     pub file: Weak<Container>,
     /// The size of its working set on disk.
     pub hinted: usize,
+    /// Of a root, the digests of its base images.
+    pub base_images: Vec<String>,
 }
 
 impl Layer {
-    pub fn new(handle: Arc<SnapshotHandle>, head: &Head, bytes: u64) -> Self {
+    pub fn new(handle: Arc<SnapshotHandle>, head: &Head, root: Option<&Root>, bytes: u64) -> Self {
+        let bases = root.into_iter().flat_map(|root| &root.bases);
         let live = handle.resident().as_ref().map_or_else(Weak::new, Arc::downgrade);
         Self {
             handle,
@@ -46,6 +53,7 @@ impl Layer {
             live,
             file: Weak::new(),
             hinted: 0,
+            base_images: bases.map(|base| base.digest.clone()).collect(),
         }
     }
 }
@@ -57,8 +65,13 @@ impl Layers {
         if let Some(base) = layer.base.and_then(|base| self.all.get_mut(&base)) {
             base.children.insert(id);
         }
+        self.unpinned.extend((!layer.base_images.is_empty()).then_some(id));
         self.all.insert(id, layer);
         self.gc_candidates.insert(id);
+    }
+
+    pub fn needs_base(&self, digest: &str) -> bool {
+        self.all.values().flat_map(|layer| &layer.base_images).any(|needed| needed == digest)
     }
 
     /// A layer and those under it, newest first.

@@ -7,7 +7,10 @@
 //! It is passive: it has no thread, and knows neither the tree nor sandboxes. Its owner calls
 //! [`Store::scan`] at the start, [`Transaction::commit`] to write, and [`Store::load`] to read.
 
+mod backup;
 mod bases;
+mod budget;
+mod check;
 mod collect;
 mod commit;
 mod folder;
@@ -17,6 +20,7 @@ mod layers;
 mod load;
 mod marks;
 mod merge;
+mod pins;
 mod records;
 mod residency;
 mod scan;
@@ -34,6 +38,7 @@ use coppice_snapshot::Base;
 use coppice_snapshot::format::Folder;
 use parking_lot::Mutex;
 
+pub use budget::Room;
 pub use commit::{Committed, SandboxWrite, SnapshotWrite, Transaction, WriteSet};
 use folder::LAYERS;
 pub use folder::StoreFolder;
@@ -66,6 +71,8 @@ pub struct StoreConfig {
     pub digests: Arc<Digests>,
     /// The host.
     pub host: Arc<dyn StoreHost>,
+    /// The budget for its layers, if that is not to follow from the size of its disk.
+    pub max_bytes: Option<u64>,
 }
 
 /// A store, for any number of threads.
@@ -82,6 +89,8 @@ pub struct Store {
     /// is as harmless to a snapshot that has left memory as to one that has not.
     open_bases: Mutex<HashMap<String, Base>>,
     staging: Staging,
+    /// Held while base images are copied in.
+    pinning: Mutex<()>,
 }
 
 impl Store {
@@ -95,6 +104,7 @@ impl Store {
             pending_deletes: Arc::default(),
             open_bases: Mutex::default(),
             staging: Staging::default(),
+            pinning: Mutex::default(),
         }
     }
 
@@ -110,6 +120,11 @@ impl Store {
 
     fn handle(&self, id: LayerId) -> Option<Arc<SnapshotHandle>> {
         self.layers.lock().all.get(&id).map(|layer| layer.handle.clone())
+    }
+
+    /// Every layer. None is removed or merged while these are held.
+    fn handles(&self) -> Vec<Arc<SnapshotHandle>> {
+        self.layers.lock().all.values().map(|layer| layer.handle.clone()).collect()
     }
 
     fn layer_path(&self, id: LayerId) -> PathBuf {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use coppice_api::{LayerId, SandboxId, SnapshotId};
+use coppice_api::{LayerId, LeaseId, OnExpiry, SandboxId, SnapshotId};
 use coppice_devices::{Limited, RateLimit};
 use coppice_snapshot::format::Tag;
 use coppice_snapshot::{Cursor, Lifetime, Place};
@@ -64,6 +64,11 @@ impl Records {
         held.filter(was_last).collect()
     }
 
+    /// Each record, with the layers that it holds.
+    pub fn all(&self) -> Vec<(Key, Vec<Arc<SnapshotHandle>>)> {
+        self.held.iter().map(|(key, layers)| (*key, layers.clone())).collect()
+    }
+
     pub fn need(&self, layer: LayerId) -> bool {
         self.holders.contains_key(&layer)
     }
@@ -84,6 +89,9 @@ pub struct SnapshotRecord {
     pub expires_ms: Option<u64>,
     /// An image's golden snapshot, which is here only for what descends from it.
     pub golden: bool,
+    /// The lease that holds it.
+    #[serde(default)]
+    pub lease: Option<LeaseId>,
 }
 
 /// A sandbox, as it was at one moment.
@@ -116,8 +124,11 @@ pub struct Settings {
     pub name: Option<String>,
     /// Its labels.
     pub labels: BTreeMap<String, String>,
-    /// When it is to be deleted, as [`wall_ms`].
+    /// When it expires, as [`wall_ms`].
     pub expires_ms: Option<u64>,
+    /// What becomes of it then.
+    #[serde(default)]
+    pub on_expiry: OnExpiry,
     /// When it may be suspended unasked.
     pub auto_suspend: AutoSuspend,
     /// Its `/etc/machine-id`.
@@ -132,12 +143,18 @@ pub struct Settings {
     /// For its calls.
     #[serde(default)]
     pub env: BTreeMap<String, String>,
+    /// Where they start.
+    #[serde(default)]
+    pub cwd: Option<String>,
     /// Where it may connect.
     #[serde(default)]
     pub network: Policy,
     /// The processes of its snapshots stay frozen.
     #[serde(default)]
     pub frozen: bool,
+    /// The lease that it ends with.
+    #[serde(default)]
+    pub lease: Option<LeaseId>,
 }
 
 /// When a sandbox with no call under way is suspended.

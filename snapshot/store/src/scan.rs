@@ -80,11 +80,13 @@ impl Store {
         let mut layers = self.layers.lock();
         layers.all.values().for_each(|layer| std::mem::forget(layer.handle.clone()));
         layers.gc_candidates.clear();
+        layers.keeps_all = true;
     }
 
-    /// Removes the files of [`Scan::strays`].
+    /// Removes the files of [`Scan::strays`], and the base images that no layer needs.
     pub fn remove_strays(&self, strays: &[LayerId]) -> Result<()> {
         let names: Vec<_> = strays.iter().map(LayerId::to_string).collect();
+        self.remove_unused_pins()?;
         self.folder.remove(HINTS, &names)?;
         Ok(self.folder.remove(LAYERS, &names)?)
     }
@@ -99,7 +101,9 @@ impl Scanner<'_> {
                 let found = (file.head.clone(), file.container.bytes());
                 match file.head.base {
                     Some(base) => waiting.entry(base).or_default().push(found),
-                    None => ready.push((found, file.root()?.1)),
+                    None => {
+                        ready.push(file.root().map(|(root, machine)| (found, Some(root), machine))?)
+                    }
                 }
                 Ok(())
             });
@@ -110,10 +114,11 @@ impl Scanner<'_> {
         }
 
         let mut layers = self.store.layers.lock();
-        while let Some(((head, bytes), machine)) = ready.pop() {
+        while let Some(((head, bytes), root, machine)) = ready.pop() {
             let children = waiting.remove(&head.id).into_iter().flatten();
-            ready.extend(children.map(|child| (child, machine.clone())));
-            layers.add(Layer::new(SnapshotHandle::stored(head.id, machine), &head, bytes));
+            ready.extend(children.map(|child| (child, None, machine.clone())));
+            let handle = SnapshotHandle::stored(head.id, machine);
+            layers.add(Layer::new(handle, &head, root.as_ref(), bytes));
         }
 
         // The rest lie over something that is damaged or missing, which is the file to name.

@@ -11,6 +11,7 @@ use coppice_machine::is_digest;
 
 use crate::Store;
 use crate::bases::PATH;
+use crate::budget::Room;
 use crate::folder::{BASES, LAYERS};
 use crate::handle::SnapshotHandle;
 use crate::layer_file::LayerFile;
@@ -94,15 +95,19 @@ impl Store {
             if file.head.base != top.as_ref().map(|top| top.id) || new.contains_key(&id) {
                 return Err(bad("does not lie over the one listed before it"));
             }
-            let machine = match &top {
-                Some(top) => top.machine.clone(),
-                None => file.root().map_err(unusable).and_then(|_| self.equip(&file))?.0,
+            let (machine, root) = match &top {
+                Some(top) => (top.machine.clone(), None),
+                None => {
+                    let (root, _) = file.root().map_err(unusable)?;
+                    (self.equip(&file)?.0, Some(root))
+                }
             };
             file.check(&machine).map_err(unusable)?;
             batch.adopt(path, LAYERS, id.to_string());
             let handle = top.insert(SnapshotHandle::stored(id, machine)).clone();
-            new.insert(id, Layer::new(handle, &file.head, file.container.bytes()));
+            new.insert(id, Layer::new(handle, &file.head, root.as_ref(), file.container.bytes()));
         }
+        self.check_room(new.values().map(|layer| layer.bytes).sum(), Room::ForSnapshots)?;
         batch.commit()?;
         let mut layers = self.layers.lock();
         staged.iter().filter_map(|id| new.remove(id)).for_each(|layer| layers.add(layer));

@@ -56,6 +56,7 @@ fn a_store_of_version_1_opens_whole() {
         pools: Pools { memory: pool.clone(), disk: pool },
         digests: Arc::new(Digests::new(folder.path().into())),
         host: Arc::new(AnyHost(folder.path().join("drive"))),
+        max_bytes: None,
     };
     let store = Store::new(StoreFolder::open(&folder.path().join("store")).unwrap(), config);
     let scan = store.scan().unwrap();

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use coppice_snapshot::{Disk, PAGE_SIZE, PageNumber};
+use coppice_snapshot::{Base, Disk, PAGE_SIZE, PageNumber, Pool, memfd};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
@@ -149,4 +149,21 @@ fn a_request_that_passes_the_end_is_refused_whole() {
         assert!(disk.zero(offset, len).is_err());
     }
     assert!(read(&disk, 0..bytes.len()) == bytes);
+}
+
+#[test]
+fn zeros_over_a_huge_disk_are_refused_once_their_index_would_outgrow_the_pool() {
+    const STRIDE: u64 = 128 << 10;
+    let base = || Base::seal(memfd("test", 1 << 40).unwrap()).unwrap();
+    let pool = Pool::new("test", 2 << 20).unwrap();
+    for discards in [false, true] {
+        let mut disk = Disk::new(base(), pool.clone());
+        let mut zero = |offset| match discards {
+            true => disk.zero(offset, PAGE_SIZE),
+            false => disk.write(offset, &[0; PAGE_SIZE]),
+        };
+        // Each takes a node of about 300 bytes.
+        let done = (0..20_000).take_while(|n| zero(n * STRIDE).is_ok()).count();
+        assert!((6000..7000).contains(&done), "{done}");
+    }
 }

@@ -128,6 +128,29 @@ fn many_placements_and_a_near_descendant_share_one_slab() {
 }
 
 #[test]
+fn a_slab_never_serves_a_sibling_of_its_source_but_siblings_share_their_parents() {
+    let parent = large(&pool());
+    let children = [150, 151].map(|page| {
+        let mut child = parent.clone();
+        fill(&mut child, [page].into_iter(), 9);
+        child
+    });
+
+    let slabs = Slabs::default();
+    let of_first = slabs.place(&children[0], MANY, u64::MAX).unwrap().slab.unwrap();
+    for other in [&children[1], &parent] {
+        let slab = slabs.place(other, MANY, u64::MAX).unwrap().slab.unwrap();
+        assert!(!Arc::ptr_eq(&slab, &of_first));
+    }
+
+    let slabs = Slabs::default();
+    let one_by_one = [0, 0, 1].map(|n| slabs.place(&children[n], 1, u64::MAX).unwrap());
+    let [_, first, second] = one_by_one;
+    assert_eq!((first.copy, second.copy), (vec![PageNumber(150)], vec![PageNumber(151)]));
+    assert!(Arc::ptr_eq(&first.slab.unwrap(), &second.slab.unwrap()));
+}
+
+#[test]
 fn a_slab_in_use_does_not_keep_the_pages_of_a_deleted_memory() {
     let pool = pool();
     let slabs = Slabs::default();

@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use coppice_archive::{Destination, Trust};
+use coppice_archive::{Destination, Trust, Unpacked};
+use coppice_protocol::Selection;
 use coppice_protocol::{CellEnd, Exit, Frame, MAX_REPLY, Process, Reply, pack, unpack};
 use coppice_uplink::dns::Answer;
 use coppice_uplink::{Flow, GATEWAY, GUEST, Packet};
@@ -45,7 +46,10 @@ fn files(bytes: &[u8]) -> bool {
     let folder = &outer.path().join("inner");
     fs::create_dir(folder).unwrap();
     let destination = Destination { folder, name: None, trust: Trust::Foreign };
-    let unpacked = coppice_archive::unpack(&crate::layers::mend_checksums(bytes)[..], destination);
+    let archive = crate::layers::mend_checksums(bytes);
+    let selection = Selection { mirror: bytes.len() % 2 == 1, ..Selection::default() };
+    let unpacked =
+        coppice_archive::unpack(&archive[..], destination, &selection).and_then(Unpacked::finish);
     assert_eq!(fs::read_dir(&outer).unwrap().count(), 1);
     unpacked.is_ok()
 }
@@ -63,7 +67,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     fs::write(source.path().join("a".repeat(120)), "contents").unwrap();
     std::os::unix::fs::symlink("..", source.path().join("up")).unwrap();
     let mut archive = Vec::new();
-    coppice_archive::pack(source.path(), &mut archive).unwrap();
+    coppice_archive::pack(source.path(), &Selection::default(), &mut archive).unwrap();
     vec![
         tagged(0, replies.map(frame).concat()),
         tagged(1, pack(&[Process::new(1, "true".into())].as_slice())),

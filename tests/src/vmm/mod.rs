@@ -15,7 +15,7 @@ use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, pr
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{Sandbox, binary, eventually, scaled, text};
+use crate::{Sandbox, WORKER, binary, descendants_named, eventually, scaled, text};
 
 /// The flags and images of a monitor that has not started yet.
 #[derive(Debug)]
@@ -113,12 +113,12 @@ impl Builder {
     }
 }
 
-/// What a process holds, as the kernel sees it.
+/// What a monitor holds, as the kernel sees it. VMs and memory include its workers'.
 #[derive(Clone, Copy, Debug)]
 pub struct Usage {
     /// Open file descriptors.
     pub descriptors: usize,
-    /// KVM virtual machines among them.
+    /// KVM virtual machines.
     pub vms: usize,
     /// Threads.
     pub threads: usize,
@@ -321,7 +321,12 @@ impl Vmm {
         value.unwrap_or_else(|| panic!("no {series} in:\n{metrics}")).parse().unwrap()
     }
 
-    /// What the monitor's process holds now.
+    /// Its workers, spare and retired ones included.
+    pub fn workers(&self) -> Vec<u32> {
+        descendants_named(self.pid, WORKER)
+    }
+
+    /// What the monitor holds now.
     pub fn usage(&self) -> Usage {
         use std::os::unix::fs::MetadataExt;
 
@@ -341,15 +346,16 @@ impl Vmm {
                 memfds.insert(file.ino(), file.blocks() * 512);
             }
         }
-        let statm = read_lossy(&process.join("statm"));
-        let bytes = |field| statm.split(' ').nth(field).unwrap().parse::<u64>().unwrap() * 4096;
+        let workers = self.workers();
+        let of_workers: u64 = workers.iter().map(|&pid| resident_and_anonymous(pid).1).sum();
+        let (resident, anonymous) = resident_and_anonymous(self.pid);
         Usage {
             descriptors,
-            vms,
+            vms: vms + workers.len(),
             threads: entries("task").count(),
             mappings: read_lossy(&process.join("maps")).lines().count(),
-            resident_bytes: bytes(1),
-            anonymous_bytes: bytes(1) - bytes(2),
+            resident_bytes: resident + of_workers,
+            anonymous_bytes: anonymous + of_workers,
             memfd_bytes: memfds.values().sum(),
         }
     }
@@ -392,6 +398,14 @@ impl Drop for Vmm {
             }
         }
     }
+}
+
+/// Zeros for a process that has gone.
+fn resident_and_anonymous(pid: u32) -> (u64, u64) {
+    let statm = read_lossy(format!("/proc/{pid}/statm").as_ref());
+    let bytes =
+        |field| statm.split(' ').nth(field).map_or(0, |it| it.parse::<u64>().unwrap() * 4096);
+    (bytes(1), bytes(1) - bytes(2))
 }
 
 fn read_lossy(path: &Path) -> String {

@@ -132,6 +132,12 @@ impl Sandbox<'_> {
         text(&self.info()["state"])
     }
 
+    /// The process id of its worker.
+    #[track_caller]
+    pub fn pid(&self) -> u32 {
+        number(&self.info()["pid"]) as u32
+    }
+
     /// Makes a call with these fields.
     #[track_caller]
     pub fn exec(&self, body: Value) -> Output {

@@ -2,9 +2,10 @@
 //!
 //! Each test has its own monitor, and perhaps its own lab, so they take turns.
 
+use std::fs;
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpStream};
-use std::process::Child;
+use std::process::{Child, Command};
 use std::sync::Mutex;
 use std::thread;
 use std::time::Duration;
@@ -165,4 +166,49 @@ fn forward_carries_whole_connections_and_resets_those_that_break() {
     forward.0.stderr.take().unwrap().read_to_string(&mut notices).unwrap();
     assert_eq!(forward.0.wait().unwrap().code(), Some(1));
     assert!(notices.contains("listens on port 9") && notices.contains("no sandbox"), "{notices}");
+}
+
+#[test]
+fn code_goes_in_the_best_fork_is_adopted_and_a_patch_comes_out() {
+    let _turn = TURN.lock();
+    let user = User::with_linux();
+    let folder = tempfile::tempdir().unwrap();
+    let on_host = |script: &str| {
+        let ran = Command::new("bash").args(["-ec", script]).current_dir(&folder).output();
+        Ran::from(ran.unwrap()).ends(0, "").stdout.trim().to_owned()
+    };
+    let here = folder.path().display();
+    on_host("mkdir repo; cd repo; echo '*.o' >.gitignore; echo old >a; touch gone b.o secret");
+    user.run("up --name box --cwd /work --label team=a --ttl 1h");
+    user.run(&format!("cp --gitignore --exclude secret {here}/repo box:new/repo"));
+    let listed = user.run("files ls box:/work/new/repo");
+    let names: Vec<_> = listed.lines().filter_map(|line| line.rsplit(' ').next()).collect();
+    assert_eq!(names, ["NAME", ".gitignore", "a", "gone"]);
+
+    user.run("checkpoint box --name start");
+    user.run("fork box --name try");
+    let edit = "echo new >new/repo/a; exit 1";
+    user.script("exec try --atomic --ok-exit-codes 1", edit).ends(1, "");
+    user.run("files rm try:new/repo/gone");
+    user.run("adopt box try");
+    assert_eq!(user.run("diff start box --path new"), "M /work/new/repo/a\nD /work/new/repo/gone");
+    let patch = user.try_run("diff box --path new/repo --patch").stdout;
+    fs::write(folder.path().join("patch"), patch).unwrap();
+    on_host("cp -r repo patched; cd patched; git apply ../patch");
+    user.run(&format!("cp --mirror --gitignore --exclude secret box:new/repo/. {here}/repo"));
+    assert_eq!(on_host("diff -r repo patched; cat repo/a; ls repo"), "new\na\nb.o\nsecret");
+
+    let server = "echo up; sleep 1; echo failed >&2; exit 3";
+    user.script("exec box -d --name web --wait-port 80", server).ends(125, "exited with 3");
+    assert_eq!(user.try_run("logs box web").ends(0, "failed\n").stdout, "up\n");
+    user.run("rollback box");
+    assert_eq!(user.try_run("logs box web").ends(0, "[undone] failed").stdout, "[undone] up\n");
+    user.script("exec box -d --name slow", "echo a; sleep 3; echo b").ends(0, "");
+    assert_eq!(user.run("logs box slow --follow"), "a\nb");
+    user.try_run("exec box -d -- absent").ends(125, "command not found");
+
+    user.run("update box --ttl 2d --label stage=done");
+    let found = &user.json("ls --label team=a --label stage")["sandboxes"];
+    assert_eq!(found.as_array().unwrap().len(), 1);
+    assert!(found[0]["expires_in_ms"].as_u64() > Some(86_400_000));
 }

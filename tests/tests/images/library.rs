@@ -55,7 +55,7 @@ fn a_disk_outlives_its_image_for_as_long_as_anything_lies_over_it() {
 }
 
 #[test]
-fn an_imported_snapshot_keeps_the_disk_that_it_found_among_the_images() {
+fn an_imported_snapshot_outlives_the_image_whose_disk_it_found() {
     let sender = User::with_probe("sender");
     let user = User::with_probe("receiver");
     import(&sender, "theirs", "1");
@@ -68,12 +68,10 @@ fn an_imported_snapshot_keeps_the_disk_that_it_found_among_the_images() {
     import(&user, "ours", "1");
     user.run(&format!("import {}", file.display()));
     user.run("down");
+    // The store has pinned the disk, so the snapshot does not need this file.
     let disk = user.home.join("images").join(text(&user.description("ours")["rootfs"]));
-    let aside = user.home.join("aside");
-    fs::rename(&disk, &aside).and_then(|()| std::os::unix::fs::symlink(&disk, &disk)).unwrap();
-    user.try_run("image rm ours").ends(1, "cannot open");
-    fs::rename(&aside, &disk).unwrap();
-    user.try_run("image prune").ends(0, "lie over");
+    fs::remove_file(disk).unwrap();
+    user.run("image rm ours");
     user.run("down");
     user.run("up --from moved --name box");
     user.run("verify box");

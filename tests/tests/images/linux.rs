@@ -11,7 +11,7 @@ use crate::layers::{ACL, CAPABILITY};
 use crate::registry::Registry;
 use crate::support::*;
 
-static TURN: Mutex<()> = Mutex::new(());
+pub static TURN: Mutex<()> = Mutex::new(());
 
 /// Busybox as `cat` and under these names only, and a user.
 fn system(applets: &str) -> Layer {
@@ -63,6 +63,7 @@ fn an_image_with_no_shell_runs_as_its_user_with_its_settings_and_the_wasm_tier()
         .pax(&[("SCHILY.xattr.system.posix_acl_access", ACL)])
         .with_mode("shared", 0o640, "by its ACL")
         .with_mode("private", 0o600, "by a capability")
+        .file("large", "16 bytes of text".repeat(1 << 20))
         .file("run/server/pid", "1");
     let settings =
         json!({"Env": ["PATH=/bin", "GREETING=a b"], "WorkingDir": "/srv/app", "User": "app"});
@@ -87,6 +88,11 @@ fn an_image_with_no_shell_runs_as_its_user_with_its_settings_and_the_wasm_tier()
     let answer =
         Ran::from(user.feed("tool box json", br#"{"query": ".a[1]", "json": {"a": [1, 2]}}"#));
     assert_eq!(answer.ends(0, "").stdout.trim(), "2");
+
+    user.run("checkpoint box");
+    user.run("exec box -- dd if=/large of=/dev/null bs=64k");
+    let rollback: Value = user.run("rollback box --json").parse().unwrap();
+    assert!(number(&rollback["pages"]) < 1000, "reading 16 MiB is not free: {rollback}");
 
     let blocks: u64 = user.run("exec box -- stat -f -c %b /").parse().unwrap();
     assert_eq!((blocks * 4096) >> 30, 39);
@@ -207,4 +213,26 @@ server = socket.create_server(("::1", 8000), family=socket.AF_INET6)"#;
         echo 'read name </proc/sys/kernel/hostname; echo $$ $name /bin/*' | ./runc run inner"#;
     assert_eq!(user.script("exec box", script).ends(0, "").stdout, "1 runc /bin/sh\n");
     user.run("rm box");
+}
+
+#[test]
+fn a_reference_is_pulled_once_and_the_images_user_owns_the_working_folder() {
+    let _turn = TURN.lock();
+    let user = User::with_linux();
+    let registry = Registry::start();
+    let layout = Layout::empty();
+    let layers = [system("pwd touch")];
+    let settings = json!({"Env": ["PATH=/bin"], "User": "app"});
+    let config = layout.blob(CONFIG, config(&layers, settings).to_string());
+    let blobs = [layout.blob(TAR, layers[0].0.clone())];
+    let image = layout.document(MANIFEST, json!({"config": config, "layers": blobs}));
+    layout.push(&image, &registry.host, "test-referred", "v1");
+
+    let up = format!("up --image {}/test-referred:v1 --memory 128M", registry.host);
+    user.run(&format!("{up} --name box --cwd /work/new"));
+    user.run("exec box -- touch mine");
+    assert_eq!(user.run("exec box -- pwd"), "/work/new");
+    drop(registry);
+    assert_eq!(user.json(&up)["image"], "test-referred-v1");
+    user.try_run(&format!("{up} --cwd work")).ends(1, "absolute path");
 }

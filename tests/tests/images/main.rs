@@ -3,7 +3,9 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "helpers are test code too")]
 
+mod buildah;
 mod disk;
+mod dockerfiles;
 mod formats;
 #[path = "../store/front.rs"]
 #[allow(dead_code, reason = "the store's tests use the rest")]

@@ -1,7 +1,6 @@
 //! Limits, in the version of cgroups that has this host's controllers.
 
 use std::fs;
-use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 
 use crate::support::*;
@@ -58,21 +57,47 @@ impl Drop for Parent {
     }
 }
 
+fn memory_limits(mib: u64) -> [String; 2] {
+    match is_v2() {
+        true => [format!("memory.max={mib}M"), "memory.swap.max=0".into()],
+        false => [format!("memory.limit_in_bytes={mib}M"), "memory.swappiness=0".into()],
+    }
+}
+
 #[test]
-fn a_tenant_that_outgrows_its_memory_limit_is_killed_and_no_other() {
+fn a_tenants_memory_budget_follows_its_limit_so_that_a_request_is_refused_and_nothing_is_killed() {
+    let host = host_with(json!([["fill"]]));
+    let parent = Parent::new("memory", "budget");
+    let limits = memory_limits(200);
+    let jail = parent.jail(&limits.each_ref().map(String::as_str)).sharing(&host).start();
+    let sandbox = jail.create(json!({}));
+    let keep_more = |round| {
+        jail.run(&sandbox, &format!("dirty 2560 1 {round}"));
+        jail.try_act(&sandbox, "checkpoint", json!({}))
+    };
+    assert_refused(
+        (1..=20).try_for_each(|round| keep_more(round).map(drop)),
+        "over_budget",
+        "budget",
+    );
+    assert_eq!(jail.run(&sandbox, "echo alive"), "alive");
+}
+
+/// The kernel chooses between its worker and its monitor.
+#[test]
+fn a_tenant_that_outgrows_its_memory_limit_all_the_same_costs_no_other_anything() {
     let host = host();
     let parent = Parent::new("memory", "memory");
-    let (limits, events) = match is_v2() {
-        true => (["memory.max=40M", "memory.swap.max=0"], "memory.events"),
-        false => (["memory.limit_in_bytes=40M", "memory.swappiness=0"], "memory.oom_control"),
-    };
-    let mut jail = parent.jail(&limits).sharing(&host).start();
+    let limits = memory_limits(40);
+    let mut jail = parent.jail(&limits.each_ref().map(String::as_str)).sharing(&host);
+    jail.monitor_flags.push("--max-memory-mib=1024".into());
+    let jail = jail.start();
     let bystander = Jail::of(SECOND).sharing(&host).start();
     let sandbox = jail.create(json!({}));
-    jail.run(&sandbox, "dirty 1000 1 1");
 
-    assert!(jail.try_act(&sandbox, "exec", json!({"command": "fill"})).is_err());
-    assert_eq!(jail.child.take().unwrap().wait().unwrap().signal(), Some(libc::SIGKILL));
+    let filled = jail.try_act(&sandbox, "exec", json!({"command": "fill"}));
+    assert!(!filled.as_ref().is_ok_and(|reply| reply["guest_failure"].is_null()), "{filled:?}");
+    let events = if is_v2() { "memory.events" } else { "memory.oom_control" };
     assert!(parent.read(&jail, events, "oom_kill ") >= 1);
     bystander.run(&bystander.create(json!({})), "fill");
 }
@@ -81,12 +106,13 @@ fn a_tenant_that_outgrows_its_memory_limit_is_killed_and_no_other() {
 fn a_fork_beyond_the_limit_on_threads_is_refused_and_the_tenant_goes_on() {
     let host = host();
     let parent = Parent::new("pids", "pids");
-    let jail = parent.jail(&["pids.max=32"]).sharing(&host).switch("--new-pid-ns").start();
+    let jail = parent.jail(&["pids.max=100"]).sharing(&host).switch("--new-pid-ns").start();
     let sandbox = jail.create(json!({}));
     let refusal = jail.try_act(&sandbox, "fork", json!({"count": 40})).unwrap_err();
     assert!(refusal.code().is_some(), "{refusal}");
     assert!(parent.read(&jail, "pids.events", "max ") >= 1);
-    wait_until("its threads to end", || parent.read(&jail, "pids.current", "") < 24);
+    // That leaves room for the monitor, the sandbox's worker and the spare ones.
+    wait_until("its threads to end", || parent.read(&jail, "pids.current", "") < 70);
     assert_eq!(jail.run(&sandbox, "echo alive"), "alive");
 
     assert!(jail.clean_up().status.success());

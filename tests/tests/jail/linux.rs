@@ -42,8 +42,10 @@ fn two_tenants_running_linux_share_their_golden_image() {
         for (jail, sandbox) in jails.iter().zip(&sandboxes) {
             jail.run(sandbox, command);
         }
+        // They give back what they have freed.
+        std::thread::sleep(scaled(0.6));
         percent_shared(&format!("Linux, after `{command}`"), &jails)
     };
-    let [at_first, ..] = ["true", "python3 -c pass", "python3 -c 'import numpy'"].map(after);
-    assert!(at_first >= 80.0);
+    assert!(after("true") >= 80.0);
+    assert!(after("python3 -c 'import numpy'") >= 80.0);
 }

@@ -26,7 +26,7 @@ fn a_jailed_monitor_has_a_network_of_the_tenants_own_and_audits_its_denials() {
         assert_eq!([&first["denied"], &first["target"]], ["dns", "unlisted.test"]);
         assert_eq!([&last["denied"], &last["target"]], ["network", "203.0.113.2:80"]);
 
-        let helper = children_of(jail.pid())[0];
+        let helper = descendants_named(jail.pid(), "coppice-net")[0];
         let processes = [helper, children_of(helper)[0]].map(|pid| format!("/proc/{pid}"));
         for process in &processes {
             let status = fs::read_to_string(format!("{process}/status")).unwrap();

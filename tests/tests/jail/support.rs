@@ -228,19 +228,22 @@ impl Jail {
         assert_eq!(self.run(&child, "read 3"), "1");
     }
 
-    /// The KiB resident in its guests' mappings of golden memory, and how many of them are in no
-    /// other process. A page that a guest has written counts as both.
+    /// The KiB resident in its guests' mappings of golden memory and of their image, and how many of
+    /// them are in no other process. A page that a guest has written counts as both.
     pub fn guest_memory(&self) -> (u64, u64) {
         let mut resident = 0;
         let mut private = 0;
         let mut guest = false;
-        for line in fs::read_to_string(self.proc("smaps")).unwrap().lines() {
+        let workers = descendants_named(self.pid(), WORKER).into_iter();
+        let smaps = workers.map(|pid| fs::read_to_string(format!("/proc/{pid}/smaps")));
+        for line in smaps.flatten().collect::<String>().lines() {
             let words: Vec<_> = line.split_whitespace().collect();
             let kib = || words[1].parse::<u64>().unwrap();
             match words[0] {
                 // The monitor reads the file through another mapping, which is read-only.
                 first if !first.ends_with(':') => {
-                    guest = words[1] == "rw-p" && line.ends_with(".memory");
+                    let is_ram = words[1] == "rw-p" && line.ends_with(".memory");
+                    guest = is_ram || line.ends_with("root.ext4");
                 }
                 "Rss:" if guest => resident += kib(),
                 "Private_Clean:" | "Private_Dirty:" if guest => private += kib(),

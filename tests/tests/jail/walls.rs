@@ -154,5 +154,5 @@ fn links_left_in_the_root_never_lead_the_jailer_to_a_file_outside() {
 #[test]
 fn a_jailed_monitor_starts_its_network_helper() {
     let jail = Jail::of(FIRST).start();
-    assert_eq!(children_of(jail.pid()).len(), 1, "{}", jail.log());
+    assert_eq!(descendants_named(jail.pid(), "coppice-net").len(), 1, "{}", jail.log());
 }

@@ -1,6 +1,9 @@
 //! A call as a transaction.
 
-use coppice_tests::{Output, json, scaled_ms};
+use std::thread;
+use std::time::Duration;
+
+use coppice_tests::{Output, Sandbox, json, scaled, scaled_ms};
 
 use crate::support::{Guest, finish, monitor, sandbox, sleep};
 
@@ -86,7 +89,8 @@ fn a_guest_that_powered_off_rebooted_or_panicked_can_be_rolled_back() {
         let output =
             sandbox.attempt(&format!("rm /root/file; echo {key} >/proc/sysrq-trigger; sleep 9999"));
         assert!(output.guest_failure.is_some() && !output.rolled_back, "{key}: {output:?}");
-        assert_eq!(sandbox.state(), "stopped");
+        // The call can hear of the guest's end a moment before the sandbox does.
+        coppice_tests::wait_until("it to be stopped", || sandbox.state() == "stopped");
         sandbox.rollback();
         assert_eq!(sandbox.run("cat /root/file"), "kept");
     }
@@ -116,4 +120,59 @@ fn a_client_that_hangs_up_has_its_call_rolled_back() {
     });
     drop(call);
     assert_eq!(sandbox.run("ls /root; ! pgrep -x sleep"), "");
+}
+
+/// The time in the mark shows whether it was undone and made again.
+const MARK_LATER: &str = "sleep 3; date +%s%N >/dev/shm/mark";
+
+#[track_caller]
+fn assert_an_undo_keeps_the_mark(sandboxes: &[Sandbox]) {
+    thread::sleep(Duration::from_secs(3) + scaled(1.0));
+    for (index, sandbox) in sandboxes.iter().enumerate() {
+        let undone = sandbox.atomic("cat /dev/shm/mark; false");
+        assert!(undone.rolled_back && undone.stderr.is_empty(), "{index}: {undone:?}");
+        assert_eq!(sandbox.run("cat /dev/shm/mark"), undone.stdout.trim(), "{index}");
+    }
+}
+
+#[test]
+fn an_undo_keeps_the_earlier_work_of_a_process_that_has_left_its_cgroup() {
+    let vmm = monitor();
+    let start_in = |cgroup| {
+        let sandbox = sandbox(&vmm);
+        let leave = format!("mkdir -p {cgroup} && echo $$ >{cgroup}/cgroup.procs || exit");
+        sandbox.run(&format!("{leave}; ({MARK_LATER}) >/dev/null 2>&1 &"));
+        sandbox.checkpoint();
+        sandbox
+    };
+    let cgroups = ["/sys/fs/cgroup", "/sys/fs/cgroup/own", "/sys/fs/cgroup/calls/own"];
+    assert_an_undo_keeps_the_mark(&cgroups.map(start_in));
+}
+
+#[test]
+fn an_undo_keeps_the_work_of_a_call_that_a_snapshot_caught_unfrozen() {
+    let vmm = monitor();
+    let start = sandbox(&vmm).checkpoint_with(json!({"name": "start"})).id;
+    let frozen = vmm.create_with(json!({"snapshot": start, "frozen": true}));
+    let copy = thread::scope(|scope| {
+        scope.spawn(|| frozen.run(&format!("touch /dev/shm/begun; {MARK_LATER}")));
+        frozen.run("until [ -e /dev/shm/begun ]; do sleep 0.1; done");
+        vmm.create_with(json!({"snapshot": frozen.checkpoint().id}))
+    });
+    assert_an_undo_keeps_the_mark(&[copy]);
+}
+
+#[test]
+fn an_exit_code_that_the_call_names_is_no_failure() {
+    let vmm = monitor();
+    let sandbox = sandbox(&vmm);
+    for (code, is_kept) in [(0, true), (1, true), (2, false)] {
+        let command = format!("touch {code}; exit {code}");
+        let call = json!({"command": command, "atomic": true, "ok_exit_codes": [1]});
+        let reply = sandbox.post("exec", call);
+        assert!(reply["exit_code"] == code && reply["ok"] == is_kept, "{reply}");
+    }
+    let late = json!({"argv": ["sleep", "999"], "atomic": true, "ok_exit_codes": [124], "timeout_ms": 200});
+    assert!(sandbox.exec(late).rolled_back);
+    assert_eq!(sandbox.run("ls"), "0\n1");
 }

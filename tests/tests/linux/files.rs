@@ -128,7 +128,7 @@ fn cp_copies_folders_each_way_with_their_modes() {
     assert!(!user.home.join("escaped").exists());
     user.try_run(&format!("cp {a}:/nowhere {home}")).ends(1, "/nowhere");
     user.try_run(&format!("cp {home}/nothing {a}:")).ends(1, "nothing");
-    user.try_run(&format!("cp {home}/d {a}:/no/such")).ends(1, "/no");
+    user.try_run(&format!("cp {home}/d {a}:/etc/passwd/d")).ends(1, "/etc/passwd");
 }
 
 #[test]

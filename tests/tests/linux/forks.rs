@@ -93,22 +93,24 @@ fn branches_answer_in_turn(count: usize) {
     }
 }
 
-/// The resident KiB of guests' RAM, and how many of them another mapping has too.
+/// The resident KiB of guests' memory, and how many of them another mapping has too.
 fn guest_memory(vmm: &Vmm) -> (u64, u64) {
     let mut resident = 0;
     let mut shared = 0;
     let mut is_guest = false;
-    for line in fs::read_to_string(format!("/proc/{}/smaps", vmm.pid())).unwrap().lines() {
+    let smaps =
+        vmm.workers().into_iter().map(|pid| fs::read_to_string(format!("/proc/{pid}/smaps")));
+    for line in smaps.flatten().collect::<String>().lines() {
         let fields: Vec<_> = line.split_whitespace().collect();
         match fields[..] {
             ["Rss:", kib, _] if is_guest => resident += kib.parse::<u64>().unwrap(),
             ["Shared_Clean:" | "Shared_Dirty:", kib, _] if is_guest => {
                 shared += kib.parse::<u64>().unwrap()
             }
-            // A guest's RAM is private mappings of the golden snapshot and of the tree's memfds.
+            // That is private mappings of the golden snapshot and of the tree's memfds, and its image.
             [range, access, ..] if !range.ends_with(':') => {
-                is_guest =
-                    access == "rw-p" && (line.contains("/golden/") || line.contains("/memfd:"));
+                let is_ram = line.contains("/golden/") || line.contains("/memfd:");
+                is_guest = access == "rw-p" && is_ram || line.ends_with("root.ext4");
             }
             _ => {}
         }
@@ -117,7 +119,7 @@ fn guest_memory(vmm: &Vmm) -> (u64, u64) {
 }
 
 #[test]
-fn twenty_idle_forks_share_nine_tenths_of_their_memory() {
+fn twenty_forks_share_nine_tenths_of_their_memory_and_most_of_it_after_real_work() {
     let vmm = Vmm::linux().flag("--idle-suspend-ms", 0).start();
     let parent = sandbox(&vmm);
     let forks = parent.fork(20);
@@ -132,11 +134,12 @@ fn twenty_idle_forks_share_nine_tenths_of_their_memory() {
     // Long enough for each to have reseeded and taken its own name, and to count as idle.
     thread::sleep(scaled(0.5) + Duration::from_secs(11));
     let idle = shared_percent("that idle");
-    for fork in forks {
-        fork.exec(json!({"argv": ["true"]})).success();
+    for fork in &forks {
+        fork.run("python3 -c 'import numpy'");
     }
-    shared_percent("after a call each");
-    assert!(idle >= 90.0);
+    thread::sleep(scaled(0.2));
+    let worked = shared_percent("after importing numpy in a new Python");
+    assert!(idle >= 90.0 && worked >= 85.0);
 }
 
 #[test]

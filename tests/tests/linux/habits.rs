@@ -25,7 +25,7 @@ fn code_for_a_notebook_or_a_script_runs_as_a_cell_and_gives_all_of_its_output() 
         ("async def main(): return 4\nasyncio.run(main())", "", "4"),
         ("%matplotlib inline\nif True:\n    !echo hi\nx = '''\n!text'''\nx", "hi\n", r"'\n!text'"),
         ("%%bash\necho $((1 + 1))", "2\n", ""),
-        ("display(1, 'a')", "1\n'a'\n", ""),
+        ("%cd /etc\n!pwd\n%cd", "/etc\n", ""),
         (
             "import sys\nif __name__ == '__main__': print(__file__); sys.exit(0)",
             "/root/cell.py\n",
@@ -75,6 +75,10 @@ fn a_cell_sees_the_settings_and_packages_that_a_new_interpreter_would() {
 fn the_usual_first_steps_find_what_they_need() {
     let vmm = monitor();
     let sandbox = sandbox(&vmm);
+    sandbox.run("for p in pytest g++ make rg jq patch zip unzip xz bzip2 zstd ssh; do type $p || exit; done");
+    sandbox.run(
+        "git init -q /srv && git -C /srv commit --allow-empty -m a && ls .cache/matplotlib/font*",
+    );
     sandbox.run("type npm npx git; ls /usr/lib/python3*/ensurepip /usr/share/python-wheels/pip-*");
     let edited = sandbox.run(
         "sed -i '$a 10.1.2.3 db' /etc/hosts; echo mine >/etc/new; mv /etc/new /etc/hostname
@@ -92,6 +96,11 @@ fn a_venv_gets_pip_and_an_npm_project_runs() {
     assert!(sandbox.run("python3 -m venv v && v/bin/pip --version").contains("/root/v/"));
     let npm = "npm init -y >/dev/null && npm pkg set scripts.test='echo ran' && npm -s test";
     assert_eq!(sandbox.run(npm), "ran");
+    let cpp = "echo '#include <string>\nint main() { return std::string().size(); }' >a.cpp";
+    sandbox.run(&format!("{cpp} && make a && ./a"));
+    let pip = Repl(&sandbox, "python").run("%pip --version\nimport pandas; pandas.DataFrame([1])");
+    assert!(text(&pip["stdout"]).starts_with("pip "), "{pip}");
+    assert!(text(&pip["displays"][0]["html"]).contains("<table"), "{pip}");
 }
 
 #[test]

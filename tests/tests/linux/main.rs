@@ -2,12 +2,15 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "all of this is tests")]
 
+mod adopt;
 mod atomic;
 mod boot;
 mod calls;
 mod code;
+mod cost;
 mod cpu;
 mod devices;
+mod diffs;
 mod entropy;
 mod files;
 mod forks;
@@ -18,6 +21,7 @@ mod limits;
 mod metadata;
 mod ports;
 mod processes;
+mod servers;
 mod services;
 mod settings;
 mod soak;

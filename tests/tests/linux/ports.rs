@@ -3,20 +3,22 @@
 use std::io::Write;
 
 use coppice_client::Stream;
-use coppice_tests::{Rng, Sandbox, assert_refused, json, wait_until};
+use coppice_tests::{Rng, Sandbox, Vmm, assert_refused, folders, json, scaled, wait_until};
 
 use crate::streams::{drain, expect};
-use crate::support::{monitor, sandbox};
+use crate::support::{monitor, sandbox, sandbox_with};
 
-/// Echoes on `::1` until its client has finished, and counts the connections that are open.
+/// Echoes on `::1` until its client has finished. It keeps the open connections, and the last that it heard.
 const SERVER: &str = "
 import socket, threading
 server, clients = socket.create_server(('::1', 8000), family=socket.AF_INET6), set()
 def echo(client):
+    global heard
     with client:
         clients.add(client)
         try:
             while data := client.recv(65536):
+                heard = data
                 client.sendall(data)
             client.sendall(b'bye')
         finally:
@@ -63,4 +65,29 @@ fn a_connection_wakes_the_sandbox_holds_up_nothing_and_ends_with_its_timeline() 
     assert_refused(connection.receive(), "interrupted_by_rollback", "");
     wait_until("the guest's end to close", || cell("len(clients)") == "0");
     greet(&sandbox);
+}
+
+#[test]
+fn what_is_answered_on_a_connection_that_stays_open_is_written_behind() {
+    let store = tempfile::tempdir_in(folders::home().unwrap()).unwrap();
+    let time_scale = scaled(1.0).as_secs().min(3);
+    let vmm = Vmm::linux().path_flag("--store", store.path()).flag("--time-scale", time_scale);
+    let vmm = vmm.start();
+    let record =
+        |sandbox: &Sandbox| std::fs::read(store.path().join("sandboxes").join(&sandbox.id)).ok();
+    let server = sandbox_with(&vmm, json!({"name": "server"}));
+    server.post("code", json!({"code": SERVER}));
+    let mut connection = greet(&server);
+    // Once a later sandbox has been written, so has all of that.
+    let later = sandbox_with(&vmm, json!({"suspended": true}));
+    wait_until("another to be written", || record(&later).is_some() && record(&server).is_some());
+
+    let before = record(&server);
+    connection.input().write_all(b"again").unwrap();
+    expect(&mut connection, "again");
+    wait_until("the answer to be written", || record(&server) != before);
+    let vmm = vmm.stop().start();
+    let heard = || vmm.sandbox("server").try_post("code", json!({"code": "heard"}));
+    assert_refused(heard(), "state_lost", "");
+    assert_eq!(heard().unwrap()["value"], "b'again'");
 }

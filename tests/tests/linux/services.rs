@@ -58,7 +58,7 @@ fn the_initramfss_own_folder_stays_reachable_and_read_only() {
     fs::write(&initrd, parts.concat()).unwrap();
     image["initrd"] = json!(initrd);
     image["warm"] = json!([]);
-    image["memory_mib"] = json!(96);
+    image["memory_mib"] = json!(128);
     let images = builder.folder().join("images");
     let builder = builder.image("default", image).path_flag("--images", images);
     let vmm = builder.path_flag("--golden", golden).start();

@@ -69,18 +69,23 @@ fn a_network_that_could_not_work_is_refused_with_the_reason() {
     let open = json!({"network": "open"});
     let vmm = Vmm::probe().switch("--no-network").start();
     assert_refused(vmm.try_create(open.clone()), "internal", "--no-network");
-    assert!(children_of(vmm.pid()).is_empty());
+    assert!(descendants_named(vmm.pid(), "coppice-net").is_empty());
 
     let vmm = Vmm::probe().start();
     vmm.put("/boot-source", json!({"kernel_image_path": binary("coppice-probe")}));
     vmm.put("/actions", json!({"action_type": "InstanceStart"}));
-    let put = vmm.try_request("PUT", "/v1/sandboxes/default/network", open.clone());
+    let put = vmm.try_request("PUT", "/v1/sandboxes/default/network", open);
     assert_refused(put, "wrong_state", "no uplink");
+}
 
-    kill(helper_of(&vmm));
-    wait_until("the helper to end", || children_of(vmm.pid()).is_empty());
-    assert_refused(vmm.try_create(open), "internal", "coppice-net has ended");
-    vmm.create().run("state");
+#[test]
+fn a_helper_that_has_ended_is_started_again_when_it_is_needed() {
+    let vmm = Vmm::probe().start();
+    for _ in 0..3 {
+        kill(helper_of(&vmm));
+        vmm.create_with(json!({"network": "open"})).run("state");
+        wait_until("another", || descendants_named(vmm.pid(), "coppice-net").len() == 1);
+    }
 }
 
 #[test]

@@ -3,8 +3,8 @@
 use std::os::fd::OwnedFd;
 use std::process::{Command, Stdio};
 
-use coppice_uplink::link::{self, Link, MAX_MESSAGE, Message, Note};
-use coppice_uplink::{Body, Flow, GUEST, MAX_CONNECTIONS, Packet, Policy};
+use coppice_uplink::link::{self, Links, MAX_MESSAGE, Message, Note};
+use coppice_uplink::{Body, Flow, GUEST, MAX_CONNECTIONS, Packet, Policy, Proxy};
 
 use crate::support::*;
 
@@ -21,10 +21,10 @@ fn with_helper(test: impl FnOnce(&OwnedFd)) {
     assert!(ended.status.success() && ended.stderr.is_empty(), "{ended:?}");
 }
 
-fn open(control: &OwnedFd) -> Link {
-    let link = Link::open(control).unwrap();
-    link.send(&Message::Note(Note::Policy(Policy::list(&[PUBLIC]).unwrap()))).unwrap();
-    link
+fn open(control: &OwnedFd) -> Links {
+    let links = Links::open(control).unwrap();
+    links.rules.send(&Message::Note(Note::Policy(Policy::list(&[PUBLIC]).unwrap()))).unwrap();
+    links
 }
 
 fn flow(port: u16) -> Flow {
@@ -38,7 +38,7 @@ fn syn(port: u16) -> Vec<u8> {
 }
 
 /// A worker takes no more until its answers are read, so those are dropped if need be.
-fn send(link: &Link, packet: &[u8]) {
+fn send(Links { traffic: link, .. }: &Links, packet: &[u8]) {
     wait_until("room on the link", || {
         let sent = link.send(&Message::Packet(packet)).is_ok();
         while !sent && link.receive(&mut [0; 4096]).unwrap().is_some() {}
@@ -47,11 +47,12 @@ fn send(link: &Link, packet: &[u8]) {
 }
 
 /// Whether a connection from this port is accepted, and the reasons for any denials meanwhile.
-fn connects(link: &Link, port: u16) -> (bool, Vec<String>) {
+fn connects(links: &Links, port: u16) -> (bool, Vec<String>) {
+    let link = &links.traffic;
     let mut reasons = Vec::new();
     let buffer = &mut vec![0; MAX_MESSAGE];
     let syn = syn(port);
-    send(link, &syn);
+    send(links, &syn);
     loop {
         let readable = rustix::event::PollFlags::IN;
         let patience = scaled(30.0).try_into().unwrap();
@@ -88,15 +89,32 @@ fn a_guest_that_fills_or_stalls_its_worker_takes_nothing_from_another() {
             let mut refused = 0;
             let flood = syn(9000);
             wait_until("the link to stay full", || {
-                refused =
-                    if greedy.send(&Message::Packet(&flood)).is_ok() { 0 } else { refused + 1 };
-                while greedy.send(&Message::Packet(&flood)).is_ok() {}
+                refused = if greedy.traffic.send(&Message::Packet(&flood)).is_ok() {
+                    0
+                } else {
+                    refused + 1
+                };
+                while greedy.traffic.send(&Message::Packet(&flood)).is_ok() {}
                 refused == 10
             });
             assert!(connects(&modest, 1).0);
 
             drop(greedy);
             wait_until("its connections to end", || internet.echoing() == 1);
+        });
+    });
+}
+
+#[test]
+fn a_policy_that_comes_among_the_packets_opens_nothing() {
+    with_internet(|_| {
+        with_helper(|control| {
+            let links = Links::open(control).unwrap();
+            let policy = Message::Note(Note::Policy(Policy::list(&[PUBLIC]).unwrap()));
+            links.traffic.send(&policy).unwrap();
+            assert!(!connects(&links, 1).0);
+            links.rules.send(&policy).unwrap();
+            assert!(connects(&links, 2).0);
         });
     });
 }
@@ -123,6 +141,29 @@ fn damaged_packets_harm_no_worker_and_reach_nothing_unlisted() {
             }
             assert!(connects(&link, 0x1234).0);
             assert!(internet.reached().iter().all(|address| address == PUBLIC));
+        });
+    });
+}
+
+#[test]
+fn a_guest_that_resets_and_tries_again_gets_no_connection_to_the_proxy_itself() {
+    with_internet(|_| {
+        with_helper(|control| {
+            // It takes connections, and consents to nothing.
+            let _proxy = std::net::TcpListener::bind("127.0.0.1:3128").unwrap();
+            let links = open(control);
+            let proxy = Proxy::new("127.0.0.1:3128", "").unwrap();
+            links.rules.send(&Message::Note(Note::Proxy(proxy))).unwrap();
+            for port in 1..=20 {
+                for packet in [syn(port), flow(port).reset(0).unwrap(), syn(port)] {
+                    links.traffic.send(&Message::Packet(&packet)).unwrap();
+                }
+            }
+            std::thread::sleep(scaled(0.3));
+            let buffer = &mut vec![0; MAX_MESSAGE];
+            while let Some(message) = links.traffic.receive(buffer).unwrap() {
+                assert!(!matches!(message, Message::Packet(packet) if packet[FLAGS] & SYN != 0));
+            }
         });
     });
 }

@@ -1,5 +1,7 @@
 //! Real guests, against the servers of an [`Internet`].
 
+mod company;
+
 use std::sync::Barrier;
 use std::{fs, thread};
 
@@ -244,7 +246,7 @@ fn streams_and_datagrams_cross_whole_and_a_reader_may_be_slow() {
 }
 
 #[test]
-fn a_workers_death_resets_its_connections_and_the_helpers_closes_the_network() {
+fn the_death_of_the_helper_or_of_its_worker_resets_connections_and_new_ones_work() {
     with_internet(|internet| {
         let vmm = monitor().start();
         let sandbox = sandbox(&vmm, json!("open"));
@@ -257,7 +259,7 @@ fn a_workers_death_resets_its_connections_and_the_helpers_closes_the_network() {
         kill(helper);
         await_reset(&sandbox, "second");
         wait_until("the outside ends to close", || internet.echoing() == 0);
-        assert_eq!(["index.test", PUBLIC].map(|host| fetch(&sandbox, host)), [UNKNOWN, REFUSED]);
-        assert!(text(&audit(&vmm, "limit=1")[0]["reason"]).starts_with("coppice-net has ended"));
+        hold(&sandbox, "third", PUBLIC);
+        assert_ne!(helper_of(&vmm), helper);
     });
 }

@@ -51,11 +51,5 @@ pub fn denials(sandbox: &Sandbox) -> Vec<String> {
 /// The `coppice-net` that a monitor has started.
 #[track_caller]
 pub fn helper_of(vmm: &Vmm) -> u32 {
-    let [helper] = children_of(vmm.pid())[..] else { panic!("the monitor has no one child") };
-    helper
-}
-
-pub fn kill(pid: u32) {
-    let pid = rustix::process::Pid::from_raw(pid.cast_signed()).unwrap();
-    rustix::process::kill_process(pid, rustix::process::Signal::KILL).unwrap();
+    descendants_named(vmm.pid(), "coppice-net")[0]
 }

@@ -170,6 +170,12 @@ fn an_image_file_works_as_people_save_it_and_is_named_when_it_is_wrong() {
 }
 
 #[test]
+fn too_little_memory_to_start_in_is_the_requests_fault() {
+    let vmm = Vmm::probe().start();
+    assert_400(vmm.try_create(json!({"memory_mib": 2})), "did not start in 2 MiB");
+}
+
+#[test]
 fn an_image_whose_guest_dies_while_warming_is_an_error_and_is_not_kept() {
     let image = json!({"kernel": binary("coppice-probe"), "warm": [["crash"]]});
     let vmm = Vmm::probe().image("doomed", image).start();

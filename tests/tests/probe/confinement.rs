@@ -3,60 +3,17 @@
 use std::fs;
 use std::os::unix::process::ExitStatusExt;
 
-use libc::{c_long, pid_t};
-
+use crate::debugger::{make_call, status, threads};
 use crate::support::*;
 
 const BAD_SYSCALL: i32 = 148;
-
-/// The ids and names of the monitor's own threads. KVM adds some that never leave the kernel.
-fn threads(vmm: &Vmm) -> Vec<(pid_t, String)> {
-    let tasks = fs::read_dir(format!("/proc/{}/task", vmm.pid())).unwrap().flatten();
-    let named = tasks.filter_map(|task| {
-        let name = fs::read_to_string(task.path().join("comm")).ok()?;
-        Some((task.file_name().to_str()?.parse().ok()?, name.trim().to_owned()))
-    });
-    named.filter(|(_, name)| !name.starts_with("kvm-")).collect()
-}
-
-fn status(thread: pid_t, field: &str) -> Option<u32> {
-    let status = fs::read_to_string(format!("/proc/{thread}/status")).ok()?;
-    status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(":\t")?.parse().ok())
-}
-
-/// As a debugger would, turns the wait that a thread sleeps in into another system call.
-fn make_call(vmm: &Vmm, name: &str, call: c_long, [first, second, third]: [i32; 3]) {
-    const RESTART: i64 = -512;
-    let (thread, _) = threads(vmm).into_iter().find(|(_, found)| found == name).expect(name);
-    eventually(|| {
-        // SAFETY: the thread is our child's, and the only pointers are to live locals.
-        unsafe {
-            let mut registers: libc::user_regs_struct = std::mem::zeroed();
-            assert_eq!(libc::ptrace(libc::PTRACE_SEIZE, thread, 0_usize, 0_usize), 0);
-            libc::ptrace(libc::PTRACE_INTERRUPT, thread, 0_usize, 0_usize);
-            libc::waitpid(thread, &mut 0, libc::__WALL);
-            libc::ptrace(libc::PTRACE_GETREGS, thread, 0_usize, &raw mut registers);
-            let waits = [libc::SYS_futex, libc::SYS_epoll_wait, libc::SYS_accept4];
-            let waiting = waits.contains(&registers.orig_rax.cast_signed());
-            if waiting {
-                registers.rax = RESTART.cast_unsigned();
-                registers.orig_rax = call.cast_unsigned();
-                [registers.rdi, registers.rsi, registers.rdx] =
-                    [first, second, third].map(|value| i64::from(value).cast_unsigned());
-                libc::ptrace(libc::PTRACE_SETREGS, thread, 0_usize, &raw const registers);
-            }
-            libc::ptrace(libc::PTRACE_DETACH, thread, 0_usize, 0_usize);
-            waiting.then_some(()).ok_or_else(|| format!("{name} is not waiting"))
-        }
-    });
-}
 
 #[test]
 fn every_thread_is_filtered_and_those_that_face_a_guest_twice() {
     let vmm = Vmm::probe().start();
     boot_default(&vmm).run("echo");
     let inherited = status(std::process::id().cast_signed(), "Seccomp_filters").unwrap();
-    let threads = threads(&vmm);
+    let threads = threads(vmm.pid());
     assert!(threads.iter().any(|(_, name)| name == "vcpu0"), "{threads:?}");
     for (thread, name) in threads {
         let Some(filters) = status(thread, "Seccomp_filters") else { continue };
@@ -71,7 +28,7 @@ fn no_seccomp_leaves_out_the_filters_and_nothing_else() {
     let vmm = Vmm::probe().switch("--no-seccomp").start();
     vmm.create().run("echo");
     let inherited = status(std::process::id().cast_signed(), "Seccomp_filters").unwrap();
-    for (thread, name) in threads(&vmm) {
+    for (thread, name) in threads(vmm.pid()) {
         assert!(status(thread, "Seccomp_filters").is_none_or(|count| count == inherited), "{name}");
         assert_ne!(status(thread, "NoNewPrivs"), Some(0), "{name}");
     }
@@ -97,7 +54,7 @@ fn a_forbidden_system_call_ends_the_process_and_is_named() {
         let vmm = Vmm::probe().start();
         boot_default(&vmm);
         set_state(&vmm, "Paused");
-        make_call(&vmm, thread, call, arguments);
+        make_call(vmm.pid(), thread, call, arguments);
         assert_eq!(vmm.wait_for_exit().code(), Some(BAD_SYSCALL), "{name} in {thread}");
         let line = format!("{thread:?} made the forbidden system call {call}, {name}(");
         assert!(vmm.log().contains(&line), "{}", vmm.log());
@@ -110,7 +67,7 @@ fn a_crash_is_reported_as_itself_and_not_as_a_forbidden_call() {
     for name in ["vcpu0", "accept"] {
         let vmm = Vmm::probe().start();
         boot_default(&vmm);
-        let (thread, _) = threads(&vmm).into_iter().find(|(_, found)| found == name).unwrap();
+        let (thread, _) = threads(vmm.pid()).into_iter().find(|(_, found)| found == name).unwrap();
         // Rust's handler of a stack overflow steps aside at the first, and the second is fatal.
         let status = eventually(|| {
             // SAFETY: it takes no pointer, and the thread is our child's, which is not yet reaped.

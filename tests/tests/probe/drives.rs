@@ -199,3 +199,36 @@ fn a_vhost_user_backend_that_is_missing_or_silent_fails_the_start_and_nothing_el
     assert_400(start(), "no answer");
     assert_eq!(vmm.create().run("echo alive"), "alive");
 }
+
+#[test]
+fn a_device_reads_a_shared_image_in_place_and_never_writes_it() {
+    const IMAGE: u64 = 1 << 32;
+    const HEADER: u64 = 4 << 20;
+    const STATUS: u64 = HEADER + 16;
+    const READ: u64 = 0;
+    const WRITE: u64 = 1;
+    let builder = with_drive().switch("--no-workers");
+    let mut contents = drive_contents();
+    contents[1080..1082].copy_from_slice(&0xef53_u16.to_le_bytes());
+    let path = builder.folder().join("drive.img");
+    fs::write(&path, &contents).unwrap();
+    let vmm = builder.start();
+    let sandbox = vmm.create();
+    // The drive's sector 0, to or from a place in the image.
+    let transfer = |kind: u64, offset: u64| {
+        let flags = if kind == READ { 3 } else { 1 };
+        format!(
+            "attach {BLOCK} 1 0; poke {HEADER} {kind}; describe 0 0 {HEADER} 16 1 1; \
+             describe 0 1 {} 512 {flags} 2; describe 0 2 {STATUS} 1 2 0; offer 0 0 1; unplug",
+            IMAGE + offset
+        )
+    };
+
+    sandbox.run(&transfer(WRITE, 7 * 512));
+    assert_eq!(ask(&sandbox, "read 0"), original_sector(7));
+    sandbox.run(&transfer(WRITE, 1 << 30));
+    assert_eq!(ask(&sandbox, "read 0"), 0);
+    let failure = sandbox.atomic(&transfer(READ, 0)).guest_failure.unwrap();
+    assert!(failure.contains("outside guest RAM"), "{failure}");
+    assert!(fs::read(&path).unwrap() == contents);
+}

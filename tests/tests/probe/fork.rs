@@ -141,8 +141,8 @@ fn a_prefaulted_spare_has_nothing_of_the_sandboxes_that_it_learnt_from() {
 }
 
 /// Forks while the monitor has only `headroom` more of a resource than it uses.
-fn fork_while_short_of(resource: Resource, in_use: fn(&Vmm) -> u64, headroom: u64) {
-    let vmm = Vmm::probe().start();
+fn fork_while_short_of(setup: Builder, resource: Resource, in_use: fn(&Vmm) -> u64, headroom: u64) {
+    let vmm = setup.start();
     let parent = vmm.create();
     parent.run("dirty 100 1 5");
     let fork = || parent.try_post("fork", json!({"count": 40}));
@@ -155,7 +155,9 @@ fn fork_while_short_of(resource: Resource, in_use: fn(&Vmm) -> u64, headroom: u6
 
 #[test]
 fn a_fork_that_runs_out_of_descriptors_makes_all_or_none() {
-    fork_while_short_of(Resource::Nofile, |vmm| vmm.usage().descriptors as u64, 12);
+    for setup in [Vmm::probe(), Vmm::probe().switch("--no-workers")] {
+        fork_while_short_of(setup, Resource::Nofile, |vmm| vmm.usage().descriptors as u64, 12);
+    }
 }
 
 #[test]
@@ -164,7 +166,7 @@ fn a_fork_that_cannot_map_ram_or_stacks_makes_all_or_none() {
         let statm = fs::read_to_string(format!("/proc/{}/statm", vmm.pid())).unwrap();
         4096 * statm.split(' ').next().unwrap().parse::<u64>().unwrap()
     };
-    fork_while_short_of(Resource::As, mapped, 360 * MIB);
+    fork_while_short_of(Vmm::probe().switch("--no-workers"), Resource::As, mapped, 360 * MIB);
 }
 
 #[test]

@@ -44,20 +44,75 @@ fn closing_the_connection_deletes_exactly_what_is_under_its_lease() {
     assert_eq!(vmm.get("/v1/snapshots/kept")["name"], "kept");
 }
 
+fn renew(vmm: &Vmm, id: &Value) -> Client {
+    let mut owner = vmm.connect();
+    assert_eq!(owner.post("/v1/leases", &json!({"id": id})).unwrap()["id"], *id);
+    owner
+}
+
 #[test]
-fn a_store_brings_back_no_leased_sandbox_after_a_crash_or_a_shutdown() {
+fn a_lease_outlives_a_crash_or_a_shutdown_and_ends_with_the_connection_that_renews_it() {
     for crash in [true, false] {
         let vmm = with_store().start();
-        let (_owner, id) = lease(&vmm);
+        let (owner, id) = lease(&vmm);
         for name in ["leased", "detached"] {
-            vmm.create_with(json!({"name": name, "lease": id})).suspend();
+            let sandbox = vmm.create_with(json!({"name": name, "lease": id}));
+            sandbox.run("dirty 1 1 7");
+            sandbox.suspend();
         }
+        // Its record is an earlier state's from here on.
+        vmm.sandbox("detached").verify();
         vmm.delete("/v1/sandboxes/detached/lease");
         if !crash {
             vmm.post("/v1/shutdown", json!({}));
             vmm.wait_for_exit();
         }
         let vmm = vmm.stop().start();
+        assert!(owner.is_closed());
+        let [first, second] = [(); 2].map(|()| renew(&vmm, &id));
+        drop(first);
+        linger();
+        assert_eq!(ask(&vmm.sandbox("leased"), "state"), 7);
+        drop(second);
         wait_until("the leased one to go", || names(&vmm) == ["detached"]);
     }
+}
+
+#[test]
+fn a_lease_that_nobody_renews_ends_and_takes_its_sandboxes_and_checkpoints() {
+    let vmm = with_store().flag("--lease-grace-ms", scaled_ms(1000)).start();
+    let [(_first, renewed), (_second, left)] = [(); 2].map(|()| lease(&vmm));
+    let [kept, _] = [("renewed", &renewed), ("left", &left)].map(|(name, id)| {
+        vmm.create_with(json!({"name": name, "lease": id}));
+        let author = vmm.create();
+        let checkpoint = author.checkpoint_with(json!({"lease": id}));
+        author.delete();
+        checkpoint.id
+    });
+    vmm.post("/v1/shutdown", json!({}));
+    vmm.wait_for_exit();
+
+    let vmm = vmm.stop().start();
+    let _owner = renew(&vmm, &renewed);
+    wait_until("the other to end", || names(&vmm) == ["renewed"]);
+    let snapshots = vmm.snapshots();
+    assert_eq!((snapshots.len(), text(&snapshots[1]["id"])), (2, kept));
+}
+
+#[test]
+fn a_lease_that_lingers_can_be_taken_up_again_and_otherwise_ends() {
+    let vmm = Vmm::probe().start();
+    let mut owners = Vec::new();
+    let mut ids = Vec::new();
+    for (name, linger_ms) in [("patient", 3_600_000), ("brief", 50)] {
+        let mut owner = vmm.connect();
+        let id = owner.post("/v1/leases", &json!({"linger_ms": linger_ms})).unwrap()["id"].clone();
+        vmm.create_with(json!({"name": name, "lease": id}));
+        owners.push(owner);
+        ids.push(id);
+    }
+    drop(owners);
+    wait_until("the brief one to end", || names(&vmm) == ["patient"]);
+    drop(renew(&vmm, &ids[0]));
+    wait_until("the other to end", || names(&vmm).is_empty());
 }

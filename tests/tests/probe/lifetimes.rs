@@ -1,5 +1,7 @@
 //! Names, labels, times to live, and what deleting frees.
 
+use rustix::process::Signal;
+
 use crate::model::Model;
 use crate::support::*;
 
@@ -163,4 +165,45 @@ fn deleting_a_sandbox_ends_its_calls() {
         }
     }
     assert!(vmm.sandboxes().is_empty());
+}
+
+#[test]
+fn labels_and_lifetimes_can_change_and_outlast_a_crash() {
+    let builder = Vmm::probe();
+    let store = builder.folder().join("store");
+    let vmm = builder.path_flag("--store", store).start();
+    let update =
+        |name: &str, body| vmm.try_request("PATCH", &format!("/v1/sandboxes/{name}"), body);
+    for name in ["kept", "shortened", "resting"] {
+        let labels = json!({"a": "1", "b": "2"});
+        let sandbox = vmm.create_with(json!({"name": name, "ttl_ms": 3_600_000, "labels": labels}));
+        sandbox.run("dirty 1 1 7");
+        sandbox.suspend();
+    }
+    let kept = update("kept", json!({"keep": true, "labels": {"a": null, "c": "3"}})).unwrap();
+    assert_eq!(kept["state"], "suspended");
+    assert_refused(update("kept", json!({"keep": true, "ttl_ms": 1})), "bad_request", "not both");
+    assert_refused(
+        update("kept", json!({"labels": {"c": "x".repeat(5000)}})),
+        "bad_request",
+        "labels",
+    );
+    update("shortened", json!({"ttl_ms": 1})).unwrap();
+    wait_until("it to expire", || vmm.sandboxes().len() == 2);
+
+    let resting = vmm.sandbox("resting");
+    let call = occupy(&resting);
+    update("resting", json!({"ttl_ms": 1, "on_expiry": "suspend"})).unwrap();
+    wait_until("its time to pass", || resting.info()["expires_in_ms"] == 0);
+    assert_eq!(resting.state(), "running");
+    drop(call);
+    wait_until("it to be suspended", || resting.info()["expires_in_ms"].is_null());
+    assert_eq!(resting.state(), "suspended");
+
+    vmm.signal(Signal::KILL);
+    let vmm = vmm.stop().start();
+    let kept = vmm.sandbox("kept").info();
+    assert_eq!(kept["labels"], json!({"b": "2", "c": "3"}));
+    assert!(kept["expires_in_ms"].is_null());
+    wait_until("it to expire again", || vmm.sandbox("resting").info()["expires_in_ms"].is_null());
 }

@@ -1,6 +1,6 @@
 //! A plain full copy of what a probe should hold.
 
-use coppice_probe::pattern::{self, DIRTY_WORDS};
+use coppice_probe::pattern;
 
 use crate::support::*;
 
@@ -36,7 +36,7 @@ impl Model {
     #[track_caller]
     pub fn check_memory(&self, sandbox: &Sandbox) {
         let read = |page, word| match self.pages[page as usize] {
-            Some(value) if DIRTY_WORDS.contains(&word) => pattern::dirtied(page, word, value),
+            Some(value) if pattern::is_dirtied(word) => pattern::dirtied(page, word, value),
             _ => 0,
         };
         let expected = pattern::sum(0..self.pages.len() as u64, read);

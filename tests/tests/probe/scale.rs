@@ -78,10 +78,10 @@ fn fifty_thousand_suspended_sandboxes_each_wake_with_their_own_contents() {
     suspended_sandboxes_wake_right(50_000, 1000);
 }
 
-/// Prints what the crowd does to a fork's first work, since every VM makes copy-on-write dearer.
+/// Prints what the crowd does to a fork's first work.
 fn sandboxes_run_at_once(count: usize) {
-    let vmm = Vmm::probe().flag("--max-running", count + 1).start();
-    let parent = vmm.create_with(json!({"memory_mib": 512}));
+    let vmm = Vmm::probe().start();
+    let parent = vmm.create();
     let report = |running: usize| {
         let first_work = |places| {
             let child = parent.fork(1).remove(0);
@@ -109,14 +109,28 @@ fn sandboxes_run_at_once(count: usize) {
 }
 
 #[test]
-fn dozens_of_sandboxes_run_at_once() {
-    sandboxes_run_at_once(rounds(32, 6));
+fn a_hundred_sandboxes_run_at_once() {
+    sandboxes_run_at_once(rounds(100, 6));
 }
 
 #[test]
 #[ignore = "a soak"]
-fn with_the_cap_raised_256_sandboxes_run_at_once() {
-    sandboxes_run_at_once(256);
+fn a_thousand_sandboxes_run_at_once() {
+    sandboxes_run_at_once(1000);
+}
+
+#[test]
+fn forks_that_memory_has_no_room_to_run_are_suspended_and_all_answer() {
+    let vmm = Vmm::probe().flag("--max-memory-mib", 300).flag("--max-running", 1000).start();
+    let parent = vmm.create_with(json!({"memory_mib": 16}));
+    let children = parent.fork(rounds(120, 80));
+    assert!((64..75).contains(&count_in_state(&vmm, "running")));
+    for (child, value) in children.iter().zip(1..) {
+        child.run(&format!("dirty 4 1 {value}"));
+    }
+    for (child, value) in children.iter().zip(1..) {
+        assert_eq!(ask(child, "state"), value);
+    }
 }
 
 fn a_chain_is_crossed_and_dropped(depth: u64) {

@@ -110,7 +110,8 @@ fn forged(file: &Path, edit: impl FnOnce(&mut Members, &mut Value)) -> Vec<u8> {
 fn an_export_is_all_that_an_empty_host_needs() {
     let Exported { saved, file, vmm, user } = Exported::new("");
     let found = file.metadata().unwrap();
-    assert!(found.len() < MIB && found.mode() & 0o077 == 0, "{found:?}");
+    assert!(found.len() < (LARGE + SMALL) * STORED_PAGE, "{found:?}");
+    assert_eq!(found.mode() & 0o077, 0);
     let import = format!("import {}", file.display());
     assert_eq!(user.run(&import), saved.id);
     let snapshot = vmm.get("/v1/snapshots/saved");

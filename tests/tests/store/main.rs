@@ -4,6 +4,7 @@
 
 mod archives;
 mod bases;
+mod chaos;
 mod crashes;
 mod damage;
 mod diffs;
@@ -22,4 +23,5 @@ mod space;
 mod stalls;
 mod support;
 mod uffd;
+mod whole;
 mod write_behind;

@@ -37,6 +37,15 @@ fn assert_answers(sandbox: &Sandbox) {
     let process = &fork.vmm.get(&format!("{}/processes", fork.path()))["processes"][0]["id"];
     let attach = format!("processes/{process}/attach");
     assert_eq!(fork.post(&attach, json!({"timeout_ms": scaled_ms(100)}))["stdout"], "logged\n");
+
+    let since_fork = fork.vmm.post("/v1/diff", json!({"to": fork.id}));
+    assert_eq!(since_fork, json!({"changes": []}));
+    for (action, request) in
+        [("processes", json!({"command": "true", "name": "a"})), ("ports/1/wait", json!({}))]
+    {
+        let refusal = fork.try_post(action, request).unwrap_err().to_string();
+        assert!(refusal.contains("earlier release"), "{refusal}");
+    }
 }
 
 #[test]

@@ -93,9 +93,9 @@ fn zeros_take_no_room_and_a_child_takes_only_its_own() {
     let sandbox = vmm.create_with(json!({"memory_mib": rounds(512, 32)}));
     Saved::persisted(&sandbox, LARGE, 1);
     let before = layer_bytes(&vmm);
-    assert!(before < 2 * MIB, "{before}");
+    assert!(before < LARGE * STORED_PAGE, "{before}");
     Saved::persisted(&sandbox, SMALL, 2);
-    assert!(layer_bytes(&vmm) - before < 64 << 10);
+    assert!(layer_bytes(&vmm) - before < SMALL * STORED_PAGE + (32 << 10));
     assert!(vmm.metric("coppice_store_bytes") >= layer_bytes(&vmm) as f64);
 }
 

@@ -9,6 +9,8 @@ pub const MIB: u64 = 1 << 20;
 /// Pages in a layer that is read whole, and in one that is paged in.
 pub const SMALL: u64 = 100;
 pub const LARGE: u64 = 3000;
+/// The most bytes that a page takes in a layer after a [`change`], which makes an eighth of it random.
+pub const STORED_PAGE: u64 = 1024;
 pub const FAULTS: &str = r#"coppice_lazy_pages_total{cause="fault"}"#;
 pub const PREFETCHES: &str = r#"coppice_lazy_pages_total{cause="prefetch"}"#;
 

@@ -67,6 +67,11 @@ impl Bench {
         TempDir::new_in(self.scratch.path()).context("cannot make a scratch folder")
     }
 
+    /// A scratch folder that stays for later rows.
+    pub fn shared_folder(&self, name: &str) -> PathBuf {
+        self.scratch.path().join(name)
+    }
+
     /// Starts a monitor on a socket of its own, with its serial console piped or else unused.
     pub fn spawn(&self, command: &mut Command, console: bool) -> Result<(VmmProcess, Client)> {
         let serial = if console { Stdio::piped } else { Stdio::null };

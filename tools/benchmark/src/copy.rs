@@ -3,7 +3,7 @@
 use std::hint::black_box;
 use std::time::Instant;
 
-use coppice_probe::pattern::{DIRTY_WORDS, PAGE_WORDS, dirtied};
+use coppice_probe::pattern::{PAGE_WORDS, dirtied, dirtied_words};
 
 use crate::probe::{ARENA_PAGES, Change};
 use crate::report::Baseline;
@@ -41,7 +41,7 @@ impl Buffers {
     fn dirty(&mut self, change: Change) -> Vec<u64> {
         let mut pages: Vec<_> = change.pages(ARENA_PAGES).collect();
         for &page in &pages {
-            for word in DIRTY_WORDS {
+            for word in dirtied_words() {
                 self.ram[page as usize].0[word as usize] = dirtied(page, word, change.value);
             }
         }

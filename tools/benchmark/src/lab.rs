@@ -33,13 +33,25 @@ pub fn prepare(bench: &Bench, guest: Guest) -> Result<()> {
     Ok(())
 }
 
+/// Has the traces recorded there.
+pub fn record(bench: &Bench) -> Result<()> {
+    let status = benchmark(bench).arg("--record").status().context("cannot run tools/lab")?;
+    ensure!(status.success(), "the lab could not record the traces");
+    Ok(())
+}
+
+fn benchmark(bench: &Bench) -> Command {
+    let mut lab = Command::new(bench.script("lab"));
+    lab.args(["run", "--"]).arg(bench.program("coppice-bench"));
+    lab
+}
+
 pub fn run(bench: &Bench, rows: &[&Spec]) -> Result<Report> {
     if rows.iter().any(|row| row.guest == Guest::Linux) {
         prepare(bench, Guest::Linux)?;
     }
     let names: Vec<_> = rows.iter().map(|row| row.name).collect();
-    let mut lab = Command::new(bench.script("lab"));
-    lab.args(["run", "--"]).arg(bench.program("coppice-bench"));
+    let mut lab = benchmark(bench);
     lab.args(["--json", "--only", &names.join(",")]);
     // The lab sees the cache, but not wherever Firecracker is.
     let cache = folders::cache()?;

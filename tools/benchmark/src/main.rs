@@ -16,6 +16,7 @@ mod reload;
 mod report;
 mod rival;
 mod rows;
+mod trace;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -26,7 +27,7 @@ use clap::Parser;
 use clap::builder::PossibleValuesParser;
 
 use bench::Bench;
-use report::{Failure, Report, Row};
+use report::{Failure, Guest, Report, Row};
 use rows::ROWS;
 
 /// Measures checkpoint, rollback and fork against their baselines.
@@ -50,6 +51,10 @@ struct Options {
     /// Run no row, but print an SVG of rollback time against pages dirtied
     #[arg(long, conflicts_with_all = ["json", "only"])]
     plot: bool,
+    /// Run no row, but record the Linux calls that the replay rows repeat. They do that themselves
+    /// if the cache has none for this image
+    #[arg(long, conflicts_with_all = ["json", "only", "plot"])]
+    record: bool,
 }
 
 fn main() -> ExitCode {
@@ -64,6 +69,10 @@ fn run(options: Options) -> Result<ExitCode> {
     if options.plot {
         write!(io::stdout(), "{}", plot::draw(&bench)?)?;
         return Ok(ExitCode::SUCCESS);
+    }
+    if options.record {
+        lab::prepare(&bench, Guest::Linux)?;
+        return trace::record_all(&bench).map(|()| ExitCode::SUCCESS);
     }
     let wanted = |name: &str| options.only.is_empty() || options.only.iter().any(|row| row == name);
     let mut report = Report::default();

@@ -10,9 +10,10 @@ use crate::bench::read;
 
 /// For the report.
 pub const COUNTED: &str = "\
-Memory is the monitor's PSS, plus its memfds whether mapped or not, its page tables, and the growth
-of the whole host's kernel memory (KVM's page tables, vmalloc and unreclaimable slab), which other
-programs can disturb. Of the golden image's file, only the pages that are mapped count.";
+Memory is the PSS of the monitor and of all its processes, plus their memfds whether mapped or not,
+their page tables, and the growth of the whole host's kernel memory (KVM's page tables, vmalloc and
+unreclaimable slab), which other programs can disturb. Of the golden image's file, only the pages
+that are mapped count.";
 
 /// The host's kernel memory before a monitor starts.
 pub struct Meter(u64);
@@ -24,11 +25,29 @@ impl Meter {
 
     /// In bytes.
     pub fn read(&self, pid: u32) -> Result<u64> {
-        let mapped = mapped(&read(format!("/proc/{pid}/smaps"))?);
-        let page_tables = sum(&read(format!("/proc/{pid}/status"))?, &["VmPTE:"]);
-        let memfds = memfds(pid).context("cannot measure the monitor's memfds")?;
-        Ok(mapped + page_tables + memfds + kernel()?.saturating_sub(self.0))
+        let mut bytes = 0;
+        let mut memfds = HashMap::new();
+        for pid in family(pid)? {
+            // A retired worker may be gone by now.
+            let read = |name| read(format!("/proc/{pid}/{name}")).unwrap_or_default();
+            bytes += mapped(&read("smaps")) + sum(&read("status"), &["VmPTE:"]);
+            memfds.extend(memfds_of(pid));
+        }
+        Ok(bytes + memfds.values().sum::<u64>() + kernel()?.saturating_sub(self.0))
     }
+}
+
+/// A process and its descendants.
+fn family(pid: u32) -> Result<Vec<u32>> {
+    let with_parent = |entry: fs::DirEntry| {
+        let status = read(entry.path().join("status")).ok()?;
+        let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"))?;
+        Some((entry.file_name().to_str()?.parse().ok()?, parent.trim().parse().ok()?))
+    };
+    let all = fs::read_dir("/proc").context("cannot list processes")?.flatten();
+    let parents: HashMap<u32, u32> = all.filter_map(with_parent).collect();
+    let ancestry = |first| std::iter::successors(Some(first), |child| parents.get(child).copied());
+    Ok(parents.keys().copied().filter(|&other| ancestry(other).any(|it| it == pid)).collect())
 }
 
 pub fn available() -> Result<u64> {
@@ -39,7 +58,7 @@ fn kernel() -> Result<u64> {
     Ok(sum(&read("/proc/meminfo")?, &["SecPageTables:", "VmallocUsed:", "SUnreclaim:"]))
 }
 
-/// PSS, except that a memfd's own pages are left to [`memfds`]: only private copies count here.
+/// PSS, except that a memfd's own pages are left to [`memfds_of`]: only private copies count here.
 fn mapped(smaps: &str) -> u64 {
     let mut field = "Pss:";
     let of_line = |line: &str| {
@@ -52,12 +71,12 @@ fn mapped(smaps: &str) -> u64 {
     smaps.lines().map(of_line).sum()
 }
 
-/// Every memfd that is open or mapped. Only root can measure one that is no longer open.
-fn memfds(pid: u32) -> Result<u64> {
+/// By inode, the size of every memfd that is open or mapped. Only root can measure one that is no longer open.
+fn memfds_of(pid: u32) -> HashMap<u64, u64> {
     let mut sizes = HashMap::new();
     for folder in ["fd", "map_files"] {
-        for link in fs::read_dir(format!("/proc/{pid}/{folder}"))? {
-            let link = link?.path();
+        for link in fs::read_dir(format!("/proc/{pid}/{folder}")).into_iter().flatten().flatten() {
+            let link = link.path();
             // A link may be gone by now.
             let target = fs::read_link(&link).unwrap_or_default();
             if target.to_string_lossy().starts_with("/memfd:")
@@ -67,7 +86,7 @@ fn memfds(pid: u32) -> Result<u64> {
             }
         }
     }
-    Ok(sizes.values().sum())
+    sizes
 }
 
 /// The bytes on the lines `FIELD N kB`.
@@ -89,12 +108,13 @@ mod tests {
 
     #[test]
     fn a_memfd_counts_once_though_it_is_open_twice_and_never_mapped() {
-        let before = memfds(std::process::id()).unwrap();
+        let memfds = || memfds_of(std::process::id()).values().sum::<u64>();
+        let before = memfds();
         let mut file = fs::File::from(memfd_create("pages", MemfdFlags::CLOEXEC).unwrap());
         file.set_len(1 << 30).unwrap();
         file.write_all(&vec![1; 4 << 20]).unwrap();
         let _again = file.try_clone().unwrap();
-        assert_eq!(memfds(std::process::id()).unwrap() - before, 4 << 20);
+        assert_eq!(memfds() - before, 4 << 20);
     }
 
     #[test]

@@ -1,7 +1,9 @@
 //! The `coppice-vmm` under test, and its routes.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::fs;
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -18,21 +20,32 @@ const SPARES: u32 = 2;
 /// Images whose golden snapshots are made and on disk, as they are for all but a host's first run.
 pub struct Images<'a> {
     bench: &'a Bench,
-    folder: TempDir,
+    folder: PathBuf,
+    /// What removes that, unless later rows need it.
+    _temporary: Option<TempDir>,
 }
 
 impl<'a> Images<'a> {
     pub fn new(bench: &'a Bench, images: &[(&str, Value)]) -> Result<Self> {
-        let folder = bench.folder()?;
+        let temporary = bench.folder()?;
+        let folder = temporary.path().into();
+        Self { bench, folder, _temporary: Some(temporary) }.prepare(images)
+    }
+
+    /// One that is booted once for all rows.
+    pub fn shared(bench: &'a Bench, name: &str, image: Value) -> Result<Self> {
+        let folder = bench.shared_folder(name);
+        fs::create_dir_all(&folder)?;
+        Self { bench, folder, _temporary: None }.prepare(&[(name, image)])
+    }
+
+    fn prepare(self, images: &[(&str, Value)]) -> Result<Self> {
         for (name, image) in images {
-            fs::write(folder.path().join(format!("{name}.json")), image.to_string())?;
+            fs::write(self.folder.join(format!("{name}.json")), image.to_string())?;
+            self.serve()?.create(name).context("cannot boot the image")?;
         }
-        let prepared = Self { bench, folder };
-        for (name, _) in images {
-            prepared.serve()?.create(name).context("cannot boot the image")?;
-        }
-        rustix::fs::syncfs(fs::File::open(prepared.folder.path())?)?;
-        Ok(prepared)
+        rustix::fs::syncfs(fs::File::open(&self.folder)?)?;
+        Ok(self)
     }
 
     /// Starts a monitor that lets a hundred forks run at once.
@@ -42,8 +55,8 @@ impl<'a> Images<'a> {
 
     pub fn serve_with(&self, flags: &[&str]) -> Result<Monitor> {
         let mut command = Command::new(self.bench.program("coppice-vmm"));
-        command.args(flags).arg("--images").arg(self.folder.path());
-        command.arg("--golden").arg(self.folder.path().join("golden"));
+        command.args(flags).arg("--images").arg(&self.folder);
+        command.arg("--golden").arg(self.folder.join("golden"));
         command.args(["--max-running", "128", "--spares", &SPARES.to_string()]);
         let (process, client) = self.bench.spawn(&mut command, false)?;
         Ok(Monitor { process, client: client.into() })
@@ -92,7 +105,7 @@ impl Monitor {
         Ok(measured)
     }
 
-    fn phase_seconds(&self) -> Result<Vec<(String, f64)>> {
+    fn phase_seconds(&self) -> Result<BTreeMap<String, f64>> {
         let text = self.client.borrow_mut().get_text("/v1/metrics")?;
         let lines = text.lines().filter_map(|line| {
             line.strip_prefix("coppice_phase_seconds_total{phase=\"")?.split_once("\"} ")
@@ -108,6 +121,10 @@ impl Monitor {
             std::thread::sleep(Duration::from_micros(200));
         }
         Ok(())
+    }
+
+    pub fn prefaulted_vms(&self) -> Result<u64> {
+        self.metric("coppice_prefaulted_vms")
     }
 
     /// The sum of a metric over its labels.
@@ -166,6 +183,11 @@ impl<'a> Sandbox<'a> {
 
     pub fn state(&self) -> Result<String> {
         Ok(string(&self.monitor.request("GET", &self.path, None)?["state"])?.into())
+    }
+
+    /// Its worker's.
+    pub fn pid(&self) -> Result<u64> {
+        count(&self.monitor.request("GET", &self.path, None)?["pid"])
     }
 
     pub fn delete(self) -> Result<()> {

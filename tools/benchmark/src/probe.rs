@@ -1,9 +1,10 @@
 //! The probe as the rows use it, and a model of its memory to check its answers against.
 
 use std::collections::HashMap;
+use std::path::Path;
 
 use anyhow::{Result, ensure};
-use coppice_probe::pattern::{self, ARENA_START, DIRTY_WORDS, LAST_WORD, PAGE_SIZE};
+use coppice_probe::pattern::{self, ARENA_START, LAST_WORD, PAGE_SIZE};
 use serde_json::{Value, json};
 
 use crate::bench::Bench;
@@ -34,13 +35,20 @@ pub fn images(bench: &Bench) -> Result<Images<'_>> {
 
 /// The same guest for the baseline, and its answer to [`BRIEF_STATE`].
 pub fn reload(bench: &Bench) -> Result<(Reload<'_>, String)> {
+    reload_with(bench, None)
+}
+
+/// The same with an initrd, which the arena stops short of.
+pub fn reload_with<'a>(bench: &'a Bench, initrd: Option<&Path>) -> Result<(Reload<'a>, String)> {
     let kernel = bench.program("coppice-probe");
+    let initrd_bytes = initrd.map(Path::metadata).transpose()?.map_or(0, |file| file.len());
+    let arena_pages = ARENA_PAGES - initrd_bytes.div_ceil(PAGE_SIZE);
     let machine = [
         ("/machine-config", json!({"vcpu_count": 1, "mem_size_mib": MEMORY_MIB})),
-        ("/boot-source", json!({"kernel_image_path": text(&kernel)?})),
+        ("/boot-source", json!({"kernel_image_path": text(&kernel)?, "initrd_path": initrd})),
     ];
     Reload::new(bench, &machine, "\n", |console| {
-        expect("fill", &console.ask("fill")?, &ARENA_PAGES.to_string())?;
+        expect("fill", &console.ask("fill")?, &arena_pages.to_string())?;
         let state = console.ask(BRIEF_STATE)?;
         ensure!(state.parse::<u16>().is_ok(), "the probe said {state:?}");
         Ok(state)
@@ -119,7 +127,7 @@ impl Model {
     }
 
     fn read(&self, page: u64, word: u64) -> u64 {
-        match DIRTY_WORDS.contains(&word).then(|| self.values.get(&page)).flatten() {
+        match pattern::is_dirtied(word).then(|| self.values.get(&page)).flatten() {
             Some(&value) => pattern::dirtied(page, word, value),
             None => pattern::filled(page, word),
         }

@@ -122,7 +122,7 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let mut line =
             |[name, host, p50, p99, pages, base, ratio, target, verdict, against]: [&str; 10]| {
-                write!(f, "{name:<17}{host:<9}{p50:>10}{p99:>11}{pages:>7}{base:>11}")?;
+                write!(f, "{name:<20}{host:<9}{p50:>10}{p99:>11}{pages:>7}{base:>11}")?;
                 writeln!(f, "{ratio:>8}{target:>7}  {verdict:<8}{against}")
             };
         line(["row", "host", "p50", "p99", "pages", "baseline", "ratio", "target", "", "against"])?;
@@ -152,7 +152,7 @@ impl fmt::Display for Report {
         }
         writeln!(f)?;
         for row in &self.rows {
-            writeln!(f, "{:<17}{} (n = {})", row.name, row.measures, row.rounds)?;
+            writeln!(f, "{:<20}{} (n = {})", row.name, row.measures, row.rounds)?;
         }
         if self.rows.iter().any(|row| row.met.is_none()) {
             writeln!(
@@ -171,6 +171,9 @@ impl fmt::Display for Report {
 }
 
 fn human(mut value: f64, unit: &str) -> String {
+    if unit == "pages" {
+        return value.to_string();
+    }
     let (step, units): (_, &[_]) = match unit {
         "bytes" => (1024.0, &["B", "KiB", "MiB", "GiB"]),
         _ => (1000.0, &["µs", "ms", "s"]),

@@ -1,19 +1,21 @@
 //! The command line. These doc comments are the help text.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::flags::{
-    Arrival, Call, Departure, Identity, Network, Remote, Settings, Source, Streams,
+    Arrival, Background, Call, Departure, Identity, Network, Remote, Settings, Source, Streams,
 };
-use crate::{forward, image, processes};
+use crate::{copy, diff, files, forward, image, processes, sandbox, values};
 
 /// Sandboxes for tool calls, with checkpoints, rollbacks and forks.
 ///
 /// A sandbox or a snapshot is named by its id or its name. State lives under $COPPICE_HOME.
-/// If $COPPICE_SOCKET is set, it names the monitor to use, and none is ever started.
+/// If $COPPICE_SOCKET is set, it names the monitor to use, and none is ever started. With
+/// $COPPICE_URL and $COPPICE_API_KEY, a gateway's is used.
 #[derive(Parser)]
 #[command(name = "coppice", version)]
 pub struct Cli {
@@ -55,15 +57,18 @@ pub enum Command {
         ephemeral: bool,
     },
     /// Run a command in a sandbox, and exit with its status
+    #[command(mut_arg("argv", |argv| argv.required(true)))]
     Exec {
         /// The sandbox to run it in
         sandbox: String,
         /// Roll the sandbox back if the command fails
         #[arg(long)]
         atomic: bool,
-        /// Leave it running in the background, and print its id
-        #[arg(short, long, conflicts_with = "atomic")]
-        detach: bool,
+        /// Exit codes besides 0 that --atomic keeps, such as 1 for grep
+        #[arg(long, value_name = "CODES", value_delimiter = ',', requires = "atomic")]
+        ok_exit_codes: Vec<u8>,
+        #[command(flatten)]
+        background: Background,
         #[command(flatten)]
         call: Call,
     },
@@ -76,17 +81,40 @@ pub enum Command {
     Attach {
         /// The sandbox that it is in
         sandbox: String,
-        /// Its id, from `exec --detach` or `ps`
-        process: u64,
+        /// Its id or name
+        process: String,
         #[command(flatten)]
         streams: Streams,
+    },
+    /// Print a background process's output so far. Lines that a rollback has undone start with [undone]
+    Logs {
+        /// The sandbox that it is in
+        sandbox: String,
+        /// Its id or name
+        process: String,
+        /// Go on until it ends
+        #[arg(short, long)]
+        follow: bool,
+    },
+    /// Wait until something in a sandbox listens on a TCP port
+    Wait {
+        /// The sandbox
+        sandbox: String,
+        /// The guest's port
+        port: u16,
+        /// Give up at once if this process ends
+        #[arg(long)]
+        process: Option<String>,
+        /// Give up after this long [default: 30]
+        #[arg(long, value_name = "SECONDS", value_parser = values::milliseconds)]
+        timeout: Option<u64>,
     },
     /// Send a signal to a process and all that it started
     Kill {
         /// The sandbox that it is in
         sandbox: String,
-        /// Its id, from `exec --detach` or `ps`
-        process: u64,
+        /// Its id or name
+        process: String,
         /// The signal's name or number
         #[arg(short, long, default_value = "TERM", value_parser = processes::signal)]
         signal: u8,
@@ -106,9 +134,16 @@ pub enum Command {
         /// PATH or SANDBOX:PATH. With /. at its end, what the folder holds
         #[arg(value_name = "SRC")]
         source: PathBuf,
-        /// PATH or SANDBOX:PATH. If it is a folder, the copy goes inside
+        /// PATH or SANDBOX:PATH. If it is a folder or ends with /, the copy goes inside. Missing folders are made
         #[arg(value_name = "DST")]
         destination: PathBuf,
+        #[command(flatten)]
+        choice: copy::Choice,
+    },
+    /// List, describe and remove a sandbox's files
+    Files {
+        #[command(subcommand)]
+        command: files::Command,
     },
     /// Show what a sandbox may reach, or change that while it runs
     Network {
@@ -170,6 +205,15 @@ pub enum Command {
         #[command(flatten)]
         identity: Identity,
     },
+    /// Have a sandbox go on as one of its forks is now, with its own id, name and ports
+    Adopt {
+        /// The sandbox to change
+        sandbox: String,
+        /// The fork, which stays as it is
+        fork: String,
+    },
+    /// Change a sandbox's labels or its time to live
+    Update(sandbox::Update),
     /// Take a sandbox's VM away until its next call
     Suspend {
         /// The sandbox to suspend
@@ -178,20 +222,19 @@ pub enum Command {
     /// Draw the snapshots, and the sandboxes that stand on them
     Tree,
     /// List the sandboxes
-    Ls,
+    Ls {
+        /// Only those with this label (repeatable)
+        #[arg(long = "label", value_name = "KEY[=VALUE]")]
+        labels: Vec<String>,
+    },
     /// Remove sandboxes or snapshots
     Rm {
         /// What to remove. A sandbox's named and persisted snapshots outlive it
         #[arg(required = true, value_name = "SANDBOX|SNAPSHOT")]
         targets: Vec<String>,
     },
-    /// List the files that differ between two snapshots
-    Diff {
-        /// The snapshot to compare from
-        from: String,
-        /// The snapshot to compare to
-        to: String,
-    },
+    /// List the files that differ between two snapshots or sandboxes, or give that as a patch
+    Diff(diff::Diff),
     /// Check that every change to a sandbox's memory and disk was tracked
     Verify {
         /// The sandbox to check
@@ -228,15 +271,43 @@ pub enum Command {
     /// Give a model a sandbox: serve the Model Context Protocol on stdin and stdout
     Mcp {
         /// Work in this sandbox, and leave it behind [default: a throwaway one]
-        #[arg(long, conflicts_with_all = ["Source", "env", "network"])]
+        #[arg(long, conflicts_with_all = ["Source", "env", "cwd", "network"])]
         sandbox: Option<String>,
+        /// Let the model copy files from and to this folder of yours, and no other
+        #[arg(long)]
+        folder: Option<PathBuf>,
         #[command(flatten)]
         source: Source,
         #[command(flatten)]
         settings: Settings,
     },
+    /// Say how much disk and memory the monitor takes
+    Df,
+    /// Read the whole store, and name what is damaged
+    Check,
+    /// Copy every sandbox and snapshot to a new folder, while they run on
+    Backup {
+        /// It must not exist yet. To restore, put it in the place of the store
+        folder: PathBuf,
+    },
     /// Start the monitor if none runs, and print its socket
-    Serve,
+    Serve {
+        /// For the monitor, if this starts it
+        #[arg(last = true)]
+        flags: Vec<OsString>,
+    },
+    /// Serve sandboxes over the network, to Coppice's clients and to E2B's
+    #[command(disable_help_flag = true)]
+    Gateway {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Create, list and revoke the gateway's keys
+    #[command(disable_help_flag = true)]
+    Key {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
     /// Write every sandbox and snapshot to the store, and stop the monitor
     Down,
     /// Print a script that completes these commands in a shell

@@ -3,17 +3,19 @@
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
-use coppice_api::{AttachRequest, CreateRequest, Encoding, ExecRequest, Outcome, Tty, routes};
+use anyhow::{Context, Result, ensure};
+use coppice_api::{
+    AttachRequest, CreateRequest, Encoding, ExecRequest, Outcome, Tty, WaitRequest, routes,
+};
 use coppice_client::{Client, Event, Stream};
 use coppice_protocol::Resource;
 use serde_json::json;
 
-use crate::flags::{Call, Network, Source, Streams};
+use crate::flags::{Background, Call, Network, Source, Streams};
 use crate::input::Stdin;
 use crate::output::{Output, notice, set_bytes};
 use crate::throwaway::Throwaways;
-use crate::{live, monitor, sandbox};
+use crate::{live, monitor, up};
 
 /// The monitor's own limit on the output of a call that does not stream.
 const ENDLESS_OUTPUT: u64 = 256 << 20;
@@ -56,8 +58,17 @@ pub fn call(
     Ended::decode(client.call(routes::EXEC.at([id]), &request)?)
 }
 
-pub fn exec(out: Output, id: &str, atomic: bool, command: &Call) -> Result<ExitCode> {
-    let request = ExecRequest { atomic: Some(atomic), ..request(command) };
+pub fn exec(
+    out: Output,
+    id: &str,
+    atomic: bool,
+    ok_exit_codes: Vec<u8>,
+    command: &Call,
+) -> Result<ExitCode> {
+    let count_pages = atomic.then_some(out.json);
+    let ok_exit_codes = Some(ok_exit_codes).filter(|codes| !codes.is_empty());
+    let request =
+        ExecRequest { atomic: Some(atomic), ok_exit_codes, count_pages, ..request(command) };
     let stdin = command.streams.stdin.then(Stdin::read_ahead).transpose()?;
     // An atomic call has its sandbox to itself, so another call there that feeds it has to be first.
     if let Some(stdin) = stdin.as_ref().filter(|_| atomic && !io::stdin().is_terminal()) {
@@ -66,24 +77,38 @@ pub fn exec(out: Output, id: &str, atomic: bool, command: &Call) -> Result<ExitC
     make(out, monitor::connect()?, id, request, stdin)
 }
 
-pub fn detach(out: Output, id: &str, command: &Call) -> Result<()> {
-    let started = monitor::connect()?.call(routes::START_PROCESS.at([id]), &request(command))?;
+pub fn detach(out: Output, id: &str, background: Background, command: &Call) -> Result<()> {
+    let mut client = monitor::connect()?;
+    let request = ExecRequest { name: background.name.clone(), ..request(command) };
+    let started = client.call(routes::START_PROCESS.at([id]), &request)?;
+    if let Some(port) = background.wait_port {
+        let process = Some(background.name.unwrap_or_else(|| started.id.to_string()));
+        let wait = WaitRequest { process, timeout_ms: None };
+        client.call(routes::WAIT_FOR_PORT.at([id, &port.to_string()]), &wait)?;
+    }
     out.result(&started, [started.id])
 }
 
 pub fn run(out: Output, source: &Source, network: &Network, command: &Call) -> Result<ExitCode> {
     let sandbox = CreateRequest { network: network.rules()?, ..source.request() };
-    let client = sandbox::monitor_for(source)?;
+    let mut client = up::monitor_for(source)?;
     let mut throwaways = Throwaways::new(&client, "run")?;
-    let id = throwaways.create(sandbox)?.id.to_string();
+    let sandbox = throwaways.create(sandbox)?;
+    let mut request = request(command);
+    if let Some(argv) = request.argv.as_mut().filter(|argv| argv.is_empty()) {
+        let images = client.call(routes::LIST_IMAGES.at([]), &())?.images;
+        let image = images.into_iter().find(|image| Some(&image.name) == sandbox.image.as_ref());
+        *argv = image.map(|image| image.command).unwrap_or_default();
+        ensure!(!argv.is_empty(), "give a command: the image has no ENTRYPOINT or CMD");
+    }
     let stdin = command.streams.stdin.then(Stdin::read_ahead).transpose()?;
-    make(out, client, &id, request(command), stdin)
+    make(out, client, &sandbox.id.to_string(), request, stdin)
 }
 
-pub fn attach(out: Output, id: &str, process: u64, streams: Streams) -> Result<ExitCode> {
+pub fn attach(out: Output, id: &str, process: &str, streams: Streams) -> Result<ExitCode> {
     let stdin = streams.stdin.then(Stdin::read_ahead).transpose()?;
     let mut client = monitor::connect()?;
-    let target = routes::ATTACH.at([id, &process.to_string()]);
+    let target = routes::ATTACH.at([id, process]);
     if out.json && stdin.is_none() {
         let request =
             AttachRequest { encoding: Some(Encoding::Base64), ..AttachRequest::default() };
@@ -173,7 +198,7 @@ fn report(outcome: &Outcome) -> ExitCode {
         notice(format_args!("the guest failed: {cause}"));
     }
     if outcome.rolled_back {
-        notice(format_args!("rolled back ({} pages moved)", outcome.pages));
+        notice("rolled back");
     }
     u8::try_from(outcome.exit_code).unwrap_or(u8::MAX).into()
 }

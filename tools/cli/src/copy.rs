@@ -1,39 +1,49 @@
 //! `cp`. Init's own program packs or unpacks an archive at the sandbox's end.
 
 use std::ffi::OsStr;
-use std::io::{self, Cursor, Read};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::thread;
 
-use anyhow::{Result, bail, ensure};
-use coppice_api::{ExecRequest, routes};
+use anyhow::{Result, bail};
+use clap::Args;
+use coppice_api::ExecRequest;
 use coppice_archive::{Destination, Trust, pack, unpack};
-use coppice_client::{Event, Stream};
-use coppice_protocol::files_command;
+use coppice_client::Client;
+use coppice_protocol::{Selection, files_command};
 use serde_json::json;
 
+use crate::helper::Helper;
 use crate::monitor;
 use crate::output::{Output, with_progress};
 
-const LONGEST_COMPLAINT: usize = 8 << 10;
+/// Which files to copy.
+#[derive(Args, Default)]
+pub struct Choice {
+    /// Leave this out, as a line of a .gitignore in the folder would (repeatable)
+    #[arg(long, value_name = "PATTERN")]
+    exclude: Vec<String>,
+    /// Leave out what the folder's .gitignore files say
+    #[arg(long)]
+    gitignore: bool,
+    /// Delete from the copy what the source lacks, but for what is left out and every .git
+    #[arg(long)]
+    mirror: bool,
+}
 
-pub fn run(out: Output, source: &Path, destination: &Path) -> Result<()> {
+/// A sandbox and a path in it.
+pub type Remote<'a> = (&'a str, &'a Path);
+
+pub fn run(out: Output, source: &Path, destination: &Path, choice: Choice) -> Result<()> {
+    let Choice { exclude, gitignore, mirror } = choice;
+    let selection = &Selection { exclude, gitignore, mirror };
     with_progress("copying", || match (remote(source), remote(destination)) {
-        (Some((id, path)), None) => {
-            let name = remote_name(path);
-            let destination = Destination::like_cp(destination, name.as_os_str(), Trust::Foreign)?;
-            let mut archive = Helper::start(id, "pack", &[path])?;
-            let unpacked = unpack(&mut archive, destination);
-            archive.failure.take().map_or(unpacked, Err)?;
-            archive.finish()
-        }
-        (None, Some(to)) => send(&name(source), to, |input| pack(source, input)),
+        (Some(from), None) => download(monitor::connect()?, from, destination, selection),
+        (None, Some(to)) => upload(monitor::connect()?, source, to, selection),
         (Some((id, path)), Some(to)) => {
-            let mut archive = Helper::start(id, "pack", &[path])?;
-            send(&remote_name(path), to, |input| {
-                let copied = io::copy(&mut archive, input);
-                archive.failure.take().map_or(copied.map(drop).map_err(Into::into), Err)
+            let archive = start(monitor::connect()?, id, "pack", &[path], selection)?;
+            send(monitor::connect()?, &remote_name(path), to, selection, |input| {
+                archive.copy_to(input)
             })
         }
         (None, None) => bail!("neither path is in a sandbox: write one as SANDBOX:PATH"),
@@ -42,8 +52,24 @@ pub fn run(out: Output, source: &Path, destination: &Path) -> Result<()> {
     out.quiet_result(&json!({"source": source, "destination": destination}))
 }
 
-/// A sandbox and a path in it. A local path with a colon starts with `./` or `/`.
-fn remote(place: &Path) -> Option<(&str, &Path)> {
+pub fn upload(client: Client, source: &Path, to: Remote, selection: &Selection) -> Result<()> {
+    send(client, &name(source), to, selection, |input| pack(source, selection, input))
+}
+
+pub fn download(
+    client: Client,
+    (id, path): Remote,
+    to: &Path,
+    selection: &Selection,
+) -> Result<()> {
+    let name = remote_name(path);
+    let destination = Destination::like_cp(to, name.as_os_str(), Trust::Foreign)?;
+    let archive = start(client, id, "pack", &[path], selection)?;
+    archive.read_with(|archive| unpack(archive, destination, selection))?.finish()
+}
+
+/// A local path with a colon starts with `./` or `/`.
+pub fn remote(place: &Path) -> Option<Remote<'_>> {
     let bytes = place.as_os_str().as_bytes();
     let colon = bytes.iter().position(|&byte| byte == b':')?;
     let id = str::from_utf8(&bytes[..colon]).ok()?;
@@ -69,100 +95,30 @@ fn name(source: &Path) -> PathBuf {
 }
 
 fn send(
+    client: Client,
     name: &Path,
-    (id, path): (&str, &Path),
+    (id, path): Remote,
+    selection: &Selection,
     write: impl FnOnce(&mut dyn io::Write) -> Result<()> + Send,
 ) -> Result<()> {
-    let helper = Helper::start(id, "copy", &[path, name])?;
-    let input = helper.call.input();
-    thread::scope(|scope| {
-        let writer = scope.spawn(move || {
-            let mut gate = Gate { input: input.clone(), refused: false };
-            let written = write(&mut gate);
-            let _ = if written.is_ok() { input.close() } else { input.abort() };
-            // If the sandbox stopped listening, it has the better account of why.
-            if gate.refused { Ok(()) } else { written }
-        });
-        let finished = helper.finish();
-        writer.join().unwrap_or(Ok(())).and(finished)
-    })
+    start(client, id, "copy", &[path, name], selection)?.feed(write)
 }
 
-/// Notes whether a write failed.
-struct Gate {
-    input: coppice_client::Input,
-    refused: bool,
-}
-
-impl io::Write for Gate {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.input.write(bytes).inspect_err(|_| self.refused = true)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-/// One of init's `files` commands. Reading it gives its stdout, and fails if it does.
-struct Helper {
-    call: Stream,
-    unread: Cursor<Vec<u8>>,
-    complaint: Vec<u8>,
-    ended: bool,
-    failure: Option<anyhow::Error>,
-}
-
-impl Helper {
-    fn start(id: &str, verb: &str, paths: &[&Path]) -> Result<Self> {
-        let mut words = vec![verb.as_bytes()];
-        words.extend(paths.iter().map(|path| path.as_os_str().as_bytes()));
-        let argv = files_command(&words);
-        let request =
-            ExecRequest { argv: Some(argv), interactive: Some(true), ..Default::default() };
-        let call = monitor::connect()?.open(routes::EXEC.at([id]), &request)?;
-        Ok(Self { call, unread: Cursor::default(), complaint: vec![], ended: false, failure: None })
-    }
-
-    fn finish(mut self) -> Result<()> {
-        while !self.ended {
-            self.advance()?;
-        }
-        Ok(())
-    }
-
-    fn advance(&mut self) -> Result<()> {
-        match self.call.receive()? {
-            Event::Stdout(bytes) => self.unread = Cursor::new(bytes),
-            Event::Stderr(bytes) => {
-                self.complaint.extend(bytes.iter().take(LONGEST_COMPLAINT - self.complaint.len()));
-            }
-            Event::End(reply) => {
-                self.ended = true;
-                let complaint = String::from_utf8_lossy(&self.complaint);
-                let why = complaint.trim().trim_start_matches("coppice-init: ");
-                let why = reply.guest_failure.as_deref().unwrap_or(why);
-                let code = reply.exit_code;
-                ensure!(code == 0 || !why.is_empty(), "the copy ended early, with status {code}");
-                ensure!(code == 0, "in the sandbox: {why}");
-            }
-        }
-        Ok(())
-    }
-}
-
-impl Read for Helper {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        loop {
-            let len = self.unread.read(buffer)?;
-            if len > 0 || self.ended {
-                return Ok(len);
-            }
-            if let Err(failure) = self.advance() {
-                self.ended = true;
-                self.failure = Some(failure);
-                return Err(io::Error::other("the sandbox stopped sending"));
-            }
-        }
-    }
+/// One of init's `files` commands.
+fn start(
+    client: Client,
+    id: &str,
+    verb: &str,
+    paths: &[&Path],
+    selection: &Selection,
+) -> Result<Helper> {
+    let selection = selection.to_words();
+    let mut words = vec![verb.as_bytes()];
+    words.extend(paths.iter().map(|path| path.as_os_str().as_bytes()));
+    words.extend(selection.iter().map(String::as_bytes));
+    Helper::start(
+        client,
+        id,
+        ExecRequest { argv: Some(files_command(&words)), ..Default::default() },
+    )
 }

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use coppice_api::routes;
 use coppice_client::folders;
 use rustix::fs::Access;
 use serde_json::json;
@@ -34,7 +35,7 @@ pub fn run(out: Output) -> Result<ExitCode> {
     let installation = Installation::find()?;
     let mut findings = Vec::new();
     // A monitor that the user named has its own host, folders and images.
-    if monitor::named_socket().is_none() {
+    if monitor::named()?.is_none() {
         findings.extend(kvm::findings(&installation)?);
         findings.extend([
             ("home", writable(&home, "COPPICE_HOME").into()),
@@ -92,11 +93,7 @@ fn running(home: &Path) -> Result<String> {
     let Some(mut client) = monitor::find()? else {
         return Ok("not running: `coppice up` starts it".into());
     };
-    client.get("/version")?;
-    let emulated = monitor::named_socket().is_none() && monitor::in_lab(home);
-    Ok(format!(
-        "answers at {}{}",
-        client.socket().display(),
-        if emulated { " (emulated)" } else { "" }
-    ))
+    client.call(routes::LIST_IMAGES.at([]), &())?;
+    let emulated = monitor::named()?.is_none() && monitor::in_lab(home);
+    Ok(format!("answers at {}{}", client.endpoint(), if emulated { " (emulated)" } else { "" }))
 }

@@ -40,7 +40,7 @@ pub struct Remote {
 /// What a new sandbox is made from.
 #[derive(Args)]
 pub struct Source {
-    /// The image to start from [default: default]
+    /// The image to start from, or a reference such as python:3.13-slim, which is pulled [default: default]
     #[arg(long)]
     pub image: Option<String>,
     /// The snapshot to start from
@@ -81,6 +81,9 @@ pub struct Settings {
     /// Set an environment variable for all its calls (repeatable)
     #[arg(short, long, value_name = "KEY=VALUE", value_parser = values::pair)]
     env: Vec<(String, String)>,
+    /// Where its calls start: an absolute path, which is created [default: the image's]
+    #[arg(long, value_name = "DIR")]
+    cwd: Option<String>,
     #[command(flatten)]
     network: Network,
 }
@@ -89,6 +92,7 @@ impl Settings {
     pub fn request(&self, source: &Source) -> Result<CreateRequest> {
         Ok(CreateRequest {
             env: Some(env(&self.env)),
+            cwd: self.cwd.clone(),
             network: self.network.rules()?,
             ..source.request()
         })
@@ -154,7 +158,7 @@ pub struct Call {
     /// Set an environment variable (repeatable)
     #[arg(short, long, value_name = "KEY=VALUE", value_parser = values::pair)]
     env: Vec<(String, String)>,
-    /// The working directory [default: the image's, else the user's home]
+    /// The working directory [default: the sandbox's, the image's, or the user's home]
     #[arg(long, value_name = "DIR")]
     cwd: Option<String>,
     /// A name or a uid, with an optional :GROUP [default: the image's, else root]
@@ -172,9 +176,23 @@ pub struct Call {
     /// End it if it writes more output than this, such as 10M
     #[arg(long, value_name = "SIZE", value_parser = values::mebibytes)]
     max_output: Option<u64>,
-    /// The program and its arguments. No shell reads them
-    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    /// The program and its arguments. No shell reads them. For `run`, by default the image's ENTRYPOINT and CMD
+    #[arg(trailing_var_arg = true, value_name = "CMD")]
     argv: Vec<String>,
+}
+
+/// Whether and how a command is left running.
+#[derive(Args)]
+pub struct Background {
+    /// Leave it running in the background, and print its id
+    #[arg(short, long, conflicts_with = "atomic")]
+    pub detach: bool,
+    /// A name to use in place of that id
+    #[arg(long, requires = "detach")]
+    pub name: Option<String>,
+    /// Return only once something listens on this port, and fail if the command ends first
+    #[arg(long, value_name = "PORT", requires = "detach")]
+    pub wait_port: Option<u16>,
 }
 
 /// How a command's streams are joined to ours.

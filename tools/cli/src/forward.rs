@@ -1,8 +1,7 @@
 //! `forward`: ports of a sandbox on this host's loopback.
 
 use std::io::{self, Write};
-use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
-use std::path::PathBuf;
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::mpsc::{self, Sender};
 use std::thread;
 use std::time::Duration;
@@ -10,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use coppice_api::ErrorKind;
 use coppice_api::routes::{CONNECT, Empty};
-use coppice_client::{Client, Error, Event, Input, Stream};
+use coppice_client::{Client, Endpoint, Error, Event, Input, Stream};
 use rustix::net::sockopt::set_socket_linger;
 use serde_json::json;
 
@@ -33,7 +32,7 @@ pub struct Ports {
 /// Where a listener's connections go.
 #[derive(Clone)]
 struct Target {
-    socket: PathBuf,
+    endpoint: Endpoint,
     sandbox: String,
     port: u16,
     /// Any user of this host may connect.
@@ -66,13 +65,22 @@ pub fn run(out: Output, name: &str, ports: &[Ports], public: bool) -> Result<()>
         let address = listener.local_addr()?;
         forwards.push(json!({"address": address.to_string(), "port": port}));
         lines.push(address);
-        let socket = client.socket().into();
+        let endpoint = client.endpoint().clone();
         let sandbox = id.clone();
-        let target = Target { socket, sandbox, port, public, lost: lost.clone() };
+        let target = Target { endpoint, sandbox, port, public, lost: lost.clone() };
         thread::Builder::new().spawn(move || target.accept(&listener))?;
     }
     out.result(&json!({"sandbox": id, "forwards": forwards}), lines)?;
     Err(loss.recv()?.into())
+}
+
+/// Forwards one port, from any that is free, for as long as this process lives.
+pub fn in_background(endpoint: Endpoint, sandbox: String, port: u16) -> Result<SocketAddr> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen")?;
+    let address = listener.local_addr()?;
+    let target = Target { endpoint, sandbox, port, public: false, lost: mpsc::channel().0 };
+    thread::Builder::new().spawn(move || target.accept(&listener))?;
+    Ok(address)
 }
 
 impl Target {
@@ -114,7 +122,7 @@ impl Target {
     fn serve(self, peer: TcpStream) {
         let target = CONNECT.at([&self.sandbox, &self.port.to_string()]);
         let stream =
-            Client::connect(&self.socket).and_then(|client| client.open(target, &Empty {}));
+            Client::connect(&self.endpoint).and_then(|client| client.open(target, &Empty {}));
         let ended = stream.and_then(|stream| relay(stream, &peer));
         if !matches!(ended, Ok(true)) {
             // A reset, so that the peer cannot take what it got for the whole.
@@ -123,7 +131,9 @@ impl Target {
         match ended {
             Ok(_) => {}
             Err(error @ Error::Api { status: 404, .. }) => drop(self.lost.send(error)),
-            Err(error) if !self.socket.exists() => drop(self.lost.send(error)),
+            Err(error) if self.endpoint.socket().is_some_and(|it| !it.exists()) => {
+                drop(self.lost.send(error))
+            }
             Err(error) => notice(format_args!("port {}: {error}", self.port)),
         }
     }

@@ -50,7 +50,8 @@ pub fn size() -> Option<(u16, u16)> {
     (size.ws_row > 0).then_some((size.ws_row, size.ws_col))
 }
 
-fn pass_on(bytes: &[u8]) -> io::Result<()> {
+/// Writes to our stdout at once.
+pub fn pass_on(bytes: &[u8]) -> io::Result<()> {
     io::stdout().write_all(bytes).and_then(|()| io::stdout().flush())
 }
 

@@ -6,12 +6,16 @@ mod call;
 mod copy;
 mod diff;
 mod doctor;
+mod files;
 mod flags;
 mod forward;
+mod gateway;
+mod helper;
 mod image;
 mod input;
 mod installation;
 mod live;
+mod logs;
 mod mcp;
 mod monitor;
 mod moving;
@@ -20,9 +24,11 @@ mod output;
 mod peer;
 mod processes;
 mod sandbox;
+mod store;
 mod throwaway;
 mod tool;
 mod tree;
+mod up;
 mod values;
 
 use std::process::ExitCode;
@@ -31,6 +37,7 @@ use std::{env, io};
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
+use coppice_api::{SandboxQuery, WaitRequest};
 
 use args::{Cli, Command};
 use output::{Output, notice, relay};
@@ -62,23 +69,32 @@ fn run(cli: Cli) -> Result<ExitCode> {
     match cli.command {
         Command::Doctor => return doctor::run(out),
         Command::Run { source, network, call } => return call::run(out, &source, &network, &call),
-        Command::Exec { sandbox, detach: true, call, .. } => call::detach(out, &sandbox, &call),
-        Command::Exec { sandbox, atomic, call, .. } => {
-            return call::exec(out, &sandbox, atomic, &call);
+        Command::Exec { sandbox, background, call, .. } if background.detach => {
+            call::detach(out, &sandbox, background, &call)
+        }
+        Command::Exec { sandbox, atomic, ok_exit_codes, call, .. } => {
+            return call::exec(out, &sandbox, atomic, ok_exit_codes, &call);
         }
         Command::Attach { sandbox, process, streams } => {
-            return call::attach(out, &sandbox, process, streams);
+            return call::attach(out, &sandbox, &process, streams);
         }
         Command::Ps { sandbox } => processes::list(out, &sandbox),
         Command::Kill { sandbox, process, signal } => {
-            processes::kill(out, &sandbox, process, signal)
+            processes::kill(out, &sandbox, &process, signal)
         }
-        Command::Cp { source, destination } => copy::run(out, &source, &destination),
+        Command::Logs { sandbox, process, follow } => logs::run(out, &sandbox, &process, follow),
+        Command::Wait { sandbox, port, process, timeout } => {
+            processes::wait(out, &sandbox, port, &WaitRequest { timeout_ms: timeout, process })
+        }
+        Command::Cp { source, destination, choice } => {
+            copy::run(out, &source, &destination, choice)
+        }
+        Command::Files { command } => files::run(out, &command),
         Command::Tool { sandbox, name, fork } => return tool::run(out, &sandbox, &name, fork),
         Command::Verify { sandbox } => return sandbox::verify(out, &sandbox),
         Command::Rm { targets } => return sandbox::remove(out, &targets),
         Command::Up { source, settings, identity, ephemeral } => {
-            sandbox::up(out, &source, &settings, &identity, ephemeral)
+            up::run(out, &source, &settings, &identity, ephemeral)
         }
         Command::Network { sandbox, rules, add } => network::run(out, &sandbox, &rules, add),
         Command::Forward { sandbox, ports, public } => forward::run(out, &sandbox, &ports, public),
@@ -90,17 +106,26 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Command::Fork { sandbox, count, suspended, identity } => {
             sandbox::fork(out, &sandbox, count, suspended, &identity)
         }
+        Command::Adopt { sandbox, fork } => sandbox::adopt(out, &sandbox, fork),
+        Command::Update(update) => sandbox::update(out, update),
         Command::Suspend { sandbox } => sandbox::suspend(out, &sandbox),
         Command::Image { command } => image::run(out, command),
-        Command::Ls => sandbox::list(out),
+        Command::Ls { labels } => sandbox::list(out, &SandboxQuery { labels }),
         Command::Tree => tree::run(out),
-        Command::Diff { from, to } => diff::run(out, &from, &to),
+        Command::Diff(diff) => diff::run(out, diff),
         Command::Export { departure, file } => moving::export(out, &departure, &file),
         Command::Import { file, arrival } => moving::import(out, &file, &arrival),
         Command::Push { departure, remote } => moving::push(out, &departure, &remote),
         Command::Pull { remote, arrival } => moving::pull(out, &remote, &arrival),
-        Command::Mcp { sandbox, source, settings } => mcp::run(sandbox, source, &settings),
-        Command::Serve => monitor::serve(out),
+        Command::Mcp { sandbox, folder, source, settings } => {
+            mcp::run(sandbox, folder, source, &settings)
+        }
+        Command::Df => store::usage(out),
+        Command::Check => return store::check(out),
+        Command::Backup { folder } => store::back_up(out, &folder),
+        Command::Serve { flags } => monitor::serve(out, &flags),
+        Command::Gateway { arguments } => gateway::run(out, "gateway", &arguments),
+        Command::Key { arguments } => gateway::run(out, "key", &arguments),
         Command::Down => monitor::down(out),
         Command::Completions { shell } => completions(shell),
     }?;

@@ -1,17 +1,18 @@
 //! Finds, starts and stops the monitor.
 
+use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
 use std::os::unix::process::CommandExt;
-use std::path::{self, Path, PathBuf};
+use std::path::{self, Path};
 use std::process::{Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use coppice_api::routes::{Empty, SHUTDOWN};
-use coppice_client::{Client, Error, folders};
+use coppice_client::{Client, Endpoint, Error, folders};
 use serde_json::json;
 
 use crate::installation::{self, Installation};
@@ -26,15 +27,16 @@ const PATIENCE: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(10);
 
 /// The monitor that the user named, which is not ours to start.
-pub fn named_socket() -> Option<PathBuf> {
-    folders::from_env("COPPICE_SOCKET")
+pub fn named() -> Result<Option<Endpoint>> {
+    Ok(Endpoint::from_env()?)
 }
 
 /// Connects to the monitor, if the home folder has one. One that the user named must answer.
 pub fn find() -> Result<Option<Client>> {
-    match named_socket() {
-        Some(socket) => Ok(Some(Client::connect(socket).context("COPPICE_SOCKET")?)),
-        None => greet(&folders::home()?.join(SOCKET)),
+    match named()? {
+        Some(Endpoint::Socket(path)) => Ok(Some(Client::connect(path).context("COPPICE_SOCKET")?)),
+        Some(gateway) => Ok(Some(Client::connect(gateway).context("COPPICE_URL")?)),
+        None => greet(folders::home()?.join(SOCKET)),
     }
 }
 
@@ -55,20 +57,24 @@ pub fn connect() -> Result<Client> {
 
 /// Connects to a monitor that can use `image`, after any set-up and start that this takes.
 pub fn connect_or_start(image: Option<&str>) -> Result<Client> {
-    if named_socket().is_some() {
+    connect_or_start_with(image, &[])
+}
+
+fn connect_or_start_with(image: Option<&str>, flags: &[OsString]) -> Result<Client> {
+    if named()?.is_some() {
         return connect();
     }
     let home = folders::home()?;
     let installation = Installation::find()?;
     let _lock = lock(&home)?;
-    let running = greet(&home.join(SOCKET))?;
+    let running = greet(home.join(SOCKET))?;
     let lacks_image = image.is_some_and(|image| installation::lacks_default_for(&home, image));
     // A monitor that runs keeps the init that it came with.
     if lacks_image || running.is_none() && installation.is_newer_than(&home) {
         installation.set_up(&home)?;
     }
     let Some(client) = running else {
-        return start(&home, &installation);
+        return start(&home, &installation, flags);
     };
     if in_lab(&home) {
         notice("the monitor runs in the lab: this is emulated, and far slower than on hardware");
@@ -77,18 +83,21 @@ pub fn connect_or_start(image: Option<&str>) -> Result<Client> {
 }
 
 /// Leaves a monitor running that can use the default image, for other clients.
-pub fn serve(out: Output) -> Result<()> {
-    let socket = path::absolute(connect_or_start(Some("default"))?.socket())?;
+pub fn serve(out: Output, flags: &[OsString]) -> Result<()> {
+    let client = connect_or_start_with(Some("default"), flags)?;
+    let socket = client.endpoint().socket().context("COPPICE_URL is set, so there is no socket")?;
+    let socket = path::absolute(socket)?;
     let socket = socket.to_str().with_context(|| format!("{socket:?} is not UTF-8"))?;
-    let emulated = named_socket().is_none() && in_lab(&folders::home()?);
+    let emulated = named()?.is_none() && in_lab(&folders::home()?);
     out.result(&json!({"socket": socket, "emulated": emulated}), [socket])
 }
 
 /// Stops the monitor once it has written everything, and the lab if that is where it ran.
 pub fn down(out: Output) -> Result<()> {
-    let home = named_socket().is_none().then(folders::home).transpose()?;
+    let home = named()?.is_none().then(folders::home).transpose()?;
     let home = home.filter(|home| home.is_dir());
     let _lock = home.as_deref().map(lock).transpose()?;
+    let tenants = home.as_deref().map(down_tenants);
     let client = find()?;
     let running = client.is_some();
     // A monitor that could not write may hold the only copy, so its lab stays.
@@ -102,7 +111,22 @@ pub fn down(out: Output) -> Result<()> {
     if !running {
         notice("no monitor was running");
     }
+    tenants.transpose()?;
     out.quiet_result(&json!({"stopped": running}))
+}
+
+/// Each tenant of a gateway has a home of its own. One that fails does not keep the others running.
+fn down_tenants(home: &Path) -> Result<()> {
+    let mut outcome = Ok(());
+    for tenant in fs::read_dir(home.join(folders::TENANTS)).into_iter().flatten() {
+        let tenant = tenant?.path();
+        if tenant.join(SOCKET).symlink_metadata().is_ok() {
+            let mut down = Command::new(std::env::current_exe()?);
+            down.arg("down").env("COPPICE_HOME", &tenant).stdout(Stdio::null());
+            outcome = outcome.and(installation::run(&mut down).context(format!("in {tenant:?}")));
+        }
+    }
+    outcome
 }
 
 fn shut_down(mut client: Client) -> Result<()> {
@@ -110,7 +134,7 @@ fn shut_down(mut client: Client) -> Result<()> {
         client.call(SHUTDOWN.at([]), &Empty {})
     })?;
     let start = Instant::now();
-    while greet(client.socket())?.is_some() {
+    while greet(client.endpoint())?.is_some() {
         ensure!(start.elapsed() < PATIENCE, "the monitor agreed to stop, but still answers");
         thread::sleep(POLL);
     }
@@ -129,9 +153,9 @@ fn await_exit(home: &Path) {
 }
 
 /// Connects and asks a question, since the lab's forwarder accepts even with no monitor behind it.
-fn greet(socket: &Path) -> Result<Option<Client>> {
+fn greet(endpoint: impl Into<Endpoint>) -> Result<Option<Client>> {
     use ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotFound, UnexpectedEof};
-    let greeted = Client::connect(socket).and_then(|mut client| {
+    let greeted = Client::connect(endpoint).and_then(|mut client| {
         client.set_timeout(Some(PATIENCE))?;
         client.get("/version")?;
         client.set_timeout(None)?;
@@ -166,7 +190,7 @@ fn lock(home: &Path) -> Result<File> {
     acquire().with_context(|| format!("cannot lock {}", path.display()))
 }
 
-fn start(home: &Path, installation: &Installation) -> Result<Client> {
+fn start(home: &Path, installation: &Installation, flags: &[OsString]) -> Result<Client> {
     let socket = home.join(SOCKET);
     let log_path = home.join("vmm.log");
     let program = installation.monitor.display();
@@ -181,7 +205,7 @@ fn start(home: &Path, installation: &Installation) -> Result<Client> {
         command.args(["--api-sock", SOCKET]);
         command
     };
-    command.arg("--store").arg(home.join(STORE));
+    command.arg("--store").arg(home.join(STORE)).args(flags);
     // The last monitor's log may be the only record of why it is gone. There may be none.
     let _ = fs::rename(&log_path, home.join("vmm.log.old"));
     let log =

@@ -1,7 +1,7 @@
-//! `ps` and `kill`.
+//! `ps`, `kill` and `wait`.
 
 use anyhow::Result;
-use coppice_api::{SignalRequest, routes};
+use coppice_api::{SignalRequest, WaitRequest, routes};
 use serde_json::json;
 
 use crate::monitor;
@@ -15,17 +15,24 @@ pub fn list(out: Output, id: &str) -> Result<()> {
             (Some(code), true) => format!("exited {code}, children running"),
             (Some(code), false) => format!("exited {code}"),
         };
-        [process.id.to_string(), state, escape(process.command.as_bytes())]
+        let name = process.name.as_ref().map_or("-".into(), |name| escape(name.as_bytes()));
+        [process.id.to_string(), name, state, escape(process.command.as_bytes())]
     });
     let rows: Vec<_> =
-        [["ID", "STATE", "COMMAND"].map(String::from)].into_iter().chain(rows).collect();
+        [["ID", "NAME", "STATE", "COMMAND"].map(String::from)].into_iter().chain(rows).collect();
     out.result(&reply, table(&rows))
 }
 
-pub fn kill(out: Output, id: &str, process: u64, signal: u8) -> Result<()> {
-    let target = routes::SIGNAL_PROCESS.at([id, &process.to_string()]);
+pub fn kill(out: Output, id: &str, process: &str, signal: u8) -> Result<()> {
+    let target = routes::SIGNAL_PROCESS.at([id, process]);
     monitor::connect()?.call(target, &SignalRequest { signal: Some(signal) })?;
+    let process = process.parse::<u64>().map_or(json!(process), |id| json!(id));
     out.quiet_result(&json!({"process": process, "signal": signal}))
+}
+
+pub fn wait(out: Output, id: &str, port: u16, request: &WaitRequest) -> Result<()> {
+    monitor::connect()?.call(routes::WAIT_FOR_PORT.at([id, &port.to_string()]), request)?;
+    out.quiet_result(&json!({"port": port}))
 }
 
 /// A signal's number, or its name with or without `SIG`.

@@ -3,17 +3,37 @@
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
 use coppice_api::routes::{self, Empty};
 use coppice_api::{
-    CheckpointRequest, CreateRequest, ErrorKind, ForkRequest, RollbackRequest, SandboxId,
-    SandboxInfo, Sandboxes, SnapshotId,
+    AdoptRequest, CheckpointRequest, CreateRequest, ErrorKind, ForkRequest, RollbackRequest,
+    SandboxId, SandboxInfo, SandboxQuery, Sandboxes, SnapshotId, UpdateRequest,
 };
 use coppice_client::{Client, Error};
 use serde_json::json;
 
-use crate::flags::{Identity, Settings, Source};
+use crate::flags::Identity;
 use crate::output::{Output, escape, notice, table, with_progress};
 use crate::{monitor, values};
+
+/// What `update` changes.
+#[derive(Args)]
+pub struct Update {
+    /// The sandbox
+    sandbox: String,
+    /// It expires this long from now, such as 90s, 15m or 2h
+    #[arg(long, value_name = "DURATION", value_parser = values::milliseconds)]
+    ttl: Option<u64>,
+    /// It never expires
+    #[arg(long, conflicts_with = "ttl")]
+    keep: bool,
+    /// Set a label (repeatable)
+    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = values::pair)]
+    labels: Vec<(String, String)>,
+    /// Remove a label (repeatable)
+    #[arg(long, value_name = "KEY")]
+    unlabel: Vec<String>,
+}
 
 /// What `rm` has found.
 enum Found {
@@ -57,11 +77,6 @@ pub fn all(client: Option<&mut Client>) -> Result<Sandboxes> {
     Ok(listed.transpose()?.unwrap_or_default())
 }
 
-/// A snapshot lives in a monitor or its store, so only an image is worth starting one for.
-pub fn monitor_for(source: &Source) -> Result<Client> {
-    source.image().map_or_else(monitor::connect, |image| monitor::connect_or_start(Some(image)))
-}
-
 pub fn create(client: &mut Client, request: &CreateRequest) -> Result<SandboxInfo> {
     let label = match request.snapshot {
         None => format!(
@@ -71,24 +86,6 @@ pub fn create(client: &mut Client, request: &CreateRequest) -> Result<SandboxInf
         Some(_) => "waiting for a VM".into(),
     };
     Ok(with_progress(&label, || client.call(routes::CREATE_SANDBOX.at([]), request))?)
-}
-
-pub fn up(
-    out: Output,
-    source: &Source,
-    settings: &Settings,
-    identity: &Identity,
-    ephemeral: bool,
-) -> Result<()> {
-    let request = CreateRequest {
-        name: identity.name.clone(),
-        labels: identity.labels(),
-        ttl_ms: identity.ttl,
-        ephemeral: ephemeral.then_some(true),
-        ..settings.request(source)?
-    };
-    let sandbox = create(&mut monitor_for(source)?, &request)?;
-    out.result(&sandbox, [sandbox.id])
 }
 
 pub fn checkpoint(out: Output, sandbox: &str, durable: bool, identity: &Identity) -> Result<()> {
@@ -150,6 +147,19 @@ pub fn fork(
     out.result(&fork, &fork.sandboxes)
 }
 
+pub fn adopt(out: Output, sandbox: &str, fork: String) -> Result<()> {
+    let moved = monitor::connect()?.call(routes::ADOPT.at([sandbox]), &AdoptRequest { fork })?;
+    out.quiet_result(&moved)
+}
+
+pub fn update(out: Output, Update { sandbox, ttl, keep, labels, unlabel }: Update) -> Result<()> {
+    let removed = unlabel.into_iter().map(|key| (key, None));
+    let set = labels.into_iter().map(|(key, value)| (key, Some(value)));
+    let labels = Some(removed.chain(set).collect());
+    let request = UpdateRequest { labels, ttl_ms: ttl, keep: Some(keep), on_expiry: None };
+    out.quiet_result(&monitor::connect()?.call(routes::UPDATE_SANDBOX.at([&sandbox]), &request)?)
+}
+
 pub fn suspend(out: Output, sandbox: &str) -> Result<()> {
     let mut client = monitor::connect()?;
     with_progress("writing to the store", || {
@@ -158,8 +168,9 @@ pub fn suspend(out: Output, sandbox: &str) -> Result<()> {
     out.quiet_result(&client.call(routes::GET_SANDBOX.at([sandbox]), &())?)
 }
 
-pub fn list(out: Output) -> Result<()> {
-    let all = all(monitor::find_or_restart()?.as_mut())?;
+pub fn list(out: Output, query: &SandboxQuery) -> Result<()> {
+    let mut all = all(monitor::find_or_restart()?.as_mut())?;
+    all.sandboxes.retain(|sandbox| query.admits(&sandbox.labels));
     let head = ["ID", "NAME", "STATE", "IMAGE", "CPUS", "MEMORY", "SNAPSHOT", "EXPIRES", "LABELS"];
     let mut rows = vec![head.map(String::from)];
     rows.extend(all.sandboxes.iter().map(row));

@@ -16,12 +16,13 @@ pub struct Throwaways {
 
 impl Throwaways {
     pub fn new(client: &Client, purpose: &'static str) -> Result<Self> {
-        let lease = Lease::take(client.socket()).context("cannot take a lease")?;
+        let lease = Lease::take(client.endpoint()).context("cannot take a lease")?;
         Ok(Self { lease, purpose, ids: Vec::new() })
     }
 
     pub fn create(&mut self, mut request: CreateRequest) -> Result<SandboxInfo> {
         request.lease = Some(self.lease.id());
+        request.ephemeral = Some(true);
         request.labels = Some([("coppice".into(), self.purpose.into())].into());
         let sandbox = sandbox::create(self.lease.client(), &request)?;
         self.ids.push(sandbox.id);

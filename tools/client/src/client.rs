@@ -2,39 +2,40 @@
 
 use std::io::{self, ErrorKind, Write};
 use std::net::Shutdown;
-use std::os::fd::AsRawFd;
-use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use coppice_api::frames::PROTOCOL;
 use coppice_api::routes::{Bytes, Target};
-use rustix::fs::{Mode, OFlags};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use socket2::Socket;
 
+use crate::endpoint::Endpoint;
 use crate::error::Error;
 use crate::response::ResponseReader;
 use crate::stream::Stream;
 
-/// The longest path that fits in a socket's address.
-const MAX_SOCKET_PATH: usize = 107;
-
-/// A connection to a control socket. It is of no further use after an [`Error::Transport`].
+/// A connection to a monitor. It is of no further use after an [`Error::Transport`].
+/// A gateway closes connections that idle, and the next request then makes a new one.
 ///
 /// The methods that take a [`Target`] are typed. Those that take a path are for Firecracker's routes
 /// and for tests: there, a reply with no body is [`Value::Null`].
 #[derive(Debug)]
 pub struct Client {
-    socket: PathBuf,
-    stream: UnixStream,
+    endpoint: Endpoint,
+    stream: Socket,
     reader: ResponseReader,
+    /// How many requests have had no reply.
+    unanswered: usize,
+    /// It has a [`Canceller`], which could not hang up a new connection.
+    is_cancellable: bool,
 }
 
 /// Hangs up a [`Client`] from another thread, which cancels its call.
 #[derive(Debug)]
-pub struct Canceller(UnixStream);
+pub struct Canceller(Socket);
 
 impl Canceller {
     /// Whoever waits for a reply gets an [`Error::Transport`].
@@ -46,17 +47,26 @@ impl Canceller {
 
 impl Client {
     /// Connects, with no limit on how long a reply may take.
-    pub fn connect(socket: impl Into<PathBuf>) -> Result<Self, Error> {
-        let socket = socket.into();
-        match connect(&socket) {
-            Ok(stream) => Ok(Self { socket, stream, reader: ResponseReader::default() }),
-            Err(cause) => Err(Error::Connect { socket, cause }),
+    pub fn connect(endpoint: impl Into<Endpoint>) -> Result<Self, Error> {
+        let endpoint = endpoint.into();
+        let reader = ResponseReader::default();
+        match endpoint.connect() {
+            Ok(stream) => {
+                Ok(Self { endpoint, stream, reader, unanswered: 0, is_cancellable: false })
+            }
+            Err(cause) => Err(Error::Connect { endpoint, cause }),
         }
     }
 
-    /// The path that this client connected to.
-    pub fn socket(&self) -> &Path {
-        &self.socket
+    /// What this client connected to.
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    /// Whether the other end has hung up.
+    pub fn is_closed(&self) -> bool {
+        poll(&mut [PollFd::new(&self.stream, PollFlags::RDHUP)], Some(&Timespec::default()))
+            == Ok(1)
     }
 
     /// Limits each wait to read or write.
@@ -66,7 +76,9 @@ impl Client {
     }
 
     /// A way to hang up. The connection stays open for as long as that is kept.
-    pub fn canceller(&self) -> Result<Canceller, Error> {
+    pub fn canceller(&mut self) -> Result<Canceller, Error> {
+        self.reconnect_if_dropped()?;
+        self.is_cancellable = true;
         self.stream.try_clone().map(Canceller).map_err(|e| self.broken(e))
     }
 
@@ -100,6 +112,17 @@ impl Client {
         let mut start = self.receive_start(most)?;
         start.truncate(most);
         Ok(start)
+    }
+
+    /// As [`call`](Self::call), for a reply of any bytes.
+    pub fn call_for_bytes<Q: Serialize>(
+        &mut self,
+        target: Target<Q, Bytes>,
+        request: &Q,
+    ) -> Result<Vec<u8>, Error> {
+        let body = self.encode(&target, request)?;
+        self.send(target.method, &target.path, Some(&body))?;
+        self.receive_bytes()
     }
 
     /// Sends a request in its streaming form, which takes over the connection.
@@ -143,11 +166,11 @@ impl Client {
 
     fn send_bytes(&mut self, method: &str, path: &str, body: &[u8]) -> Result<(), Error> {
         let head = format!(
-            "{method} {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/octet-stream\r\n\
-             Content-Length: {}\r\n\r\n",
+            "{}Content-Type: application/octet-stream\r\nContent-Length: {}\r\n\r\n",
+            self.endpoint.head(method, path),
             body.len()
         );
-        self.write(head.as_bytes())?;
+        self.begin_request(&head)?;
         self.write(body)
     }
 
@@ -184,33 +207,49 @@ impl Client {
 
     /// Sends a request in one write, and leaves its reply to [`receive`](Self::receive).
     pub fn send(&mut self, method: &str, path: &str, body: Option<&Value>) -> Result<(), Error> {
+        let head = self.endpoint.head(method, path);
         let request = match body.map(Value::to_string) {
-            None => format!("{method} {path} HTTP/1.1\r\nHost: localhost\r\n\r\n"),
+            None => format!("{head}\r\n"),
             Some(body) => format!(
-                "{method} {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n\
-                 Content-Length: {}\r\n\r\n{body}",
+                "{head}Content-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}",
                 body.len()
             ),
         };
-        self.write(request.as_bytes())
+        self.begin_request(&request)
     }
 
     /// Sends a `POST` in its streaming form, which takes over the connection.
     pub fn stream(mut self, path: &str, body: &Value) -> Result<Stream, Error> {
         let body = body.to_string();
         let request = format!(
-            "POST {path} HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade\r\n\
-             Upgrade: {PROTOCOL}\r\nContent-Length: {}\r\n\r\n{body}",
+            "{}Connection: Upgrade\r\nUpgrade: {PROTOCOL}\r\nContent-Length: {}\r\n\r\n{body}",
+            self.endpoint.head("POST", path),
             body.len()
         );
-        self.write(request.as_bytes())?;
+        self.begin_request(&request)?;
         let response = self.reader.read(&mut self.stream).map_err(|e| self.broken(e))?;
         if response.status != 101 {
             return Err(Error::api(response.status, &response.body));
         }
-        let Self { socket, stream, reader } = self;
-        Stream::new(socket.clone(), stream, reader.into_rest())
-            .map_err(|cause| Error::Transport { socket, cause })
+        let Self { endpoint, stream, reader, .. } = self;
+        Stream::new(endpoint.clone(), stream, reader.into_rest())
+            .map_err(|cause| Error::Transport { endpoint, cause })
+    }
+
+    fn begin_request(&mut self, start: &str) -> Result<(), Error> {
+        self.reconnect_if_dropped()?;
+        self.unanswered += 1;
+        self.write(start.as_bytes())
+    }
+
+    fn reconnect_if_dropped(&mut self) -> Result<(), Error> {
+        let is_gateway = self.endpoint.socket().is_none();
+        if is_gateway && self.unanswered == 0 && !self.is_cancellable && self.is_closed() {
+            let limit = self.stream.read_timeout().map_err(|e| self.broken(e))?;
+            *self = Self::connect(&self.endpoint)?;
+            self.set_timeout(limit)?;
+        }
+        Ok(())
     }
 
     fn write(&mut self, bytes: &[u8]) -> Result<(), Error> {
@@ -247,6 +286,7 @@ impl Client {
     fn receive_start(&mut self, enough: usize) -> Result<Vec<u8>, Error> {
         let response = self.reader.read_start(&mut self.stream, enough);
         let response = response.map_err(|e| self.broken(e))?;
+        self.unanswered = self.unanswered.saturating_sub(1);
         let status = response.status;
         if (200..300).contains(&status) {
             return Ok(response.body);
@@ -259,17 +299,8 @@ impl Client {
             ErrorKind::WouldBlock => ErrorKind::TimedOut.into(),
             _ => cause,
         };
-        Error::Transport { socket: self.socket.clone(), cause }
+        Error::Transport { endpoint: self.endpoint.clone(), cause }
     }
-}
-
-/// Connects to a Unix socket, even one whose path is too long for a socket's address.
-pub fn connect(socket: &Path) -> io::Result<UnixStream> {
-    if socket.as_os_str().len() <= MAX_SOCKET_PATH {
-        return UnixStream::connect(socket);
-    }
-    let file = rustix::fs::open(socket, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-    UnixStream::connect(format!("/proc/self/fd/{}", file.as_raw_fd()))
 }
 
 /// The monitor passes over a path's empty segments.
@@ -278,6 +309,7 @@ fn check_names(path: &str) -> Result<(), Error> {
     match segments.windows(2).find(|pair| pair[1].is_empty()).map(|pair| pair[0]) {
         Some("sandboxes") => Err(Error::EmptyName("sandbox")),
         Some("snapshots") => Err(Error::EmptyName("snapshot")),
+        Some("processes") => Err(Error::EmptyName("process")),
         Some("tools") => Err(Error::EmptyName("tool")),
         _ => Ok(()),
     }
@@ -286,9 +318,33 @@ fn check_names(path: &str) -> Result<(), Error> {
 #[cfg(test)]
 mod tests {
     use std::fs;
+    use std::io::Read;
+    use std::net::TcpListener;
     use std::os::unix::net::UnixListener;
+    use std::thread;
 
     use super::*;
+    use crate::Gateway;
+
+    #[test]
+    fn a_connection_that_a_gateway_has_closed_is_made_anew_unless_it_was_cancelled() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let mut client = Client::connect(Gateway::new(&url, "key").unwrap()).unwrap();
+        drop(listener.accept().unwrap());
+        while !client.is_closed() {
+            thread::yield_now();
+        }
+
+        client.send("GET", "/", None).unwrap();
+        let (mut server, _) = listener.accept().unwrap();
+        server.read_exact(&mut [0; 3]).unwrap();
+        write!(server, "HTTP/1.1 204 \r\n\r\n").unwrap();
+        assert_eq!(client.receive().unwrap(), Value::Null);
+
+        client.canceller().unwrap().cancel();
+        assert!(matches!(client.get("/"), Err(Error::Transport { .. })));
+    }
 
     #[test]
     fn a_socket_with_a_very_long_path_is_reached_and_its_errors_are_decoded() {

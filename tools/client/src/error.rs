@@ -1,10 +1,11 @@
 //! Why a request failed.
 
 use std::io;
-use std::path::PathBuf;
 
 use coppice_api::ErrorKind;
 use serde_json::Value;
+
+use crate::endpoint::Endpoint;
 
 /// Why a request failed.
 #[derive(Debug, thiserror::Error)]
@@ -23,18 +24,18 @@ pub enum Error {
     #[error("the {0}'s name is empty")]
     EmptyName(&'static str),
     /// Nothing accepted the connection.
-    #[error("cannot connect to {}: {cause}", socket.display())]
+    #[error("cannot connect to {endpoint}: {cause}")]
     Connect {
-        /// The control socket.
-        socket: PathBuf,
+        /// The control socket or the gateway.
+        endpoint: Endpoint,
         /// What the system said.
         cause: io::Error,
     },
     /// The connection broke, timed out, or carried something else than HTTP and JSON.
-    #[error("no reply from {}: {cause}", socket.display())]
+    #[error("no reply from {endpoint}: {cause}")]
     Transport {
-        /// The control socket.
-        socket: PathBuf,
+        /// The control socket or the gateway.
+        endpoint: Endpoint,
         /// What went wrong.
         cause: io::Error,
     },

@@ -3,6 +3,9 @@
 use std::path::{self, PathBuf};
 use std::{env, io};
 
+/// In a home: the homes of a gateway's other tenants.
+pub const TENANTS: &str = "tenants";
+
 /// The user's images, control socket and log: `$COPPICE_HOME`, else under the XDG data folder.
 pub fn home() -> io::Result<PathBuf> {
     folder("COPPICE_HOME", "XDG_DATA_HOME", ".local/share")

@@ -2,13 +2,13 @@
 
 use std::io::{self, BufReader, Chain, Cursor, ErrorKind, Read, Write};
 use std::net::Shutdown;
-use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use coppice_api::Outcome;
 use coppice_api::frames::{End, HEAD, Kind, decode_head};
+use socket2::Socket;
 
+use crate::endpoint::Endpoint;
 use crate::error::Error;
 
 const LONGEST_FRAME: usize = 8 << 20;
@@ -27,19 +27,19 @@ pub enum Event {
 /// A call in progress. Dropping it hangs up.
 #[derive(Debug)]
 pub struct Stream {
-    socket: PathBuf,
-    frames: BufReader<Chain<Cursor<Vec<u8>>, UnixStream>>,
+    endpoint: Endpoint,
+    frames: BufReader<Chain<Cursor<Vec<u8>>, Socket>>,
     input: Input,
 }
 
 /// The sending side of a [`Stream`], for any number of threads. It fails once the call is over.
 #[derive(Clone, Debug)]
-pub struct Input(Arc<Mutex<UnixStream>>);
+pub struct Input(Arc<Mutex<Socket>>);
 
 impl Stream {
-    pub(crate) fn new(socket: PathBuf, stream: UnixStream, early: Vec<u8>) -> io::Result<Self> {
+    pub(crate) fn new(endpoint: Endpoint, stream: Socket, early: Vec<u8>) -> io::Result<Self> {
         let input = Input(Arc::new(stream.try_clone()?.into()));
-        Ok(Self { socket, frames: BufReader::new(Cursor::new(early).chain(stream)), input })
+        Ok(Self { endpoint, frames: BufReader::new(Cursor::new(early).chain(stream)), input })
     }
 
     /// Its sending side.
@@ -49,14 +49,15 @@ impl Stream {
 
     /// Waits for the next event. A call that ends in an error gives an [`Error::Api`].
     pub fn receive(&mut self) -> Result<Event, Error> {
-        let broken = |socket: &PathBuf, cause| Error::Transport { socket: socket.clone(), cause };
-        match self.frame().map_err(|cause| broken(&self.socket, cause))? {
+        let broken =
+            |endpoint: &Endpoint, cause| Error::Transport { endpoint: endpoint.clone(), cause };
+        match self.frame().map_err(|cause| broken(&self.endpoint, cause))? {
             (Kind::Stdout, payload) => Ok(Event::Stdout(payload)),
             (Kind::Stderr, payload) => Ok(Event::Stderr(payload)),
             (_, payload) => match serde_json::from_slice(&payload) {
                 Ok(End::Outcome(outcome)) => Ok(Event::End(outcome)),
                 Ok(End::Fault(_)) => Err(Error::api(101, &payload)),
-                Err(error) => Err(broken(&self.socket, error.into())),
+                Err(error) => Err(broken(&self.endpoint, error.into())),
             },
         }
     }

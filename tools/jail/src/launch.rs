@@ -16,6 +16,8 @@ use crate::flags::Flags;
 pub struct Launch<'a> {
     pub command: Command,
     flags: &'a Flags,
+    /// Of its cgroup, which the monitor cannot see from the jail.
+    memory_limit: Option<u64>,
 }
 
 impl<'a> Launch<'a> {
@@ -28,13 +30,21 @@ impl<'a> Launch<'a> {
         }
         let mut command = Command::new(program);
         command.env_clear().args(["--id", &flags.id]);
+        // As a flag, its password would show in `ps`.
+        command.envs(
+            std::env::vars_os()
+                .filter(|(name, _)| name == "COPPICE_PROXY" || name == "COPPICE_NO_PROXY"),
+        );
         command.args(["--start-time-us", &microseconds(ClockId::Monotonic)]);
         if flags.daemonize {
             let null = || File::options().read(true).write(true).open("/dev/null");
             let null = || null().context("cannot open /dev/null");
             command.stdin(null()?).stdout(null()?).stderr(null()?);
         }
-        Ok(Self { command, flags })
+        // With no images it runs one guest, as Firecracker does, whose limit may have no room to spare.
+        let memory_limit =
+            coppice_confine::cgroup::memory_limit().filter(|_| flags.images.is_some());
+        Ok(Self { command, flags, memory_limit })
     }
 
     /// Does the last things that take root, and becomes the tenant.
@@ -71,7 +81,7 @@ impl<'a> Launch<'a> {
         let spent = microseconds(ClockId::ProcessCPUTime);
         let (own, parents) = if forks { ("0", &*spent) } else { (&*spent, "0") };
         self.command.args(["--start-time-cpu-us", own, "--parent-cpu-time-us", parents]);
-        self.fit_budgets_to_fsize();
+        self.fit_budgets_to_limits();
         self.command.args(&self.flags.monitor_flags);
 
         // A session's leader that returns would have its terminal hang up on the monitor.
@@ -95,13 +105,16 @@ impl<'a> Launch<'a> {
         record(monitor.id()).inspect_err(|_| drop(monitor.kill()))
     }
 
-    /// The monitor keeps pages in files in memory, each as long as its budget, and the limit applies
-    /// to those too. So a limit below the host's memory takes its place in the budgets' defaults.
-    fn fit_budgets_to_fsize(&mut self) {
+    /// A limit below the host's memory takes its place in the budgets' defaults. The one on a file's size
+    /// does too, since the monitor keeps pages in files in memory, each as long as its budget.
+    fn fit_budgets_to_limits(&mut self) {
         let host = rustix::system::sysinfo();
         let host_bytes = host.totalram * u64::from(host.mem_unit);
-        let Some(bytes) = self.flags.fsize().filter(|&bytes| bytes < host_bytes) else { return };
-        for (flag, tenths) in [("--max-memory-mib", 8), ("--max-disk-mib", 4)] {
+        let fsize = self.flags.fsize();
+        let memory = fsize.into_iter().chain(self.memory_limit).min();
+        for (flag, limit, tenths) in [("--max-memory-mib", memory, 8), ("--max-disk-mib", fsize, 4)]
+        {
+            let Some(bytes) = limit.filter(|&bytes| bytes < host_bytes) else { continue };
             let mut given = self.flags.monitor_flags.iter();
             if !given.any(|given| given.as_encoded_bytes().starts_with(flag.as_bytes())) {
                 self.command.args([flag, &((bytes / 10 * tenths) >> 20).to_string()]);

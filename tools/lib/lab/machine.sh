@@ -6,7 +6,12 @@
 readonly bundled=(image/host/ld-linux-x86-64.so.2 --library-path image/host)
 
 # Prints the folders that the lab sees, parents first.
-shares() { printf '%s\n' "$checkout" "$cache" "$home" | LC_ALL=C sort -u; }
+shares() {
+    local folders=("$checkout" "$cache" "$home")
+    # The home of a gateway's tenant links to the gateway's images.
+    if [[ -L $home/images && -d $home/images ]]; then folders+=("$(realpath -- "$home/images")"); fi
+    printf '%s\n' "${folders[@]}" | LC_ALL=C sort -u
+}
 
 check_shares() {
     local folder

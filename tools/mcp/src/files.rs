@@ -1,24 +1,26 @@
-//! The tools that read and write files.
+//! The tools that read, write and search files.
 
 use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result, ensure};
-use coppice_api::{FileQuery, routes};
+use coppice_api::{ExecRequest, FileQuery, routes};
 use rmcp::model::CallToolResult;
 use rmcp::schemars::{self, JsonSchema};
 use serde::Deserialize;
 
 use crate::clip;
+use crate::report::Report;
+use crate::run::milliseconds;
 use crate::session::Job;
 use crate::tool::{Effect, Tool, say};
 
 /// How much of a file is fetched.
-const MAX_FILE: usize = 8 << 20;
+pub const MAX_FILE: usize = 8 << 20;
 /// How much of that one call returns.
 const PAGE: usize = 32 << 10;
 
 /// Read a file in a sandbox. Text comes up to 32 KiB at a time, with a note on where to go on. A
-/// PNG, JPEG, GIF or WebP file comes as an image. To list a folder or search, use `run`.
+/// PNG, JPEG, GIF or WebP file comes as an image. To list a folder, use `search`.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ReadFile {
@@ -98,7 +100,7 @@ fn page(bytes: &[u8], first: usize, most: usize) -> Result<String> {
 }
 
 /// Write a text file in a sandbox, creating the folders above it. An existing file is replaced
-/// whole, and keeps its mode.
+/// whole, and keeps its mode. To change a part of one, use `edit_file`.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct WriteFile {
@@ -119,6 +121,60 @@ impl Tool for WriteFile {
         let query = FileQuery { path: self.path.into(), ..FileQuery::default() };
         client.upload(routes::WRITE_FILE.at([&id]).with_query(&query), self.content.as_bytes())?;
         say(format!("Wrote {} bytes.", self.content.len()))
+    }
+}
+
+/// Find the lines that match a regular expression, as `path:line:text`. With no pattern, list the
+/// files instead. It goes through a whole folder, but for .git and what .gitignore leaves out.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Search {
+    /// In ripgrep's syntax. Start it with (?i) to ignore case.
+    pattern: Option<String>,
+    /// A folder or a file. Default: where commands start.
+    path: Option<String>,
+    /// Only files with such a name, such as "*.py".
+    glob: Option<String>,
+    /// Default: "main".
+    sandbox: Option<String>,
+}
+
+/// Takes the pattern, the path and the glob. An image of the user's may have no ripgrep.
+const SEARCH: &str = r#"
+pattern=$1 path=$2 glob=$3
+if command -v rg >/dev/null; then
+    set -- rg --hidden --no-require-git --sort path ${glob:+--glob "$glob"} --glob '!.git'
+    [ -n "$pattern" ] || exec "$@" --files -- "$path"
+    exec "$@" -Hn --max-columns 300 --max-columns-preview -e "$pattern" -- "$path"
+fi
+[ -n "$pattern" ] || exec find "$path" -name .git -prune -o -name "${glob:-*}" ! -type d -print
+exec grep -rHnIP ${glob:+--include "$glob"} --exclude-dir .git -e "$pattern" -- "$path"
+"#;
+
+impl Tool for Search {
+    const NAME: &str = "search";
+    const EFFECT: Effect = Effect::Reads;
+
+    fn call(self, job: &Job) -> Result<CallToolResult> {
+        let path = match self.path.as_deref().unwrap_or(".") {
+            // `find` would take it for an option, and one of those deletes.
+            path if path.starts_with(['-', '!', '(']) => format!("./{path}"),
+            path => path.into(),
+        };
+        let pattern = self.pattern.unwrap_or_default();
+        let argv = ["sh", "-c", SEARCH, "search", &pattern, &path, &self.glob.unwrap_or_default()];
+        let request = ExecRequest {
+            argv: Some(argv.map(String::from).into()),
+            ok_exit_codes: Some(vec![1]),
+            timeout_ms: Some(milliseconds(None)?),
+            ..ExecRequest::default()
+        };
+        let mut report = Report::new(job, self.sandbox.as_deref());
+        let outcome = report.run(&request)?;
+        if report.is_empty() && outcome.ok {
+            report.note("nothing found");
+        }
+        Ok(report.finish(&outcome, Vec::new()))
     }
 }
 

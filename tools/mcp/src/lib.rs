@@ -3,11 +3,20 @@
 //! The protocol is the SDK's business. Each tool call is a blocking client of the control socket.
 
 mod clip;
+mod diff;
+mod edit;
 mod files;
+mod handover;
+mod host;
+mod instructions;
 mod moves;
 mod names;
+mod report;
 mod run;
+mod servers;
 mod session;
+mod survey;
+mod sync;
 mod tool;
 mod workspace;
 
@@ -27,6 +36,7 @@ use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use serde_json::Value;
 use tokio::task::JoinError;
 
+pub use host::Host;
 pub use session::Start;
 use session::{Job, Workspaces};
 use tool::{Entry, WORKSPACE};
@@ -39,41 +49,20 @@ const PATIENCE: Duration = Duration::from_secs(45);
 const PREPARING: &str =
     "waiting for the sandbox's image to be prepared and booted, which its first use takes";
 
-const INSTRUCTIONS: &str = "These tools work in a sandbox: a Linux virtual machine of your own, \
-    apart from the user's computer. Any change to it can be undone in an instant, running programs \
-    included. Take a `checkpoint` before a risky step, and `rollback` if it goes wrong; or give \
-    `atomic` to one command. To compare approaches, `fork` it and try one in each copy. What a \
-    sandbox has sent over the network is never undone.";
-
 /// Serves one client on stdin and stdout, until it leaves.
 ///
 /// `connect` reaches the monitor, and may start it. It is called in the background, since a client
 /// gives up on a server that is slow to greet it.
 pub fn serve(
     start: Start,
+    host: Host,
     connect: impl Fn() -> Result<Client> + Send + Sync + 'static,
 ) -> Result<()> {
-    let instructions = format!("{INSTRUCTIONS} {}", start.describe());
-    let workspaces = Arc::new(Workspaces::new(start, Box::new(connect)));
-    let theirs = workspaces.clone();
-    let server = Server {
-        instructions,
-        tools: vec![
-            Entry::of::<run::Run>(),
-            Entry::of::<run::RunCode>(),
-            Entry::of::<files::ReadFile>(),
-            Entry::of::<files::WriteFile>(),
-            Entry::of::<moves::Checkpoint>(),
-            Entry::of::<moves::Rollback>(),
-            Entry::of::<moves::Fork>(),
-            Entry::of::<moves::Remove>(),
-            Entry::of::<moves::Tree>(),
-            Entry::of::<moves::NewWorkspace>(),
-        ],
-        workspaces,
-        preparation: std::thread::Builder::new().spawn(move || theirs.prepare())?,
-        started: Instant::now(),
-    };
+    let mut server = Server::new(start, Some(host), connect);
+    let leased = Arc::downgrade(&server.workspaces);
+    std::thread::Builder::new().spawn(move || Workspaces::keep_leases(&leased))?;
+    let theirs = server.workspaces.clone();
+    server.preparation = Some(std::thread::Builder::new().spawn(move || theirs.prepare())?);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
     let served = runtime.block_on(async {
         match server.serve((tokio::io::stdin(), tokio::io::stdout())).await {
@@ -87,17 +76,61 @@ pub fn serve(
     served
 }
 
-struct Server {
+/// The tools, for any transport.
+pub struct Server {
     instructions: String,
     tools: Vec<Entry>,
     workspaces: Arc<Workspaces>,
-    preparation: JoinHandle<()>,
+    preparation: Option<JoinHandle<()>>,
     started: Instant,
 }
 
 impl Server {
+    /// One that calls `connect` whenever it needs the monitor. It has a `host` if it runs on its user's
+    /// own computer.
+    pub fn new(
+        start: Start,
+        host: Option<Host>,
+        connect: impl Fn() -> Result<Client> + Send + Sync + 'static,
+    ) -> Self {
+        let mut tools = vec![
+            Entry::of::<run::Run>(),
+            Entry::of::<run::RunCode>(),
+            Entry::of::<files::ReadFile>(),
+            Entry::of::<files::WriteFile>(),
+            Entry::of::<edit::EditFile>(),
+            Entry::of::<files::Search>(),
+            Entry::of::<servers::StartServer>(),
+            Entry::of::<servers::Logs>(),
+            Entry::of::<moves::Checkpoint>(),
+            Entry::of::<moves::Rollback>(),
+            Entry::of::<moves::Fork>(),
+            Entry::of::<moves::Adopt>(),
+            Entry::of::<diff::Diff>(),
+            Entry::of::<moves::Remove>(),
+            Entry::of::<moves::Tree>(),
+            Entry::of::<moves::NewWorkspace>(),
+        ];
+        let folder = host.as_ref().and_then(Host::folder);
+        tools.extend(host.is_some().then(Entry::of::<handover::ForwardPort>));
+        if folder.is_some() {
+            tools.extend([Entry::of::<handover::CopyIn>(), Entry::of::<handover::CopyOut>()]);
+        }
+        Self {
+            instructions: instructions::for_model(&start, folder),
+            tools,
+            workspaces: Arc::new(Workspaces::new(start, host, Box::new(connect))),
+            preparation: None,
+            started: Instant::now(),
+        }
+    }
+
+    fn is_preparing(&self) -> bool {
+        self.preparation.as_ref().is_some_and(|thread| !thread.is_finished())
+    }
+
     async fn prepared(&self) {
-        while !self.preparation.is_finished() {
+        while self.is_preparing() {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     }
@@ -129,7 +162,7 @@ impl Server {
             waited += PULSE;
             if let Some(token) = context.meta.get_progress_token() {
                 let mut progress = ProgressNotificationParam::new(token, waited.as_secs_f64());
-                progress.message = (!self.preparation.is_finished()).then(|| PREPARING.into());
+                progress.message = self.is_preparing().then(|| PREPARING.into());
                 // A client that has left ends the whole server.
                 let _ = context.peer.notify_progress(progress).await;
             }

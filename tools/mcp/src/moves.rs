@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use coppice_api::routes::{self, Route};
-use coppice_api::{ErrorKind, RollbackRequest};
+use coppice_api::{AdoptRequest, ErrorKind, RollbackRequest};
 use coppice_client::Client;
 use rmcp::model::CallToolResult;
 use rmcp::schemars::{self, JsonSchema};
@@ -10,8 +10,9 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::clip;
+use crate::instructions::reach;
 use crate::names::Names;
-use crate::session::{Job, reach};
+use crate::session::Job;
 use crate::tool::{Effect, Tool, say};
 use crate::workspace::{MAIN, Workspace};
 
@@ -53,8 +54,7 @@ impl Tool for Checkpoint {
 
     fn call(self, job: &Job) -> Result<CallToolResult> {
         if let Some(name) = &self.name {
-            let fits = name.chars().count() <= MAX_NAME && !name.contains(char::is_control);
-            ensure!(fits, "a name is one line of up to {MAX_NAME} characters");
+            check_name(name)?;
             let is_taken = job.workspace(|all| Ok(all.checkpoints.has(name)))?;
             ensure!(!is_taken, "there is a checkpoint {name:?} already: choose another name");
         }
@@ -66,13 +66,20 @@ impl Tool for Checkpoint {
     }
 }
 
+fn check_name(name: &str) -> Result<()> {
+    let fits = name.chars().count() <= MAX_NAME && !name.contains(char::is_control);
+    ensure!(fits, "a name is one line of up to {MAX_NAME} characters");
+    Ok(())
+}
+
 /// Put a sandbox back to a checkpoint: files, memory and running programs. What it did since is
 /// lost, unless you saved that too. Every checkpoint stays, so you can go forward again, or to one
 /// that a fork took. The checkpoint "start" is the state before your first call.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rollback {
-    /// Its name. Default: the last checkpoint that this sandbox took or rolled back to.
+    /// Its name. Default: the last checkpoint that this sandbox took or rolled back to. That of an
+    /// `adopt` counts, and that of a `fork` does not.
     checkpoint: Option<String>,
     /// Default: "main".
     sandbox: Option<String>,
@@ -104,15 +111,36 @@ impl Tool for Rollback {
 
 /// Make copies of a sandbox as it is now, running programs included. Each then goes its own way,
 /// so you can try several approaches side by side: give its name as `sandbox` to the other tools.
-/// To adopt a fork's work, `checkpoint` the fork and `rollback` "main" to that checkpoint.
+/// Then `adopt` the best.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Fork {
-    /// How many copies. Default: 1.
+    /// A new name for each copy, such as ["retry", "rewrite"].
+    #[schemars(length(min = 1, max = MAX_FORKS))]
+    names: Option<Vec<String>>,
+    /// Or how many copies, whose names are made up. Default: 1.
     #[schemars(range(min = 1, max = MAX_FORKS))]
     count: Option<u32>,
     /// The one to copy. Default: "main".
     sandbox: Option<String>,
+}
+
+impl Fork {
+    /// The count and name for each request to the monitor, which labels all of one request alike.
+    fn batches(&self, job: &Job) -> Result<Vec<(usize, Option<&str>)>> {
+        let count = self.count.map(|count| count as usize);
+        let total = self.names.as_ref().map(Vec::len).or(count).unwrap_or(1);
+        ensure!((1..=MAX_FORKS as usize).contains(&total), "count must be from 1 to {MAX_FORKS}");
+        ensure!(count.is_none_or(|count| count == total), "there must be a name for each copy");
+        let Some(names) = &self.names else { return Ok(vec![(total, None)]) };
+        for (index, name) in names.iter().enumerate() {
+            check_name(name)?;
+            let is_taken = job.workspace(|all| Ok(all.sandboxes.has(name)))?;
+            let is_new = !is_taken && !names[..index].contains(name);
+            ensure!(is_new, "there is a sandbox {name:?} already: choose another name");
+        }
+        Ok(names.iter().map(|name| (1, Some(name.as_str()))).collect())
+    }
 }
 
 impl Tool for Fork {
@@ -120,23 +148,61 @@ impl Tool for Fork {
     const EFFECT: Effect = Effect::Adds;
 
     fn call(self, job: &Job) -> Result<CallToolResult> {
-        let count = self.count.unwrap_or(1);
-        ensure!((1..=MAX_FORKS).contains(&count), "count must be from 1 to {MAX_FORKS}");
+        let batches = self.batches(job)?;
         let terms = job.workspace(|all| Ok(all.terms()))?;
         let (mut client, sandbox) = job.connect_for_good(self.sandbox.as_deref())?;
         // The fork's own snapshot would go with the forks.
         let point = terms.checkpoint(&mut client, &sandbox, None, true)?;
-        let reply =
-            client.call(routes::FORK.at([&sandbox]), &terms.fork_request(count as usize))?;
-        job.workspace(|Workspace { sandboxes, checkpoints, .. }| {
-            let mut names = Vec::new();
-            for id in reply.sandboxes {
-                names.push(format!("\"{}\"", sandboxes.add(id.to_string(), None, "fork")));
-            }
-            let point = checkpoints.add(point, None, "checkpoint");
-            checkpoints.alias(reply.snapshot.to_string(), &point);
-            say(format!("Forked at the checkpoint \"{point}\" into {}.", names.join(", ")))
-        })
+        let point = job.workspace(|all| Ok(all.checkpoints.add(point, None, "checkpoint")))?;
+        let mut names = Vec::new();
+        for (count, wanted) in batches {
+            let request = terms.fork_request(count, wanted);
+            let reply = match client.call(routes::FORK.at([&sandbox]), &request) {
+                Err(error) if !names.is_empty() => {
+                    bail!("it made only {}: {error}", names.join(", "))
+                }
+                reply => reply?,
+            };
+            job.workspace(|Workspace { sandboxes, checkpoints, .. }| {
+                for id in reply.sandboxes {
+                    let name = sandboxes.add(id.to_string(), wanted.map(Into::into), "fork");
+                    names.push(format!("\"{name}\""));
+                }
+                checkpoints.alias(reply.snapshot.to_string(), &point);
+                Ok(())
+            })?;
+        }
+        say(format!("Forked at the checkpoint \"{point}\" into {}.", names.join(", ")))
+    }
+}
+
+/// Make a sandbox become what one of its forks is now, and take a checkpoint of that: files, memory and
+/// running programs, so a server has the code that it had in the fork until you restart it. What the
+/// sandbox itself did since the fork is lost. The fork stays until you `remove` it.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Adopt {
+    /// The fork's name.
+    fork: String,
+    /// The one to change. Default: "main".
+    sandbox: Option<String>,
+}
+
+impl Tool for Adopt {
+    const NAME: &str = "adopt";
+    const EFFECT: Effect = Effect::Changes;
+
+    fn call(self, job: &Job) -> Result<CallToolResult> {
+        let fork = job.workspace(|all| all.sandboxes.id(&self.fork).map(str::to_owned))?;
+        let (mut client, sandbox) = job.connect(self.sandbox.as_deref())?;
+        client.call(routes::ADOPT.at([&sandbox]), &AdoptRequest { fork })?;
+        // Or the next plain rollback would throw the winner away.
+        let wanted = format!("adopted-{}", self.fork);
+        let terms = job.workspace(|all| Ok(all.terms()))?;
+        let id = terms.checkpoint(&mut client, &sandbox, Some(&wanted), false)?;
+        let point = job.workspace(|all| Ok(all.checkpoints.add(id, Some(wanted), "checkpoint")))?;
+        let name = self.sandbox.as_deref().unwrap_or(MAIN);
+        say(format!("\"{name}\" is now as \"{}\" is, at the checkpoint \"{point}\".", self.fork))
     }
 }
 

@@ -2,59 +2,48 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use coppice_api::{CreateRequest, ErrorKind, Network, routes};
-use coppice_client::{Canceller, Client, Error};
+use coppice_api::{CreateRequest, ErrorKind, routes};
+use coppice_client::{Canceller, Client, Error, Lease};
 
+use crate::host::Host;
+use crate::sync::lock;
 use crate::workspace::{MAIN, Workspace};
+
+/// How often a lease whose monitor has ended is offered to the next.
+const RENEW_EVERY: Duration = Duration::from_secs(1);
+/// How long a call waits for a monitor that is being restarted.
+const RESTART_LIMIT: Duration = Duration::from_secs(30);
 
 /// Where a workspace's first sandbox comes from.
 pub enum Start {
     /// This request.
     Create(Box<CreateRequest>),
+    /// The same, for a server that keeps nothing between calls. Every workspace has a handle.
+    Stateless(Box<CreateRequest>),
     /// The id of one that outlives the server.
     Existing(String),
 }
 
-impl Start {
-    /// What the model should know of it beforehand.
-    pub(crate) fn describe(&self) -> String {
-        let Self::Create(request) = self else {
-            return "The sandbox is the user's, and keeps what you leave in it.".into();
-        };
-        let network = reach(request.network.as_ref());
-        format!(
-            "The sandbox has {network}. Begin with `new_workspace`, and give its handle as \
-             `workspace` to every other tool: then your work is yours alone, and lasts a day. Calls \
-             with no handle share one sandbox with this server's other conversations, which is \
-             deleted when the server ends."
-        )
-    }
-}
-
-/// A sandbox's network, in words.
-pub fn reach(network: Option<&Network>) -> String {
-    match network {
-        Some(Network::List(rules)) => {
-            format!("a network that reaches only {}", serde_json::json!(rules))
-        }
-        Some(Network::Word(word)) if word == "open" => "an open network".into(),
-        _ => "no network".into(),
-    }
-}
-
 pub struct Workspaces {
     start: Start,
+    host: Option<Host>,
     connect: Box<dyn Fn() -> Result<Client> + Send + Sync>,
-    /// By handle. The default one opens again if its monitor has been stopped.
+    /// By handle. The default one opens again if its first sandbox is gone.
     open: Mutex<HashMap<Option<String>, Workspace>>,
 }
 
 impl Workspaces {
-    pub fn new(start: Start, connect: Box<dyn Fn() -> Result<Client> + Send + Sync>) -> Self {
-        Self { start, connect, open: Mutex::default() }
+    pub fn new(
+        start: Start,
+        host: Option<Host>,
+        connect: Box<dyn Fn() -> Result<Client> + Send + Sync>,
+    ) -> Self {
+        Self { start, host, connect, open: Mutex::default() }
     }
 
     /// Does the slow part of a first call: the set-up, the monitor's start and the image's boot.
@@ -65,13 +54,44 @@ impl Workspaces {
         }
     }
 
+    /// Keeps the sandboxes through a restart of the monitor, however long the model is silent.
+    pub fn keep_leases(this: &Weak<Self>) {
+        while let Some(this) = this.upgrade() {
+            for workspace in lock(&this.open).values_mut() {
+                // There may be no monitor yet.
+                let _ = workspace.lease.renew();
+            }
+            drop(this);
+            thread::sleep(RENEW_EVERY);
+        }
+    }
+
+    /// If the monitor has ended, starts another if that is ours to do, or else waits for one.
+    fn await_monitor(&self, lease: &mut Lease) -> Result<()> {
+        let began = Instant::now();
+        while !lease.is_held() {
+            match (self.connect)().and_then(|_| Ok(lease.renew()?)) {
+                Err(error) if began.elapsed() > RESTART_LIMIT => {
+                    return Err(error.context("the monitor is not back yet, so try again later"));
+                }
+                Err(_) => thread::sleep(RENEW_EVERY / 10),
+                Ok(()) => {}
+            }
+        }
+        Ok(())
+    }
+
     fn with<T>(
         &self,
         handle: Option<&str>,
         work: impl FnOnce(&mut Workspace) -> Result<T>,
     ) -> Result<T> {
         match lock(&self.open).entry(handle.map(Into::into)) {
-            Entry::Occupied(found) => work(found.into_mut()),
+            Entry::Occupied(found) => {
+                let workspace = found.into_mut();
+                self.await_monitor(&mut workspace.lease)?;
+                work(workspace)
+            }
             Entry::Vacant(place) => work(place.insert(self.find_or_create(handle)?)),
         }
     }
@@ -79,11 +99,13 @@ impl Workspaces {
     fn find_or_create(&self, handle: Option<&str>) -> Result<Workspace> {
         let client = (self.connect)().context("cannot make a sandbox")?;
         match (&self.start, handle) {
-            (Start::Create(_), Some(handle)) => Workspace::find(client.socket(), handle),
-            (Start::Create(request), None) => {
-                Workspace::create(client.socket(), request, false).context("cannot make a sandbox")
+            (Start::Stateless(_), None) => bail!("give `workspace`, which `new_workspace` makes"),
+            (Start::Create(_) | Start::Stateless(_), Some(handle)) => {
+                Workspace::find(client.endpoint(), handle)
             }
-            (Start::Existing(id), None) => Workspace::around(client.socket(), id),
+            (Start::Create(request), None) => Workspace::create(client.endpoint(), request, false)
+                .context("cannot make a sandbox"),
+            (Start::Existing(id), None) => Workspace::around(client.endpoint(), id),
             (Start::Existing(_), Some(_)) => bail!(ONLY_THE_USERS),
         }
     }
@@ -115,12 +137,18 @@ impl Job {
         self.workspaces.with(self.handle.as_deref(), work)
     }
 
+    pub fn host(&self) -> Result<&Host> {
+        self.workspaces.host.as_ref().context("this server does not run on the user's computer")
+    }
+
     /// Makes a workspace, and returns its handle.
     pub fn new_workspace(&self) -> Result<String> {
-        let Start::Create(request) = &self.workspaces.start else { bail!(ONLY_THE_USERS) };
+        let (Start::Create(request) | Start::Stateless(request)) = &self.workspaces.start else {
+            bail!(ONLY_THE_USERS)
+        };
         let client = (self.workspaces.connect)()?;
         let created =
-            Workspace::create(client.socket(), request, true).context("cannot make a sandbox")?;
+            Workspace::create(client.endpoint(), request, true).context("cannot make a sandbox")?;
         created.handle.clone().context("it has no handle")
     }
 
@@ -140,7 +168,7 @@ impl Job {
 
     /// A connection that [`cancel`](Self::cancel) hangs up, and the id of a sandbox.
     pub fn connect(&self, sandbox: Option<&str>) -> Result<(Client, String)> {
-        let (client, id) = self.connect_for_good(sandbox)?;
+        let (mut client, id) = self.connect_for_good(sandbox)?;
         let mut state = lock(&self.state);
         ensure!(!matches!(*state, State::Cancelled), "the call was cancelled");
         *state = State::Calling(client.canceller()?);
@@ -151,7 +179,7 @@ impl Job {
     pub fn connect_for_good(&self, sandbox: Option<&str>) -> Result<(Client, String)> {
         self.workspace(|workspace| {
             let id = workspace.sandboxes.id(sandbox.unwrap_or(MAIN))?.to_owned();
-            Ok((Client::connect(workspace.lease.client().socket())?, id))
+            Ok((Client::connect(workspace.lease.client().endpoint())?, id))
         })
     }
 
@@ -162,29 +190,33 @@ impl Job {
         }
     }
 
-    /// If the workspace's first sandbox or its monitor is gone, says so, and lets the next call open
-    /// it anew.
+    /// If the monitor has ended under a call, says so. So it does if the workspace's first sandbox is
+    /// gone, and then lets the next call open it anew.
     pub fn explain(&self, error: anyhow::Error) -> anyhow::Error {
-        let is_lost = |workspace: &mut Workspace| {
-            let main = workspace.sandboxes.id(MAIN).unwrap_or_default();
-            let described = workspace.lease.client().call(routes::GET_SANDBOX.at([main]), &());
-            described.is_err_and(|error| error.code().is_none() || error.is(ErrorKind::NotFound))
-        };
         let mut open = lock(&self.workspaces.open);
-        if !error.is::<Error>() || !open.get_mut(&self.handle).is_some_and(is_lost) {
+        let (Some(cause), Some(workspace)) =
+            (error.downcast_ref::<Error>(), open.get_mut(&self.handle))
+        else {
+            return error;
+        };
+        if cause.code().is_none() || !workspace.lease.is_held() {
+            return error.context(
+                "the monitor was stopped during this call, which may have been carried out in part. \
+                 The next call reconnects: check what is there",
+            );
+        }
+        let main = workspace.sandboxes.id(MAIN).unwrap_or_default();
+        let described = workspace.lease.client().call(routes::GET_SANDBOX.at([main]), &());
+        if !described.is_err_and(|error| error.is(ErrorKind::NotFound)) {
             return error;
         }
         open.remove(&self.handle);
         error.context(match self.handle {
-            Some(_) => "the monitor was stopped, or the workspace has ended. The next call looks for it again",
+            Some(_) => "the workspace has ended",
             None => {
-                "the sandbox was stopped or removed from outside, and its forks and checkpoints are \
-                 lost. The next call starts afresh"
+                "the sandbox was removed from outside, and its forks and checkpoints are lost. The \
+                 next call starts afresh"
             }
         })
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -78,6 +78,7 @@ fn simplify(schema: &mut JsonObject) {
     for property in properties.into_iter().flat_map(|all| all.values_mut()) {
         property.as_object_mut().map(simplify);
     }
+    schema.get_mut("items").and_then(Value::as_object_mut).map(simplify);
 }
 
 /// A result of plain text.

@@ -7,11 +7,10 @@
 //! labels, so that it needs no session: any later server finds it again.
 
 use std::hash::{BuildHasher, RandomState};
-use std::path::Path;
 
 use anyhow::{Result, bail};
 use coppice_api::{CheckpointRequest, CreateRequest, ForkRequest, Labels, LeaseId, routes};
-use coppice_client::{Client, Lease};
+use coppice_client::{Client, Endpoint, Lease};
 
 use crate::names::Names;
 
@@ -39,15 +38,15 @@ pub struct Terms {
 }
 
 impl Workspace {
-    fn new(socket: &Path, handle: Option<String>) -> Result<Self> {
+    fn new(endpoint: &Endpoint, handle: Option<String>) -> Result<Self> {
         let names = if handle.is_some() { Names::lasting } else { Names::numbered };
-        let lease = Lease::take(socket)?;
+        let lease = Lease::take(endpoint)?;
         Ok(Self { handle, lease, sandboxes: names("sandbox"), checkpoints: names("checkpoint") })
     }
 
     /// One around a new sandbox.
-    pub fn create(socket: &Path, request: &CreateRequest, with_handle: bool) -> Result<Self> {
-        let mut this = Self::new(socket, with_handle.then(|| random_name("ws")))?;
+    pub fn create(endpoint: &Endpoint, request: &CreateRequest, with_handle: bool) -> Result<Self> {
+        let mut this = Self::new(endpoint, with_handle.then(|| random_name("ws")))?;
         let terms = this.terms();
         let Terms { lease, ttl_ms, .. } = terms;
         let request =
@@ -57,8 +56,8 @@ impl Workspace {
     }
 
     /// One around a sandbox of the user's.
-    pub fn around(socket: &Path, id: &str) -> Result<Self> {
-        Self::new(socket, None)?.begin_with(id.into())
+    pub fn around(endpoint: &Endpoint, id: &str) -> Result<Self> {
+        Self::new(endpoint, None)?.begin_with(id.into())
     }
 
     fn begin_with(mut self, main: String) -> Result<Self> {
@@ -69,8 +68,8 @@ impl Workspace {
     }
 
     /// The one with this handle, which another process may have made.
-    pub fn find(socket: &Path, handle: &str) -> Result<Self> {
-        let mut this = Self::new(socket, Some(handle.into()))?;
+    pub fn find(endpoint: &Endpoint, handle: &str) -> Result<Self> {
+        let mut this = Self::new(endpoint, Some(handle.into()))?;
         let is_ours = |labels: &Labels| {
             let label = |name| labels.get(name).map(String::as_str);
             label("workspace") == Some(handle) && label("coppice") == Some("mcp")
@@ -136,11 +135,11 @@ impl Terms {
         Some(labels)
     }
 
-    pub fn fork_request(&self, count: usize) -> ForkRequest {
+    pub fn fork_request(&self, count: usize, name: Option<&str>) -> ForkRequest {
         let Self { lease, ttl_ms, .. } = *self;
         ForkRequest {
             count: Some(count),
-            labels: self.labels(None),
+            labels: self.labels(name),
             lease,
             ttl_ms,
             ..Default::default()
@@ -169,6 +168,6 @@ impl Terms {
 }
 
 /// Each `RandomState` has keys from the kernel's generator.
-fn random_name(stem: &str) -> String {
+pub fn random_name(stem: &str) -> String {
     format!("{stem}-{:016x}", RandomState::new().hash_one(stem))
 }

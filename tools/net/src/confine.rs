@@ -63,10 +63,14 @@ fn worker_filter() -> Filter {
     filter.allow_values(clone, 0, &[THREAD_FLAGS]);
     let routes = [Argument::is(0, libc::AF_NETLINK), Argument::is(2, libc::NETLINK_ROUTE)];
     filter.allow_if(socket, &routes);
-    for family in [libc::AF_INET, libc::AF_INET6] {
-        for kind in [libc::SOCK_STREAM, libc::SOCK_DGRAM] {
+    for (family, icmp) in
+        [(libc::AF_INET, libc::IPPROTO_ICMP), (libc::AF_INET6, libc::IPPROTO_ICMPV6)]
+    {
+        for (kind, protocol) in
+            [(libc::SOCK_STREAM, 0), (libc::SOCK_DGRAM, 0), (libc::SOCK_DGRAM, icmp)]
+        {
             let kind = Argument::masked(1, !(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK), kind);
-            filter.allow_if(socket, &[Argument::is(0, family), kind, Argument::is(2, 0)]);
+            filter.allow_if(socket, &[Argument::is(0, family), kind, Argument::is(2, protocol)]);
         }
     }
     filter

@@ -1,14 +1,16 @@
-//! What the host knows: the addresses of a name, and its own.
+//! What the host knows: the addresses and other records of a name, and its own addresses.
 
 use std::ffi::{CString, c_char, c_int};
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::net::IpAddr;
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 
 pub const HOSTS: &str = "/etc/hosts";
 /// More of a name's addresses than this are never tried.
 const MAX_ADDRESSES: usize = 16;
+/// A longer reply is cut short, and then counts as a failure.
+const MAX_REPLY: u16 = 8 << 10;
 
 /// The outcome of a lookup.
 #[derive(Clone)]
@@ -17,12 +19,35 @@ pub enum Found {
     Listed(Vec<IpAddr>),
     /// By a name server.
     Served(Vec<IpAddr>),
+    /// A name server's whole reply about records of another type.
+    Records(Vec<u8>),
     NoSuchName,
     Failed,
 }
 
+impl Found {
+    pub fn addresses(&self) -> &[IpAddr] {
+        match self {
+            Self::Listed(addresses) | Self::Served(addresses) => addresses,
+            _ => &[],
+        }
+    }
+}
+
 unsafe extern "C" {
     fn __nss_configure_lookup(database: *const c_char, services: *const c_char) -> c_int;
+    fn res_mkquery(
+        operation: c_int,
+        name: *const c_char,
+        class: c_int,
+        kind: c_int,
+        data: *const u8,
+        data_len: c_int,
+        record: *const u8,
+        query: *mut u8,
+        room: c_int,
+    ) -> c_int;
+    fn res_send(query: *const u8, len: c_int, reply: *mut u8, room: c_int) -> c_int;
 }
 
 /// The other services of `nsswitch.conf` are shared libraries, which this program cannot load.
@@ -42,6 +67,37 @@ pub fn look_up(name: &str) -> Found {
         Err(libc::EAI_NONAME | libc::EAI_NODATA) => Found::NoSuchName,
         Err(_) => Found::Failed,
     }
+}
+
+/// Blocks as [`look_up`] does. No search domain is tried.
+pub fn look_up_records(name: &str, kind: u16) -> Found {
+    const STANDARD: c_int = 0;
+    const INTERNET: c_int = 1;
+    const MAX_QUERY: u16 = 512;
+    let Ok(name) = CString::new(name) else { return Found::NoSuchName };
+    let mut query = [0; MAX_QUERY as usize];
+    let mut reply = vec![0; MAX_REPLY.into()];
+    // SAFETY: the name is a C string, each buffer has the room that is given, and the resolver's
+    // state is the thread's own.
+    let len = unsafe {
+        let query = query.as_mut_ptr();
+        match res_mkquery(
+            STANDARD,
+            name.as_ptr(),
+            INTERNET,
+            kind.into(),
+            null(),
+            0,
+            null(),
+            query,
+            MAX_QUERY.into(),
+        ) {
+            ..0 => return Found::NoSuchName,
+            len => res_send(query, len, reply.as_mut_ptr(), MAX_REPLY.into()),
+        }
+    };
+    usize::try_from(len)
+        .map_or(Found::Failed, |len| Found::Records(reply[..len.min(reply.len())].into()))
 }
 
 /// IPv4 goes first, since a host that lacks it finds out at once.

@@ -18,7 +18,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use coppice_uplink::link::Link;
+use coppice_uplink::link::Links;
 use rustix::net::{SocketType, sockopt};
 
 fn main() -> ExitCode {
@@ -31,13 +31,13 @@ fn run() -> Result<()> {
     let control = take_control_socket()?;
     let narrower = confine::apply()?;
     host::use_only_dns();
-    while let Some(link) = Link::accept(&control).context("cannot hear the monitor")? {
+    while let Some(links) = Links::accept(&control).context("cannot hear the monitor")? {
         // SAFETY: this process has one thread, so the child inherits no lock that is held.
         match unsafe { libc::fork() } {
             0 => {
                 drop(control);
                 narrower.apply()?;
-                return session::serve(&link).context("cannot serve a sandbox");
+                return session::serve(&links).context("cannot serve a sandbox");
             }
             // The link closes, which the monitor reports as a denial.
             -1 => {

@@ -16,11 +16,20 @@ const MAX_KEPT: usize = 1024;
 /// Long enough for the connection that follows a lookup. The host's resolver has the real cache.
 const KEEP: Duration = Duration::from_secs(5);
 
+/// How long a request may wait for its lookups.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// A name, and a type of record unless it is about addresses.
+type Question = (String, Option<u16>);
+
 pub struct Resolver {
-    running: Vec<String>,
-    kept: HashMap<String, (Found, Instant)>,
-    sender: Sender<(String, Found)>,
-    results: Receiver<(String, Found)>,
+    /// When the guest asked for what is being looked up. What was fresh then still counts, so that a
+    /// request which takes several slow lookups comes to an end.
+    pub asked_at: Instant,
+    running: Vec<Question>,
+    kept: HashMap<Question, (Found, Instant)>,
+    sender: Sender<(Question, Found)>,
+    results: Receiver<(Question, Found)>,
     bell: Arc<OwnedFd>,
 }
 
@@ -28,7 +37,14 @@ impl Resolver {
     pub fn new() -> io::Result<Self> {
         let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
         let (sender, results) = mpsc::channel();
-        Ok(Self { running: Vec::new(), kept: HashMap::new(), sender, results, bell })
+        Ok(Self {
+            asked_at: Instant::now(),
+            running: Vec::new(),
+            kept: HashMap::new(),
+            sender,
+            results,
+            bell,
+        })
     }
 
     /// Readable when there is something to [`collect`](Self::collect).
@@ -37,25 +53,31 @@ impl Resolver {
     }
 
     /// `None` means: ask again after the next [`collect`](Self::collect).
-    pub fn get(&mut self, name: &str) -> Option<Found> {
-        if let Some((found, _)) = self.kept.get(name).filter(|(_, since)| since.elapsed() < KEEP) {
+    pub fn get(&mut self, name: &str, kind: Option<u16>) -> Option<Found> {
+        let question = (name.to_owned(), kind);
+        if let Some((found, _)) =
+            self.kept.get(&question).filter(|(_, since)| self.asked_at < *since + KEEP)
+        {
             return Some(found.clone());
         }
-        if self.running.len() == MAX_RUNNING || self.running.iter().any(|other| other == name) {
+        if self.running.len() == MAX_RUNNING || self.running.contains(&question) {
             return None;
         }
-        let wanted = name.to_owned();
+        let wanted = question.clone();
         let results = self.sender.clone();
         let bell = self.bell.clone();
         let started = std::thread::Builder::new().spawn(move || {
-            let found = host::look_up(&wanted);
+            let found = match &wanted {
+                (name, None) => host::look_up(name),
+                (name, Some(kind)) => host::look_up_records(name, *kind),
+            };
             let _ = results.send((wanted, found));
             let _ = rustix::io::write(bell, &1_u64.to_ne_bytes());
         });
         if started.is_err() {
             return Some(Found::Failed);
         }
-        self.running.push(name.into());
+        self.running.push(question);
         None
     }
 
@@ -64,9 +86,9 @@ impl Resolver {
         if self.kept.len() >= MAX_KEPT {
             self.kept.clear();
         }
-        for (name, found) in self.results.try_iter() {
-            self.running.retain(|other| *other != name);
-            self.kept.insert(name, (found, Instant::now()));
+        for (question, found) in self.results.try_iter() {
+            self.running.retain(|other| *other != question);
+            self.kept.insert(question, (found, Instant::now()));
         }
     }
 }

@@ -7,18 +7,21 @@ use std::io;
 use std::os::fd::AsFd;
 use std::time::Instant;
 
-use coppice_uplink::link::{Link, MAX_MESSAGE, Message, Note};
-use coppice_uplink::{Body, Flow, MAX_CONNECTIONS, Packet};
+use coppice_uplink::link::{Link, Links, MAX_MESSAGE, Message, Note};
+use coppice_uplink::{Body, Flow, GATEWAY, MAX_CONNECTIONS, Packet, dns};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
-use crate::gate::{Gate, Wait};
+use crate::gate::{Gate, Traffic, Wait};
 use crate::guest::deliver;
-use crate::tcp::Connection;
+use crate::resolver;
+use crate::tcp::{Connection, Questions};
 use crate::udp::Exchange;
 
 /// One more takes the place of the quietest.
 const MAX_EXCHANGES: usize = 128;
+/// Connections to the resolver. One more takes the place of the oldest.
+const MAX_QUESTIONS: usize = 32;
 /// How many packets can wait for a lookup. The guest sends again any that are dropped.
 const MAX_PARKED: usize = 256;
 /// How many of the connections get large buffers.
@@ -28,39 +31,53 @@ const BATCH: usize = 64;
 
 struct Session<'a> {
     link: &'a Link,
+    rules: &'a Link,
+    rules_buffer: Vec<u8>,
     gate: Gate<'a>,
     connections: HashMap<Flow, Connection>,
     exchanges: HashMap<Flow, Exchange>,
-    parked: Vec<Vec<u8>>,
+    questions: HashMap<Flow, Questions>,
+    parked: Vec<(Vec<u8>, Instant)>,
 }
 
 /// Serves a link until the monitor closes it.
-pub fn serve(link: &Link) -> io::Result<()> {
+pub fn serve(Links { traffic: link, rules }: &Links) -> io::Result<()> {
     let mut session = Session {
         link,
+        rules,
+        rules_buffer: vec![0; MAX_MESSAGE],
         gate: Gate::new(link)?,
         connections: Default::default(),
         exchanges: Default::default(),
+        questions: Default::default(),
         parked: Default::default(),
     };
     let buffer = &mut vec![0; MAX_MESSAGE];
     loop {
         let mut ready = session.wait()?.into_iter();
-        let [from_guest, looked_up] = [(); 2].map(|()| ready.next() == Some(true));
+        let [has_rules, from_guest, looked_up] = [(); 3].map(|()| ready.next() == Some(true));
         for (connection, ready) in session.connections.values_mut().zip(&mut ready) {
             connection.notice(ready);
         }
         for (exchange, ready) in session.exchanges.values_mut().zip(ready) {
             exchange.notice(ready);
         }
-        // The guest's side goes first, since a new policy may be among its messages.
+        if has_rules && session.read_rules().is_err() {
+            return Ok(());
+        }
         let open = !from_guest || session.read_link(buffer).is_ok();
         if looked_up {
             session.gate.resolver.collect();
-            std::mem::take(&mut session.parked).iter().for_each(|packet| session.take(packet));
+            session.parked.retain(|(_, since)| since.elapsed() < resolver::PATIENCE);
+            for (packet, since) in std::mem::take(&mut session.parked) {
+                session.take(&packet, since);
+            }
         }
         let now = Instant::now();
-        session.connections.retain(|_, connection| connection.turn(link, now, buffer));
+        session
+            .connections
+            .retain(|_, connection| connection.turn(&session.gate, link, now, buffer));
+        session.questions.retain(|_, questions| questions.turn(&mut session.gate, link, buffer));
         session.exchanges.retain(|_, exchange| exchange.turn(link, now, buffer));
         if !open {
             return Ok(());
@@ -69,9 +86,10 @@ pub fn serve(link: &Link) -> io::Result<()> {
 }
 
 impl Session<'_> {
-    /// Which are ready: the link, the resolver, each connection and each exchange, in that order.
+    /// Which are ready: the rules, the link, the resolver, each connection and each exchange, in that order.
     fn wait(&self) -> io::Result<Vec<bool>> {
-        let own = [self.link.as_fd(), self.gate.resolver.bell()].map(|fd| (fd, PollFlags::IN));
+        let own = [self.rules.as_fd(), self.link.as_fd(), self.gate.resolver.bell()];
+        let own = own.map(|fd| (fd, PollFlags::IN));
         let interests = (own.into_iter())
             .chain(self.connections.values().map(Connection::interest))
             .chain(self.exchanges.values().map(|exchange| (exchange.as_fd(), PollFlags::IN)));
@@ -82,6 +100,7 @@ impl Session<'_> {
         };
         let mut fds: Vec<_> = interests.map(entry).collect();
         let deadlines = self.connections.values().filter_map(Connection::deadline);
+        let deadlines = deadlines.chain(self.questions.values().filter_map(|it| it.deadline));
         let deadline = deadlines.chain(self.exchanges.values().map(Exchange::deadline)).min();
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         match poll(&mut fds, left.and_then(|left| Timespec::try_from(left).ok()).as_ref()) {
@@ -90,42 +109,59 @@ impl Session<'_> {
         }
     }
 
+    fn read_rules(&mut self) -> io::Result<()> {
+        while let Some(Message::Note(note)) = self.rules.receive(&mut self.rules_buffer)? {
+            match note {
+                Note::Policy(policy) => self.gate.policy = policy,
+                Note::Proxy(proxy) => self.gate.proxy = Some(proxy),
+                Note::Name(..) | Note::Denied(_) => {}
+            }
+            let gate = &self.gate;
+            let link = self.link;
+            self.connections.retain(|_, connection| connection.review(gate, link));
+            self.exchanges.retain(|_, exchange| gate.keeps(exchange.target()));
+        }
+        Ok(())
+    }
+
     fn read_link(&mut self, buffer: &mut [u8]) -> io::Result<()> {
         for _ in 0..BATCH {
             match self.link.receive(buffer)? {
                 None => break,
-                Some(Message::Packet(packet)) => self.take(packet),
-                Some(Message::Note(Note::Policy(policy))) => {
-                    self.gate.policy = policy;
-                    let gate = &self.gate;
-                    let link = self.link;
-                    self.connections.retain(|_, connection| connection.review(gate, link));
-                    self.exchanges.retain(|_, exchange| gate.keeps(exchange.target()));
+                Some(Message::Packet(packet)) => {
+                    // A policy holds for every packet that is sent after it.
+                    self.read_rules()?;
+                    self.take(packet, Instant::now());
                 }
                 Some(Message::Note(Note::Name(address, name))) => {
                     self.gate.names.insert(address, name);
                 }
-                Some(Message::Note(Note::Denied(_))) => {}
+                Some(Message::Note(Note::Policy(_) | Note::Proxy(_) | Note::Denied(_))) => {}
             }
         }
         Ok(())
     }
 
-    fn take(&mut self, bytes: &[u8]) {
+    fn take(&mut self, bytes: &[u8], sent: Instant) {
+        self.gate.resolver.asked_at = sent;
         let Some(packet) = Packet::parse(bytes) else { return };
         let taken = match (packet.query(), &packet.body) {
             (Some(query), _) => self.gate.answer(&query).map(|answer| {
-                deliver(self.link, packet.flow.reversed().datagram(&answer));
+                deliver(self.link, packet.flow.reversed().datagram(&query.fit_in_datagram(answer)));
                 true
             }),
+            (None, Body::Tcp(_)) if packet.flow.to == (GATEWAY, dns::PORT).into() => {
+                Ok(self.take_question(&packet))
+            }
             (None, Body::Tcp(_)) => self.take_segment(&packet),
-            (None, Body::Udp(payload)) => self.take_datagram(packet.flow, payload),
-            (None, Body::Ping) => Ok(false),
+            (None, Body::Udp(payload)) => self.take_datagram(packet.flow, payload, Traffic::Udp),
+            (None, Body::Ping(request)) => self.take_datagram(packet.flow, request, Traffic::Ping),
         };
         match taken {
             Ok(true) => {}
             Ok(false) => deliver(self.link, packet.refusal()),
-            Err(Wait) => self.parked.extend((self.parked.len() < MAX_PARKED).then(|| bytes.into())),
+            Err(Wait) if self.parked.len() < MAX_PARKED => self.parked.push((bytes.into(), sent)),
+            Err(Wait) => {}
         }
     }
 
@@ -137,7 +173,7 @@ impl Session<'_> {
         if !packet.is_attempt() {
             return Ok(false);
         }
-        let targets = self.gate.route(packet.flow.to)?;
+        let targets = self.gate.route(packet.flow.to, Traffic::Tcp)?;
         if let (Some(target), MAX_CONNECTIONS..) = (targets.first(), self.connections.len()) {
             let reason = format!("the sandbox has {MAX_CONNECTIONS} connections open");
             self.gate.deny(false, target.label(), &reason);
@@ -149,10 +185,31 @@ impl Session<'_> {
         Ok(true)
     }
 
-    fn take_datagram(&mut self, flow: Flow, payload: &[u8]) -> Result<bool, Wait> {
+    fn take_question(&mut self, packet: &Packet<'_>) -> bool {
+        if packet.is_attempt() && !self.questions.contains_key(&packet.flow) {
+            let oldest = self.questions.iter().min_by_key(|(_, questions)| questions.opened);
+            if let (Some((&oldest, _)), MAX_QUESTIONS..) = (oldest, self.questions.len()) {
+                self.questions.remove(&oldest);
+            }
+            self.questions.extend(Questions::open(packet).map(|opened| (packet.flow, opened)));
+        }
+        self.questions.get_mut(&packet.flow).map(|it| it.receive(packet, self.link)).is_some()
+    }
+
+    fn take_datagram(
+        &mut self,
+        flow: Flow,
+        payload: &[u8],
+        traffic: Traffic,
+    ) -> Result<bool, Wait> {
         if !self.exchanges.contains_key(&flow) {
-            let mut targets = self.gate.route(flow.to)?.into_iter();
-            let Some(exchange) = targets.find_map(|target| Exchange::open(flow, target).ok())
+            let mut targets = self.gate.route(flow.to, traffic)?;
+            // ICMP differs between the families.
+            targets.retain(|target| {
+                !target.is_ping() || target.next_hop().is_ipv4() == flow.to.is_ipv4()
+            });
+            let Some(exchange) =
+                targets.into_iter().find_map(|target| Exchange::open(flow, target).ok())
             else {
                 return Ok(false);
             };

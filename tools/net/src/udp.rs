@@ -1,4 +1,4 @@
-//! A guest's datagrams to one place, and the replies from there.
+//! A guest's datagrams or pings to one place, and the replies from there.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use coppice_uplink::link::Link;
 use coppice_uplink::{Flow, Packet};
 use rustix::io::Errno;
-use rustix::net::{self, SocketType};
+use rustix::net;
 
 use crate::gate::Target;
 use crate::guest::deliver;
@@ -27,8 +27,8 @@ pub struct Exchange {
 
 impl Exchange {
     pub fn open(flow: Flow, target: Target) -> io::Result<Self> {
-        let socket = target.socket(SocketType::DGRAM)?;
-        net::connect(&socket, &target.address())?;
+        let socket = target.socket()?;
+        net::connect(&socket, &target.next_hop())?;
         Ok(Self { flow, target, socket, ready: false, last_sent: Instant::now() })
     }
 
@@ -54,8 +54,12 @@ impl Exchange {
     pub fn turn(&mut self, link: &Link, now: Instant, buffer: &mut [u8]) -> bool {
         for _ in 0..if self.ready { BATCH } else { 0 } {
             match rustix::io::read(&self.socket, &mut *buffer) {
+                Ok(len) if self.target.is_ping() => {
+                    deliver(link, self.flow.reversed().echo(&buffer[..len]))
+                }
                 Ok(len) => deliver(link, self.flow.reversed().datagram(&buffer[..len])),
                 Err(Errno::AGAIN) => break,
+                Err(_) if self.target.is_ping() => return false,
                 Err(_) => {
                     let sent = self.flow.datagram(&[]).unwrap_or_default();
                     deliver(link, Packet::parse(&sent).and_then(|sent| sent.refusal()));

@@ -1,11 +1,12 @@
-//! Running things in a sandbox: calls, background processes and cells.
+//! Running a program in a sandbox.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use coppice_protocol::Resource;
 use schemars::JsonSchema;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 
 use crate::sandboxes::Env;
+use crate::snapshots::NAME_PATTERN;
 
 /// How bytes are put in JSON.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -53,7 +54,7 @@ pub struct ExecRequest {
     pub tty: Option<Tty>,
     /// Set over the image's environment, and the sandbox's.
     pub env: Option<Env>,
-    /// By default the image's, or the user's home.
+    /// By default the sandbox's, the image's, or the user's home.
     pub cwd: Option<String>,
     /// A name or uid, with or without :group. By default the image's, or root.
     pub user: Option<String>,
@@ -63,6 +64,14 @@ pub struct ExecRequest {
     pub limits: Option<CallLimits>,
     /// Roll the sandbox back unless the call succeeds.
     pub atomic: Option<bool>,
+    /// The exit codes besides 0 that are a success, such as 1 for grep. Not in the background.
+    #[schemars(length(max = 255))]
+    pub ok_exit_codes: Option<Vec<u8>>,
+    /// Only in the background: usable wherever the process's id is. A running process keeps its name.
+    #[schemars(pattern(NAME_PATTERN))]
+    pub name: Option<String>,
+    /// By default true. With false, `pages` is 0, and the reply need not wait for the rollback.
+    pub count_pages: Option<bool>,
     /// Of stdin, stdout and stderr. By default utf8.
     pub encoding: Option<Encoding>,
 }
@@ -97,6 +106,9 @@ pub struct CallLimits {
 /// How a call ended, well or not.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Outcome {
+    /// It succeeded: its exit code is 0 or one of ok_exit_codes, and it ran into no limit.
+    #[serde(default)]
+    pub ok: bool,
     /// As a shell has it; 124 after a timeout, and 255 if the guest failed.
     pub exit_code: i32,
     /// Its output.
@@ -107,6 +119,9 @@ pub struct Outcome {
     pub truncated: bool,
     /// Its time limit ended it.
     pub timed_out: bool,
+    /// It ended on a signal that a client had sent.
+    #[serde(default)]
+    pub stopped: bool,
     /// One of its processes was killed for lack of memory.
     pub out_of_memory: bool,
     /// What it ran out of.
@@ -125,174 +140,4 @@ pub struct Outcome {
     /// The same, for stderr.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stderr_offset: Option<u64>,
-}
-
-/// A background process that has started.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Started {
-    /// Its id.
-    pub id: u64,
-}
-
-/// A call that is running, has left processes behind, or has ended in the background.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Process {
-    /// The same after a rollback and in a fork. It is not a pid.
-    pub id: u64,
-    /// Its first 256 characters.
-    pub command: String,
-    /// Any of its processes is alive.
-    pub running: bool,
-    /// Of its first process.
-    pub exit_code: Option<i32>,
-    /// A client is getting its output.
-    pub attached: bool,
-}
-
-impl From<coppice_protocol::Process> for Process {
-    fn from(process: coppice_protocol::Process) -> Self {
-        let coppice_protocol::Process { id, command, running, exit_code, attached, .. } = process;
-        Self { id, command, running, exit_code, attached }
-    }
-}
-
-/// A sandbox's processes.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Processes {
-    /// Oldest first.
-    pub processes: Vec<Process>,
-}
-
-/// How to read a process's log.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct AttachRequest {
-    /// How many bytes of stdout to pass over. By default none.
-    pub stdout_offset: Option<u64>,
-    /// The same, for stderr.
-    pub stderr_offset: Option<u64>,
-    /// More input, which does not end it.
-    pub stdin: Option<String>,
-    /// When to let go, with timed_out.
-    pub timeout_ms: Option<u64>,
-    /// Of stdin, stdout and stderr. By default utf8.
-    pub encoding: Option<Encoding>,
-}
-
-/// The signal to send.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct SignalRequest {
-    /// By default 15.
-    #[schemars(range(min = 1, max = 31))]
-    pub signal: Option<u8>,
-}
-
-/// Which of a sandbox's interpreters. Each is the image's own program.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(try_from = "String", rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Language {
-    /// `python3`
-    #[default]
-    Python,
-    /// `node`
-    Node,
-}
-
-impl TryFrom<String> for Language {
-    type Error = String;
-
-    fn try_from(name: String) -> Result<Self, String> {
-        match name.to_ascii_lowercase().as_str() {
-            "python" => Ok(Self::Python),
-            "node" | "javascript" => Ok(Self::Node),
-            _ => {
-                Err(format!("unknown language {name:?}, expected `python`, `node` or `javascript`"))
-            }
-        }
-    }
-}
-
-impl std::fmt::Display for Language {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.serialize(f)
-    }
-}
-
-/// A cell to run.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct CodeRequest {
-    /// By default python. The last two are the same.
-    #[schemars(with = "Option<String>", extend("enum" = ["python", "node", "javascript", null]))]
-    pub language: Option<Language>,
-    /// Its source.
-    pub code: String,
-    /// When to interrupt it.
-    pub timeout_ms: Option<u64>,
-    /// Roll the sandbox back on an error or a timeout.
-    pub atomic: Option<bool>,
-}
-
-/// How a cell ended. Its exit_code is 1 if it raised an error, and the interpreter's own if that died.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct CodeOutcome {
-    /// As for any call.
-    #[serde(flatten)]
-    pub outcome: Outcome,
-    /// What only a cell has.
-    #[serde(flatten)]
-    pub result: CellResult,
-}
-
-/// What a cell came to, besides its outcome as a call.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-pub struct CellResult {
-    /// Its last expression, as the language shows it.
-    pub value: Option<String>,
-    /// What it raised, or `InterpreterDied`.
-    pub error: Option<CellError>,
-    /// Its matplotlib figures, as PNG in base64.
-    #[serde(deserialize_with = "figures")]
-    pub figures: Vec<String>,
-}
-
-/// Refuses the first that is too short for a PNG: millions of those would fit in one report.
-fn figures<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(try_from = "String")]
-    struct Png(String);
-
-    impl TryFrom<String> for Png {
-        type Error = &'static str;
-
-        fn try_from(text: String) -> Result<Self, Self::Error> {
-            (text.len() >= 64).then_some(Self(text)).ok_or("a figure is no PNG")
-        }
-    }
-    Ok(Vec::<Png>::deserialize(from)?.into_iter().map(|png| png.0).collect())
-}
-
-/// Why a cell failed.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct CellError {
-    /// The exception's type.
-    pub name: String,
-    /// Its message.
-    pub message: String,
-    /// As the language prints it.
-    pub traceback: String,
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_report_of_empty_figures_is_refused() {
-        let read = |text: &str| figures(&mut serde_json::Deserializer::from_str(text));
-        assert!(read(r#"["", ""]"#).unwrap_err().to_string().contains("no PNG"));
-        assert_eq!(read(&format!("[\"{:A<88}\"]", "iVBOR")).unwrap().len(), 1);
-    }
 }

@@ -28,6 +28,12 @@ pub struct Error {
 pub enum ErrorKind {
     /// The request, or a file that it names, is wrong.
     BadRequest,
+    /// From a gateway: the key is missing, wrong or revoked.
+    Unauthorized,
+    /// From a gateway: no key allows that, or this tenant's does not.
+    Forbidden,
+    /// From a gateway: the tenant's monitor is not there, or has ended under the request.
+    Unavailable,
     /// There is no such sandbox, snapshot or image.
     NotFound,
     /// The name is taken.
@@ -84,6 +90,8 @@ impl ErrorKind {
     pub fn http_status(self) -> u16 {
         match self {
             Self::BadRequest => 400,
+            Self::Unauthorized => 401,
+            Self::Forbidden => 403,
             Self::NotFound => 404,
             Self::Conflict
             | Self::WrongState
@@ -93,6 +101,7 @@ impl ErrorKind {
             Self::OverBudget => 429,
             Self::Host => 500,
             Self::GuestFailed => 502,
+            Self::Unavailable => 503,
         }
     }
 }
@@ -138,6 +147,12 @@ impl Error {
 impl From<&Error> for Fault {
     fn from(error: &Error) -> Self {
         Self { fault_message: error.message.clone(), code: error.kind }
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        fault.code.because(fault.fault_message)
     }
 }
 

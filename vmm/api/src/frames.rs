@@ -26,6 +26,8 @@ pub enum Kind {
     Resize = 4,
     /// From the client: a signal's number, in one byte.
     Signal = 5,
+    /// From the monitor: a cell's [`Display`](crate::Display), as JSON.
+    Display = 6,
 }
 
 /// The payload of the last frame.
@@ -47,6 +49,7 @@ impl Kind {
 
 /// A frame's kind, if there is such a one, and the length of its payload.
 pub fn decode_head([kind, len @ ..]: [u8; HEAD]) -> (Option<Kind>, usize) {
-    let all = [Kind::Stdin, Kind::Stdout, Kind::Stderr, Kind::End, Kind::Resize, Kind::Signal];
+    use Kind::{Display, End, Resize, Signal, Stderr, Stdin, Stdout};
+    let all = [Stdin, Stdout, Stderr, End, Resize, Signal, Display];
     (all.into_iter().find(|known| *known as u8 == kind), u32::from_be_bytes(len) as usize)
 }

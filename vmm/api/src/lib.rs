@@ -5,22 +5,31 @@
 //! types, whose comments become its descriptions. In a request, `None` means the default.
 
 mod calls;
+mod cells;
 mod error;
+mod files;
 pub mod frames;
 mod id;
 pub mod json;
 mod layer_id;
+mod processes;
 mod query;
+pub mod reference;
 pub mod routes;
 mod sandboxes;
 mod snapshots;
+mod store;
 mod tools;
 
 pub use calls::*;
+pub use cells::*;
 pub use error::*;
+pub use files::*;
 pub use id::*;
 pub use layer_id::*;
+pub use processes::*;
 pub use query::*;
 pub use sandboxes::*;
 pub use snapshots::*;
+pub use store::*;
 pub use tools::*;

@@ -4,14 +4,16 @@
 use std::ffi::OsString;
 use std::fmt;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use coppice_protocol::Selection;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 use schemars::JsonSchema;
 
 use crate::calls::Encoding;
 use crate::error::{Error, Result, bad_request};
+use crate::snapshots::Labels;
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
@@ -33,6 +35,43 @@ pub struct FileQuery {
     /// In octal, and only for writing one file. By default the old file's, or 644.
     #[schemars(with = "Option<String>", pattern("^[0-7]+$"))]
     pub mode: Option<u32>,
+    /// What an archive leaves out, each as a line of a .gitignore in the folder. It may be repeated.
+    #[schemars(with = "Option<Vec<String>>")]
+    pub exclude: Vec<String>,
+    /// An archive leaves out, and a mirror spares, what the folder's .gitignore files say.
+    #[schemars(with = "Option<bool>")]
+    pub gitignore: bool,
+    /// Only for writing an archive: delete what it lacks, but for what is left out and every .git.
+    #[schemars(with = "Option<bool>")]
+    pub mirror: bool,
+}
+
+/// Which of a guest's files to describe or remove.
+#[derive(Clone, Debug, Default, PartialEq, Eq, JsonSchema)]
+pub struct PathQuery {
+    /// Absolute, or relative to where a call starts.
+    pub path: PathBuf,
+    /// Who does it, as for a call.
+    pub user: Option<String>,
+    /// Only for removing: a folder goes with all that it holds.
+    #[schemars(with = "Option<bool>")]
+    pub recursive: bool,
+}
+
+/// Which sandboxes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, JsonSchema)]
+pub struct SandboxQuery {
+    /// Only those with this KEY=VALUE, or with this KEY at all. If it is repeated, with each.
+    #[schemars(rename = "label", with = "Option<Vec<String>>")]
+    pub labels: Vec<String>,
+}
+
+/// How to give a process's log.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, JsonSchema)]
+pub struct LogsQuery {
+    /// By default utf8.
+    #[schemars(with = "Option<Encoding>")]
+    pub encoding: Encoding,
 }
 
 /// How to call a tool.
@@ -60,61 +99,179 @@ fn pairs(query: &str) -> impl Iterator<Item = &str> {
     query.split('&').filter(|pair| !pair.is_empty())
 }
 
+/// One `NAME=VALUE` of a query.
+struct Field<'a> {
+    name: &'a str,
+    value: Vec<u8>,
+}
+
+impl Field<'_> {
+    fn text(&self) -> Result<String> {
+        let wrong = |_| bad_request(format_args!("the query's {:?} is not UTF-8", self.name));
+        str::from_utf8(&self.value).map(Into::into).map_err(wrong)
+    }
+
+    fn flag(&self) -> Result<bool> {
+        let text = self.text()?;
+        let wrong = |_| bad_request(format_args!("{} is true or false, not {text:?}", self.name));
+        text.to_ascii_lowercase().parse().map_err(wrong)
+    }
+
+    fn path(self) -> PathBuf {
+        OsString::from_vec(self.value).into()
+    }
+
+    fn unknown(&self) -> Error {
+        bad_request(format_args!("the query has an unknown field {:?}", self.name))
+    }
+}
+
+fn fields(query: &str) -> impl Iterator<Item = Field<'_>> {
+    pairs(query).map(|pair| {
+        let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
+        Field { name, value: percent_decode_str(&value.replace('+', " ")).collect() }
+    })
+}
+
+fn check_has_path(path: &Path) -> Result<()> {
+    if path.as_os_str().is_empty() { Err(bad_request("the query needs a path")) } else { Ok(()) }
+}
+
+fn write_place(f: &mut fmt::Formatter<'_>, path: &Path, user: Option<&str>) -> fmt::Result {
+    write!(f, "path={}", escape(path.as_os_str().as_bytes()))?;
+    user.iter().try_for_each(|user| write!(f, "&user={}", escape(user)))
+}
+
+impl FileQuery {
+    /// Which of a folder's files it is about.
+    pub fn selection(&self) -> Selection {
+        Selection { exclude: self.exclude.clone(), gitignore: self.gitignore, mirror: self.mirror }
+    }
+}
+
 impl FromStr for FileQuery {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
         let mut query = Self::default();
-        for pair in pairs(text) {
-            let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
-            query.set(name, percent_decode_str(&value.replace('+', " ")).collect())?;
+        for field in fields(text) {
+            match field.name {
+                "path" => query.path = field.path(),
+                "user" => query.user = Some(field.text()?),
+                "format" => query.archive = is_tar(&field.text()?)?,
+                "mode" => query.mode = Some(octal(&field.text()?)?),
+                "exclude" => query.exclude.push(field.text()?),
+                "gitignore" => query.gitignore = field.flag()?,
+                "mirror" => query.mirror = field.flag()?,
+                _ => return Err(field.unknown()),
+            }
         }
         if query.archive && query.mode.is_some() {
             return Err(bad_request("an archive has its own modes"));
+        } else if !query.archive && query.selection() != Selection::default() {
+            return Err(bad_request("exclude, gitignore and mirror go only with format=tar"));
         }
-        if query.path.as_os_str().is_empty() {
-            return Err(bad_request("the query needs a path"));
-        }
-        Ok(query)
+        check_has_path(&query.path).map(|()| query)
     }
 }
 
-impl FileQuery {
-    fn set(&mut self, name: &str, value: Vec<u8>) -> Result<()> {
-        if name == "path" {
-            self.path = OsString::from_vec(value).into();
-            return Ok(());
-        }
-        let value = str::from_utf8(&value)
-            .map_err(|_| bad_request(format_args!("the query's {name:?} is not UTF-8")))?;
-        match (name, value) {
-            ("user", _) => self.user = Some(value.into()),
-            ("format", "raw" | "tar") => self.archive = value == "tar",
-            ("format", _) => {
-                return Err(bad_request(format_args!("format is raw or tar, not {value:?}")));
-            }
-            ("mode", _) => {
-                let mode = u32::from_str_radix(value, 8).ok().filter(|&mode| mode <= 0o7777);
-                let wrong =
-                    || bad_request(format_args!("mode is octal, such as 755, not {value:?}"));
-                self.mode = Some(mode.ok_or_else(wrong)?);
-            }
-            _ => return Err(bad_request(format_args!("the query has an unknown field {name:?}"))),
-        }
-        Ok(())
+fn is_tar(format: &str) -> Result<bool> {
+    match format {
+        "raw" | "tar" => Ok(format == "tar"),
+        _ => Err(bad_request(format_args!("format is raw or tar, not {format:?}"))),
     }
+}
+
+fn octal(text: &str) -> Result<u32> {
+    let mode = u32::from_str_radix(text, 8).ok().filter(|&mode| mode <= 0o7777);
+    mode.ok_or_else(|| bad_request(format_args!("mode is octal, such as 755, not {text:?}")))
 }
 
 impl fmt::Display for FileQuery {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "path={}", escape(self.path.as_os_str().as_bytes()))?;
-        if let Some(user) = &self.user {
-            write!(f, "&user={}", escape(user))?;
-        }
+        write_place(f, &self.path, self.user.as_deref())?;
         if let Some(mode) = self.mode {
             write!(f, "&mode={mode:o}")?;
         }
+        self.exclude.iter().try_for_each(|pattern| write!(f, "&exclude={}", escape(pattern)))?;
+        f.write_str(if self.gitignore { "&gitignore=true" } else { "" })?;
+        f.write_str(if self.mirror { "&mirror=true" } else { "" })?;
         f.write_str(if self.archive { "&format=tar" } else { "" })
+    }
+}
+
+impl FromStr for PathQuery {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let mut query = Self::default();
+        for field in fields(text) {
+            match field.name {
+                "path" => query.path = field.path(),
+                "user" => query.user = Some(field.text()?),
+                "recursive" => query.recursive = field.flag()?,
+                _ => return Err(field.unknown()),
+            }
+        }
+        check_has_path(&query.path).map(|()| query)
+    }
+}
+
+impl fmt::Display for PathQuery {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write_place(f, &self.path, self.user.as_deref())?;
+        f.write_str(if self.recursive { "&recursive=true" } else { "" })
+    }
+}
+
+impl SandboxQuery {
+    /// Whether a sandbox with these labels is one of them.
+    pub fn admits(&self, labels: &Labels) -> bool {
+        self.labels.iter().all(|wanted| {
+            // A key may have an `=` of its own.
+            labels.iter().any(|(key, value)| match wanted.strip_prefix(key) {
+                Some(rest) => rest.is_empty() || rest.strip_prefix('=') == Some(value),
+                None => false,
+            })
+        })
+    }
+}
+
+impl FromStr for SandboxQuery {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let label = |field: Field<'_>| match field.name {
+            "label" => field.text(),
+            _ => Err(field.unknown()),
+        };
+        Ok(Self { labels: fields(text).map(label).collect::<Result<_>>()? })
+    }
+}
+
+impl fmt::Display for SandboxQuery {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let labels = self.labels.iter().map(|label| format!("label={}", escape(label)));
+        f.write_str(&labels.collect::<Vec<_>>().join("&"))
+    }
+}
+
+impl FromStr for LogsQuery {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text {
+            "" | "encoding=utf8" => Ok(Self { encoding: Encoding::Utf8 }),
+            "encoding=base64" => Ok(Self { encoding: Encoding::Base64 }),
+            _ => Err(bad_request(format_args!("the query takes encoding=base64, not {text:?}"))),
+        }
+    }
+}
+
+impl fmt::Display for LogsQuery {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("encoding=")?;
+        serde::Serialize::serialize(&self.encoding, f)
     }
 }
 
@@ -202,9 +359,19 @@ mod tests {
             mode in prop::option::of(0..=0o7777_u32),
             limit: Option<usize>,
             flag: bool,
+            texts: Vec<String>,
         ) {
-            let path = OsString::from_vec(path).into();
-            let file = FileQuery { path, user: name.clone(), archive: flag && mode.is_none(), mode };
+            let path = PathBuf::from(OsString::from_vec(path));
+            let place = PathQuery { path: path.clone(), user: name.clone(), recursive: flag };
+            prop_assert_eq!(place.to_string().parse::<PathQuery>()?, place);
+            let sandboxes = SandboxQuery { labels: texts.clone() };
+            prop_assert_eq!(sandboxes.to_string().parse::<SandboxQuery>()?, sandboxes);
+            let archive = mode.is_none();
+            let exclude = if archive { texts } else { Vec::new() };
+            let gitignore = archive && flag;
+            let mirror = archive && !flag;
+            let user = name.clone();
+            let file = FileQuery { path, user, archive, mode, exclude, gitignore, mirror };
             prop_assert_eq!(file.to_string().parse::<FileQuery>()?, file);
             let audit = AuditQuery { sandbox: name, limit };
             prop_assert_eq!(audit.to_string().parse::<AuditQuery>()?, audit);

@@ -11,9 +11,13 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Serialize};
 
 use crate::calls::*;
+use crate::cells::*;
+use crate::files::*;
+use crate::processes::*;
 use crate::query::*;
 use crate::sandboxes::*;
 use crate::snapshots::*;
+use crate::store::*;
 use crate::tools::*;
 
 /// A route with `N` parameters in its path, and the types of its bodies. `()` is no body.
@@ -120,11 +124,14 @@ routes! {
     CREATE_SANDBOX = CreateSandbox: POST "/v1/sandboxes",
         CreateRequest => SandboxInfo;
     /// List the sandboxes.
-    LIST_SANDBOXES = ListSandboxes: GET "/v1/sandboxes",
+    LIST_SANDBOXES = ListSandboxes: GET "/v1/sandboxes" ? SandboxQuery,
         () => Sandboxes;
     /// Describe a sandbox.
     GET_SANDBOX = GetSandbox: GET "/v1/sandboxes/{id}",
         () => SandboxInfo;
+    /// Change a sandbox's labels or lifetime, without waking it.
+    UPDATE_SANDBOX = UpdateSandbox: PATCH "/v1/sandboxes/{id}",
+        UpdateRequest => SandboxInfo;
     /// End a sandbox and its calls, and free the unnamed snapshots that only it held.
     DELETE_SANDBOX = DeleteSandbox: DELETE "/v1/sandboxes/{id}",
         () => ();
@@ -135,7 +142,8 @@ routes! {
         ExecRequest => Outcome;
     /// Start a call in the background.
     ///
-    /// It cannot be atomic. Its time limit and other limits still hold.
+    /// It cannot be atomic. Its time limit and other limits still hold. A program that cannot be
+    /// started is refused.
     START_PROCESS = StartProcess: POST "/v1/sandboxes/{id}/processes",
         ExecRequest => Started;
     /// List background processes, running calls, and calls that left processes behind.
@@ -152,6 +160,9 @@ routes! {
     /// A timeout or a closed connection only lets go of it.
     ATTACH = Attach: POST "/v1/sandboxes/{id}/processes/{process}/attach",
         AttachRequest => Outcome;
+    /// Read what a process has written so far, and what rollbacks have undone of that.
+    READ_LOGS = ReadLogs: GET "/v1/sandboxes/{id}/processes/{process}/logs" ? LogsQuery,
+        () => Logs;
     /// Run a cell in an interpreter that keeps its state.
     ///
     /// Closing the connection interrupts the cell, and undoes it if it is atomic.
@@ -173,6 +184,20 @@ routes! {
     /// The body has any size, and comes with a Content-Length or in chunks.
     WRITE_FILE = WriteFile: PUT "/v1/sandboxes/{id}/files" ? FileQuery,
         Bytes => ();
+    /// Remove a file, a link or a folder.
+    REMOVE_FILE = RemoveFile: DELETE "/v1/sandboxes/{id}/files" ? PathQuery,
+        () => ();
+    /// List what a folder holds.
+    LIST_FILES = ListFiles: GET "/v1/sandboxes/{id}/files/list" ? PathQuery,
+        () => Files;
+    /// Describe a file, a folder, or a link itself.
+    STAT_FILE = StatFile: GET "/v1/sandboxes/{id}/files/stat" ? PathQuery,
+        () => FileInfo;
+    /// Wait until something in the guest listens on a TCP port.
+    ///
+    /// If the time passes or the process ends first, the error is wrong_state.
+    WAIT_FOR_PORT = WaitForPort: POST "/v1/sandboxes/{id}/ports/{port}/wait",
+        WaitRequest => ();
     /// Make a TCP connection to the guest's localhost.
     ///
     /// It has only the streaming form, whose stdin and stdout are the connection's bytes.
@@ -190,6 +215,11 @@ routes! {
     /// Go to a snapshot, interrupting the calls under way.
     ROLLBACK = Rollback: POST "/v1/sandboxes/{id}/rollback",
         RollbackRequest => Rollback;
+    /// Go on as another sandbox is now, interrupting the calls under way.
+    ///
+    /// The sandbox keeps its id, name, settings and ports, and where its rollback goes.
+    ADOPT = Adopt: POST "/v1/sandboxes/{id}/adopt",
+        AdoptRequest => Moved;
     /// Describe the snapshot that a name means to this sandbox.
     ///
     /// That is its own of that name, or else its nearest ancestor's, or else the only one.
@@ -212,9 +242,19 @@ routes! {
     /// Write a drive, with all that the guest has written to it, to a new file.
     EXPORT_DRIVE = ExportDrive: POST "/v1/sandboxes/{id}/drives/{drive}/export",
         ExportRequest => ();
+    /// List the files that differ between two snapshots or sandboxes.
+    DIFF = Diff: POST "/v1/diff",
+        DiffRequest => Diff;
+    /// Give the same as a patch for `git apply`, with paths relative to the folder.
+    ///
+    /// It is UTF-8. A reply of over 1 MiB comes in chunks. A failure after that leaves out the last chunk.
+    PATCH = Patch: POST "/v1/patch",
+        DiffRequest => Bytes;
     /// Get this connection's lease, whose sandboxes are deleted when it closes.
+    ///
+    /// If it is the monitor that ends, the next keeps them for a while, for whoever asks for that lease.
     LEASE = Lease: POST "/v1/leases",
-        Empty => LeaseInfo;
+        LeaseRequest => LeaseInfo;
     /// Read the end of the audit log.
     READ_AUDIT = ReadAudit: GET "/v1/audit" ? AuditQuery,
         () => Audit;
@@ -256,6 +296,15 @@ routes! {
     /// Succeed if the monitor has the disk image with this digest.
     FIND_BASE = FindBase: GET "/v1/bases/{digest}",
         () => ();
+    /// Say how much the store and the golden snapshots take.
+    STORE_USAGE = StoreUsage: GET "/v1/store",
+        () => StoreUsage;
+    /// Read all of the store, and name what is damaged.
+    CHECK_STORE = CheckStore: POST "/v1/store/check",
+        Empty => StoreCheck;
+    /// Copy every snapshot and sandbox to a new folder, which is a store of its own.
+    BACK_UP = BackUp: POST "/v1/store/backup",
+        BackupRequest => ();
     /// Read the metrics, in Prometheus's text format.
     METRICS = Metrics: GET "/v1/metrics",
         () => Text;
@@ -287,7 +336,7 @@ impl Operation {
 
     /// Whether it has the [streaming form](crate::frames).
     pub fn streams(self) -> bool {
-        matches!(self, Self::Exec | Self::Attach | Self::Connect)
+        matches!(self, Self::Exec | Self::Attach | Self::RunCode | Self::Connect)
     }
 
     fn patterns(self) -> Copied<slice::Iter<'static, &'static str>> {

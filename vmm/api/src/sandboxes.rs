@@ -30,7 +30,7 @@ pub enum Network {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CreateRequest {
-    /// By default `default`.
+    /// A name, or the reference that it was pulled by, such as python:3.13-slim. By default `default`.
     pub image: Option<String>,
     /// An id or a name. It excludes image, vcpus, memory_mib and disk_mib.
     pub snapshot: Option<String>,
@@ -45,6 +45,8 @@ pub struct CreateRequest {
     pub disk_mib: Option<u64>,
     /// For every call and cell. Forks inherit it.
     pub env: Option<Env>,
+    /// Where its calls and cells start: an absolute path, which is created. Forks inherit it.
+    pub cwd: Option<String>,
     /// Delete it when this lease ends.
     pub lease: Option<LeaseId>,
     /// By default `none`.
@@ -58,8 +60,10 @@ pub struct CreateRequest {
     pub name: Option<String>,
     /// Up to 64, of 4 KiB in all.
     pub labels: Option<Labels>,
-    /// Delete it after this long.
+    /// It expires after this long.
     pub ttl_ms: Option<u64>,
+    /// By default `delete`.
+    pub on_expiry: Option<OnExpiry>,
     /// It gets no VM until its first call.
     pub suspended: Option<bool>,
     /// Suspend it when idle, even if calls left processes running.
@@ -68,6 +72,31 @@ pub struct CreateRequest {
     pub frozen: Option<bool>,
     /// Never write it or its forks to the store, so that they end with the monitor.
     pub ephemeral: Option<bool>,
+}
+
+/// What becomes of a sandbox when its time to live has passed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum OnExpiry {
+    /// It is deleted, with its calls.
+    #[default]
+    Delete,
+    /// It is suspended once its calls have ended, and then has no time to live.
+    Suspend,
+}
+
+/// Changes to a sandbox's labels and lifetime. What is left out stays as it is.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct UpdateRequest {
+    /// Set over its labels. One that is null is removed.
+    pub labels: Option<BTreeMap<String, Option<String>>>,
+    /// It expires this long from now.
+    pub ttl_ms: Option<u64>,
+    /// It never expires. This excludes ttl_ms.
+    pub keep: Option<bool>,
+    /// What becomes of it when it expires.
+    pub on_expiry: Option<OnExpiry>,
 }
 
 /// What a sandbox is doing.
@@ -103,6 +132,9 @@ pub struct SandboxInfo {
     pub state: Status,
     /// Why it is stopped.
     pub stop_reason: Option<String>,
+    /// The process id of its worker, while it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pid: Option<u32>,
     /// The snapshot that it stands on, unless there is none yet or that was deleted.
     pub snapshot: Option<SnapshotId>,
     /// The image that it descends from.
@@ -113,6 +145,8 @@ pub struct SandboxInfo {
     pub memory_mib: u64,
     /// How large its root disk is, if its image or its creator said.
     pub disk_mib: Option<u64>,
+    /// Where its calls start, if its creator said.
+    pub cwd: Option<String>,
     /// Where it may connect.
     pub network: Network,
     /// Whether it ends with a lease.
@@ -181,6 +215,14 @@ pub struct Rollback {
     pub moved: Moved,
 }
 
+/// Whose state to take on.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct AdoptRequest {
+    /// The id or name of another sandbox, which stays as it is.
+    pub fork: String,
+}
+
 /// The children to make.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -199,8 +241,10 @@ pub struct ForkRequest {
     pub name: Option<String>,
     /// Up to 64, of 4 KiB in all.
     pub labels: Option<Labels>,
-    /// Delete them after this long.
+    /// They expire after this long.
     pub ttl_ms: Option<u64>,
+    /// By default `delete`.
+    pub on_expiry: Option<OnExpiry>,
     /// They get no VM until their first call.
     pub suspended: Option<bool>,
     /// Suspend them when idle, even if calls left processes running.
@@ -234,6 +278,16 @@ pub struct NetworkRequest {
 pub struct ExportRequest {
     /// A new file of the monitor's host.
     pub path: PathBuf,
+}
+
+/// Which lease a connection is to hold.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct LeaseRequest {
+    /// One that was held before the monitor was restarted. By default a new one.
+    pub id: Option<LeaseId>,
+    /// How long it waits to be taken up again, once the connection has closed. By default not at all.
+    pub linger_ms: Option<u64>,
 }
 
 /// A connection's lease.
@@ -285,6 +339,9 @@ pub struct ImageInfo {
     pub disk_mib: Option<u64>,
     /// Where it came from.
     pub source: Option<String>,
+    /// Its ENTRYPOINT and then its CMD, which `coppice run` runs by default.
+    #[serde(default)]
+    pub command: Vec<String>,
     /// Why it cannot be used.
     pub error: Option<String>,
 }

@@ -17,8 +17,8 @@ const INTRODUCTION: &str = "The routes under /v1 of coppice-vmm's Unix socket. I
     Limits are in limits.md.";
 const STREAM: &str = "Both sides now send frames: one byte for the kind, a big-endian 32-bit length, \
     and the payload. The client sends 0 (stdin; empty for its end), 4 (rows and columns, each 16 bits \
-    big-endian) and 5 (a signal's number, one byte). The monitor sends 1 (stdout), 2 (stderr), and \
-    last 3: an Outcome with empty stdout and stderr, or an Error, as JSON. See api.md.";
+    big-endian) and 5 (a signal's number, one byte). The monitor sends 1 (stdout), 2 (stderr), 6 (a \
+    Display as JSON) and last 3: the reply with empty stdout and stderr, or an Error, as JSON. See api.md.";
 /// The types that stand for bodies which have no JSON to describe.
 const MARKERS: [&str; 4] = ["Bytes", "Empty", "Frames", "Text"];
 
@@ -37,10 +37,10 @@ fn content(schema: &Schema) -> Option<Value> {
 
 fn path_parameter(name: &str) -> Value {
     let schema = match name {
-        "process" | "offset" => json!({"type": "integer", "minimum": 0}),
+        "offset" => json!({"type": "integer", "minimum": 0}),
         "port" => json!({"type": "integer", "minimum": 1, "maximum": 65535}),
         "layer" => json!({"$ref": "#/components/schemas/LayerId"}),
-        "id" => json!({"type": "string", "description": "An id or a name."}),
+        "id" | "process" => json!({"type": "string", "description": "An id or a name."}),
         _ => json!({"type": "string"}),
     };
     json!({"name": name, "in": "path", "required": true, "schema": schema})
@@ -101,7 +101,7 @@ fn document() -> Value {
             entry(operation, description);
     }
     let error = json!({
-        "description": "Status 400, 404, 409, 429, 500 or 502, by the code.",
+        "description": "The status follows the code, as api.md lists them.",
         "content": content(&replies.subschema_for::<Fault>()),
     });
     let mut schemas: Map<_, _> = requests.take_definitions(true);

@@ -148,4 +148,9 @@ impl Program {
     pub fn apply(&self) -> Result<(), Error> {
         seccompiler::apply_filter(&self.0).map_err(failed("apply a seccomp filter"))
     }
+
+    /// The same for every thread of this process.
+    pub fn apply_to_all_threads(&self) -> Result<(), Error> {
+        seccompiler::apply_filter_all_threads(&self.0).map_err(failed("apply a seccomp filter"))
+    }
 }

@@ -18,6 +18,8 @@ const MEMORY_MIB: std::ops::RangeInclusive<u64> = 2..=1 << 20;
 /// The least that IPv4 works with.
 const MIN_MTU: u16 = 68;
 const MAX_DRIVES: usize = MAX_VIRTIO - 2;
+/// The most of an image that a guest reads in place. With this, 36 bits of address still do.
+pub const MAX_SHARED_BYTES: u64 = 32 << 30;
 
 /// The hardware of a machine to boot. It has up to 18 virtio devices in all.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -53,6 +55,9 @@ pub struct MachineConfig {
     /// From its image. They are here so that every snapshot has them, wherever it goes.
     #[serde(default)]
     pub defaults: Defaults,
+    /// How much of the file under its first drive the guest can also read in place, as memory.
+    #[serde(default)]
+    pub shared_image_bytes: u64,
 }
 
 impl Default for MachineConfig {
@@ -70,6 +75,7 @@ impl Default for MachineConfig {
             smt: false,
             cpu_template: None,
             defaults: Defaults::default(),
+            shared_image_bytes: 0,
         }
     }
 }
@@ -180,6 +186,13 @@ impl MachineConfig {
                 ));
             }
         }
+        let has_image = drives.first().is_some_and(|drive| drive.copy_on_write);
+        if self.shared_image_bytes > if has_image { MAX_SHARED_BYTES } else { 0 } {
+            return refuse(format!(
+                "a machine shares at most {} GiB, of a first drive that is copy-on-write",
+                MAX_SHARED_BYTES >> 30
+            ));
+        }
         if self.virtio_devices() > MAX_VIRTIO {
             return refuse(format!("a machine has at most {MAX_VIRTIO} virtio devices"));
         }
@@ -270,6 +283,18 @@ impl MachineConfig {
                 self.memory_mib
             ))),
             _ => Ok(()),
+        }
+    }
+
+    /// Whether it has this device.
+    pub fn has(&self, device: &DeviceId) -> bool {
+        match device {
+            DeviceId::Drive(id) => self.drives.iter().any(|drive| drive.id == *id),
+            DeviceId::Interface(id) => self.interfaces.iter().any(|interface| interface.id == *id),
+            DeviceId::Vsock => self.vsock_cid.is_some(),
+            DeviceId::Entropy => self.rng,
+            DeviceId::Balloon => self.balloon.is_some(),
+            _ => false,
         }
     }
 

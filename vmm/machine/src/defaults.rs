@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use coppice_protocol::{Exec, INIT, Program};
+use coppice_protocol::{Exec, INIT, Program, WORKDIR};
 use serde::{Deserialize, Serialize};
 
 use coppice_api::{ErrorKind, Result};
 
 const MAX_ENV_BYTES: usize = 256 << 10;
+const MAX_PATH_BYTES: usize = 4096;
 
 /// An image's settings for calls that have none of their own.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -21,25 +22,32 @@ pub struct Defaults {
 }
 
 impl Defaults {
-    /// Completes `exec`, with the sandbox's own `env` between the image's and the call's.
+    /// Completes `exec`, with the sandbox's own `env` and `cwd` between the image's and the call's.
     ///
     /// Init knows a service by all its settings. So that a warm one is found again, an interpreter
     /// takes only the image's, and any other service none.
-    pub fn complete(&self, exec: &mut Exec, env: Option<&BTreeMap<String, String>>) {
-        let env = match builtin(&exec.program) {
+    pub fn complete(
+        &self,
+        exec: &mut Exec,
+        env: Option<&BTreeMap<String, String>>,
+        cwd: Option<&str>,
+    ) {
+        let (env, own_cwd) = match builtin(&exec.program) {
             Some("service") => return,
-            Some("warm" | "cell") => None,
-            _ => env,
+            Some("warm" | "cell") => (None, None),
+            _ => (env, cwd),
         };
         let inherited = self.env.iter().chain(env.into_iter().flatten());
         // Of two with one name, init takes the later.
         exec.env.splice(..0, inherited.map(|(name, value)| (name.clone(), value.clone())));
         exec.user = exec.user.take().or_else(|| self.user.clone());
-        exec.cwd = match (&self.cwd, exec.cwd.take()) {
-            (Some(base), Some(cwd)) if !cwd.starts_with(['/', '~']) => {
-                Some(format!("{base}/{cwd}"))
-            }
-            (base, cwd) => cwd.or_else(|| base.clone()),
+        if exec.cwd.as_ref().is_some_and(|cwd| cwd.starts_with(['/', '~'])) {
+            return;
+        }
+        exec.env.extend(own_cwd.map(|folder| (WORKDIR.into(), folder.into())));
+        exec.cwd = match (own_cwd.or(self.cwd.as_deref()), exec.cwd.take()) {
+            (Some(base), Some(cwd)) => Some(format!("{base}/{cwd}")),
+            (base, cwd) => cwd.or(base.map(Into::into)),
         };
     }
 }
@@ -68,4 +76,14 @@ pub fn check_env(env: &BTreeMap<String, String>) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// The same for a working folder.
+pub fn check_cwd(cwd: &str) -> Result<()> {
+    if cwd.starts_with('/') && cwd.len() < MAX_PATH_BYTES && !cwd.contains('\0') {
+        return Ok(());
+    }
+    Err(ErrorKind::BadRequest.because(format_args!(
+        "a sandbox's cwd is an absolute path of under {MAX_PATH_BYTES} bytes, not {cwd:?}"
+    )))
 }

@@ -10,8 +10,8 @@ mod machine;
 mod saved;
 mod snapshot;
 
-pub use config::{DriveConfig, InterfaceConfig, MachineConfig};
-pub use defaults::{Defaults, check_env};
+pub use config::{DriveConfig, InterfaceConfig, MAX_SHARED_BYTES, MachineConfig};
+pub use defaults::{Defaults, check_cwd, check_env};
 pub use digests::{Digests, is_digest};
 pub use drive::Drive;
 pub use machine::{Machine, Shape};

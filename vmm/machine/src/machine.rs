@@ -3,17 +3,24 @@
 use std::sync::Arc;
 
 use coppice_api::{ErrorKind, Result};
+use coppice_snapshot::PAGE_SIZE;
+use serde::{Deserialize, Serialize};
 
 use crate::arch::CpuModel;
 use crate::config::MachineConfig;
 
+const LEAST_IMAGE_SLOT: u64 = 2 << 30;
+
 /// All that a KVM VM is built for, before it has devices or contents.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Shape {
     /// How many vCPUs it has.
     pub vcpus: u8,
     /// The size of its RAM.
     pub memory_mib: u64,
+    /// Room for its [shared image](MachineConfig::shared_image_bytes), or 0. There are few sizes, so
+    /// that a spare VM serves many images.
+    pub image_slot_bytes: u64,
     /// What its guest sees of the CPU.
     pub cpu: Arc<CpuModel>,
 }
@@ -22,6 +29,11 @@ impl Shape {
     /// The size of its RAM.
     pub fn memory_bytes(&self) -> u64 {
         self.memory_mib << 20
+    }
+
+    /// The same in pages.
+    pub fn pages(&self) -> u32 {
+        (self.memory_bytes() / PAGE_SIZE as u64) as u32
     }
 }
 
@@ -53,7 +65,12 @@ impl Machine {
         image: Option<String>,
     ) -> Result<Arc<Self>> {
         config.check_description()?;
-        let shape = Shape { vcpus: config.vcpus as u8, memory_mib: config.memory_mib, cpu };
+        let image_slot_bytes = match config.shared_image_bytes {
+            0 => 0,
+            bytes => bytes.next_power_of_two().max(LEAST_IMAGE_SLOT),
+        };
+        let vcpus = config.vcpus as u8;
+        let shape = Shape { vcpus, memory_mib: config.memory_mib, image_slot_bytes, cpu };
         Ok(Arc::new(Self { shape, config, image }))
     }
 

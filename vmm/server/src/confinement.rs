@@ -9,7 +9,7 @@ use coppice_vmm::Confinement;
 pub struct Flags {
     /// Do not filter system calls
     #[arg(long)]
-    no_seccomp: bool,
+    pub no_seccomp: bool,
     /// Open no path but this one and what is under it, for reading; can be repeated
     #[arg(long, value_name = "PATH")]
     allow_read: Vec<PathBuf>,

@@ -28,6 +28,8 @@ pub fn forward_signals(exit: Sender<Exit>) -> anyhow::Result<()> {
         libc::pthread_sigmask(libc::SIG_BLOCK, &raw const signals, std::ptr::null_mut());
         // A file over the size limit is then an error like any other.
         libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+        // The kernel then reaps our children, and in a jail the orphans that fall to us.
+        libc::signal(libc::SIGCHLD, libc::SIG_IGN);
         signals
     };
     let wait = move || {

@@ -9,12 +9,14 @@ use clap::builder::BoolishValueParser;
 use coppice_vmm::{Config, CpuBaseline};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::log;
+use crate::{heap, log};
 
 /// Descriptors set aside for the process itself, its spare VMs and its clients.
 const RESERVED_DESCRIPTORS: u64 = 128;
-/// What a running sandbox typically needs: its VM, vCPUs and vsock socket, and a client.
+/// What a running sandbox typically needs: its worker or its VM, its sockets, and a client.
 const DESCRIPTORS_PER_SANDBOX: u64 = 8;
+/// Its worker's threads and KVM's, and the monitor's for it and its client.
+const THREADS_PER_SANDBOX: u64 = 8;
 const MAX_ID: usize = 64;
 
 /// A KVM monitor that checkpoints, rolls back and forks Linux VMs
@@ -89,6 +91,21 @@ pub struct Flags {
     /// Do not start coppice-net, so that no sandbox can be given a network
     #[arg(long)]
     pub no_network: bool,
+    /// The HTTP proxy through which sandboxes reach public hosts: http://[USER:PASSWORD@]HOST[:PORT]
+    #[arg(long, value_name = "URL", env = "COPPICE_PROXY", hide_env_values = true)]
+    pub proxy: Option<String>,
+    /// The hosts that they reach without it, as in NO_PROXY
+    #[arg(
+        long,
+        value_name = "LIST",
+        env = "COPPICE_NO_PROXY",
+        default_value = "",
+        hide_default_value = true
+    )]
+    pub no_proxy: String,
+    /// Run every VM in this process, rather than each in a confined one of its own
+    #[arg(long)]
+    pub no_workers: bool,
     /// A socket to create for the bincode bridge
     #[arg(long, value_name = "PATH")]
     pub bridge_sock: Option<PathBuf>,
@@ -104,7 +121,7 @@ pub struct Flags {
     /// Read stored memory whole, rather than as guests touch it
     #[arg(long)]
     no_uffd: bool,
-    /// How many sandboxes run at once [default: 64]
+    /// How many sandboxes run at once [default: what memory allows, or 64 with --no-workers]
     #[arg(long, value_name = "N")]
     max_running: Option<NonZeroUsize>,
     /// How many VMs to keep built for each machine shape in use [default: 2]
@@ -125,6 +142,12 @@ pub struct Flags {
     /// For writes to copy-on-write drives [default: what fits in memory and the store, which is also the most]
     #[arg(long, value_name = "MIB")]
     max_disk_mib: Option<u32>,
+    /// For the store's layers [default: 90% of their size and their disk's free space]
+    #[arg(long, value_name = "MIB")]
+    max_store_mib: Option<u32>,
+    /// How long after a restart leased sandboxes wait for their holders [default: 600000]
+    #[arg(long, value_name = "MS")]
+    lease_grace_ms: Option<u64>,
     /// Multiplies the limits on how long a guest may take to boot or answer, for slow hosts
     #[arg(long, value_name = "N", env = "COPPICE_TIME_SCALE", default_value = "1", value_parser = time_scale)]
     time_scale: NonZeroU32,
@@ -172,6 +195,7 @@ impl Flags {
         config.images = self.images.clone().unwrap_or(config.images);
         config.golden = self.golden.clone().unwrap_or(config.golden);
         config.spares = self.spares.map_or(config.spares, usize::from);
+        config.heap_bytes = Some(heap::bytes);
         config.time_scale = self.time_scale.get();
         let limits = &mut config.limits;
         limits.max_running = self.max_running.map_or(limits.max_running, usize::from);
@@ -179,6 +203,8 @@ impl Flags {
         limits.max_snapshots = self.max_snapshots.unwrap_or(limits.max_snapshots);
         limits.max_memory_bytes = self.max_memory_mib.map_or(limits.max_memory_bytes, mib);
         limits.max_disk_bytes = self.max_disk_mib.map_or(limits.max_disk_bytes, mib);
+        limits.max_store_bytes = self.max_store_mib.map(mib);
+        limits.lease_grace = self.lease_grace_ms.map_or(limits.lease_grace, Duration::from_millis);
         if let Some(ms) = self.idle_suspend_ms {
             limits.idle_suspend = (ms > 0).then(|| Duration::from_millis(ms));
         }
@@ -191,6 +217,11 @@ impl Flags {
                 "only {affordable} sandboxes will run at once, given a limit of {descriptors} descriptors"
             );
             limits.max_running = affordable as usize;
+        } else if self.max_running.is_none() && !self.no_workers {
+            // Half of either is left for snapshots, and for the user's other programs.
+            let threads = getrlimit(Resource::Nproc).current.unwrap_or(u64::MAX);
+            let most = affordable.min(threads / THREADS_PER_SANDBOX) / 2;
+            limits.max_running = limits.most_workers().min(most as usize).max(limits.max_running);
         }
         config
     }

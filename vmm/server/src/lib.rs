@@ -7,6 +7,7 @@ mod connections;
 mod exit;
 mod flags;
 mod hangups;
+mod heap;
 pub mod http;
 mod line_writer;
 mod log;
@@ -14,6 +15,7 @@ mod run;
 mod socket;
 mod terminal;
 
+pub use heap::CountedHeap;
 pub use run::main;
 
 /// The sandbox that Firecracker's routes address.

@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, Receiver};
 
 use anyhow::Context;
 use clap::Parser;
-use coppice_vmm::{Dispatcher, KvmReport, NetworkHelper, Tenant};
+use coppice_vmm::{Dispatcher, KvmReport, NetworkHelper, Spawner, Tenant};
 
 use crate::api::{Bridge, ControlSocket, FIRECRACKER_VERSION, Firecracker, V1};
 use crate::connections::Connections;
@@ -25,6 +25,7 @@ const HUNG_UP: u8 = 156;
 
 /// Runs the monitor until it is told to end.
 pub fn main() -> ExitCode {
+    Spawner::run_if_asked();
     log::install();
     let flags = match Flags::try_parse() {
         Ok(flags) => flags,
@@ -66,12 +67,13 @@ fn fail(code: u8, why: impl std::fmt::Display) -> ExitCode {
 fn run(flags: &Flags) -> anyhow::Result<ExitCode> {
     flags.log.apply(&flags.id)?;
     tracing::info!("Running Coppice {}", env!("CARGO_PKG_VERSION"));
-    let network_helper = if flags.no_network { None } else { start_network_helper() };
+    let (spawner, network_helper) = start_processes(flags)?;
     flags.confinement.apply()?;
     let (exit, exits) = mpsc::channel();
     forward_signals(exit.clone())?;
     let mut config = flags.config();
     config.network_helper = network_helper;
+    config.workers = spawner.filter(|_| !flags.no_workers);
     let tools = Dispatcher::new(&config, flags.policy.as_deref(), None)?;
     let tenant = Tenant::new(config)?;
     let firecracker = Firecracker::new(tenant.clone(), flags, exit.clone())?;
@@ -109,13 +111,28 @@ fn run(flags: &Flags) -> anyhow::Result<ExitCode> {
     kept.map(|()| status)
 }
 
-/// A monitor with none does all else, and says why if it is asked for a network.
-fn start_network_helper() -> Option<NetworkHelper> {
+/// A monitor with no network helper does all else, and says why if it is asked for a network.
+fn start_processes(flags: &Flags) -> anyhow::Result<(Option<Spawner>, Option<NetworkHelper>)> {
+    if flags.no_workers && flags.no_network {
+        return Ok((None, None));
+    }
+    let proxy = flags.proxy.as_deref().filter(|url| !url.is_empty());
+    let proxy = proxy.map(|url| coppice_vmm::Proxy::new(url, &flags.no_proxy)).transpose()?;
     // A jail has no /proc to ask, and gives the whole path.
     let named = || std::env::args_os().next().map(PathBuf::from).filter(|path| path.is_absolute());
-    let program = std::env::current_exe().ok().or_else(named)?.with_file_name("coppice-net");
-    let started = program.exists().then(|| NetworkHelper::start(&program))?;
-    started.inspect_err(|error| tracing::warn!("{error}")).ok()
+    let program = std::env::current_exe().ok().or_else(named).context(
+        "cannot find this program's file, to start workers: run it by its whole path, or give \
+         --no-workers and --no-network",
+    )?;
+    let helper = Some(program.with_file_name("coppice-net"));
+    let helper = helper.filter(|helper| !flags.no_network && helper.exists());
+    let spawner = Spawner::start(&program, helper.as_deref(), !flags.confinement.no_seccomp)?;
+    let start = |path: PathBuf| {
+        NetworkHelper::start(&path).inspect_err(|error| tracing::warn!("{error}")).ok()
+    };
+    let helper =
+        helper.and_then(start).map(|helper| helper.restarted_by(spawner.clone()).through(proxy));
+    Ok((Some(spawner), helper))
 }
 
 fn wait_for_exit(tenant: &Tenant, exits: &Receiver<Exit>) -> ExitCode {

@@ -4,16 +4,18 @@ mod bases;
 mod describe;
 mod recover;
 mod transfer;
+mod whole;
 mod write_behind;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Instant;
 
-use coppice_api::{Error, ErrorKind, Result, SandboxId, SnapshotId};
+use coppice_api::{Error, ErrorKind, Result, SandboxId, SnapshotId, StoreDamage};
 use coppice_snapshot::{Lifetime, Place};
 use coppice_store::{
-    Key, SandboxWrite, SnapshotRecord, SnapshotWrite, Store, Transaction, WriteSet, wall_ms,
+    Key, Room, SandboxWrite, Settings, SnapshotRecord, SnapshotWrite, Store, Transaction, WriteSet,
+    wall_ms,
 };
 use parking_lot::Mutex;
 
@@ -38,6 +40,8 @@ pub(crate) struct Durability {
     futile_eviction: Mutex<Option<(Instant, u64)>>,
     /// Held through an import, so that a second one of the same snapshot finds the first's.
     importing: Mutex<()>,
+    /// What could not be used at the start.
+    damage: Mutex<Vec<StoreDamage>>,
 }
 
 /// What to make durable. Ancestors, and the nodes that a sandbox holds, come along.
@@ -69,6 +73,7 @@ impl Durability {
             trouble: Mutex::default(),
             futile_eviction: Mutex::default(),
             importing: Mutex::default(),
+            damage: Mutex::default(),
         }
     }
 
@@ -106,12 +111,11 @@ impl Durability {
         self.write(&Wanted { sandboxes: std::slice::from_ref(sandbox), ..Wanted::default() })
     }
 
-    /// Puts a sandbox's present policy in its record, if it has one. One that runs has the record
-    /// of an earlier state, to which a crash would take it back.
-    pub fn persist_network(&self, sandbox: &SandboxInner) -> Result<()> {
+    /// Changes the settings in a sandbox's record, if it has one. One that runs has the record of an
+    /// earlier state, to which a crash would take it back.
+    pub fn amend(&self, sandbox: &SandboxInner, change: impl FnOnce(&mut Settings)) -> Result<()> {
         let Some(store) = &self.store else { return Ok(()) };
-        let mut transaction = store.begin()?;
-        transaction.set_network(sandbox.id, sandbox.network())
+        store.begin()?.amend(sandbox.id, change)
     }
 
     /// Takes a snapshot out of the tree, for good.
@@ -134,6 +138,7 @@ impl Durability {
         for (sandbox, is_last) in begun {
             match written {
                 Ok(()) => sandbox.finish_write(is_last),
+                Err(ref error) if error.kind() == ErrorKind::Unavailable => sandbox.retry_write(),
                 Err(_) => sandbox.postpone_write(),
             }
         }
@@ -155,7 +160,12 @@ impl Durability {
         let snapshots = unwritten(&catalog, wanted.nodes.iter().copied().chain(held), wanted.pin);
         drop(catalog);
 
-        let set = WriteSet { snapshots, sandboxes };
+        let room = match wanted.pin {
+            _ if self.budget.is_lifted() => Room::Unlimited,
+            Some(_) => Room::ForSnapshots,
+            None => Room::ForSandboxes,
+        };
+        let set = WriteSet { snapshots, sandboxes, room };
         let durable = transaction.commit(&set)?.durable;
 
         let mut catalog = self.catalog.lock();
@@ -191,7 +201,11 @@ fn gather<'a>(
 ) -> Result<Vec<SandboxWrite>> {
     let mut writes = Vec::new();
     for sandbox in wanted.sandboxes {
-        match sandbox.to_write(wanted.running).inspect_err(|_| sandbox.postpone_write()) {
+        let put_off = |error: &Error| match error.kind() {
+            ErrorKind::Unavailable => sandbox.retry_write(),
+            _ => sandbox.postpone_write(),
+        };
+        match sandbox.to_write(wanted.running).inspect_err(put_off) {
             Ok(None) => {}
             Ok(Some(Unwritten { write, is_last })) => {
                 begun.push((sandbox, is_last));
@@ -201,7 +215,7 @@ fn gather<'a>(
             Err(error) if wanted.running == Running::Capture => {
                 tracing::warn!("{} cannot be written to the store yet: {error}", sandbox.id);
             }
-            Err(error) => return Err(error),
+            Err(error) => return Err(error.context(sandbox.id)),
         }
     }
     Ok(writes)
@@ -237,6 +251,7 @@ fn unwritten(
                 labels: entry.labels.clone(),
                 expires_ms: wall_ms(entry.expiry),
                 golden: entry.golden && !pinned,
+                lease: entry.lease,
             };
             let parent =
                 node.parent().and_then(|id| Some(catalog.tree.get(id)?.value.handle.clone()));

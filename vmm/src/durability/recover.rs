@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use coppice_api::{Result, SnapshotId};
+use coppice_api::{Result, SnapshotId, StoreDamage};
 use coppice_store::{Damage, FoundSnapshot, Key, Scan, SnapshotRecord, Store, time_left};
 
 use super::Durability;
@@ -54,16 +54,17 @@ impl Durability {
         store: &Store,
         FoundSnapshot { record, handle }: FoundSnapshot,
     ) -> SnapshotId {
-        let SnapshotRecord { place, lifetime, labels, expires_ms, golden, .. } = record;
+        let SnapshotRecord { place, lifetime, labels, expires_ms, golden, lease, .. } = record;
         let expiry = time_left(expires_ms).and_then(|left| Instant::now().checked_add(left));
         let receipt = Some(store.receipt(Key::Snapshot(place.id)));
-        let entry = Entry { handle, labels, expiry, golden, durable: true, receipt };
+        let entry = Entry { handle, labels, expiry, lease, golden, durable: true, receipt };
         self.catalog.lock().put_snapshot(place, lifetime, entry)
     }
 
     /// Says what is wrong, now and to whoever asks for one of its ids or names.
     fn report(&self, Damage { why, names, unreadable }: Damage) {
         tracing::warn!("{why}");
+        self.damage.lock().push(StoreDamage { cause: why.clone(), affects: names.clone() });
         let mut catalog = self.catalog.lock();
         for name in names {
             if unreadable {

@@ -5,9 +5,10 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use coppice_api::Result;
+use coppice_api::{ErrorKind, Result};
 use coppice_snapshot::held_descriptors;
 use coppice_store::Store;
+use coppice_vm::CancelToken;
 use rustix::process::{Resource, getrlimit};
 
 use super::{Durability, Wanted};
@@ -22,6 +23,8 @@ const BATCH: usize = 2048;
 const DELAY: Duration = Duration::from_secs(4);
 /// A sandbox whose oldest unwritten change is older than this takes no other, before the time scale.
 const MOST_BEHIND: Duration = Duration::from_secs(5);
+/// How long a write that someone waits for waits for a sandbox's own disk, before the time scale.
+const DISK_LIMIT: Duration = Duration::from_secs(20);
 /// Sandboxes that fall due this close together share a sync.
 const SHORTEST_ROUND: Duration = Duration::from_millis(100);
 /// After a failure, which is most likely a full disk.
@@ -36,7 +39,7 @@ impl Durability {
         let Some(store) = &self.store else { return RETRY };
         store.drop_abandoned_uploads();
         let delay = DELAY.saturating_mul(self.time_scale);
-        let mut done = self.write_due(Running::Capture, delay);
+        let mut done = self.write_due(Running::Capture, delay).and(self.write_new_nodes(delay));
         if self.trouble.lock().is_none_or(|when| when.elapsed() > RETRY) {
             done =
                 done.and(store.collect()).and(store.write_hints()).and(self.evict_snapshots(store));
@@ -50,15 +53,30 @@ impl Durability {
     }
 
     /// Before a change: if the store has fallen behind this sandbox, has its caller wait for a write.
-    pub fn catch_up(&self, sandbox: &Arc<SandboxInner>) {
+    pub fn catch_up(&self, sandbox: &Arc<SandboxInner>, cancel: &CancelToken) {
         if sandbox.backlog_age() > MOST_BEHIND.saturating_mul(self.time_scale)
             && sandbox.is_written_while_running()
             && sandbox.summary().is_some_and(|now| now.machine.check_can_roll_back().is_ok())
         {
-            let sandboxes = std::slice::from_ref(sandbox);
             // If this fails, the background meets the same cause and reports it.
-            let _ =
-                self.write(&Wanted { sandboxes, running: Running::Capture, ..Wanted::default() });
+            let _ = self.write_running(std::slice::from_ref(sandbox), cancel);
+        }
+    }
+
+    /// One that is waiting for a disk is waited for, between transactions.
+    fn write_running(&self, sandboxes: &[Arc<SandboxInner>], cancel: &CancelToken) -> Result<()> {
+        let began = Instant::now();
+        let limit = DISK_LIMIT.saturating_mul(self.time_scale);
+        loop {
+            match self.write(&Wanted { sandboxes, running: Running::Insist, ..Wanted::default() }) {
+                Err(error) if error.kind() == ErrorKind::Unavailable => {
+                    if began.elapsed() > limit || cancel.is_cancelled() {
+                        return Err(ErrorKind::Host.caused_by(error));
+                    }
+                    std::thread::sleep(SHORTEST_ROUND);
+                }
+                written => return written,
+            }
         }
     }
 
@@ -83,7 +101,24 @@ impl Durability {
             catalog.tree.remove(id);
         }
         drop(catalog);
-        store.collect()
+        store.collect()?;
+        store.pin_bases();
+        Ok(())
+    }
+
+    /// Writes every snapshot and sandbox as it is now.
+    pub(super) fn write_present(&self, cancel: &CancelToken) -> Result<()> {
+        self.write_running(&self.table.running(), cancel)?;
+        self.write_all()
+    }
+
+    fn write_new_nodes(&self, delay: Duration) -> Result<()> {
+        let nodes = self.catalog.lock().take_new_nodes(delay);
+        if nodes.is_empty() {
+            return Ok(());
+        }
+        let try_again = |_: &_| nodes.iter().for_each(|&id| self.catalog.lock().note_new_node(id));
+        self.write(&Wanted { nodes: &nodes, ..Wanted::default() }).inspect_err(try_again)
     }
 
     /// Writes the sandboxes that changed at least `delay` ago.

@@ -64,7 +64,8 @@ impl Sandbox {
 
     fn change_network(&self, change: impl FnOnce(Policy) -> Result<Policy>) -> Result<()> {
         self.inner.change_network(change)?;
-        let stored = self.durability.persist_network(&self.inner);
+        let stored =
+            self.durability.amend(&self.inner, |settings| settings.network = self.inner.network());
         stored.map_err(|error| error.context("the network has changed, but not in the store"))
     }
 

@@ -2,6 +2,7 @@
 //! that does not know.
 
 mod code;
+mod code_answer;
 mod devices;
 mod files;
 mod moves;
@@ -11,16 +12,19 @@ mod stream;
 
 use std::sync::Arc;
 
-use coppice_api::{Result, SandboxId, SandboxInfo};
+use coppice_api::{Result, SandboxId, SandboxInfo, UpdateRequest};
 use coppice_vm::CancelToken;
 
 use crate::durability::Durability;
 use crate::metrics::Operation;
 use crate::sandbox::{Call, Change, Outcome, SandboxInner};
 use crate::table::SandboxTable;
-pub use code::Cell;
+pub use code::{Cell, CellStream};
+pub use code_answer::CellOutput;
 pub use files::{GuestPath, Upload};
+pub(crate) use files::{conclude, judge, senseless};
 pub use moves::Fork;
+pub use processes::Logs;
 pub use stream::{Chunk, Stream};
 
 /// A handle on a sandbox, for any number of threads. Dropping it does not delete the sandbox.
@@ -59,6 +63,19 @@ impl Sandbox {
         self.inner.info()
     }
 
+    /// Changes its labels or its lifetime, without waking it.
+    pub fn update(&self, request: UpdateRequest) -> Result<()> {
+        self.inner.update(request)?;
+        if !self.inner.has_record() {
+            // Its first record may be on its way, with the old ones.
+            self.inner.services().catalog.lock().note_change(self.id());
+            return Ok(());
+        }
+        let stored =
+            self.durability.amend(&self.inner, |settings| self.inner.copy_terms_to(settings));
+        stored.map_err(|error| error.context("the sandbox has changed, but not in the store"))
+    }
+
     /// Runs a call, waking the sandbox if need be.
     pub fn exec(&self, call: &Call) -> Result<Outcome> {
         let _change = self.begin_change()?;
@@ -90,6 +107,7 @@ impl Sandbox {
         catalog.release(self.id())?;
         catalog.note_change(self.id());
         drop(catalog);
+        self.durability.amend(&self.inner, |settings| settings.lease = None)?;
         self.durability.persist_sandbox(&self.inner)
     }
 
@@ -106,7 +124,7 @@ impl Sandbox {
     /// Comes before whatever the store will have to keep.
     fn begin_change(&self) -> Result<Change<'_>> {
         self.inner.report_loss()?;
-        self.durability.catch_up(&self.inner);
+        self.durability.catch_up(&self.inner, &self.cancel);
         self.inner.begin_change()
     }
 

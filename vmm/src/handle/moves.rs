@@ -1,11 +1,13 @@
-//! Checkpoint, rollback and fork, and saving to files.
+//! Checkpoint, rollback, fork and adopt, and saving to files.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use coppice_api::{
-    Checkpoint, ErrorKind, Result, Rollback, SnapshotId, SnapshotInfo, Verification,
+    Checkpoint, ErrorKind, Moved, Result, Rollback, SnapshotId, SnapshotInfo, Verification,
 };
 use coppice_snapshot::file::Paths;
+use coppice_store::SnapshotHandle;
 
 use super::Sandbox;
 use crate::metrics::Operation;
@@ -81,6 +83,28 @@ impl Sandbox {
         }
         timer.finish(pages);
         Ok(Fork { snapshot, sandboxes: children.into_iter().map(|it| self.sibling(it)).collect() })
+    }
+
+    /// Goes on as `fork` is now, which stays as it is. It keeps its id, name and settings, and where
+    /// its rollback goes. Calls under way end as after a rollback.
+    pub fn adopt(&self, fork: &Self) -> Result<Moved> {
+        if fork.id() == self.id() {
+            return Err(ErrorKind::BadRequest.because("a sandbox cannot adopt itself"));
+        }
+        let _change = self.begin_change()?;
+        let state = fork.with_cancel(&self.cancel).present_state();
+        let state =
+            state.map_err(|error| error.context(format_args!("cannot adopt {}", fork.id())));
+        let moved = self.inner.adopt(&state?)?;
+        self.durability.make_room();
+        Ok(moved)
+    }
+
+    /// A snapshot of it that is in no tree.
+    pub(crate) fn present_state(&self) -> Result<Arc<SnapshotHandle>> {
+        self.inner.report_loss()?;
+        self.durability.make_room();
+        Ok(self.inner.fork_point(0, None, &self.cancel)?.snapshot)
     }
 
     /// Runs a call in a fork that lasts no longer than the call.

@@ -9,7 +9,6 @@ use coppice_protocol::{Request, Size};
 use coppice_vm::{CallStream, CancelToken};
 
 use super::Sandbox;
-use super::processes::check_signal;
 use crate::sandbox::{Call, Outcome};
 
 /// A call in progress. One thread may write while another reads. Dropping it cancels the call.
@@ -19,6 +18,8 @@ pub struct Stream {
     stream: Arc<CallStream>,
     cancel: CancelToken,
     runner: parking_lot::Mutex<Option<JoinHandle<Result<Outcome>>>>,
+    /// The sandbox, if this is a connection or an attachment. Those carry many answers before they end.
+    answering: Option<Sandbox>,
 }
 
 /// What a call has written since the last [`Stream::read`].
@@ -48,6 +49,7 @@ impl Sandbox {
         let cancel = CancelToken::child_of(&[&self.cancel]);
         let request = call.to_request(Some(stream.clone()))?;
         let sandbox = Self { cancel: cancel.clone(), ..self.clone() };
+        let answering = (!call.holds_gate).then(|| sandbox.clone());
         let runners_stream = stream.clone();
         let runner = Role::Control.spawn("call", move || {
             let outcome = sandbox.begin_change().and_then(|_change| {
@@ -58,7 +60,7 @@ impl Sandbox {
             outcome.and_then(|it| judge(Outcome { truncated: it.truncated || dropped, ..it }))
         });
         let runner = Some(runner.map_err(host("start a thread for the call"))?).into();
-        Ok(Stream { stream, cancel, runner })
+        Ok(Stream { stream, cancel, runner, answering })
     }
 }
 
@@ -66,6 +68,10 @@ impl Stream {
     /// Waits for output. After `None`, ask [`Self::finish`].
     pub fn read(&self) -> Option<Chunk> {
         let (stdout, stderr) = self.stream.read()?;
+        if let Some(sandbox) = &self.answering {
+            sandbox.durability.catch_up(&sandbox.inner, &self.cancel);
+            sandbox.inner.note_answer();
+        }
         Some(Chunk { stdout, stderr })
     }
 
@@ -110,5 +116,12 @@ impl Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         self.cancel();
+    }
+}
+
+pub(super) fn check_signal(signal: u8) -> Result<()> {
+    match signal {
+        1..=31 => Ok(()),
+        _ => Err(ErrorKind::BadRequest.because(format_args!("a signal is 1 to 31, not {signal}"))),
     }
 }

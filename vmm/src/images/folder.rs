@@ -4,7 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use coppice_api::{ImageInfo, Result};
+use coppice_api::reference::{in_full, is_reference, name_after};
+use coppice_api::{ErrorKind, ImageInfo, Result};
 use coppice_machine::arch::CpuModel;
 use coppice_store::StoreHost;
 use coppice_vm::Hypervisor;
@@ -18,18 +19,37 @@ pub struct ImageFolder {
 
 impl ImageFolder {
     pub(super) fn recipe(&self, image: &Image) -> Result<Recipe> {
+        if is_reference(&image.name) {
+            return self.pulled(image);
+        }
         Recipe::read(&self.path, image, self.hypervisor.cpu())
+    }
+
+    /// The image that a pull of this reference makes. The monitor itself reaches no registry.
+    fn pulled(&self, image: &Image) -> Result<Recipe> {
+        let reference = &image.name;
+        let source = in_full(reference);
+        let named = Image { name: name_after(&source), ..image.clone() };
+        match Recipe::read(&self.path, &named, self.hypervisor.cpu()) {
+            Ok(recipe) if recipe.origin.as_ref() == Some(&source) => Ok(recipe),
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
+            _ => Err(ErrorKind::NotFound.because(format_args!(
+                "there is no image {reference:?} yet: run `coppice image pull {reference}` on the \
+                 monitor's host"
+            ))),
+        }
     }
 
     /// By name.
     pub fn describe_all(&self) -> Vec<ImageInfo> {
         let describe = |(name, recipe): (String, Result<Recipe>)| match recipe {
-            Ok(Recipe { machine, origin, .. }) => ImageInfo {
+            Ok(Recipe { machine, origin, command, .. }) => ImageInfo {
                 name,
                 vcpus: Some(machine.vcpus),
                 memory_mib: Some(machine.memory_mib),
                 disk_mib: machine.disk_mib(),
                 source: origin,
+                command,
                 error: None,
             },
             Err(error) => ImageInfo { name, error: Some(error.to_string()), ..Default::default() },
@@ -42,7 +62,7 @@ impl ImageFolder {
     fn recipes(&self) -> impl Iterator<Item = (String, Result<Recipe>)> {
         list(&self.path).filter_map(|path| {
             let image = Image::named(path.file_name()?.to_str()?.strip_suffix(".json")?);
-            let recipe = self.recipe(&image);
+            let recipe = Recipe::read(&self.path, &image, self.hypervisor.cpu());
             Some((image.name, recipe))
         })
     }

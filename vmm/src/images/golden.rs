@@ -5,7 +5,7 @@ use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use coppice_api::{ErrorKind, LayerId, Result, SnapshotId, host};
 use coppice_machine::{Machine, Snapshot};
@@ -34,11 +34,13 @@ pub struct Goldens {
     pub durability: Arc<Durability>,
     /// Which version of each family is in the tree. Whoever loads or builds one holds its inner lock.
     pub loaded: Mutex<HashMap<String, Arc<Mutex<Option<Loaded>>>>>,
+    /// When the folder was last looked through for old files.
+    pub swept: Mutex<Option<Instant>>,
 }
 
 pub struct Loaded {
     version: String,
-    id: SnapshotId,
+    pub id: SnapshotId,
 }
 
 struct Files {
@@ -138,7 +140,7 @@ impl Goldens {
             }
             locked.map_err(host(&format!("write a golden snapshot in {:?}", self.folder)))?;
             self.build(recipe, &files)?;
-            self.remove_other_versions(recipe);
+            self.remove_versions(&recipe.family, Some(&recipe.version));
             self.load(&files)
         })?;
         files.set_public(recipe.public);
@@ -175,19 +177,5 @@ impl Goldens {
         });
         inner.delete();
         built
-    }
-
-    /// VMs that map them are unharmed.
-    fn remove_other_versions(&self, recipe: &Recipe) {
-        for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
-            let name = entry.file_name();
-            let rest =
-                name.to_str().and_then(|name| name.strip_prefix(&recipe.family)?.strip_prefix('.'));
-            if let Some((version, "state" | "memory")) = rest.and_then(|rest| rest.split_once('.'))
-                && version != recipe.version
-            {
-                let _ = fs::remove_file(entry.path());
-            }
-        }
     }
 }

@@ -1,5 +1,6 @@
 //! Images, and their golden snapshots.
 
+mod collect;
 mod folder;
 mod golden;
 mod recipe;

@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use coppice_api::{Error, ErrorKind, Language, Result, json};
 use coppice_machine::arch::CpuModel;
-use coppice_machine::{Defaults, DriveConfig, InterfaceConfig, MachineConfig, check_env};
+use coppice_machine::{
+    Defaults, DriveConfig, InterfaceConfig, MAX_SHARED_BYTES, MachineConfig, check_env,
+};
 use coppice_snapshot::Base;
 use coppice_vm::BootSource;
 use serde::Deserialize;
@@ -19,9 +21,11 @@ use crate::tags::check_name;
 const MAX_FILE: u64 = 1 << 20;
 /// A panic reboots at once, which is how the monitor learns of it. The rest keeps an idle guest from
 /// dirtying pages: no watchdog on the TSC, no compaction ahead of need, free lists of a fixed size.
-/// And per-CPU memory grows in small steps, or a call's cgroup could cost 4 MiB.
+/// Per-CPU memory grows in small steps, or a call's cgroup could cost 4 MiB. And no timer writes files
+/// back to the disk, since a snapshot has them in memory already.
 const BOOT_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 pci=off acpi=force tsc=nowatchdog percpu_alloc=page \
-    sysctl.vm.compaction_proactiveness=0 sysctl.vm.percpu_pagelist_high_fraction=256";
+    sysctl.vm.compaction_proactiveness=0 sysctl.vm.percpu_pagelist_high_fraction=256 \
+    sysctl.vm.dirty_writeback_centisecs=0";
 const MEMORY_MIB: u64 = 512;
 const GUEST_CID: u32 = 3;
 
@@ -45,6 +49,10 @@ struct File {
     user: Option<String>,
     warm: Option<Vec<WarmEntry>>,
     source: Option<String>,
+    entrypoint: Option<Vec<String>>,
+    cmd: Option<Vec<String>>,
+    #[serde(rename = "shell")]
+    _shell_of_builds: Option<Vec<String>>,
 }
 
 #[derive(Deserialize)]
@@ -79,7 +87,7 @@ pub enum Action {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Image {
-    /// Its name in the tenant's folder of images.
+    /// Its name in the tenant's folder of images, or the reference that it was pulled by.
     pub name: String,
     /// Instead of the image's own number of vCPUs.
     pub vcpus: Option<u32>,
@@ -106,6 +114,8 @@ pub struct Recipe {
     pub grows: bool,
     /// Where the image came from.
     pub origin: Option<String>,
+    /// Its `ENTRYPOINT`, and then its `CMD`.
+    pub command: Vec<String>,
     /// Names the image and shape. Only the newest golden snapshot of each is kept.
     pub family: String,
     /// Changes with anything that would make the golden snapshot differ.
@@ -193,6 +203,7 @@ impl Recipe {
         let machine = MachineConfig {
             vcpus: image.vcpus.or(file.vcpus).unwrap_or(1),
             memory_mib: image.memory_mib.or(file.memory_mib).unwrap_or(MEMORY_MIB),
+            shared_image_bytes: root.as_ref().map_or(Ok(0), shared_bytes)?,
             drives: root.into_iter().collect(),
             vsock_cid: Some(GUEST_CID),
             rng: true,
@@ -221,6 +232,7 @@ impl Recipe {
             warm,
             grows,
             origin: file.source,
+            command: [file.entrypoint, file.cmd].into_iter().flatten().flatten().collect(),
             family,
             version,
             public,
@@ -241,6 +253,16 @@ fn root_drive(path: PathBuf, disk_mib: Option<u64>) -> Result<(DriveConfig, bool
     }
     drive.grown_mib = disk_mib;
     Ok((drive, mib > least))
+}
+
+/// How much of it the guest is to read in place. The kernel can do that only with ext4.
+fn shared_bytes(root: &DriveConfig) -> Result<u64> {
+    const MAGIC: [u8; 2] = [0x53, 0xef];
+    const MAGIC_OFFSET: u64 = 1080;
+    let (file, bytes) = root.open_file()?;
+    let mut magic = [0; 2];
+    let is_ext4 = file.read_exact_at(&mut magic, MAGIC_OFFSET).is_ok() && magic == MAGIC;
+    Ok(if is_ext4 { bytes.min(MAX_SHARED_BYTES) } else { 0 })
 }
 
 /// Hashing gigabytes at each start is too slow, so a file is known by its path, size and age.

@@ -23,10 +23,13 @@ fn explain(error: &Error, sandbox: &Sandbox, mib: u64) -> Error {
     let console = String::from_utf8_lossy(&sandbox.console()).into_owned();
     let mut tail: Vec<_> = console.lines().rev().take(10).collect();
     tail.reverse();
-    let small = format!(" in {mib} MiB (Coppice's Linux needs {LINUX_NEEDS_MIB})");
-    let small = if mib < LINUX_NEEDS_MIB { small.as_str() } else { "" };
-    ErrorKind::GuestFailed
-        .because(format_args!("it did not start{small}: {error}; its console ends: {tail:?}"))
+    let cause = format!("{error}; its console ends: {tail:?}");
+    if mib < LINUX_NEEDS_MIB {
+        return ErrorKind::BadRequest.because(format_args!(
+            "it did not start in {mib} MiB (Coppice's Linux needs {LINUX_NEEDS_MIB}): {cause}"
+        ));
+    }
+    ErrorKind::GuestFailed.because(format_args!("it did not start: {cause}"))
 }
 
 fn run_all(sandbox: &Sandbox, recipe: &Recipe) -> Result<()> {

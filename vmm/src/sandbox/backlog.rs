@@ -3,9 +3,9 @@
 //! Whenever a sandbox may be ahead of its record, that record is marked as stale in the store. The
 //! mark is durable before a change begins, so after any crash the sandbox knows whether it has lost one.
 
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
-use coppice_api::{ErrorKind, Result};
+use coppice_api::Result;
 
 use super::SandboxInner;
 
@@ -18,8 +18,6 @@ pub(super) struct Backlog {
     writing_since: Option<Instant>,
     may_have_record: bool,
     is_marked: bool,
-    /// What its next caller is to be told.
-    loss: Option<String>,
 }
 
 /// An operation that may change the sandbox.
@@ -28,9 +26,8 @@ pub(crate) struct Change<'a>(&'a SandboxInner);
 
 impl Backlog {
     /// Of a sandbox that has come from the store.
-    pub fn recovered(is_stale: bool, written_ms: Option<u64>) -> Self {
-        let loss = is_stale.then(|| describe_loss(written_ms));
-        Self { may_have_record: true, is_marked: is_stale, loss, ..Self::default() }
+    pub fn recovered(is_stale: bool) -> Self {
+        Self { may_have_record: true, is_marked: is_stale, ..Self::default() }
     }
 
     fn is_empty(&self) -> bool {
@@ -38,30 +35,17 @@ impl Backlog {
     }
 }
 
-fn describe_loss(written_ms: Option<u64>) -> String {
-    /// The last that RFC 3339 can show.
-    const LATEST_MS: u64 = 253_402_300_799_999;
-    let time =
-        written_ms.map(|ms| SystemTime::UNIX_EPOCH + Duration::from_millis(ms.min(LATEST_MS)));
-    let when = match time {
-        Some(time) => format!("at {}", humantime::format_rfc3339_millis(time)),
-        None => "when it was last suspended".into(),
-    };
-    format!(
-        "the monitor ended before it had stored this sandbox's latest work, so the sandbox is as it \
-         was {when}. This request was not carried out: check what is there, and repeat what is missing"
-    )
-}
-
 impl SandboxInner {
     /// Fails, once, if a crash has cost it anything.
     pub fn report_loss(&self) -> Result<()> {
+        // A worker can end between operations.
+        drop(self.state.try_lock());
+        let Some(loss) = self.state.loss.lock().take() else { return Ok(()) };
         let mut backlog = self.backlog.lock();
-        let Some(loss) = backlog.loss.take() else { return Ok(()) };
         if backlog.is_empty() {
             self.unmark(&mut backlog);
         }
-        Err(ErrorKind::StateLost.because(loss))
+        Err(loss.into())
     }
 
     /// Comes before an operation has any effect. The sandbox is written some time after that ends.
@@ -72,6 +56,11 @@ impl SandboxInner {
         }
         backlog.changes_under_way += 1;
         Ok(Change(self))
+    }
+
+    /// The guest has answered within a change that may never end, such as a connection to a port.
+    pub fn note_answer(&self) {
+        self.note_unwritten(&mut self.backlog.lock());
     }
 
     /// How long its oldest change has gone unwritten.
@@ -86,7 +75,7 @@ impl SandboxInner {
     /// Comes under the state's lock, before the state is read. A write `is_last` if no change can follow.
     pub(super) fn begin_write(&self, is_last: bool) -> Result<()> {
         let mut backlog = self.backlog.lock();
-        if backlog.changes_under_way > 0 && !is_last {
+        if (backlog.changes_under_way > 0 && !is_last) || self.state.loss.lock().is_some() {
             self.mark(&mut backlog)?;
         }
         backlog.may_have_record = true;
@@ -99,7 +88,7 @@ impl SandboxInner {
     pub fn finish_write(&self, is_last: bool) {
         let mut backlog = self.backlog.lock();
         backlog.writing_since = None;
-        if (is_last || backlog.is_empty()) && backlog.loss.is_none() {
+        if (is_last || backlog.is_empty()) && self.state.loss.lock().is_none() {
             self.unmark(&mut backlog);
         }
     }
@@ -110,6 +99,20 @@ impl SandboxInner {
         backlog.writing_since = None;
         backlog.waiting_since = Some(Instant::now());
         self.services.catalog.lock().note_change(self.id);
+    }
+
+    /// It could not be captured just now. What it has not written is as old as it was.
+    pub fn retry_write(&self) {
+        let mut backlog = self.backlog.lock();
+        backlog.waiting_since = backlog.writing_since.take().or(backlog.waiting_since);
+        self.services.catalog.lock().note_change(self.id);
+    }
+
+    fn note_unwritten(&self, backlog: &mut Backlog) {
+        if self.services.store.is_some() {
+            backlog.waiting_since.get_or_insert_with(Instant::now);
+            self.services.catalog.lock().note_change(self.id);
+        }
     }
 
     fn mark(&self, backlog: &mut Backlog) -> Result<()> {
@@ -139,9 +142,6 @@ impl Drop for Change<'_> {
         let Self(sandbox) = self;
         let mut backlog = sandbox.backlog.lock();
         backlog.changes_under_way -= 1;
-        if sandbox.services.store.is_some() {
-            backlog.waiting_since.get_or_insert_with(Instant::now);
-            sandbox.services.catalog.lock().note_change(sandbox.id);
-        }
+        sandbox.note_unwritten(&mut backlog);
     }
 }

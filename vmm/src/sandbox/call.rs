@@ -9,6 +9,7 @@ use coppice_protocol::{Exec, Exit, INIT, Program, Resource, Setting, Size, Task}
 use coppice_vm::{CallEnd, CallRequest, CallStream, Finished};
 
 use super::call_gate::{Access, Claim, Pace};
+use crate::tags::check_name;
 
 /// How much of each output stream is kept.
 const OUTPUT_LIMIT: usize = 8 << 20;
@@ -24,6 +25,8 @@ const LONGEST_COMMAND: usize = 100;
 pub struct Call {
     pub(crate) work: Work,
     pub(crate) background: bool,
+    /// What it is called as a [background process](crate::Sandbox::spawn).
+    pub name: Option<String>,
     pub(crate) output_limit: usize,
     /// Whether atomic calls and suspends wait for its end.
     pub(crate) holds_gate: bool,
@@ -43,7 +46,7 @@ pub struct Call {
     pub limits: CallLimits,
     /// Set over the image's environment, and the sandbox's.
     pub env: BTreeMap<String, String>,
-    /// Its working directory; by default the image's, or the user's home.
+    /// Its working directory; by default the sandbox's, the image's, or the user's home.
     pub cwd: Option<String>,
     /// `name`, `uid`, or either with `:group`; by default the image's user, or root.
     pub user: Option<String>,
@@ -51,6 +54,11 @@ pub struct Call {
     pub timeout: Option<Duration>,
     /// Roll the whole sandbox back unless it succeeds.
     pub atomic: bool,
+    /// The exit codes besides 0 that are a success.
+    pub ok_exit_codes: Vec<u8>,
+    /// Whether its outcome is to have [`Outcome::pages`], as by default. Otherwise it need not wait
+    /// for the rollback, which still comes before anything else can see the sandbox.
+    pub count_pages: bool,
     /// What else an atomic call's outcome must pass to be kept, besides [`Outcome::success`].
     pub(crate) succeeded: Option<fn(&Outcome) -> bool>,
 }
@@ -104,6 +112,7 @@ impl Call {
         Self {
             work,
             background: false,
+            name: None,
             output_limit: OUTPUT_LIMIT,
             holds_gate: true,
             wait_limit: None,
@@ -118,6 +127,8 @@ impl Call {
             user: None,
             timeout: None,
             atomic: false,
+            ok_exit_codes: Vec::new(),
+            count_pages: true,
             succeeded: None,
         }
     }
@@ -140,7 +151,10 @@ impl Call {
                     output_limit,
                     now_ns: 0,
                 };
-                Task::Run(exec, self.setting()?)
+                match &self.name {
+                    None => Task::Run(exec, self.setting()?),
+                    Some(name) => Task::RunNamed(exec, self.setting()?, self.checked_name(name)?),
+                }
             }
             &Work::Attach(process, offsets) => {
                 Task::Follow { process, offsets, timeout_ms, output_limit }
@@ -154,7 +168,19 @@ impl Call {
             limit: self.output_limit,
             atomic: self.atomic,
             stream,
+            keeps_streamed: self.succeeded.is_some(),
         })
+    }
+
+    fn checked_name(&self, name: &str) -> Result<String> {
+        if !self.background {
+            return Err(ErrorKind::BadRequest.because("only a background process has a name"));
+        } else if name.bytes().all(|byte| byte.is_ascii_digit()) {
+            let why =
+                format_args!("a process cannot be named {name:?}, which would pass for an id");
+            return Err(ErrorKind::BadRequest.because(why));
+        }
+        check_name(name).map(|()| name.into())
     }
 
     /// What it asks of the call gate. It `streams` if its client takes its output as that comes.
@@ -227,6 +253,8 @@ pub struct Outcome {
     pub truncated: bool,
     /// Its time limit ended it.
     pub timed_out: bool,
+    /// It ended on a signal that a client had sent.
+    pub stopped: bool,
     /// One of its processes was killed for lack of memory.
     pub out_of_memory: bool,
     /// What it ran out of.
@@ -235,19 +263,21 @@ pub struct Outcome {
     pub guest_failure: Option<String>,
     /// It was atomic and did not succeed, so it has left no trace.
     pub rolled_back: bool,
-    /// The pages that an atomic call's checkpoint and rollback moved.
+    /// The pages that an atomic call's checkpoint and rollback moved, if it was to count them.
     pub pages: usize,
     /// For an attachment, where the next one is to go on in stdout and in stderr.
     pub offsets: Option<[u64; 2]>,
+    /// It exited with one of its call's `ok_exit_codes`.
+    pub(crate) has_ok_code: bool,
 }
 
 impl Outcome {
     /// Whether an atomic call with this outcome is kept.
     pub fn success(&self) -> bool {
-        self.exit_code == 0 && !self.timed_out && self.exceeded.is_none()
+        (self.exit_code == 0 || self.has_ok_code) && !self.timed_out && self.exceeded.is_none()
     }
 
-    pub(crate) fn new(Finished { end, output }: Finished) -> Result<Self> {
+    pub(crate) fn new(call: &Call, Finished { end, output }: Finished) -> Result<Self> {
         let (exit, exceeded, guest_failure) = match end {
             CallEnd::Exited(exit, exceeded) => (exit, exceeded, None),
             CallEnd::GuestFailed(why) => {
@@ -259,8 +289,11 @@ impl Outcome {
             CallEnd::Cancelled => return Err(Error::cancelled()),
             CallEnd::Deleted => return Err(Error::deleted()),
         };
+        let is_listed = call.ok_exit_codes.iter().any(|&code| i32::from(code) == exit.code);
         Ok(Self {
             exit_code: exit.code,
+            has_ok_code: is_listed && guest_failure.is_none(),
+            stopped: output.stopped,
             stdout: output.stdout,
             stderr: output.stderr,
             truncated: output.truncated || exit.truncated,

@@ -4,14 +4,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use coppice_api::{Error, ErrorKind, Result};
-use coppice_protocol::Task;
-use coppice_vm::{CallRequest, CancelToken, Readiness, WaitLimits};
+use coppice_vm::{CallRequest, CancelToken, PendingCall, Readiness, WaitLimits};
 
 use super::SandboxInner;
 use super::call::{Call, Outcome, milliseconds};
 use super::lifecycle::Wake;
-use super::moves::Present;
-use super::state::StateGuard;
+use super::state::{State, StateGuard};
+use super::undo::UndoPoint;
 use crate::metrics::Operation;
 
 /// How long a guest may take to start init, before the tenant's time scale.
@@ -20,12 +19,6 @@ const BOOT_LIMIT: Duration = Duration::from_secs(30);
 const SILENCE_LIMIT: Duration = Duration::from_secs(5);
 /// How long after its time limit we end a call that init has not, before the tenant's time scale.
 const GRACE: Duration = Duration::from_secs(1);
-
-/// What an atomic call goes back to. It never enters the tree.
-struct Undo {
-    before: Present,
-    timeline: u64,
-}
 
 impl SandboxInner {
     /// Runs `call`, given what is to be sent to init for it.
@@ -39,7 +32,7 @@ impl SandboxInner {
         let outcome = self.transact(call, request, cancel);
         let outcome = outcome.or_else(|error| self.services.check_open().and(Err(error)))?;
         timer.finish(outcome.pages);
-        Ok(outcome)
+        Ok(if call.count_pages { outcome } else { Outcome { pages: 0, ..outcome } })
     }
 
     fn transact(
@@ -56,20 +49,17 @@ impl SandboxInner {
         let timeout = call.timeout.filter(|_| !call.background);
         let timeout = timeout.map(|limit| limit.saturating_sub(began.elapsed()));
         let mut state = self.await_init(state, cancel)?;
-        if let Task::Run(exec, _) = &mut request.task {
-            state.machine.config.defaults.complete(exec, call.trusted.then_some(&self.env));
+        if let Some(exec) = request.task.exec_mut() {
+            let env = call.trusted.then_some(&*self.env);
+            state.machine.config.defaults.complete(exec, env, self.cwd.as_deref());
             exec.timeout_ms = timeout.map(milliseconds).or(exec.timeout_ms);
         }
 
-        let mut undo = None;
-        if call.atomic {
-            state.machine.check_can_roll_back()?;
-            undo = Some(Undo { before: self.capture(&mut state)?, timeline: state.timeline });
+        let started = self.start_call(&mut state, request);
+        if started.is_err() && state.recover_from_worker() {
+            self.report_loss()?;
         }
-        let pending = state.vm()?.start_call(request)?;
-        if let Some(undo) = &undo {
-            state.before_atomic_call = Some(undo.before.handle.clone());
-        }
+        let (pending, undo) = started?;
         drop(state);
         let _pass = call.holds_gate.then_some(pass);
 
@@ -77,7 +67,7 @@ impl SandboxInner {
             silence: call.silence.unwrap_or_else(|| self.services.scaled(SILENCE_LIMIT)),
             deadline: timeout.map(|limit| limit.saturating_add(self.services.scaled(GRACE))),
         };
-        let outcome = Outcome::new(pending.wait(limits, cancel));
+        let outcome = Outcome::new(call, pending.wait(limits, cancel));
         match undo {
             None => outcome,
             Some(undo) if cancel.is_cancelled() => {
@@ -87,27 +77,42 @@ impl SandboxInner {
         }
     }
 
+    fn start_call(
+        &self,
+        state: &mut State,
+        request: CallRequest,
+    ) -> Result<(Box<dyn PendingCall>, Option<UndoPoint>)> {
+        let mut undo = None;
+        if request.atomic {
+            state.machine.check_can_roll_back()?;
+            undo = Some(self.undo_point(state)?);
+        }
+        let pending = state.vm()?.start_call(request)?;
+        if let Some(undo) = &undo {
+            state.before_atomic_call = Some(undo.handle.clone());
+        }
+        Ok((pending, undo))
+    }
+
     /// Keeps what an atomic call did if it succeeded, and else puts the sandbox back as it was.
     fn conclude(
         self: &Arc<Self>,
         call: &Call,
-        undo: Undo,
+        undo: UndoPoint,
         outcome: Result<Outcome>,
     ) -> Result<Outcome> {
         let keep = outcome.as_ref().is_ok_and(|outcome| call.is_success(outcome));
-        let mut pages = undo.before.pages;
+        let mut pages = undo.pages;
         let mut state = self.state.lock();
         state.before_atomic_call = None;
         state.check_exists()?;
         if state.timeline != undo.timeline {
             return Err(Error::interrupted());
         }
-        if !keep {
-            match self.move_to(&mut state, &undo.before.handle) {
-                Ok(moved) => pages += moved.pages,
-                // It is undone all the same, and its next call meets the cause if that is still there.
-                Err(error) => tracing::warn!("{} is rolled back, but suspended: {error}", self.id),
-            }
+        if keep {
+            state.expects_atomic_call = undo.was_idle();
+        } else {
+            pages += self.undo(&mut state, undo, call.count_pages);
         }
         outcome.map(|outcome| Outcome { rolled_back: !keep, pages, ..outcome })
     }

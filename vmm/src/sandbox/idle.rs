@@ -53,7 +53,7 @@ impl SandboxInner {
             Activity::Unknown => Ok(()),
             Activity::Busy => {
                 self.gate.touch();
-                vm.release_clean_pages()
+                vm.release_clean_pages(Duration::MAX)
             }
             Activity::Quiet => {
                 drop(state);
@@ -63,9 +63,9 @@ impl SandboxInner {
     }
 
     /// Returns to the host what memory it can without being suspended.
-    pub fn release_clean_pages(&self) -> Result<()> {
+    pub fn release_clean_pages(&self, idle: Duration) -> Result<()> {
         let Some(mut state) = self.state.try_lock() else { return Ok(()) };
-        state.responsive_vm().map_or(Ok(()), |vm| vm.release_clean_pages())
+        state.vm().map_or(Ok(()), |vm| vm.release_clean_pages(idle))
     }
 
     /// The memory that only its VM uses, or 0 if that cannot be looked at right now.
@@ -74,11 +74,15 @@ impl SandboxInner {
         state.and_then(|mut state| state.vm().ok()?.measure().ok()).unwrap_or(0)
     }
 
-    /// What stopping it would free: its VM's own memory, and its unsaved disk writes. One that is
-    /// waiting for a disk takes no more memory meanwhile.
+    /// What stopping it would free: its VM's own memory, and its unsaved disk writes. One in this
+    /// process that is waiting for a disk takes no more memory meanwhile.
     pub fn reclaimable_bytes(&self) -> u64 {
         let Some(mut state) = self.state_soon() else { return 0 };
-        let Some(vm) = state.responsive_vm() else { return 0 };
+        let Ok(vm) = state.vm() else { return 0 };
+        if vm.is_stalled() {
+            // A worker may only be saying so, and can be killed whatever it waits for.
+            return vm.status().pid.and_then(|_| vm.measure().ok()).unwrap_or(0);
+        }
         let unspilled = self.services.budget.pools.disk.bytes();
         vm.measure().unwrap_or(0) + vm.dirty_disk_bytes().unwrap_or(0).min(unspilled)
     }

@@ -55,7 +55,7 @@ impl SandboxInner {
     /// call can wake it.
     pub fn suspend(&self, cancel: &CancelToken, next: impl FnOnce() -> Result<()>) -> Result<()> {
         let _pass = self.enter_gate(Claim::new(Access::Exclusive, "a suspend"), cancel)?;
-        self.suspend_locked(&mut self.state.lock())?;
+        self.with_state(|state| self.suspend_locked(state))?;
         next()
     }
 
@@ -69,8 +69,10 @@ impl SandboxInner {
         let Ok(vm) = state.vm() else { return Ok(()) };
         let stopped = vm.status().stop_reason;
         let keep = keep && stopped.is_none() && state.machine.check_can_roll_back().is_ok();
-        let kept = if keep { self.suspend_locked(&mut state) } else { Ok(()) };
-        if state.vm().is_ok() {
+        let mut kept = if keep { self.suspend_locked(&mut state) } else { Ok(()) };
+        if state.recover_from_worker() {
+            kept = Ok(());
+        } else if state.vm().is_ok() {
             let reason = stopped
                 .unwrap_or_else(|| "its state was not kept when the monitor shut down".into());
             state.transition(Lifecycle::Stopped(reason), CallEnd::Cancelled);
@@ -91,6 +93,26 @@ impl SandboxInner {
         drop(freed);
     }
 
+    /// Does something that needs the sandbox's present state. If its worker has ended, before or
+    /// meanwhile, that is done again with what is left, unless the caller has to be told of a loss.
+    pub(super) fn with_state<T>(&self, action: impl Fn(&mut State) -> Result<T>) -> Result<T> {
+        self.with_locked_state(&mut self.state.lock(), action)
+    }
+
+    pub(super) fn with_locked_state<T>(
+        &self,
+        state: &mut StateGuard<'_>,
+        action: impl Fn(&mut State) -> Result<T>,
+    ) -> Result<T> {
+        self.report_loss()?;
+        match action(state) {
+            Err(_) if state.recover_from_worker() => {
+                self.report_loss().and_then(|()| action(state))
+            }
+            done => done,
+        }
+    }
+
     /// The state of the sandbox, which is not suspended.
     pub(super) fn wake(
         self: &Arc<Self>,
@@ -100,6 +122,7 @@ impl SandboxInner {
         let slots = &self.services.run_slots;
         loop {
             let mut state = self.state.lock();
+            self.report_loss()?;
             if !state.is_suspended() {
                 return Ok(state);
             }
@@ -110,6 +133,7 @@ impl SandboxInner {
             let timer = self.services.metrics.start(Operation::Wake);
             if let Some(permit) = slots.acquire(self, &needless, wake.deadline)? {
                 let mut state = self.state.lock();
+                self.report_loss()?;
                 timer.finish(self.resume(&mut state, permit, wake)?);
                 return Ok(state);
             }
@@ -155,6 +179,7 @@ impl SandboxInner {
             pools: self.services.budget.pools.clone(),
             // A sandbox that is never evicted is usually its process's only one.
             expect_more: !self.is_never_evicted(),
+            in_process: self.in_process,
         }
     }
 

@@ -20,19 +20,22 @@ mod devices;
 mod exec;
 mod idle;
 mod lifecycle;
+mod loss;
 mod moves;
 mod options;
 mod record;
 mod state;
+mod terms;
+mod undo;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use coppice_api::{Error, ErrorKind, LeaseId, Result, SandboxId, SandboxInfo};
 use coppice_confine::monitor::Role;
 use coppice_devices::Metadata;
-use coppice_machine::{Digests, HostEndpoints, Loader, Machine, Snapshot, check_env};
+use coppice_machine::{Digests, HostEndpoints, Loader, Machine, Snapshot, check_cwd, check_env};
 use coppice_snapshot::Base;
 use coppice_store::{AutoSuspend, SnapshotHandle, Store};
 use coppice_uplink::Policy;
@@ -44,7 +47,7 @@ use crate::catalog::{Catalog, Member};
 use crate::metrics::Metrics;
 use crate::network::{Network, NetworkHost};
 use crate::run_slots::RunSlots;
-use crate::tags::{Tags, millis_until};
+use crate::tags::millis_until;
 use backlog::Backlog;
 pub(crate) use backlog::Change;
 pub use call::{Call, Outcome};
@@ -54,6 +57,8 @@ pub use options::{CheckpointOptions, Options, RollbackOptions};
 use record::Stored;
 pub(crate) use record::{Running, Unwritten};
 use state::{Lifecycle, State, StateLock, Summary};
+use terms::Terms;
+pub(crate) use undo::Undoer;
 
 /// All that a sandbox uses of its tenant.
 pub(crate) struct Services {
@@ -67,21 +72,24 @@ pub(crate) struct Services {
     pub network: Arc<NetworkHost>,
     pub metadata: Arc<Metadata>,
     pub metrics: Arc<Metrics>,
+    pub undoer: Undoer,
     pub shutdown: CancelToken,
     pub time_scale: u32,
 }
 
 pub(crate) struct SandboxInner {
     pub id: SandboxId,
-    pub tags: Tags,
+    pub name: Option<String>,
     /// Shared with its forks.
     pub env: Arc<BTreeMap<String, String>>,
+    pub cwd: Option<Arc<str>>,
     pub resources: Arc<HostResources>,
-    expiry: Option<Instant>,
+    terms: Mutex<Terms>,
     /// The lease that it was made under. The catalog knows whether it still is.
     lease: Option<LeaseId>,
     auto_suspend: AutoSuspend,
     pub ephemeral: bool,
+    in_process: bool,
     network: Arc<Network>,
     gate: CallGate,
     state: StateLock,
@@ -159,6 +167,7 @@ impl SandboxInner {
         let env = env.unwrap_or_default();
         tags.check()?;
         check_env(&env)?;
+        options.cwd.as_deref().map(check_cwd).transpose()?;
         if vsock_path.is_some() && state.machine.config.vsock_cid.is_none() {
             let why = "a vsock path needs a machine with a vsock device";
             return Err(ErrorKind::BadRequest.because(why));
@@ -175,18 +184,22 @@ impl SandboxInner {
             network.clone(),
             observer,
         )?;
+        let expiry = tags.expiry();
+        let terms = Terms { labels: tags.labels, expiry, on_expiry: options.on_expiry };
         Ok(Arc::new(Self {
             id,
-            expiry: tags.expiry(),
-            tags,
+            name: tags.name,
+            terms: Mutex::new(terms),
             env,
+            cwd: options.cwd,
             resources: Arc::new(resources),
             lease,
             auto_suspend,
             ephemeral: options.ephemeral,
+            in_process: options.in_process,
             network,
             gate: CallGate::new(),
-            state: StateLock::new(id, state, services.catalog.clone()),
+            state: StateLock::new(id, state, services.clone()),
             stored: Mutex::new(Stored::No),
             backlog: Mutex::default(),
             services: services.clone(),
@@ -199,7 +212,8 @@ impl SandboxInner {
 
     /// Its entry for the catalog.
     pub fn member(&self) -> Member {
-        Member { id: self.id, name: self.tags.name.clone(), lease: self.lease, expiry: self.expiry }
+        let expiry = self.terms.lock().expiry;
+        Member { id: self.id, name: self.name.clone(), lease: self.lease, expiry }
     }
 
     pub fn network(&self) -> Policy {
@@ -208,24 +222,27 @@ impl SandboxInner {
 
     /// Describes it as it was at the end of its last operation, and so never waits.
     pub fn info(&self) -> Result<SandboxInfo> {
-        let Summary { status, stop_reason, machine, .. } =
+        let Summary { status, stop_reason, pid, machine, .. } =
             self.state.summary().ok_or_else(Error::deleted)?;
         let network = self.network().into();
+        let Terms { labels, expiry, .. } = self.terms.lock().clone();
         let catalog = self.services.catalog.lock();
         Ok(SandboxInfo {
             id: self.id,
-            name: self.tags.name.clone(),
+            name: self.name.clone(),
             state: status,
             stop_reason,
+            pid,
             snapshot: catalog.tree.position(self.id),
             image: machine.image.clone(),
             vcpus: machine.config.vcpus,
             memory_mib: machine.config.memory_mib,
             disk_mib: machine.config.disk_mib(),
+            cwd: self.cwd.as_deref().map(Into::into),
             network,
-            leased: catalog.is_leased(self.id),
-            labels: self.tags.labels.clone(),
-            expires_in_ms: millis_until(self.expiry),
+            leased: catalog.lease_of(self.id).is_some(),
+            labels,
+            expires_in_ms: millis_until(expiry),
         })
     }
 

@@ -1,4 +1,4 @@
-//! Moving on the tree: checkpoint, rollback and fork.
+//! Moving on the tree: checkpoint, rollback, fork and adopt.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use coppice_machine::{Drive, Snapshot};
 use coppice_snapshot::Memory;
 use coppice_snapshot::file::Paths;
 use coppice_store::SnapshotHandle;
-use coppice_vm::{CallEnd, CancelToken, Capture, Captured};
+use coppice_vm::{CancelToken, Capture, Captured};
 
 use super::SandboxInner;
 use super::call_gate::{Access, Claim, GatePass};
@@ -47,11 +47,14 @@ impl SandboxInner {
         let mut state = self.state.lock();
         state.machine.check_can_roll_back()?;
         self.services.catalog.lock().check_snapshot_fits(Some(self.id), &tags)?;
-        let present = self.capture(&mut state)?;
+        let present = self.with_locked_state(&mut state, |state| self.capture(state))?;
 
         let previous = state.rollback_target.clone();
         let mut catalog = self.services.catalog.lock();
         let id = catalog.add_snapshot(self.id, present.handle.clone(), &tags)?;
+        if tags.lease.is_some() && !self.ephemeral {
+            catalog.note_new_node(id);
+        }
         let mut freed = None;
         if aside {
             catalog.tree.keep(self.id, id);
@@ -108,6 +111,26 @@ impl SandboxInner {
         Ok(Rollback { snapshot, name, moved })
     }
 
+    /// Goes to another sandbox's state. Where it stands in the tree does not change.
+    pub fn adopt(self: &Arc<Self>, target: &Arc<SnapshotHandle>) -> Result<Moved> {
+        let timer = self.services.metrics.start(Operation::Rollback);
+        let mut state = self.state.lock();
+        self.services.check_open()?;
+        state.check_exists()?;
+        state.machine.check_can_roll_back()?;
+        self.services.load(target)?.check()?;
+        state.written = None;
+        let moved = self.move_to(&mut state, target);
+        let moved = moved.map_err(|error| error.context("the fork is adopted, but suspended"))?;
+        timer.finish(moved.pages);
+        Ok(moved)
+    }
+
+    /// Where a rollback would go by default.
+    pub fn rollback_target(&self) -> Option<Arc<SnapshotHandle>> {
+        self.state.lock().rollback_target.clone()
+    }
+
     /// Makes the sandbox `target`: in place if it has a VM that can go there, else in a new one.
     /// If that cannot be had either, it is left suspended there, and the error says why.
     pub(super) fn move_to(
@@ -119,20 +142,9 @@ impl SandboxInner {
         state.before_atomic_call = None;
         self.gate.touch();
         let paused = state.vm().is_ok_and(|vm| vm.status().paused);
-        if let Ok(vm) = state.vm()
-            && let Some(snapshot) = target.resident()
-        {
-            match vm.revert(&snapshot) {
-                Ok(Some(moved)) => return Ok(moved),
-                Ok(None) => {}
-                Err(error) => {
-                    self.services.metrics.failed_reverts.inc();
-                    let id = self.id;
-                    tracing::warn!("{id} gets a new VM, since a rollback in place failed: {error}");
-                }
-            }
+        if let Some(moved) = self.state.revert(state, target) {
+            return Ok(moved);
         }
-        state.transition(Lifecycle::Suspended(target.clone()), CallEnd::RolledBack);
         let pages = self.wake_if_room(state, Wake { paused, ..Wake::default() })?;
         Ok(Moved { pages, blocks: 0 })
     }
@@ -149,13 +161,15 @@ impl SandboxInner {
         let mut state = self.state.lock();
         state.machine.check_can_roll_back()?;
         self.services.catalog.lock().check_sandboxes_fit(count)?;
-        let Present { handle, pages, .. } = self.capture(&mut state)?;
+        let Present { handle, pages, .. } =
+            self.with_locked_state(&mut state, |state| self.capture(state))?;
         Ok(ForkPoint { snapshot: handle, pages, _state: state, _pass: pass })
     }
 
     /// Gives a fork what it takes from its parent, unless it has its own.
     pub fn pass_settings_to(&self, mut child: Options) -> Options {
         child.env.get_or_insert_with(|| self.env.clone());
+        child.cwd = child.cwd.or_else(|| self.cwd.clone());
         child.ephemeral |= self.ephemeral;
         child.network.get_or_insert_with(|| self.network());
         child
@@ -174,7 +188,7 @@ impl SandboxInner {
         cancel: &CancelToken,
     ) -> Result<()> {
         let pass = self.enter_gate(Claim::new(Access::Shared, "a save"), cancel)?;
-        let present = self.capture(&mut self.state.lock())?;
+        let present = self.with_state(|state| self.capture(state))?;
         drop(pass);
         let snapshot = self.services.load(&present.handle)?;
         if since.as_ref().is_some_and(|since| !since.shares_base(&snapshot.memory)) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use coppice_api::LeaseId;
+use coppice_api::{LeaseId, OnExpiry};
 use coppice_machine::HostEndpoints;
 use coppice_store::AutoSuspend;
 use coppice_uplink::Policy;
@@ -18,10 +18,15 @@ use crate::tags::Tags;
 pub struct Options {
     /// Its name, labels and lifetime.
     pub tags: Tags,
+    /// What becomes of it when its time to live has passed.
+    pub on_expiry: OnExpiry,
     /// It is deleted when this [lease](crate::Lease) ends.
     pub lease: Option<LeaseId>,
     /// Set for every call and cell, over the image's. By default a fork has its parent's.
     pub env: Option<Arc<BTreeMap<String, String>>>,
+    /// Where its calls and cells start: an absolute path, which is created. By default a fork has its
+    /// parent's.
+    pub cwd: Option<Arc<str>>,
     /// Where it may connect: by default nowhere, or for a fork where its parent may.
     pub network: Option<Policy>,
     /// It gets no VM until its first call.
@@ -37,6 +42,8 @@ pub struct Options {
     /// The name of a TAP for each network interface, by the interface's id. They are held open
     /// until it is deleted. An interface with none has its link down.
     pub taps: BTreeMap<String, String>,
+    /// It runs in this process, even if the tenant has [workers](crate::Config::workers).
+    pub in_process: bool,
     /// Hears its console and its end.
     pub observer: Option<Observer>,
 }

@@ -11,8 +11,10 @@ use coppice_store::{
 use coppice_vm::CallEnd;
 
 use super::backlog::Backlog;
+use super::loss::Loss;
 use super::options::Options;
 use super::state::{Lifecycle, State};
+use super::terms::Terms;
 use super::{Origin, SandboxInner, Services};
 use crate::tags::Tags;
 
@@ -31,7 +33,10 @@ pub(super) enum Stored {
 pub(crate) enum Running {
     #[default]
     PassOver,
+    /// One that cannot be captured is left for later.
     Capture,
+    /// That is an error. It is [`ErrorKind::Unavailable`] if the sandbox is only waiting for a disk.
+    Insist,
 }
 
 /// A sandbox's state, on its way to the store.
@@ -50,6 +55,9 @@ impl SandboxInner {
         let options = Options {
             tags: Tags { name: settings.name, labels: settings.labels, ttl, lease: None },
             env: Some(Arc::new(settings.env)),
+            cwd: settings.cwd.map(Into::into),
+            on_expiry: settings.on_expiry,
+            lease: settings.lease,
             network: Some(settings.network),
             frozen: settings.frozen,
             auto_suspend: settings.auto_suspend,
@@ -67,28 +75,27 @@ impl SandboxInner {
         state.rollback_target = rollback_target;
         state.written = Some(record.layer);
         drop(state);
-        *this.backlog.lock() = Backlog::recovered(is_stale, record.written_ms);
+        *this.backlog.lock() = Backlog::recovered(is_stale);
+        *this.state.loss.lock() = is_stale.then(|| Loss::of_monitor(record.written_ms));
         Ok(this)
     }
 
-    /// Whether it is captured for the store while it runs. No lease outlasts this process, and one
-    /// that is never evicted is never paused unasked either.
+    /// Whether it is captured for the store while it runs. One that is never evicted is never paused
+    /// unasked either.
     pub fn is_written_while_running(&self) -> bool {
-        !self.ephemeral
-            && !self.is_never_evicted()
-            && !self.services.catalog.lock().is_leased(self.id)
+        !self.ephemeral && !self.is_never_evicted()
     }
 
     /// What to write, unless nothing of it is to be kept now. [`Self::finish_write`] or
     /// [`Self::postpone_write`] must follow.
     pub fn to_write(&self, running: Running) -> Result<Option<Unwritten>> {
-        let may_capture = running == Running::Capture && self.is_written_while_running();
+        let may_capture = running != Running::PassOver && self.is_written_while_running();
         let Some(summary) = self.state.summary() else { return Ok(None) };
         if self.ephemeral || summary.machine.check_can_roll_back().is_err() {
             return Ok(None);
         }
         // One that runs may be waiting for a disk, with its state locked.
-        let held_up = || ErrorKind::Host.because("it is waiting for a disk");
+        let held_up = || ErrorKind::Unavailable.because("it is waiting for a disk");
         let mut state = match (summary.has_vm, may_capture) {
             (false, _) => self.state.lock(),
             (true, true) => self.state_soon().ok_or_else(held_up)?,
@@ -117,7 +124,7 @@ impl SandboxInner {
         Ok(write.map(|write| Unwritten { write, is_last }))
     }
 
-    fn has_record(&self) -> bool {
+    pub fn has_record(&self) -> bool {
         matches!(*self.stored.lock(), Stored::Yes { .. })
     }
 
@@ -129,10 +136,7 @@ impl SandboxInner {
     ) -> Option<SandboxWrite> {
         let mut settings = self.settings();
         let catalog = self.services.catalog.lock();
-        if catalog.is_leased(self.id) {
-            // No lease outlasts this process.
-            settings.expires_ms = Some(0);
-        }
+        settings.lease = catalog.lease_of(self.id);
         let cursor = catalog.tree.cursor(self.id);
         let stands_on = cursor.at.and_then(|id| catalog.tree.get(id));
         let record = SandboxRecord {
@@ -156,18 +160,22 @@ impl SandboxInner {
 
     fn settings(&self) -> Settings {
         let resources = &self.resources;
+        let Terms { labels, expiry, on_expiry } = self.terms.lock().clone();
         Settings {
-            name: self.tags.name.clone(),
-            labels: self.tags.labels.clone(),
-            expires_ms: wall_ms(self.expiry),
+            name: self.name.clone(),
+            labels,
+            expires_ms: wall_ms(expiry),
+            on_expiry,
             auto_suspend: self.auto_suspend,
             machine_id: resources.identity.machine_id,
             vsock_path: resources.endpoints.vsock_path.clone(),
             taps: resources.endpoints.taps.clone(),
             limits: resources.limits.lock().clone().into_iter().collect(),
             env: (*self.env).clone(),
+            cwd: self.cwd.as_deref().map(Into::into),
             network: self.network(),
             frozen: resources.identity.frozen,
+            lease: None,
         }
     }
 

@@ -2,20 +2,24 @@
 //!
 //! An operation may hold the lock for as long as a disk takes. Listings, metrics and the store's
 //! writer read the summary, and so never wait.
+//!
+//! Whoever takes the lock first sees to a call that has yet to be undone, and to a worker that has
+//! ended, so no operation finds either.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::time::Duration;
 
-use coppice_api::{Error, ErrorKind, LayerId, Result, SandboxId, Status};
+use coppice_api::{Error, ErrorKind, LayerId, Moved, Result, SandboxId, Status};
 use coppice_machine::Machine;
 use coppice_snapshot::Memory;
 use coppice_store::SnapshotHandle;
 use coppice_vm::{CallEnd, CancelToken, Vm, VmStatus};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::SandboxInner;
-use crate::catalog::Catalog;
+use super::loss::Loss;
+use super::{SandboxInner, Services};
+use crate::metrics::Operation;
 use crate::run_slots::RunPermit;
 
 const STARTING: &str = "it is starting";
@@ -32,6 +36,12 @@ pub(super) struct State {
     pub saved: Option<Memory>,
     /// Its state at the start of the atomic call that is under way, if one is.
     pub before_atomic_call: Option<Arc<SnapshotHandle>>,
+    /// The same for one that has failed and been answered, until it is undone.
+    pub pending_undo: Option<Arc<SnapshotHandle>>,
+    /// That undo has left it suspended, which nobody asked for.
+    pub wants_wake: bool,
+    /// Its last atomic call was kept, and the next has no snapshot yet.
+    pub expects_atomic_call: bool,
     /// The state that was last given to the store, if it has gone straight on from there.
     pub written: Option<LayerId>,
     /// Its record is to be written again, once this state is published.
@@ -57,6 +67,7 @@ pub(super) enum Lifecycle {
 pub(crate) struct Summary {
     pub status: Status,
     pub stop_reason: Option<String>,
+    pub pid: Option<u32>,
     pub machine: Arc<Machine>,
     pub has_vm: bool,
     /// The snapshot that its next one will be written against.
@@ -68,7 +79,9 @@ pub(super) struct StateLock {
     state: Mutex<State>,
     /// `None` once the sandbox is deleted.
     published: Mutex<Option<Summary>>,
-    catalog: Arc<Mutex<Catalog>>,
+    /// What its next caller is to be told.
+    pub loss: Mutex<Option<Loss>>,
+    services: Arc<Services>,
 }
 
 pub(super) struct StateGuard<'a> {
@@ -85,6 +98,9 @@ impl State {
             timeline: 0,
             saved: None,
             before_atomic_call: None,
+            pending_undo: None,
+            wants_wake: false,
+            expects_atomic_call: false,
             written: None,
             changed: false,
             next_transition: None,
@@ -112,6 +128,7 @@ impl State {
     /// `end`.
     pub fn transition(&mut self, to: Lifecycle, end: CallEnd) {
         self.changed |= !matches!(to, Lifecycle::Running { .. });
+        self.wants_wake = false;
         if let Lifecycle::Running { vm, _permit } = std::mem::replace(&mut self.lifecycle, to) {
             self.machine = vm.machine().clone();
             vm.stop(end);
@@ -150,8 +167,8 @@ impl State {
         let (status, stop_reason) = match &self.lifecycle {
             Lifecycle::Starting => (Status::Stopped, Some(STARTING.into())),
             Lifecycle::Running { vm, .. } => match vm.status() {
-                VmStatus { stop_reason: None, paused: true } => (Status::Paused, None),
-                VmStatus { stop_reason: None, paused: false } => (Status::Running, None),
+                VmStatus { stop_reason: None, paused: true, .. } => (Status::Paused, None),
+                VmStatus { stop_reason: None, paused: false, .. } => (Status::Running, None),
                 VmStatus { stop_reason, .. } => (Status::Stopped, stop_reason),
             },
             Lifecycle::Suspended(_) => (Status::Suspended, None),
@@ -165,6 +182,7 @@ impl State {
         Some(Summary {
             status,
             stop_reason,
+            pid: vm.and_then(|vm| vm.status().pid),
             machine: vm.map_or(&self.machine, |vm| vm.machine()).clone(),
             has_vm: vm.is_some(),
             rollback_target: self.rollback_target.as_ref().map(|target| target.id),
@@ -173,20 +191,55 @@ impl State {
 }
 
 impl StateLock {
-    pub fn new(id: SandboxId, state: State, catalog: Arc<Mutex<Catalog>>) -> Self {
-        Self { id, published: Mutex::new(state.summary()), state: Mutex::new(state), catalog }
+    pub fn new(id: SandboxId, state: State, services: Arc<Services>) -> Self {
+        let published = Mutex::new(state.summary());
+        Self { id, state: Mutex::new(state), published, loss: Mutex::default(), services }
     }
 
     pub fn lock(&self) -> StateGuard<'_> {
-        StateGuard { state: self.state.lock(), lock: self }
+        self.guard(self.state.lock())
     }
 
+    /// This never waits for a VM, and so takes an undo that is still to come as under way.
     pub fn try_lock(&self) -> Option<StateGuard<'_>> {
-        Some(StateGuard { state: self.state.try_lock()?, lock: self })
+        let state = self.state.try_lock().filter(|state| state.pending_undo.is_none());
+        state.map(|state| self.guard(state))
     }
 
     pub fn try_lock_for(&self, patience: Duration) -> Option<StateGuard<'_>> {
-        Some(StateGuard { state: self.state.try_lock_for(patience)?, lock: self })
+        self.state.try_lock_for(patience).map(|state| self.guard(state))
+    }
+
+    fn guard<'a>(&'a self, state: MutexGuard<'a, State>) -> StateGuard<'a> {
+        let mut guard = StateGuard { state, lock: self };
+        if let Some(target) = guard.pending_undo.take() {
+            match self.revert(&mut guard, &target) {
+                Some(moved) => self.services.metrics.add_pages(Operation::Exec, moved.pages),
+                None => guard.wants_wake = true,
+            }
+        }
+        guard.recover_from_worker();
+        guard
+    }
+
+    /// Makes the sandbox `target` in place, if it has a VM that can go there. Otherwise this leaves it
+    /// suspended there, and returns `None`.
+    pub fn revert(&self, state: &mut State, target: &Arc<SnapshotHandle>) -> Option<Moved> {
+        if let Ok(vm) = state.vm()
+            && let Some(snapshot) = target.resident()
+        {
+            match vm.revert(&snapshot) {
+                Ok(Some(moved)) => return Some(moved),
+                Ok(None) => {}
+                Err(error) => {
+                    self.services.metrics.failed_reverts.inc();
+                    let id = self.id;
+                    tracing::warn!("{id} gets a new VM, since a rollback in place failed: {error}");
+                }
+            }
+        }
+        state.transition(Lifecycle::Suspended(target.clone()), CallEnd::RolledBack);
+        None
     }
 
     /// `None` once the sandbox is deleted.
@@ -198,6 +251,24 @@ impl StateLock {
 }
 
 impl StateGuard<'_> {
+    /// If its worker has ended, takes it back to that one's last capture or revert, and returns true.
+    pub fn recover_from_worker(&mut self) -> bool {
+        let Some(lost) = self.vm().ok().and_then(|vm| vm.loss()) else { return false };
+        let reason = lost.reason;
+        tracing::warn!("{} has lost its VM: {reason}", self.lock.id);
+        let lifecycle = match lost.last_state {
+            Some((snapshot, time)) => {
+                if lost.has_worked {
+                    *self.lock.loss.lock() = Some(Loss::of_worker(&reason, time));
+                }
+                Lifecycle::Suspended(SnapshotHandle::new(snapshot))
+            }
+            None => Lifecycle::Stopped(reason.clone()),
+        };
+        self.transition(lifecycle, CallEnd::GuestFailed(reason));
+        true
+    }
+
     /// Takes its VM away. That is published first, since whoever hears of it from a call may ask next.
     pub fn stop(&mut self, reason: &str) {
         if let Some(summary) = &mut *self.lock.published.lock() {
@@ -226,7 +297,7 @@ impl Drop for StateGuard<'_> {
     fn drop(&mut self) {
         *self.lock.published.lock() = self.state.summary();
         if std::mem::take(&mut self.state.changed) {
-            self.lock.catalog.lock().note_change(self.lock.id);
+            self.lock.services.catalog.lock().note_change(self.lock.id);
         }
     }
 }

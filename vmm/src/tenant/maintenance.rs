@@ -1,16 +1,17 @@
-//! What happens by itself: the audit log, expiry, idle suspends, returning memory, and the budget.
+//! What happens by itself: the audit log, expiry, idle sandboxes, returning memory, and the budget.
 
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use coppice_api::{Result, SandboxId, host};
+use coppice_api::{OnExpiry, Result, SandboxId, host};
 use coppice_confine::monitor::Role;
 use parking_lot::Mutex;
 
 use super::Tenant;
 use crate::budget::Budget;
 use crate::catalog::{Catalog, Expiring};
+use crate::config::Limits;
 use crate::durability::Durability;
 use crate::metrics::Metrics;
 use crate::run_slots::Occupant;
@@ -18,30 +19,41 @@ use crate::table::SandboxTable;
 
 const INTERVAL: Duration = Duration::from_millis(100);
 const TRIM_EVERY: Duration = Duration::from_secs(1);
-/// Pages that are given back cost a fault each in the next call.
-const RELEASE_PAGES_AFTER: Duration = Duration::from_secs(10);
 /// A guest dirties up to some tens of MiB in this time.
 const TIGHT_BUDGET_INTERVAL: Duration = Duration::from_millis(20);
+/// No core dirties memory faster.
+const BYTES_PER_SECOND: f64 = 4e9;
 
 /// Starts the threads. The budget has its own, since a large suspend can hold up the rest.
-pub fn start(tenant: &Tenant, idle_suspend: Option<Duration>) -> Result<()> {
-    let Tenant { services, table, durability, .. } = tenant;
+pub fn start(tenant: &Tenant, limits: Limits) -> Result<()> {
+    let Tenant { services, table, durability, goldens, .. } = tenant;
     let budget = services.budget.clone();
     let run_slots = services.run_slots.clone();
+    let cores = thread::available_parallelism().map_or(1, usize::from);
     repeat("budget", table, move |table| {
         budget.measure_bases();
-        if budget.stored_bytes() + run_slots.memory_bytes() <= budget.max_bytes {
+        if budget.used_bytes() + run_slots.memory_bytes() <= budget.max_bytes {
             return INTERVAL;
         }
         enforce_budget(&budget, table);
-        TIGHT_BUDGET_INTERVAL
+        // Each look wakes every worker, so the next is no sooner than the budget could run out.
+        let seconds = budget.room() as f64 / (BYTES_PER_SECOND * cores as f64);
+        Duration::from_secs_f64(seconds.min(1.0)).max(TIGHT_BUDGET_INTERVAL)
     })?;
     if services.store.is_some() {
         repeat("write-behind", durability, Durability::write_behind)?;
     }
+    // This can take as long as copying a disk image does.
+    let store = services.store.clone();
+    repeat("housekeeping", goldens, move |goldens| {
+        goldens.collect();
+        store.iter().for_each(|store| store.pin_bases());
+        TRIM_EVERY
+    })?;
 
     let audit = services.network.audit.clone();
     let catalog = services.catalog.clone();
+    let run_slots = services.run_slots.clone();
     let durability = Arc::downgrade(durability);
     let mut overdue = Vec::new();
     let mut trimmer = Trimmer {
@@ -54,8 +66,13 @@ pub fn start(tenant: &Tenant, idle_suspend: Option<Duration>) -> Result<()> {
     repeat("maintenance", table, move |table| {
         audit.flush();
         expire(&catalog, table, &mut overdue);
+        table.end_unclaimed_leases(limits.lease_grace);
         if let Some(durability) = durability.upgrade() {
-            handle_idle_sandboxes(table, &durability, idle_suspend);
+            handle_idle_sandboxes(table, &durability, limits.idle_suspend);
+            let began = Instant::now();
+            while began.elapsed() < INTERVAL && run_slots.shed() {
+                durability.make_room();
+            }
         }
         trimmer.run();
         INTERVAL
@@ -99,7 +116,7 @@ fn enforce_budget(budget: &Budget, table: &SandboxTable) {
     }
 }
 
-/// A sandbox that is waiting for a disk stays `overdue` until the next round.
+/// A sandbox that is waiting for a disk, or for its calls to end, stays `overdue` until the next round.
 fn expire(catalog: &Mutex<Catalog>, table: &SandboxTable, overdue: &mut Vec<SandboxId>) {
     loop {
         let mut catalog = catalog.lock();
@@ -114,24 +131,28 @@ fn expire(catalog: &Mutex<Catalog>, table: &SandboxTable, overdue: &mut Vec<Sand
         }
     }
     for sandbox in std::mem::take(overdue).into_iter().filter_map(|id| table.get(id)) {
-        if sandbox.is_held_up() {
-            overdue.push(sandbox.id);
-        } else {
-            table.delete(&sandbox);
+        match sandbox.expired() {
+            Some(OnExpiry::Delete) if !sandbox.is_held_up() => table.delete(&sandbox),
+            Some(OnExpiry::Suspend) if sandbox.suspend_for_expiry() => {}
+            Some(_) => overdue.push(sandbox.id),
+            None => {}
         }
     }
 }
 
 fn handle_idle_sandboxes(table: &SandboxTable, durability: &Durability, limit: Option<Duration>) {
     for sandbox in table.running() {
+        // This also takes the VM away from one whose worker has ended.
+        sandbox.summary();
         let Some(idle) = sandbox.idle_for() else { continue };
+        sandbox.capture_ahead(idle);
         if limit.is_some_and(|limit| idle >= limit) {
             // One that cannot be suspended runs on, and is tried again after another idle time.
             durability.make_room();
             let _ = sandbox.suspend_if_idle();
-        } else if idle >= RELEASE_PAGES_AFTER {
+        } else {
             // If this fails it merely keeps its memory.
-            let _ = sandbox.release_clean_pages();
+            let _ = sandbox.release_clean_pages(idle);
         }
     }
 }

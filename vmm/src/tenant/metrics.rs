@@ -63,10 +63,11 @@ impl Tenant {
         let private: u64 = self.table.running().iter().map(|sandbox| sandbox.measure()).sum();
         let memory = [
             ("snapshots", services.budget.stored_bytes().saturating_sub(disk.bytes())),
+            ("heap", services.budget.heap_bytes()),
             ("private", services.hypervisor.private_bytes()),
             ("shared", services.run_slots.memory_bytes().saturating_sub(private)),
         ];
-        let help = "Memory held by snapshots, and running guests' RAM that is their own or shared";
+        let help = "Memory held by snapshots and by the heap, and running guests' RAM that is their own or shared";
         registry.register("memory_bytes", help, gauges("kind", memory));
 
         let spilled = disk.spilled_bytes();

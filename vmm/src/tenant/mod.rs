@@ -1,10 +1,12 @@
 //! A tenant: one snapshot tree and the sandboxes on it. This is where the parts are put together.
 
 mod create;
+mod diff;
 mod lease;
 mod maintenance;
 mod metrics;
 mod snapshots;
+mod store;
 
 use std::sync::Arc;
 
@@ -25,7 +27,7 @@ use crate::images::{Goldens, ImageFolder};
 use crate::metrics::Metrics;
 use crate::network::NetworkHost;
 use crate::run_slots::RunSlots;
-use crate::sandbox::{SandboxInner, Services};
+use crate::sandbox::{SandboxInner, Services, Undoer};
 use crate::table::SandboxTable;
 pub use lease::Lease;
 
@@ -50,6 +52,7 @@ impl Tenant {
             allow_missing_cpu_features: config.allow_missing_cpu_features,
             spares: config.spares,
             time_scale: config.time_scale,
+            workers: config.workers.clone(),
         })?;
         Self::with_hypervisor(config, Arc::new(kvm))
     }
@@ -74,11 +77,12 @@ impl Tenant {
             table: table.clone(),
             durability: durability.clone(),
             loaded: Mutex::default(),
+            swept: Mutex::default(),
         });
         durability.recover()?;
         let tenant =
             Self { cancel: services.shutdown.clone(), services, table, durability, goldens };
-        maintenance::start(&tenant, config.limits.idle_suspend)?;
+        maintenance::start(&tenant, config.limits)?;
         Ok(tenant)
     }
 
@@ -119,12 +123,10 @@ impl Tenant {
 
     /// Ends every call, takes every VM away, and refuses all further work. With a store, it then
     /// writes every sandbox and snapshot, except sandboxes that are ephemeral, or have a
-    /// write-through drive or a lease.
+    /// write-through drive.
     pub fn shut_down(&self) -> Result<()> {
         self.services.budget.lift();
         self.services.shutdown.cancel();
-        let leases: Vec<_> = self.services.catalog.lock().leases.keys().copied().collect();
-        leases.into_iter().for_each(|lease| self.table.end_lease(lease));
         let mut kept = Ok(());
         for sandbox in self.table.all() {
             if sandbox.ephemeral {
@@ -136,6 +138,11 @@ impl Tenant {
         }
         self.services.network.audit.flush();
         kept.and(self.durability.write_everything())
+    }
+
+    /// A token that is cancelled when the tenant begins to shut down.
+    pub fn shutting_down(&self) -> CancelToken {
+        CancelToken::child_of(&[&self.services.shutdown])
     }
 
     fn handle(&self, inner: Arc<SandboxInner>) -> Sandbox {
@@ -160,7 +167,9 @@ fn open_services(
             AuditLog::new(config.store.clone().unwrap_or_else(Config::home).join("audit.jsonl"))
         }
     };
-    let budget = Budget::new(&limits, folder.as_ref(), hypervisor.clone())?;
+    let budget = Arc::new(Budget::new(config, folder.as_ref(), hypervisor.clone())?);
+    let for_slots = budget.clone();
+    let has_room = move || for_slots.used_bytes() < for_slots.max_bytes / 2;
     let digests = Arc::new(Digests::new(config.golden.clone()));
     let store = folder.map(|folder| {
         let config = StoreConfig {
@@ -168,14 +177,15 @@ fn open_services(
             pools: budget.pools.clone(),
             digests: digests.clone(),
             host: images.clone(),
+            max_bytes: limits.max_store_bytes,
         };
         Arc::new(Store::new(folder, config))
     });
     Ok(Services {
         catalog: Arc::new(Mutex::new(Catalog::new(limits, store.is_some()))),
         hypervisor,
-        budget: Arc::new(budget),
-        run_slots: Arc::new(RunSlots::new(limits.max_running)),
+        budget,
+        run_slots: Arc::new(RunSlots::new(limits.max_running, has_room)),
         store,
         digests,
         network: Arc::new(NetworkHost {
@@ -184,6 +194,7 @@ fn open_services(
         }),
         metadata: Arc::default(),
         metrics: Arc::new(Metrics::new()),
+        undoer: Undoer::start()?,
         shutdown: CancelToken::default(),
         time_scale,
     })

@@ -117,6 +117,7 @@ impl Dispatcher {
             sandbox.exec_in_throwaway(&call)?
         } else {
             call.atomic = tool.atomic;
+            call.count_pages = false;
             sandbox.exec(&call)?
         };
         match &tool.program {
@@ -139,7 +140,7 @@ impl Dispatcher {
     }
 
     fn record(&self, sandbox: &Sandbox, tool: &str, denied: &str, target: &str) {
-        let name = sandbox.inner.tags.name.as_deref();
+        let name = sandbox.inner.name.as_deref();
         let mut entry = audit::entry(sandbox.id(), name, denied, target);
         entry.tool = Some(audit::clip(tool));
         self.audit.as_ref().unwrap_or(&sandbox.inner.services().network.audit).record(entry);

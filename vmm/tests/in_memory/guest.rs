@@ -53,6 +53,10 @@ impl Guest {
         self.stop_reason.as_ref().map_or(Ok(()), |reason| Err(Error::stopped(reason)))
     }
 
+    pub fn is_unobserved(&self) -> bool {
+        self.stop_reason.is_none() && self.hanging.iter().all(|call| call.ended.is_cancelled())
+    }
+
     pub fn run(&mut self, command: &str) -> Result<GuestCall> {
         self.check_running()?;
         let mut stdout = Vec::new();

@@ -27,6 +27,23 @@ fn a_failed_rollback_in_place_is_counted_and_finished_in_a_new_vm() {
 }
 
 #[test]
+fn an_undo_that_fails_after_its_reply_leaves_the_sandbox_running() {
+    let host = Host::new();
+    let tenant = host.open();
+    let sandbox = create(&tenant).unwrap();
+    run(&sandbox, "write 0 1");
+    host.hypervisor.faults.fail(&[Step::Revert]);
+    let mut call = Call::shell("write 0 2; fail").atomic();
+    call.count_pages = false;
+    assert!(sandbox.exec(&call).unwrap().rolled_back);
+    eventually(|| {
+        let seen = (metric(&tenant, "coppice_failed_reverts_total"), sandbox.info().unwrap().state);
+        if seen == (1, Status::Running) { Ok(()) } else { Err(seen) }
+    });
+    assert_eq!(read(&sandbox)[0], 1);
+}
+
+#[test]
 fn a_checkpoint_that_hangs_holds_up_no_listing_metric_or_budget() {
     let mut host = Host::new();
     host.config.limits.max_memory_bytes = 64 << 20;

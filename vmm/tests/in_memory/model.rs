@@ -213,6 +213,7 @@ impl<'a> Model<'a> {
         };
         let mut call = Call::shell(format!("write {page} {value}; {last_step}"));
         call.atomic = atomic;
+        call.count_pages = value.is_multiple_of(2);
         if last_step == "hang" {
             self.interrupt(index, &call, ending)?;
         } else {

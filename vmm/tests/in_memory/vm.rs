@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use coppice_api::{ErrorKind, LayerId, Moved, Result, SandboxId, Verification};
 use coppice_devices::BalloonReport;
@@ -11,7 +12,7 @@ use coppice_protocol::{Exec, Program, Task};
 use coppice_snapshot::{Base, Memory, memfd};
 use coppice_vm::{
     Activity, BootSource, CallEnd, CallRequest, Capture, Captured, DeviceChange, Hypervisor,
-    Launch, PendingCall, Readiness, Resume, Statistics, Vm, VmStatus,
+    Launch, Loss, PendingCall, Readiness, Resume, Statistics, Vm, VmStatus,
 };
 use parking_lot::Mutex;
 
@@ -32,6 +33,8 @@ struct InMemoryVm {
     hostname: String,
     machine: Arc<Machine>,
     baseline: Option<Arc<Snapshot>>,
+    /// It has had a call since then.
+    has_worked: bool,
     paused: bool,
     faults: Arc<Faults>,
     hung: Arc<Mutex<HashSet<String>>>,
@@ -59,6 +62,7 @@ impl InMemory {
             hostname: launch.resources.identity.hostname.clone(),
             machine,
             baseline: None,
+            has_worked: false,
             paused: false,
             faults: self.faults.clone(),
             hung: self.hung.clone(),
@@ -111,11 +115,24 @@ fn no_devices<T>() -> Result<T> {
 
 impl Vm for InMemoryVm {
     fn status(&self) -> VmStatus {
-        VmStatus { stop_reason: self.guest.lock().stop_reason.clone(), paused: self.paused }
+        let stop_reason = self.guest.lock().stop_reason.clone();
+        VmStatus { stop_reason, paused: self.paused, pid: None }
+    }
+
+    fn loss(&self) -> Option<Loss> {
+        None
     }
 
     fn is_stalled(&self) -> bool {
         false
+    }
+
+    fn unchanged_since(&self) -> Option<Arc<Snapshot>> {
+        self.baseline.clone().filter(|_| !self.has_worked)
+    }
+
+    fn is_unobserved(&self) -> bool {
+        self.guest.lock().is_unobserved()
     }
 
     fn machine(&self) -> &Arc<Machine> {
@@ -126,6 +143,7 @@ impl Vm for InMemoryVm {
         self.faults.pass(Step::Capture)?;
         let (memory, pages) = self.guest.lock().capture()?;
         self.paused |= capture.last;
+        self.has_worked = !self.is_unobserved();
         let snapshot = Arc::new(Snapshot {
             id: LayerId::random(),
             origin: self.baseline.as_ref().map(Snapshot::origin),
@@ -146,6 +164,7 @@ impl Vm for InMemoryVm {
         self.guest.lock().stop_reason = Some("a restore failed half way".into());
         self.faults.pass(Step::Revert)?;
         self.baseline = Some(target.clone());
+        self.has_worked = false;
         Ok(Some(Moved { pages: self.guest.lock().revert(target), blocks: 0 }))
     }
 
@@ -168,6 +187,7 @@ impl Vm for InMemoryVm {
         let Task::Run(Exec { program: Program::Shell(command), .. }, _) = request.task else {
             panic!("the guest runs only shell commands");
         };
+        self.has_worked = true;
         let call = self.guest.lock().run(&command)?;
         if command.ends_with("hang") {
             self.hung.lock().insert(self.hostname.clone());
@@ -205,7 +225,7 @@ impl Vm for InMemoryVm {
         Ok(0)
     }
 
-    fn release_clean_pages(&mut self) -> Result<()> {
+    fn release_clean_pages(&mut self, _: Duration) -> Result<()> {
         Ok(())
     }
 

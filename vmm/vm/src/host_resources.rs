@@ -2,14 +2,19 @@
 //! it outlasts rollbacks and VMs, and a fork has its own.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::io::{self, Write};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use coppice_api::{ErrorKind, Result, host};
-use coppice_devices::{Counters, DeviceId, Limited, Link, Metadata, RateLimit, UplinkConfig};
+use coppice_devices::{Counters, DeviceId, Limited, Metadata, RateLimit};
 use coppice_machine::{HostEndpoints, Machine};
+use coppice_uplink::Policy;
+use coppice_uplink::link::{Denial, Links};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
+use crate::journal::Journal;
 use crate::tap::Tap;
 
 /// How much of the serial output is kept.
@@ -35,14 +40,20 @@ pub enum Event<'a> {
 /// Hears a sandbox's [`Event`]s while its guest waits, so it must not block or use the sandbox.
 pub type Observer = Arc<dyn Fn(Event<'_>) + Send + Sync>;
 
-/// A sandbox's way out.
+/// A sandbox's way out. Nothing here may block.
 pub trait Uplink: Send + Sync {
-    /// What a new VM's interface needs, under the policy as it is now.
-    fn config(self: Arc<Self>) -> UplinkConfig;
+    /// Where it may connect now.
+    fn policy(&self) -> Policy;
+
+    /// New links to the network helper.
+    fn open(&self) -> io::Result<Links>;
+
+    /// Hears of something that its guest was refused.
+    fn report(&self, denial: Denial);
 }
 
 /// What init is told at the start of every timeline.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Identity {
     /// The guest's name for itself.
     pub hostname: String,
@@ -64,17 +75,12 @@ pub struct HostResources {
     pub limits: Mutex<BTreeMap<Limited, RateLimit>>,
     /// What its devices have done, in every timeline.
     pub counters: Mutex<BTreeMap<DeviceId, Counters>>,
+    /// What its background processes wrote last, in every timeline.
+    pub journal: Mutex<Journal>,
     /// Open even while it is suspended, so that nobody else can take them.
-    taps: Mutex<BTreeMap<String, Arc<Tap>>>,
+    taps: Mutex<BTreeMap<String, Tap>>,
     observer: Option<Observer>,
-    console: Mutex<Console>,
-}
-
-#[derive(Default)]
-struct Console {
-    tail: VecDeque<u8>,
-    /// How many bytes were written in the present timeline.
-    fresh: usize,
+    console: Mutex<VecDeque<u8>>,
 }
 
 impl HostResources {
@@ -94,7 +100,7 @@ impl HostResources {
                     "the machine has no network interface {id:?} for the TAP {name:?}"
                 )));
             }
-            Ok((id.clone(), Arc::new(Tap::open(name)?)))
+            Ok((id.clone(), Tap::open(name)?))
         };
         Ok(Self {
             identity,
@@ -104,13 +110,18 @@ impl HostResources {
             uplink,
             limits: Mutex::default(),
             counters: Mutex::default(),
+            journal: Mutex::default(),
             observer,
             console: Mutex::default(),
         })
     }
 
-    pub(crate) fn link(&self, interface: &str) -> Option<Arc<dyn Link>> {
-        Some(self.taps.lock().get(interface)?.clone())
+    /// A descriptor of each TAP, with its interface's id.
+    pub(crate) fn taps(&self) -> Result<Vec<(String, OwnedFd)>> {
+        let share =
+            |(id, tap): (&String, &Tap)| Ok((id.clone(), tap.as_fd().try_clone_to_owned()?));
+        let taps: io::Result<_> = self.taps.lock().iter().map(share).collect();
+        taps.map_err(host("share a TAP"))
     }
 
     /// Closes the TAPs, without waiting for the last handle on the sandbox to go.
@@ -139,48 +150,21 @@ impl HostResources {
         }
     }
 
-    pub(crate) fn console_writer(self: &Arc<Self>) -> Box<dyn Write + Send> {
-        Box::new(ConsoleWriter(self.clone()))
+    pub(crate) fn write_console(&self, bytes: &[u8]) {
+        let mut console = self.console.lock();
+        for &byte in bytes {
+            if console.len() == CONSOLE_BYTES {
+                console.pop_front();
+            }
+            console.push_back(byte);
+        }
+        drop(console);
+        self.report(Event::Console(bytes));
     }
 
     /// The end of the serial output.
     pub fn console(&self) -> Vec<u8> {
-        self.console.lock().tail.iter().copied().collect()
-    }
-
-    pub(crate) fn begin_timeline(&self) {
-        self.console.lock().fresh = 0;
-    }
-
-    /// What Linux said when it panicked, if it did in this timeline.
-    pub(crate) fn panic_message(&self) -> Option<String> {
-        let mut console = self.console.lock();
-        let stale = console.tail.len().saturating_sub(console.fresh);
-        let text = String::from_utf8_lossy(&console.tail.make_contiguous()[stale..]);
-        let line = text.split_once("Kernel panic - not syncing: ")?.1.lines().next()?;
-        Some(line.chars().filter(|c| !c.is_control()).take(200).collect())
-    }
-}
-
-struct ConsoleWriter(Arc<HostResources>);
-
-impl Write for ConsoleWriter {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let mut console = self.0.console.lock();
-        for &byte in bytes {
-            if console.tail.len() == CONSOLE_BYTES {
-                console.tail.pop_front();
-            }
-            console.tail.push_back(byte);
-        }
-        console.fresh += bytes.len();
-        drop(console);
-        self.0.report(Event::Console(bytes));
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
+        self.console.lock().iter().copied().collect()
     }
 }
 

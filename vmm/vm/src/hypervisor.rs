@@ -1,21 +1,23 @@
-//! The hypervisor that runs guests in this process, on KVM.
+//! The hypervisor that runs guests on KVM, in this process or in workers.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use coppice_api::{Moved, Result, Verification};
-use coppice_confine::monitor::Role;
-use coppice_devices::BalloonReport;
+use coppice_api::Result;
 use coppice_machine::arch::{CpuBaseline, CpuModel, CpuTemplate};
-use coppice_machine::{Drive, Machine, Snapshot};
+use coppice_machine::{Machine, Shape};
 
 use crate::arch::{BootSource, Host};
-use crate::call::{CallEnd, CallRequest};
-use crate::instance::Instance;
+use crate::driver::Record;
+use crate::guest::Spare;
+use crate::instance::BareVm;
 use crate::messages::*;
-use crate::pool::VmPool;
+use crate::pool::{Unused, VmPool};
+use crate::ram;
+use crate::worker::{Purpose, Spawner, Worker};
 
 /// An operator's choices.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct KvmConfig {
     /// The most that new guests see of the CPU.
     pub cpu_baseline: CpuBaseline,
@@ -25,28 +27,64 @@ pub struct KvmConfig {
     pub spares: usize,
     /// Multiplies the limits on how long a guest may take.
     pub time_scale: u32,
+    /// Where each VM gets a process of its own. Without one, all run in this process.
+    pub workers: Option<Spawner>,
 }
 
 /// This host's KVM. It takes the signal `SIGRTMIN` for itself, to interrupt vCPUs.
 pub struct Kvm {
     host: Arc<Host>,
+    builder: Builder,
     pool: Arc<VmPool>,
-    time_scale: u32,
+    spares: usize,
 }
 
-/// A VM that goes back to the pool to be destroyed.
-struct PooledVm {
-    instance: Instance,
-    pool: Arc<VmPool>,
+#[derive(Clone)]
+struct Builder {
+    host: Arc<Host>,
+    common: Arc<ram::Common>,
+    workers: Option<Spawner>,
+    time_scale: u32,
 }
 
 impl Kvm {
     /// Opens `/dev/kvm`, and starts the threads that build and destroy VMs.
     pub fn open(config: KvmConfig) -> Result<Self> {
+        let KvmConfig { spares, time_scale, workers, .. } = config;
         let host = Host::open()?.with(config.cpu_baseline, config.allow_missing_cpu_features)?;
         let host = Arc::new(host);
-        let pool = Arc::new(VmPool::new(host.clone(), config.spares)?);
-        Ok(Self { host, pool, time_scale: config.time_scale })
+        let common = ram::Common::new(host.facts.shadow_paging)?;
+        let builder = Builder { host: host.clone(), common, workers, time_scale };
+        let for_pool = builder.clone();
+        let build = Box::new(move |shape: &Shape| for_pool.build(shape, Purpose::Resume));
+        Ok(Self { host, builder, pool: Arc::new(VmPool::new(build, spares)?), spares })
+    }
+
+    fn record(&self, launch: &Launch, machine: &Arc<Machine>) -> Result<Record> {
+        let Builder { common, time_scale, .. } = &self.builder;
+        Record::new(launch, machine, self.pool.clone(), common.clone(), *time_scale)
+    }
+
+    fn take(&self, launch: &Launch, shape: &Shape) -> Result<Unused> {
+        if launch.in_process && self.builder.workers.is_some() {
+            return Ok(Unused { vm: self.builder.build_here(shape)?, prefaulted: None });
+        }
+        self.pool.take(shape, launch.expect_more)
+    }
+}
+
+impl Builder {
+    fn build(&self, shape: &Shape, purpose: Purpose) -> Result<Box<dyn Spare>> {
+        let Some(spawner) = &self.workers else { return self.build_here(shape) };
+        let spawn =
+            || Worker::spawn(spawner, &self.host, &self.common, shape, purpose, self.time_scale);
+        // A spawner that is killed takes a request with it.
+        Ok(Box::new(spawn().or_else(|_| spawn())?))
+    }
+
+    fn build_here(&self, shape: &Shape) -> Result<Box<dyn Spare>> {
+        let Host { kvm, facts, .. } = &*self.host;
+        Ok(Box::new(BareVm::new(kvm, facts.clone(), shape.clone(), self.common.clone())?))
     }
 }
 
@@ -69,19 +107,30 @@ impl Hypervisor for Kvm {
         machine: Arc<Machine>,
         source: &BootSource,
     ) -> Result<Box<dyn Vm>> {
-        let bare = self.pool.take(&machine.shape, launch.expect_more)?;
-        let instance = bare.boot(launch, &machine, source, self.time_scale)?;
-        Ok(Box::new(PooledVm { instance, pool: self.pool.clone() }))
+        let spare = match launch.in_process {
+            true => self.builder.build_here(&machine.shape),
+            false => self.builder.build(&machine.shape, Purpose::Boot),
+        };
+        Ok(Box::new(self.record(&launch, &machine)?.boot(spare?, source)?))
     }
 
     fn resume(&self, launch: Launch, resume: Resume) -> Result<Box<dyn Vm>> {
-        let bare = self.pool.take(&resume.snapshot.machine.shape, launch.expect_more)?;
-        let instance = bare.resume(launch, resume, self.time_scale)?;
-        Ok(Box::new(PooledVm { instance, pool: self.pool.clone() }))
+        let machine = &resume.snapshot.machine;
+        // Every spare may have been killed while it waited, and so may the next.
+        let mut attempts_left = self.spares + 2;
+        loop {
+            let record = self.record(&launch, machine)?;
+            let attendant = record.attendant();
+            attempts_left -= 1;
+            match record.resume(self.take(&launch, &machine.shape)?, &resume) {
+                Err(_) if attendant.loss().is_some() && attempts_left > 0 => {}
+                driver => return Ok(Box::new(driver?)),
+            }
+        }
     }
 
     fn private_bytes(&self) -> u64 {
-        self.pool.private_bytes()
+        self.builder.common.private_bytes.load(Relaxed)
     }
 
     fn wait_for_destruction(&self) {
@@ -93,107 +142,14 @@ impl Hypervisor for Kvm {
     }
 
     fn statistics(&self) -> Statistics {
-        self.pool.statistics()
-    }
-}
-
-impl Vm for PooledVm {
-    fn status(&self) -> VmStatus {
-        self.instance.bus().status()
-    }
-
-    fn is_stalled(&self) -> bool {
-        self.instance.bus().is_stalled()
-    }
-
-    fn machine(&self) -> &Arc<Machine> {
-        self.instance.machine()
-    }
-
-    fn capture(&mut self, capture: Capture) -> Result<Captured> {
-        self.instance.bus().freeze()?;
-        let mut paused = self.instance.pause()?;
-        let captured = paused.capture(capture.room)?;
-        if capture.last {
-            paused.set_user_paused(true);
-        }
-        Ok(captured)
-    }
-
-    fn revert(&mut self, target: &Arc<Snapshot>) -> Result<Option<Moved>> {
-        if !self.instance.can_move_to(target) {
-            return Ok(None);
-        }
-        self.instance.pause()?.restore(target).map(Some)
-    }
-
-    fn set_paused(&mut self, paused: bool) -> Result<()> {
-        if paused {
-            // A snapshot may follow, and init cannot be asked then.
-            self.instance.bus().freeze()?;
-        }
-        self.instance.pause()?.set_user_paused(paused);
-        Ok(())
-    }
-
-    fn verify(&mut self) -> Result<Verification> {
-        self.instance.pause()?.verify()
-    }
-
-    fn readiness(&self) -> Result<Readiness> {
-        self.instance.bus().readiness()
-    }
-
-    fn start_call(&mut self, request: CallRequest) -> Result<Box<dyn PendingCall>> {
-        Ok(Box::new(self.instance.start_call(request)?))
-    }
-
-    fn activity(&mut self) -> Result<Activity> {
-        self.instance.bus().activity()
-    }
-
-    fn change_device(&mut self, change: DeviceChange) -> Result<()> {
-        self.instance.change_device(change)
-    }
-
-    fn balloon_report(&self) -> Result<BalloonReport> {
-        self.instance.bus().change(|devices| devices.balloon_report())
-    }
-
-    fn drive(&self, id: &str) -> Result<Drive> {
-        self.instance.bus().change(|devices| devices.disk(id).cloned())
-    }
-
-    fn type_on_console(&self, bytes: &[u8]) -> Result<usize> {
-        self.instance.bus().console_input(bytes)
-    }
-
-    fn collect_counters(&self) {
-        self.instance.bus().collect_counters();
-    }
-
-    fn measure(&mut self) -> Result<u64> {
-        self.instance.measure()
-    }
-
-    fn dirty_disk_bytes(&self) -> Result<u64> {
-        self.instance.dirty_disk_bytes()
-    }
-
-    fn release_clean_pages(&mut self) -> Result<()> {
-        self.instance.release_clean_pages()
-    }
-
-    fn stop(self: Box<Self>, end: CallEnd) {
-        let Self { mut instance, pool } = *self;
-        let is_stuck = instance.abandon_if_stuck(&end);
-        let shape = instance.machine().shape.clone();
-        let retire = move || pool.destroy_later(shape, instance.retire(end));
-        if is_stuck {
-            // Without a thread, the VM is dropped here, which waits for the disk after all.
-            let _ = Role::Control.spawn("vm-retire", retire);
-        } else {
-            retire();
+        let ram::Common { phases, paging, .. } = &*self.builder.common;
+        let (spare_vms, prefaulted_vms) = self.pool.count();
+        Statistics {
+            phases: phases.totals().collect(),
+            faulted_pages: paging.faulted.load(Relaxed),
+            prefetched_pages: paging.prefetched.load(Relaxed),
+            spare_vms,
+            prefaulted_vms,
         }
     }
 }

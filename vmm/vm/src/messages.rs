@@ -1,11 +1,11 @@
 //! All that a sandbox can ask of its VM. Each method is one message, whose arguments and reply are
-//! data and never a guard or a closure, so the VM could as well be in another process.
+//! data and never a guard or a closure, so the VM can be in another process.
 //!
 //! A message that needs the guest to stand still fails if that takes too long, and changes nothing.
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use coppice_api::{LayerId, Moved, Result, Verification};
 use coppice_devices::{BalloonConfig, BalloonReport, Limited, RateLimit};
@@ -13,6 +13,7 @@ use coppice_machine::arch::{CpuModel, CpuTemplate};
 use coppice_machine::{Drive, Machine, Pools, Snapshot};
 use coppice_snapshot::Placement;
 use coppice_uplink::Policy;
+use serde::{Deserialize, Serialize};
 
 use crate::arch::BootSource;
 use crate::call::{CallEnd, CallRequest, Finished};
@@ -59,8 +60,17 @@ pub trait Vm: Send {
     /// What its guest is doing. This never waits.
     fn status(&self) -> VmStatus;
 
+    /// What is left of it, if its worker has ended. It is then of no further use.
+    fn loss(&self) -> Option<Loss>;
+
     /// Whether a device is in the middle of something slow, which most messages would wait for.
     fn is_stalled(&self) -> bool;
+
+    /// Its last capture or revert, if its guest runs and has had nothing to do for its user since.
+    fn unchanged_since(&self) -> Option<Arc<Snapshot>>;
+
+    /// Whether its guest runs, and can reach nobody. Only a new call could tell what it is like.
+    fn is_unobserved(&self) -> bool;
 
     /// Its machine, with every change so far.
     fn machine(&self) -> &Arc<Machine>;
@@ -108,8 +118,9 @@ pub trait Vm: Send {
     /// What its disks hold beyond its last capture or revert.
     fn dirty_disk_bytes(&self) -> Result<u64>;
 
-    /// Returns to the host the memory that reverts have left equal to the base.
-    fn release_clean_pages(&mut self) -> Result<()>;
+    /// Returns to the host the memory that its guest has freed, or that reverts have left equal to the
+    /// base, if it has been `idle` for long enough and is not stalled.
+    fn release_clean_pages(&mut self, idle: Duration) -> Result<()>;
 
     /// Ends the guest for good, and its calls with `end`.
     fn stop(self: Box<Self>, end: CallEnd);
@@ -129,6 +140,8 @@ pub struct Launch {
     pub pools: Pools,
     /// More VMs of its shape are likely to be wanted.
     pub expect_more: bool,
+    /// It runs in this process, even if others get workers.
+    pub in_process: bool,
 }
 
 /// Where a new VM goes on from.
@@ -148,6 +161,18 @@ pub struct VmStatus {
     pub stop_reason: Option<String>,
     /// Its user has paused it.
     pub paused: bool,
+    /// Its worker's process id.
+    pub pid: Option<u32>,
+}
+
+/// The end of a worker that was not told to end.
+pub struct Loss {
+    /// What happened.
+    pub reason: String,
+    /// Its last capture or revert, and when that was. A guest that had stopped has none.
+    pub last_state: Option<(Arc<Snapshot>, SystemTime)>,
+    /// Its guest may have done something for its user since.
+    pub has_worked: bool,
 }
 
 /// How to take a snapshot.
@@ -179,7 +204,7 @@ pub enum Readiness {
 }
 
 /// Whether calls have left processes running.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Activity {
     /// They have not.
     Quiet,

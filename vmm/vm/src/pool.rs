@@ -2,18 +2,16 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use coppice_api::{Result, host};
 use coppice_confine::monitor::Role;
 use coppice_machine::Shape;
+use coppice_snapshot::{Memory, PageNumber, Slab};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use crate::arch::Host;
-use crate::instance::BareVm;
-use crate::messages::Statistics;
-use crate::ram::{self, Footprint};
+use crate::guest::{Retired, Spare};
+use crate::ram::MOST_PREFAULTED;
 
 /// Spares are kept for this many of the shapes last asked for.
 const SHAPES: usize = 4;
@@ -28,12 +26,41 @@ const HEAD_START: Duration = Duration::from_millis(3);
 /// How long a footprint is kept, and with it prefaulted memory and the file under that.
 const FOOTPRINTS_LAST: Duration = Duration::from_secs(60);
 
+pub type Build = Box<dyn Fn(&Shape) -> Result<Box<dyn Spare>> + Send + Sync>;
+
 pub struct VmPool(Arc<PoolInner>);
 
+/// A VM that has had no guest.
+pub struct Unused {
+    pub vm: Box<dyn Spare>,
+    /// The base on which it is prefaulted.
+    pub prefaulted: Option<Memory>,
+}
+
+/// A VM to destroy.
+pub struct Used {
+    pub vm: Box<dyn Retired>,
+    pub shape: Shape,
+    /// Its base, if that is a file on disk with no slab over it.
+    pub golden: Option<Memory>,
+    /// It counts against the budget while the VM maps it.
+    pub _slab: Option<Arc<Slab>>,
+}
+
+enum Garbage {
+    Unused { _spare: Unused },
+    Used(Used),
+}
+
+/// Some ascending pages of a golden file.
+struct Footprint {
+    base: Memory,
+    pages: Vec<PageNumber>,
+}
+
 struct PoolInner {
-    host: Arc<Host>,
+    build: Build,
     spares_per_shape: usize,
-    ram: Arc<ram::Common>,
     state: Mutex<State>,
     wanted: Condvar,
     retired: Condvar,
@@ -44,7 +71,7 @@ struct PoolInner {
 struct State {
     /// The shape last asked for is first.
     pools: VecDeque<ShapePool>,
-    to_destroy: VecDeque<(Shape, BareVm)>,
+    to_destroy: VecDeque<Garbage>,
     destroying: usize,
     closed: bool,
 }
@@ -52,7 +79,7 @@ struct State {
 struct ShapePool {
     shape: Shape,
     /// Those that are prefaulted come last, and are taken first.
-    spares: VecDeque<BareVm>,
+    spares: VecDeque<Unused>,
     /// That of the last VM to retire, and when it did.
     footprint: Option<(Footprint, Instant)>,
     /// What the next spare is to be prefaulted with. There is one for each VM that retires, so a
@@ -60,13 +87,42 @@ struct ShapePool {
     expected: Option<Footprint>,
 }
 
+impl Unused {
+    fn is_prefaulted(&self) -> bool {
+        self.prefaulted.is_some()
+    }
+
+    fn prefault(mut self, Footprint { base, pages }: Footprint) -> Result<Self> {
+        self.vm.prefault(base.base(), &pages)?;
+        Ok(Self { prefaulted: Some(base), ..self })
+    }
+}
+
+impl Used {
+    fn footprint(&mut self) -> Option<Footprint> {
+        let base = self.golden.clone().filter(|base| base.base().check().is_ok())?;
+        Some(Footprint { pages: self.vm.footprint(base.base())?, base })
+    }
+}
+
+impl Footprint {
+    /// The pages that are in both, if there are any.
+    fn shared_with(&self, other: &Self) -> Option<Self> {
+        let in_both = |page: &PageNumber| other.pages.binary_search(page).is_ok();
+        let pages = self.pages.iter().copied().filter(in_both);
+        let pages: Vec<_> = pages.take(MOST_PREFAULTED).collect();
+        (self.base.shares_base(&other.base) && !pages.is_empty())
+            .then(|| Self { base: self.base.clone(), pages })
+    }
+}
+
 impl State {
     fn pool(&mut self, shape: &Shape) -> Option<&mut ShapePool> {
         self.pools.iter_mut().find(|pool| pool.shape == *shape)
     }
 
-    fn clear(&mut self, ShapePool { shape, spares, .. }: ShapePool) {
-        self.to_destroy.extend(spares.into_iter().map(|spare| (shape.clone(), spare)));
+    fn clear(&mut self, ShapePool { spares, .. }: ShapePool) {
+        self.to_destroy.extend(spares.into_iter().map(|_spare| Garbage::Unused { _spare }));
     }
 }
 
@@ -80,19 +136,17 @@ impl ShapePool {
         self.footprint = Some((footprint, Instant::now()));
     }
 
-    fn next_to_prefault(&mut self) -> Option<(BareVm, Footprint)> {
+    fn next_to_prefault(&mut self) -> Option<(Unused, Footprint)> {
         let expected = self.expected.take()?;
         Some((self.spares.pop_front_if(|spare| !spare.is_prefaulted())?, expected))
     }
 }
 
 impl VmPool {
-    pub fn new(kvm: Arc<Host>, spares_per_shape: usize) -> Result<Self> {
-        let ram = ram::Common::new(kvm.shadow_paging)?;
+    pub fn new(build: Build, spares_per_shape: usize) -> Result<Self> {
         let this = Self(Arc::new(PoolInner {
-            host: kvm,
+            build,
             spares_per_shape,
-            ram,
             state: Mutex::default(),
             wanted: Condvar::new(),
             retired: Condvar::new(),
@@ -111,7 +165,7 @@ impl VmPool {
     }
 
     /// A VM of this shape: a spare if there is one. With `restock`, more are built behind it.
-    pub fn take(&self, shape: &Shape, restock: bool) -> Result<BareVm> {
+    pub fn take(&self, shape: &Shape, restock: bool) -> Result<Unused> {
         let mut state = self.0.state.lock();
         let found = state.pools.iter().position(|pool| pool.shape == *shape);
         let pool = found.and_then(|index| state.pools.remove(index));
@@ -132,10 +186,10 @@ impl VmPool {
     }
 
     /// Has a used VM destroyed.
-    pub fn destroy_later(&self, shape: Shape, used: BareVm) {
+    pub fn destroy_later(&self, used: Used) {
         let mut state = self.0.state.lock();
         self.0.destroyed.wait_while(&mut state, |state| state.to_destroy.len() >= MAX_TO_DESTROY);
-        state.to_destroy.push_back((shape, used));
+        state.to_destroy.push_back(Garbage::Used(used));
         self.0.retired.notify_one();
     }
 
@@ -165,21 +219,11 @@ impl VmPool {
         }
     }
 
-    pub fn statistics(&self) -> Statistics {
-        let ram::Common { phases, paging, .. } = &*self.0.ram;
+    /// How many spares there are, and how many of those are prefaulted.
+    pub fn count(&self) -> (usize, usize) {
         let state = self.0.state.lock();
         let spares = || state.pools.iter().flat_map(|pool| &pool.spares);
-        Statistics {
-            phases: phases.totals().collect(),
-            faulted_pages: paging.faulted.load(Relaxed),
-            prefetched_pages: paging.prefetched.load(Relaxed),
-            spare_vms: spares().count(),
-            prefaulted_vms: spares().filter(|spare| spare.is_prefaulted()).count(),
-        }
-    }
-
-    pub fn private_bytes(&self) -> u64 {
-        self.0.ram.private_bytes()
+        (spares().count(), spares().filter(|spare| spare.is_prefaulted()).count())
     }
 }
 
@@ -192,8 +236,8 @@ impl Drop for VmPool {
 }
 
 impl PoolInner {
-    fn new_spare(&self, shape: &Shape) -> Result<BareVm> {
-        BareVm::new(&self.host, shape, &self.ram)
+    fn new_spare(&self, shape: &Shape) -> Result<Unused> {
+        Ok(Unused { vm: (self.build)(shape)?, prefaulted: None })
     }
 
     fn build(&self) {
@@ -205,11 +249,8 @@ impl PoolInner {
             let (shape, built) = if let Some(shape) = short {
                 let built = MutexGuard::unlocked(&mut state, || self.new_spare(&shape));
                 (shape, built)
-            } else if let Some(((mut spare, expected), shape)) =
-                state.pools.iter_mut().find_map(next)
-            {
-                let prefault = move || spare.prefault(&expected).map(|()| spare);
-                (shape, MutexGuard::unlocked(&mut state, prefault))
+            } else if let Some(((spare, expected), shape)) = state.pools.iter_mut().find_map(next) {
+                (shape, MutexGuard::unlocked(&mut state, || spare.prefault(expected)))
             } else {
                 self.wanted.wait(&mut state);
                 // Whoever takes another meanwhile ends the wait, so a burst does not run dry.
@@ -233,20 +274,21 @@ impl PoolInner {
     fn destroy(&self) {
         let mut state = self.state.lock();
         while !state.closed {
-            let Some((shape, mut used)) = state.to_destroy.pop_front() else {
+            let Some(mut garbage) = state.to_destroy.pop_front() else {
                 self.retired.wait(&mut state);
                 continue;
             };
             state.destroying += 1;
             // With more waiting, there is no time to spare for it.
             if state.to_destroy.is_empty()
+                && let Garbage::Used(used) = &mut garbage
                 && let Some(footprint) = MutexGuard::unlocked(&mut state, || used.footprint())
-                && let Some(pool) = state.pool(&shape)
+                && let Some(pool) = state.pool(&used.shape)
             {
                 pool.learn(footprint);
                 self.wanted.notify_one();
             }
-            MutexGuard::unlocked(&mut state, || drop(used));
+            MutexGuard::unlocked(&mut state, || drop(garbage));
             state.destroying -= 1;
             self.destroyed.notify_all();
         }

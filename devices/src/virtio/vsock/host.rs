@@ -8,7 +8,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixListener;
-use std::path::PathBuf;
+use std::path::Path;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
@@ -28,12 +28,24 @@ const TRAFFIC: EventFlags = INPUT.union(EventFlags::OUT);
 const LOBBY: Ports = Ports { host: coppice_protocol::PORT, guest: 0 };
 const REMINDER: Ports = Ports { guest: 1, ..LOBBY };
 
+/// Connects to whoever listens for the guest on a port, without blocking.
+pub type Dial = Box<dyn Fn(u32) -> io::Result<OwnedFd> + Send>;
+
+/// Connects to `<path>_<port>`. A listener whose backlog is full refuses.
+pub fn dial_beside(path: &Path, port: u32) -> io::Result<OwnedFd> {
+    let mut path = path.as_os_str().to_owned();
+    path.push(format!("_{port}"));
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SOCKET_FLAGS, None)?;
+    net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+    Ok(socket)
+}
+
 pub(super) struct Host {
     epoll: OwnedFd,
     /// An eventfd, for work that was cut short.
     reminder: OwnedFd,
     listener: UnixListener,
-    path: PathBuf,
+    dial: Dial,
     /// Users who have yet to name a port, oldest first.
     callers: VecDeque<Caller>,
     /// Whether the listener or a caller may have something new.
@@ -41,13 +53,13 @@ pub(super) struct Host {
 }
 
 impl Host {
-    pub fn new(listener: UnixListener, path: PathBuf) -> io::Result<Self> {
+    pub fn new(listener: UnixListener, dial: Dial) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
         epoll::add(&epoll, &listener, token(LOBBY), INPUT)?;
         let reminder = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         epoll::add(&epoll, &reminder, token(REMINDER), INPUT)?;
-        Ok(Self { epoll, reminder, listener, path, callers: VecDeque::new(), knocked: false })
+        Ok(Self { epoll, reminder, listener, dial, callers: VecDeque::new(), knocked: false })
     }
 
     pub fn descriptor(&self) -> io::Result<OwnedFd> {
@@ -83,12 +95,9 @@ impl Host {
         Ok(epoll::modify(&self.epoll, socket, token(ports), TRAFFIC)?)
     }
 
-    /// Connects to whoever listens for the guest on this port. One whose backlog is full refuses.
+    /// Connects to whoever listens for the guest on this port.
     pub fn connect(&self, ports: Ports) -> io::Result<OwnedFd> {
-        let mut path = self.path.clone().into_os_string();
-        path.push(format!("_{}", ports.host));
-        let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SOCKET_FLAGS, None)?;
-        net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+        let socket = (self.dial)(ports.host)?;
         epoll::add(&self.epoll, &socket, token(ports), TRAFFIC)?;
         Ok(socket)
     }

@@ -4,7 +4,7 @@ mod channel;
 mod connection;
 mod credit;
 mod fifo;
-mod host;
+pub mod host;
 mod packet;
 mod users;
 

@@ -5,11 +5,10 @@ use std::io;
 use std::ops::Bound;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
-use std::path::PathBuf;
 
 use super::Resets;
 use super::connection::Connection;
-use super::host::Host;
+use super::host::{Dial, Host};
 use super::packet::{Packet, Ports, Sender, op};
 use crate::Fault;
 
@@ -32,11 +31,11 @@ pub(crate) struct Users {
 
 impl Users {
     /// The connections of an earlier listener would go unwatched, so there can be only one.
-    pub fn attach(&mut self, listener: UnixListener, path: PathBuf) -> io::Result<OwnedFd> {
+    pub fn attach(&mut self, listener: UnixListener, dial: Dial) -> io::Result<OwnedFd> {
         if self.host.is_some() {
             return Err(io::Error::other("a listener is already attached"));
         }
-        let host = Host::new(listener, path)?;
+        let host = Host::new(listener, dial)?;
         let descriptor = host.descriptor()?;
         self.host = Some(host);
         Ok(descriptor)

@@ -1,5 +1,6 @@
 //! Where a sandbox may connect. `docs/network.md` has the rules in words.
 
+mod allowance;
 mod rule;
 #[cfg(test)]
 mod tests;
@@ -113,9 +114,18 @@ impl Policy {
     /// Whether the destination is allowed on `port`, or with `None` on some port.
     #[doc(hidden)]
     pub fn allows(&self, to: &Destination<'_>, port: Option<u16>) -> bool {
-        let on_port = |rule: &&Rule| rule.port.zip(port).is_none_or(|(open, port)| open == port);
-        to.name.is_none_or(|name| self.resolves(name))
-            && self.rules().iter().filter(on_port).any(|rule| rule.hosts.opens(to))
+        let opens = |rule: &Rule| rule.hosts.opens(to) && (!rule.public_only || to.is_public());
+        to.name.is_none_or(|name| self.resolves(name)) && self.rules_on(port).any(opens)
+    }
+
+    /// Whether an entry has this name, or a wildcard above it, on `port` or with `None` on some port.
+    /// Such a name is trusted where its addresses cannot be checked.
+    #[doc(hidden)]
+    pub fn lists_name(&self, name: &str, port: Option<u16>) -> bool {
+        let lists = |rule: &Rule| {
+            rule.hosts != Hosts::Public && !rule.public_only && rule.hosts.has_name(name)
+        };
+        dns::is_name(name) && self.rules_on(port).any(lists)
     }
 
     /// Whether the destination is allowed as everything public is: by address, on every port.
@@ -125,8 +135,16 @@ impl Policy {
         self.rules().iter().any(everything) && to.is_public()
     }
 
+    /// Those that hold on `port`, or with `None` all.
+    fn rules_on(&self, port: Option<u16>) -> impl Iterator<Item = &Rule> {
+        let on_port =
+            move |rule: &&Rule| rule.port.zip(port).is_none_or(|(open, port)| open == port);
+        self.rules().iter().filter(on_port)
+    }
+
     fn rules(&self) -> &[Rule] {
-        static OPEN: [Rule; 1] = [Rule { text: String::new(), hosts: Hosts::Public, port: None }];
+        static OPEN: [Rule; 1] =
+            [Rule { text: String::new(), hosts: Hosts::Public, port: None, public_only: false }];
         match &self.0 {
             Kind::None => &[],
             Kind::Open => &OPEN,

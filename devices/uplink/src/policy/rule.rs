@@ -8,12 +8,16 @@ use super::HOST_NAME;
 use crate::dns;
 use crate::ranges::{self, Class};
 
+/// In front of an entry that opens only public addresses.
+pub const PUBLIC_ONLY: &str = "public ";
+
 #[derive(Debug, PartialEq, Eq)]
 pub struct Rule {
     pub text: String,
     pub hosts: Hosts,
     /// Any, if none.
     pub port: Option<u16>,
+    pub public_only: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -29,7 +33,9 @@ type Result<T> = std::result::Result<T, &'static str>;
 
 impl Rule {
     pub fn parse(text: &str) -> Result<Self> {
-        let text = text.trim();
+        let whole = text.trim();
+        let public_only = whole.starts_with(PUBLIC_ONLY);
+        let text = whole.strip_prefix(PUBLIC_ONLY).unwrap_or(whole).trim_start();
         if text.contains("://") {
             return Err("give the host alone, not a URL");
         }
@@ -47,7 +53,7 @@ impl Rule {
         };
         let number = |port: &str| port.parse().ok().filter(|&port| port > 0);
         let port = port.map(|port| number(port).ok_or("a port is a number from 1 to 65535"));
-        Ok(Self { text: text.into(), hosts, port: port.transpose()? })
+        Ok(Self { text: whole.into(), hosts, port: port.transpose()?, public_only })
     }
 }
 

@@ -54,6 +54,12 @@ impl Call {
     }
 
     pub fn signal(&mut self, signal: u8) {
+        use libc::{SIGINT, SIGKILL, SIGQUIT, SIGTERM};
+        if matches!(self.stage, Stage::Running(_)) {
+            self.signalled = Some(signal);
+            // These mean "stop", whatever code a program then chooses to exit with.
+            self.ending.stopped |= matches!(signal.into(), SIGINT | SIGKILL | SIGQUIT | SIGTERM);
+        }
         match Signal::from_named_raw(signal.into()) {
             Some(Signal::KILL) => self.kill(),
             Some(signal) => {
@@ -97,6 +103,7 @@ impl Call {
     pub(super) fn forget(&mut self) {
         if matches!(self.role, Role::Background) {
             self.role = Role::Foreground;
+            self.name = None;
         }
     }
 
@@ -135,7 +142,8 @@ impl Call {
     /// Its entry in the list of processes, if it has one.
     pub fn process(&self) -> Option<Process> {
         let mut process = Process::new(self.id, self.command.clone());
-        process.running = !self.has_ended() || self.is_busy();
+        process.name = self.name.clone();
+        process.running = !self.is_over();
         process.exit_code = self.has_ended().then_some(self.ending.exit.code);
         process.attached = self.client.is_some() || !self.readers.is_empty();
         let listed = match self.role {

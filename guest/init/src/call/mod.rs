@@ -1,6 +1,7 @@
 //! The life of one call, from its fork until the last trace of it has gone.
 
 mod control;
+mod copies;
 mod freezing;
 mod readers;
 mod start;
@@ -16,11 +17,13 @@ use crate::cgroup::Cgroup;
 use crate::channel::{Channel, Key};
 use crate::child;
 use crate::client::{Client, Ending, Stream};
+use crate::clock::passed;
 use crate::exchange::Exchange;
 use crate::log::Log;
 use crate::pipes::{Input, Output};
 use crate::service::Service;
 use crate::terminal::Terminal;
+use copies::Copies;
 use readers::Reader;
 
 const TIMED_OUT: i32 = 124;
@@ -65,6 +68,7 @@ pub struct Call {
     /// Whose requests reach it, besides its readers'.
     key: Option<Key>,
     command: String,
+    pub name: Option<String>,
     role: Role,
     stage: Stage,
     client: Option<Client>,
@@ -77,6 +81,7 @@ pub struct Call {
     /// The output that no client of its own was there to take.
     logs: [Log; 2],
     readers: Vec<Reader>,
+    copies: Copies,
     terminal: Option<Terminal>,
     /// For a connection that may serve again.
     exchange: Option<Exchange>,
@@ -85,13 +90,16 @@ pub struct Call {
     deadline: Option<Instant>,
     output_left: u64,
     killed: bool,
+    /// The last signal that the host had sent to it.
+    signalled: Option<u8>,
     /// As much of it as is known.
     ending: Ending,
 }
 
 impl Call {
     pub fn deadline(&self) -> Option<Instant> {
-        self.deadline.into_iter().chain(self.readers.iter().filter_map(Reader::deadline)).min()
+        let readers = self.readers.iter().filter_map(Reader::deadline);
+        self.deadline.into_iter().chain(readers).chain(self.next_copy()).min()
     }
 
     /// Takes note if `pid` was the call's first process.
@@ -142,14 +150,12 @@ impl Call {
             }
             Source::Refusal => self.confirm_start(channel),
             Source::Forks => self.check_forks(),
-            Source::Population if self.has_ended() => self.drop_cgroup_if_empty(),
             Source::Population => {}
         }
     }
 
     /// Moves through as many stages as it can.
     pub fn advance(&mut self, channel: &mut Channel) {
-        let passed = |time: Option<Instant>| time.is_some_and(|time| time <= Instant::now());
         if passed(self.deadline) {
             self.ending.exit.timed_out = true;
             self.kill();
@@ -159,6 +165,9 @@ impl Call {
         {
             self.end(code, channel);
         }
+        if passed(self.next_copy()) {
+            self.copy_logs(channel);
+        }
         let ended = self.has_ended();
         if let Some(client) = self.client.take_if(|_| ended) {
             client.answer(&self.ending, channel);
@@ -167,9 +176,27 @@ impl Call {
             client.grant(self.stdin.backlog(), channel);
         }
         self.serve_readers(channel);
-        if ended {
-            self.drop_cgroup_if_empty();
-        }
+    }
+
+    /// Gives up its cgroup, if it has ended and has no process left.
+    pub fn take_spent_cgroup(&mut self) -> Option<Cgroup> {
+        let has_ended = self.has_ended();
+        self.cgroup.take_if(|cgroup| has_ended && !cgroup.populated())
+    }
+
+    /// Whether the monitor waits for its end.
+    pub fn is_awaited(&self) -> bool {
+        self.client.is_some() && matches!(self.role, Role::Foreground)
+    }
+
+    /// Whether it has ended, and so has all that it started.
+    pub fn is_over(&self) -> bool {
+        self.has_ended() && !self.is_busy()
+    }
+
+    /// Whether the monitor is about to hear of its end.
+    pub fn is_ending(&self) -> bool {
+        matches!(self.stage, Stage::Reaped(_))
     }
 
     pub fn is_gone(&self) -> bool {
@@ -209,8 +236,8 @@ impl Call {
         }
         let service = calls.iter().find(|call| call.id == id)?;
         if service.has_ended() {
-            let last_words = service.logs[Stream::Stderr as usize].to_vec();
-            return Some((service.ending.clone(), last_words));
+            let stderr = &service.logs[Stream::Stderr as usize];
+            return Some((service.ending.clone(), stderr.copy_from(stderr.start())));
         }
         let answered = self.outputs[0].pipe().is_none() && !service.as_service()?.is_exiting();
         answered.then(Fate::default)
@@ -243,6 +270,16 @@ impl Call {
             self.emit(stream, &chunk, channel);
         }
         Some(len)
+    }
+
+    /// Passes on all that its pipes hold now.
+    fn drain(&mut self, channel: &mut Channel) {
+        for stream in Stream::BOTH {
+            let mut held = self.outputs[stream as usize].held();
+            while let Some(len) = self.forward(stream, held, channel) {
+                held -= len;
+            }
+        }
     }
 
     fn emit(&mut self, stream: Stream, bytes: &[u8], channel: &mut Channel) {
@@ -286,13 +323,10 @@ impl Call {
     fn end(&mut self, code: i32, channel: &mut Channel) {
         self.confirm_start(channel);
         self.check_forks();
-        for stream in Stream::BOTH {
-            let mut held = self.outputs[stream as usize].held();
-            while let Some(len) = self.forward(stream, held, channel) {
-                held -= len;
-            }
-        }
-        let Ending { exit, exceeded, .. } = &mut self.ending;
+        self.drain(channel);
+        self.copy_logs(channel);
+        let Ending { exit, exceeded, stopped, .. } = &mut self.ending;
+        *stopped |= self.signalled.is_some_and(|signal| code == 128 + i32::from(signal));
         exit.code = if exit.timed_out { TIMED_OUT } else { code };
         exit.out_of_memory |= self.cgroup.as_ref().is_some_and(Cgroup::ran_out_of_memory);
         if exceeded.is_none() && code != 0 && !exit.out_of_memory && root_is_full() {
@@ -305,10 +339,6 @@ impl Call {
         self.stage = Stage::Ended;
         self.stdin = Input::default();
         self.terminal = None;
-    }
-
-    fn drop_cgroup_if_empty(&mut self) {
-        self.cgroup.take_if(|cgroup| !cgroup.populated());
     }
 }
 

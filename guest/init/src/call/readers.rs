@@ -112,7 +112,7 @@ impl Call {
         if matches!(self.role, Role::Service(_)) { SERVICE_LOG_BYTES } else { LOG_BYTES }
     }
 
-    fn log_ends(&self) -> [u64; 2] {
+    pub(super) fn log_ends(&self) -> [u64; 2] {
         [self.logs[0].end(), self.logs[1].end()]
     }
 }

@@ -27,10 +27,10 @@ impl Call {
         exec: &Exec,
         setting: &Setting,
         client: Client,
-        cgroups: &Cgroups,
+        cgroups: &mut Cgroups,
         null: BorrowedFd,
     ) -> Result<Self> {
-        let cgroup = cgroups.for_call(id, setting).context("cannot create a cgroup")?;
+        let cgroup = cgroups.for_call(setting).context("cannot create a cgroup")?;
         let mut call = Self::new(id, exec, setting, Some(client));
         if let Some(size) = setting.terminal {
             let (terminal, input, output) =
@@ -101,6 +101,7 @@ impl Call {
             id,
             key,
             command: describe(&exec.program),
+            name: None,
             role,
             stage: Stage::Reaped(0),
             client,
@@ -110,12 +111,14 @@ impl Call {
             outputs: Default::default(),
             logs: Default::default(),
             readers: Vec::new(),
+            copies: Default::default(),
             terminal: None,
             exchange: None,
             refusal: None,
             deadline: after(exec.timeout_ms),
             output_left: setting.output_bytes.or(endless).unwrap_or(u64::MAX),
             killed: false,
+            signalled: None,
             ending: Default::default(),
         }
     }
@@ -138,7 +141,8 @@ impl Call {
         let (refusal, theirs) =
             pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).context("cannot create a pipe")?;
         let Some(pid) = sys::fork_into(cgroup.dir()).context("cannot start a process")? else {
-            child::run(exec, &Ends { stdin, stdout, stderr, terminal, refusal: theirs.as_fd() })
+            let ends = Ends { stdin, stdout, stderr, terminal, refusal: theirs.as_fd() };
+            child::run(exec, &ends, self.is_background())
         };
         self.stage = Stage::Running(pid);
         self.cgroup = Some(cgroup);

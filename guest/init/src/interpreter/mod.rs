@@ -3,8 +3,10 @@
 //! The keeper is a process apart from the interpreter, so it can collect all output by descriptor,
 //! and still answers when a cell hangs or crashes.
 
+mod driver;
 mod environment;
 mod process;
+mod transcript;
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
@@ -16,8 +18,9 @@ use anyhow::{Context, Result};
 use coppice_protocol::{Cell, CellEnd, pack, unpack};
 use rustix::event::{PollFd, PollFlags};
 
-use crate::clock::after;
+use crate::clock::{after, passed};
 use crate::sys;
+pub use driver::become_driver;
 pub use process::ACTIVE;
 use process::{Event, Interpreter, Report};
 
@@ -39,7 +42,7 @@ pub fn serve(language: &str) -> Result<()> {
             Event::Died(code) => sys::exit(code),
             Event::Watched => {}
             Event::Output | Event::Report(_) | Event::Time => {
-                interpreter.take_output();
+                interpreter.take_transcript();
                 continue;
             }
         }
@@ -69,11 +72,12 @@ pub fn serve(language: &str) -> Result<()> {
                 (Err(code), timed_out) => break (Err(code), timed_out),
             }
         };
-        let ([stdout, stderr], truncated) = interpreter.take_output();
-        let stdout = &stdout;
-        let stderr = &stderr;
+        let mut transcript = interpreter.take_transcript();
+        let events = transcript.take_events();
+        let [stdout, stderr] = &transcript.output;
+        let truncated = transcript.is_truncated();
         let end = CellEnd { stdout, stderr, truncated, timed_out, report: report.as_deref().ok() };
-        let _ = caller.write_all(&pack(&end));
+        let _ = caller.write_all(&events).and_then(|()| caller.write_all(&pack(&end)));
         if let Err(code) = report {
             // With the connection still open, so that the death falls within the call.
             sys::exit(code);
@@ -81,21 +85,28 @@ pub fn serve(language: &str) -> Result<()> {
     }
 }
 
-/// Returns the cell's report or else the interpreter's exit code, and whether time ran out.
+/// Sends the caller what the cell puts out. Returns the cell's report or else the interpreter's exit
+/// code, and whether time ran out.
 fn supervise(
     interpreter: &mut Interpreter,
     cell: &Cell,
-    caller: &UnixStream,
+    mut caller: &UnixStream,
 ) -> Result<(Result<Report, i32>, bool)> {
     let mut alarm = after(cell.timeout_ms);
     let mut warnings = 0;
     let mut timed_out = false;
     loop {
+        if passed(interpreter.transcript.due()) {
+            // If the caller has gone, the wait says so.
+            let _ = caller.write_all(&interpreter.transcript.take_all());
+        }
         let watched = (warnings == 0).then(|| PollFd::new(caller, PollFlags::HUP));
-        match interpreter.wait(watched, alarm)? {
+        let until = alarm.into_iter().chain(interpreter.transcript.due()).min();
+        match interpreter.wait(watched, until)? {
             Event::Report(report) => return Ok((Ok(report), timed_out)),
             Event::Died(code) => return Ok((Err(code), timed_out)),
-            Event::Output if warnings > 0 || interpreter.written() < ENDLESS => continue,
+            Event::Output if warnings > 0 || interpreter.transcript.written < ENDLESS => continue,
+            Event::Time if !passed(alarm) => continue,
             Event::Time => timed_out |= warnings == 0,
             Event::Output | Event::Watched => {}
         }

@@ -26,6 +26,15 @@ function takeVariable(name) {
   return value;
 }
 
+function enter(folder) {
+  try {
+    fs.mkdirSync(folder, { recursive: true });
+    process.chdir(folder);
+  } catch {
+    // The sandbox has no folder of its own, or a file is in its place.
+  }
+}
+
 // The generators of OpenSSL and V8 would repeat in every fork. The addon has the first read the
 // kernel's, which init reseeds. Stand-ins do the same for the second, and for Node's own caches.
 const addon = Number(takeVariable('COPPICE_ADDON'));
@@ -186,7 +195,7 @@ function run(source, timeout) {
     work = new Map();
     session.post('Runtime.releaseObjectGroup', { objectGroup: 'cell' });
     const state = countResources() === idleResources ? 0 : 1;
-    keeper.write(`${state}${JSON.stringify({ value, error, figures: [] })}\n`);
+    keeper.write(`${state}${JSON.stringify({ value, error })}\n`);
   };
   // Servers and intervals go on between cells, and so does whatever takes too long.
   const linger = (value, until) => {
@@ -237,7 +246,8 @@ keeper.on('data', (chunk) => {
   if (start === 0 || unread.length < start + changes + length) return;
   for (const change of unread.toString('utf8', start, start + changes).split('\0').slice(0, -1)) {
     const [name, ...value] = change.split('=');
-    if (value.length > 0) process.env[name] = value.join('=');
+    if (name === 'COPPICE_WORKDIR') enter(value.join('='));
+    else if (value.length > 0) process.env[name] = value.join('=');
     else delete process.env[name];
   }
   const source = unread.toString('utf8', start + changes);

@@ -1,54 +1,33 @@
 //! An interpreter's process, as its keeper sees it.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io::{Read, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, Command, Stdio};
+use std::process::Child;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
-use coppice_protocol::{Cell, MAX_CELL_OUTPUT, MAX_CELL_REPORT, MAX_CHUNK};
+use coppice_protocol::{Cell, MAX_CELL_REPORT, MAX_CHUNK};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::{Errno, ioctl_fionread};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, kill_process_group, pidfd_open};
 
+use super::driver;
+use super::transcript::Transcript;
 use crate::pipes::Output;
-use crate::sys;
 
-/// The source travels in the environment, so that `ps` and `pgrep -f` do not see it.
-const DRIVER: &str = "COPPICE_DRIVER";
-/// The driver's other part: the source of `notebook.py`, or that of `imports.js`.
-const SYNTAX: &str = "COPPICE_SYNTAX";
-/// The descriptor of the addon, for Node.
-const ADDON: &str = "COPPICE_ADDON";
-const OPENSSL_RANDOM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libopenssl_random.so"));
-
-// The first byte of a report. Any other says that the interpreter is idle.
+// The first byte of a line from the driver. Any other is a report, and says that the interpreter is idle.
 /// Threads, timers or servers go on.
 pub const ACTIVE: u8 = b'1';
 /// It has not run the cell, since packages have changed since it started.
 const OUTDATED: u8 = b'R';
+/// The cell has displayed something, and goes on.
+const DISPLAY: u8 = b'D';
 
-const PYTHON: &[&str] = &[
-    "python3",
-    "-uc",
-    "exec(compile(__import__('os').environ.pop('COPPICE_DRIVER'), '<coppice>', 'exec'), \
-     {'cwd': __import__('sys').path.pop(0)})",
-];
-/// V8 would otherwise wake some seconds after a cell, and dirty its heap by tidying it.
-const NODE: &[&str] = &[
-    "node",
-    "--no-memory-reducer",
-    "-e",
-    "new Function('require', 'load', process.env.COPPICE_DRIVER)(require, (a, b) => import(a, b)); \
-     delete process.env.COPPICE_DRIVER; process.execArgv = []",
-];
-const TOO_LONG: &str = r#"{"figures": [], "error": {"name": "OutputError", "traceback": "",
-    "message": "the cell ran, but its figures come to over 16 MiB"}}"#;
+const TOO_LONG: &str = r#"{"error": {"name": "OutputError", "traceback": "",
+    "message": "the cell ran, but its figures and displays come to over 16 MiB, or 10,000"}}"#;
 
 pub enum Report {
     Done { json: String, state: u8 },
@@ -72,54 +51,43 @@ pub struct Interpreter {
     control: Option<UnixStream>,
     /// The sandbox's environment, as of the last cell.
     env: BTreeMap<String, String>,
-    report: Vec<u8>,
+    /// The start of the driver's next line.
+    line: Vec<u8>,
     outputs: [Output; 2],
-    kept: [Vec<u8>; 2],
-    written: u64,
+    pub transcript: Transcript,
 }
 
 impl Interpreter {
     /// Returns once it is ready for a cell. `env` is set over the keeper's own.
     pub fn start(language: &str, env: &BTreeMap<String, String>) -> Result<Self> {
-        let (argv, driver, syntax) = match language {
-            "python" => (PYTHON, include_str!("python.py"), include_str!("notebook.py")),
-            "node" => (NODE, include_str!("node.js"), include_str!("imports.js")),
-            _ => bail!("there is no interpreter for {language:?}"),
-        };
         let (control, theirs) = UnixStream::pair()?;
         let (stdout, their_stdout) = Output::open()?;
         let (stderr, their_stderr) = Output::open()?;
-        let mut command = Command::new(argv[0]);
-        command.args(&argv[1..]).envs(env).env(DRIVER, driver).env(SYNTAX, syntax).process_group(0);
-        let addon = (language == "node").then(write_addon).transpose()?;
-        command.envs(addon.iter().map(|file| (ADDON, file.as_raw_fd().to_string())));
-        command.stdin(Stdio::null()).stdout(their_stdout).stderr(their_stderr);
-        // SAFETY: both calls are safe after a fork. Descriptor 3 is our listener, of no use to the child.
-        unsafe {
-            command.pre_exec(move || match libc::dup2(theirs.as_raw_fd(), 3) {
-                3 => sys::block_only(&[]).map(drop),
-                _ => Err(std::io::Error::last_os_error()),
-            });
-        }
-        let child = command.spawn().with_context(|| format!("cannot run {:?}", argv[0]))?;
+        let mut command = driver::command(language, theirs.into())?;
+        command.envs(env).process_group(0).stdout(their_stdout).stderr(their_stderr);
+        let program = command.get_program().to_owned();
+        let child = command.spawn().with_context(|| format!("cannot run {program:?}"))?;
         drop(command);
         let mut interpreter = Self {
             death: pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?,
             child,
             control: Some(control),
             env: env.clone(),
-            report: Vec::new(),
+            line: Vec::new(),
             outputs: [stdout, stderr],
-            kept: Default::default(),
-            written: 0,
+            transcript: Transcript::default(),
         };
         loop {
             match interpreter.wait(None, None)? {
                 Event::Report(_) => return Ok(interpreter),
                 Event::Died(code) => {
-                    let ([_, stderr], _) = interpreter.take_output();
+                    let [_, stderr] = interpreter.take_transcript().output;
                     let stderr = String::from_utf8_lossy(&stderr);
-                    bail!("{} ended with {code} as it started: {}", argv[0], stderr.trim());
+                    bail!(
+                        "{} ended with {code} as it started: {}",
+                        program.display(),
+                        stderr.trim()
+                    );
                 }
                 Event::Output | Event::Watched | Event::Time => {}
             }
@@ -134,7 +102,7 @@ impl Interpreter {
 
     /// If it has died, the next [`Self::wait`] says so.
     pub fn submit(&mut self, cell: &Cell, restored: bool) {
-        self.take_output();
+        self.take_transcript();
         let changes = self.change_env(&cell.env);
         if let Some(control) = &mut self.control {
             let limit = cell.timeout_ms.unwrap_or(u64::MAX);
@@ -180,7 +148,7 @@ impl Interpreter {
             self.collect(stream, u64::MAX);
         }
         Ok(if control {
-            self.read_report().map_or(Event::Output, Event::Report)
+            self.read_lines().map_or(Event::Output, Event::Report)
         } else if death {
             let status = self.child.wait()?;
             Event::Died(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)))
@@ -191,22 +159,10 @@ impl Interpreter {
         })
     }
 
-    /// How much it has written since [`Self::take_output`].
-    pub fn written(&self) -> u64 {
-        self.written
-    }
-
-    /// What it has written until now, and whether some of that was dropped.
-    pub fn take_output(&mut self) -> ([Vec<u8>; 2], bool) {
-        for stream in 0..2 {
-            let mut held = self.outputs[stream].held();
-            while let Some(len) = self.collect(stream, held) {
-                held -= len;
-            }
-        }
-        let kept = std::mem::take(&mut self.kept);
-        let truncated = std::mem::take(&mut self.written) > (kept[0].len() + kept[1].len()) as u64;
-        (kept, truncated)
+    /// What it has put out until now, and has not been sent. The next begins.
+    pub fn take_transcript(&mut self) -> Transcript {
+        self.collect_all();
+        std::mem::take(&mut self.transcript)
     }
 
     pub fn interrupt(&self) {
@@ -223,36 +179,48 @@ impl Interpreter {
 
     fn collect(&mut self, stream: usize, limit: u64) -> Option<u64> {
         let chunk = self.outputs[stream].read(limit)?;
-        let room = MAX_CELL_OUTPUT - self.kept[stream].len();
-        self.kept[stream].extend(&chunk[..chunk.len().min(room)]);
-        self.written += chunk.len() as u64;
+        self.transcript.write(stream, &chunk);
         Some(chunk.len() as u64)
     }
 
-    fn read_report(&mut self) -> Option<Report> {
+    fn collect_all(&mut self) {
+        for stream in 0..2 {
+            let mut held = self.outputs[stream].held();
+            while let Some(len) = self.collect(stream, held) {
+                held -= len;
+            }
+        }
+    }
+
+    /// Reads once. A report is the driver's last line until its next cell.
+    fn read_lines(&mut self) -> Option<Report> {
         let control = self.control.as_mut()?;
         let mut chunk = vec![0; (ioctl_fionread(&*control).ok()? as usize).clamp(1, MAX_CHUNK)];
         let Ok(len @ 1..) = control.read(&mut chunk) else {
             self.control = None;
             return None;
         };
-        if self.report.len() <= MAX_CELL_REPORT {
-            self.report.extend(&chunk[..len]);
-        }
-        let report = (chunk[len - 1] == b'\n').then(|| std::mem::take(&mut self.report))?;
-        Some(match report.split_first()? {
-            (&OUTDATED, _) => Report::Outdated,
-            (&state, json) if report.len() <= MAX_CELL_REPORT => {
-                Report::Done { json: String::from_utf8_lossy(json).into(), state }
+        chunk[..len].split_inclusive(|&byte| byte == b'\n').find_map(|piece| {
+            if self.line.len() <= MAX_CELL_REPORT + 1 {
+                self.line.extend(piece);
             }
-            (&state, _) => Report::Done { json: TOO_LONG.into(), state },
+            let line = piece.ends_with(b"\n").then(|| std::mem::take(&mut self.line))?;
+            self.take_line(&line)
         })
     }
-}
 
-/// In a file that the next child inherits.
-fn write_addon() -> Result<File> {
-    let mut file = File::from(memfd_create("openssl_random.node", MemfdFlags::empty())?);
-    file.write_all(OPENSSL_RANDOM)?;
-    Ok(file)
+    fn take_line(&mut self, line: &[u8]) -> Option<Report> {
+        let (&state, json) = line.split_first()?;
+        if state == OUTDATED {
+            return Some(Report::Outdated);
+        } else if state == DISPLAY {
+            // What it printed before comes before.
+            self.collect_all();
+            self.transcript.display(json);
+            return None;
+        }
+        let is_whole = json.len() <= MAX_CELL_REPORT && !self.transcript.has_lost_displays();
+        let json = if is_whole { String::from_utf8_lossy(json).into() } else { TOO_LONG.into() };
+        Some(Report::Done { json, state })
+    }
 }

@@ -3,15 +3,15 @@
 Descriptor 3 brings a line `RESTORED LENGTH LENGTH TIMEOUT`, changes to the environment and a cell's
 source. For each it takes one line: `1` if something runs on or else `0`, and then JSON. A line `0`
 first says that the interpreter is ready, and `R` asks for a new one to run the cell.
+
+What the cell displays goes ahead of that line, as `display.py` describes.
 """
 
 import ast
-import base64
 import builtins
 import contextlib
 import functools
 import importlib.util
-import io
 import json
 import linecache
 import os
@@ -118,12 +118,20 @@ class Packages:
             site.addpackage(*os.path.split(path), None)
 
 
+def load_screen() -> Any:
+    source = os.environ.pop("COPPICE_DISPLAY")
+    charts = os.environ.pop("COPPICE_CHARTS", None)
+    display = ModuleType("display")
+    exec(compile(source, "<coppice>", "exec"), vars(display))
+    return display.E2BScreen(text, charts) if charts else display.Screen(text)
+
+
 class Interpreter:
     def __init__(self) -> None:
+        self.screen = load_screen()
         self.running = False
         self.count = 0
         self.loop: Any = None
-        self.figures: List[str] = []
         self.generators: List[Generator] = []
         self.namespace = sys.modules["__main__"].__dict__
         hooks = {
@@ -135,8 +143,9 @@ class Interpreter:
             ),
             "matplotlib.pyplot": self.replace_show,
         }
+        hooks.update(self.screen.hooks())
         sys.meta_path.insert(0, AfterImport(hooks))
-        vars(builtins).update(__coppice__=notebook, display=self.display)
+        vars(builtins).update(__coppice__=notebook, display=self.screen.display)
 
     def reseed(self) -> None:
         for generator in self.generators:
@@ -145,18 +154,6 @@ class Interpreter:
             sys.modules["_ssl"].RAND_add(os.urandom(32), 32)
         if "tempfile" in sys.modules:
             vars(sys.modules["tempfile"])["_name_sequence"] = None
-
-    def display(self, *values: Any, **options: Any) -> None:
-        for value in values:
-            if not self.collect_image(value):
-                print(repr(value))
-
-    def collect_image(self, value: Any) -> bool:
-        """Takes a value that can show itself as a PNG, as Pillow's images can."""
-        png = value._repr_png_() if hasattr(type(value), "_repr_png_") else None
-        if isinstance(png, bytes):
-            self.figures.append(base64.b64encode(png).decode())
-        return isinstance(png, bytes)
 
     def interrupt(self, number: int, frame: Optional[FrameType]) -> None:
         if self.running:
@@ -171,9 +168,7 @@ class Interpreter:
             return
         try:
             for number in pyplot.get_fignums():
-                png = io.BytesIO()
-                pyplot.figure(number).savefig(png, format="png", bbox_inches="tight")
-                self.figures.append(base64.b64encode(png.getvalue()).decode())
+                self.screen.display(pyplot.figure(number))
         finally:
             pyplot.close("all")
 
@@ -212,13 +207,13 @@ class Interpreter:
         if value is None:
             return None
         self.namespace["_"] = value
-        self.collect_image(value)
-        return text(repr(value))
+        shown: Optional[str] = self.screen.show_value(value, source)
+        return shown
 
     def run(self, source: str) -> Dict[str, Any]:
         value = error = None
-        self.figures = []
         signal.signal(signal.SIGINT, self.interrupt)
+        self.screen.channel.open()
         try:
             try:
                 self.running = True
@@ -232,10 +227,11 @@ class Interpreter:
             # That is how a script says that it has succeeded.
             if not (isinstance(exception, SystemExit) and exception.code in (None, 0)):
                 error = describe(exception)
+        self.screen.channel.close()
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
-        return {"value": value, "error": error, "figures": self.figures}
+        return {"value": value, "error": error}
 
 
 def text(string: str) -> str:
@@ -261,12 +257,20 @@ def describe(exception: BaseException) -> Dict[str, str]:
     }
 
 
+def enter(folder: bytes) -> None:
+    with contextlib.suppress(OSError):
+        os.makedirs(folder, exist_ok=True)
+        os.chdir(folder)
+
+
 def change_environment(changes: bytes) -> None:
     """As far as a running interpreter can. One that has run no cell is started anew instead."""
     old_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     for change in changes.split(b"\0")[:-1]:
         variable, is_set, value = change.partition(b"=")
-        if is_set:
+        if variable == b"COPPICE_WORKDIR":
+            enter(value)
+        elif is_set:
             os.environb[variable] = value
         else:
             os.environb.pop(variable, None)
@@ -282,7 +286,7 @@ def main() -> None:
     os.set_inheritable(3, False)
     requests, reports = open(3, "rb"), open(3, "wb", closefd=False)
     interpreter, pid, encode = Interpreter(), os.getpid(), json.JSONEncoder().encode
-    for name in ("random", "numpy", "numpy.random"):
+    for name in ("random", *interpreter.screen.PRELOADED):
         with contextlib.suppress(Exception):
             importlib.import_module(name)
     # Only now, so that no file in the working directory has stood in for a module of ours.

@@ -21,7 +21,7 @@ use crate::index::Index;
 use crate::mapping::Mapping;
 use crate::{Error, Memory, PAGE_SIZE, PageNumber, ZERO_PAGE, covers};
 pub use external::External;
-pub use pager::Pager;
+pub use pager::{Faults, Pager};
 
 /// The most windows in a working set: 128 MiB.
 const MAX_WORKING_SET: usize = 2048;

@@ -1,7 +1,7 @@
 //! Serving one VM's page faults on lazy memory.
 
 use std::ops::Range;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::atomic::Ordering;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
@@ -11,11 +11,42 @@ use super::{Paging, failed, new_uffd, watch};
 use crate::format::WINDOW;
 use crate::{Error, Memory, PAGE_SIZE};
 
+/// The page faults of the process that made this. It can be passed to another.
+pub struct Faults(Uffd);
+
+impl Faults {
+    /// It hears of none yet.
+    pub fn new() -> Result<Self, Error> {
+        new_uffd().map(Self)
+    }
+
+    /// Hears of every touched hole in these ranges of pages, each mapped at its address.
+    pub fn watch(&self, regions: &[(usize, Range<u32>)]) -> Result<(), Error> {
+        regions.iter().try_for_each(|(start, pages)| {
+            watch(&self.0, std::ptr::without_provenance_mut(*start), pages.len() * PAGE_SIZE)
+        })
+    }
+}
+
+impl AsFd for Faults {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: `self` keeps it open.
+        unsafe { BorrowedFd::borrow_raw(self.0.as_raw_fd()) }
+    }
+}
+
+impl From<OwnedFd> for Faults {
+    fn from(fd: OwnedFd) -> Self {
+        // SAFETY: the descriptor has no other owner.
+        Self(unsafe { Uffd::from_raw_fd(fd.into_raw_fd()) })
+    }
+}
+
 /// Watches a VM's private mappings of a lazy base.
 ///
 /// It must outlive them: once it is gone, touching a hole would fill the shared base with zeros.
 pub struct Pager {
-    uffd: Uffd,
+    faults: Faults,
     memory: Memory,
     /// The address at which each range of pages is mapped.
     regions: Vec<(usize, Range<u32>)>,
@@ -23,18 +54,15 @@ pub struct Pager {
 }
 
 impl Pager {
-    /// Starts to watch `regions`, if `memory` is lazy. Faults wait until [`Self::serve`] runs.
-    pub fn new(memory: &Memory, regions: Vec<(usize, Range<u32>)>) -> Result<Option<Self>, Error> {
-        if memory.lazy().is_none() {
-            return Ok(None);
-        }
-        let uffd = new_uffd()?;
-        for (start, pages) in &regions {
-            watch(&uffd, std::ptr::without_provenance_mut(*start), pages.len() * PAGE_SIZE)?;
-        }
+    /// For `faults` in `regions`, which map the lazy base of `memory`. They wait for [`Self::serve`].
+    pub fn new(
+        memory: &Memory,
+        faults: Faults,
+        regions: Vec<(usize, Range<u32>)>,
+    ) -> Result<Self, Error> {
         let quit =
             eventfd(0, EventfdFlags::CLOEXEC).map_err(|errno| Error::Allocate(errno.into()))?;
-        Ok(Some(Self { uffd, memory: memory.base_alone(), regions, quit }))
+        Ok(Self { faults, memory: memory.base_alone(), regions, quit })
     }
 
     /// Serves faults, and between them prefetches the working set, until [`Self::stop`].
@@ -44,16 +72,14 @@ impl Pager {
     pub fn serve(&self, paging: &Paging, fail: impl Fn(&Error)) {
         let Some((lazy, mapping)) = self.memory.lazy() else { return };
         let mut ahead = lazy.working_set().into_iter();
-        // SAFETY: `self.uffd` keeps it open.
-        let uffd = unsafe { BorrowedFd::borrow_raw(self.uffd.as_raw_fd()) };
         loop {
             let mut sources =
-                [PollFd::new(&uffd, PollFlags::IN), PollFd::new(&self.quit, PollFlags::IN)];
+                [PollFd::new(&self.faults, PollFlags::IN), PollFd::new(&self.quit, PollFlags::IN)];
             let _ = poll(&mut sources, (ahead.len() > 0).then_some(&Timespec::default()));
             if !sources[1].revents().is_empty() {
                 return;
             }
-            match self.uffd.read_event() {
+            match self.faults.0.read_event() {
                 Ok(Some(Event::Pagefault { addr, .. })) => self.resolve(addr.addr(), paging, &fail),
                 Err(error) => fail(&failed(error)),
                 // A window that cannot be read is reported if it is really needed.
@@ -85,10 +111,10 @@ impl Pager {
             Err(error) => {
                 fail(&error);
                 // SAFETY: the page is in a private mapping, whose guest is finished.
-                let _ = unsafe { self.uffd.zeropage(address, PAGE_SIZE, false) };
+                let _ = unsafe { self.faults.0.zeropage(address, PAGE_SIZE, false) };
             }
         }
-        let _ = self.uffd.wake(address, PAGE_SIZE);
+        let _ = self.faults.0.wake(address, PAGE_SIZE);
     }
 
     /// Makes [`Self::serve`] return.

@@ -1,6 +1,6 @@
 //! What a guest holds, and the commands that change it and read it back.
 
-use coppice_probe::pattern::{self, DIRTY_WORDS};
+use coppice_probe::pattern;
 
 use crate::support::*;
 
@@ -73,7 +73,7 @@ impl Guest {
                 .for_each(|page| newest[page as usize] = value.max(newest[page as usize]));
         }
         let word = |page, word| match newest[page as usize] {
-            value @ 1.. if DIRTY_WORDS.contains(&word) => pattern::dirtied(page, word, value),
+            value @ 1.. if pattern::is_dirtied(word) => pattern::dirtied(page, word, value),
             _ => 0,
         };
         [pattern::sum(pages_of(slot), word), values[slot]]

@@ -9,13 +9,12 @@ use serde_json::json;
 use super::fork::from_rest;
 use super::{alternate, sample};
 use crate::bench::{Bench, settle, time};
-use crate::image::{Image, PROMPT};
+use crate::image::{self, Image, LINUX, PROMPT};
 use crate::monitor::{Images, Sandbox, count, expect, string};
 use crate::reload::Reload;
 use crate::report::Measured;
 
 const ROUNDS: u64 = 10;
-const LINUX: &str = "linux";
 /// The baseline's disk is read-only, and the image need not have `mount`.
 const MOUNT_TMP: &str =
     "import ctypes; exit(ctypes.CDLL(None).mount(b'tmp', b'/tmp', b'tmpfs', 0, None))";
@@ -50,7 +49,7 @@ fn prepare(bench: &Bench) -> Result<(Images<'_>, Reload<'_>)> {
         }
         Ok(())
     })?;
-    Ok((Images::new(bench, &[(LINUX, serde_json::to_value(&image)?)])?, reload))
+    Ok((image::images(bench)?, reload))
 }
 
 pub fn quote(argv: &[impl AsRef<str>]) -> String {

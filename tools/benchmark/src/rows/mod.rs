@@ -1,12 +1,17 @@
 //! The rows, and the loop that they share.
 
+mod counts;
+mod durable;
 mod footprint;
 mod fork;
+mod gateway;
 mod io;
 mod lazy;
 mod linux;
+mod replay;
 mod rollback;
 mod wasm;
+mod workers;
 
 use anyhow::{Context, Result};
 
@@ -25,6 +30,10 @@ const fn row(
 impl Spec {
     const fn in_bytes(self) -> Self {
         Self { unit: "bytes", ..self }
+    }
+
+    const fn in_pages(self) -> Self {
+        Self { unit: "pages", ..self }.on_linux()
     }
 
     const fn on_linux(self) -> Self {
@@ -60,12 +69,46 @@ pub static ROWS: &[Spec] = &[
         "a call to a suspended sandbox that is 1 MiB from its golden image"),
     row("lazy_load", 0.1, lazy::load,
         "a new monitor, and in it a sandbox of a stored snapshot of 512 MiB"),
+    row("lazy_work", 1.5, lazy::work,
+        "that load, and then dirtying 10 MiB; the baseline does that work too"),
+    row("fork_cold", 0.2, fork::cold,
+        "fork_1, with no VM that took its faults ahead"),
+    row("replay_python", 0.1, replay::python,
+        "rollback, then the writes of a real `python3 -c pass`; the baseline makes them too"),
+    row("replay_gcc", 0.2, replay::gcc,
+        "the same for a real compile"),
+    row("atomic_reply", 1.2, replay::atomic_reply,
+        "those writes of Python's as a failing atomic call after 100 ms of quiet, as the SDKs make it"),
+    row("durable_checkpoint", 2.0, durable::checkpoint,
+        "a named checkpoint of 10 MiB of random bytes, with older ones deleted between rounds"),
+    row("gateway_call", 2.0, gateway::call,
+        "a call through the gateway, on a kept connection"),
+    row("worker_rollback_1m", 1.15, workers::rollback_1m,
+        "rollback_1m, against itself with no workers"),
+    row("worker_rollback_10m", 1.15, workers::rollback_10m,
+        "rollback_10m, the same"),
+    row("worker_rollback_own", 1.15, workers::rollback_own,
+        "rollback of 5 MiB to pages that are not the golden file's, and so come from the monitor; the same"),
+    row("worker_fork_1", 1.15, workers::fork_1,
+        "fork_1, the same"),
     row("wasm_call", 0.05, wasm::call,
         "a warm JSON query in the Wasm runner, with its reset, against spawning a native build"),
     row("wasm_rollback", 1.25, wasm::rollback,
         "reverting 10 MiB of a stateful tool's 512 MiB heap, scattered anew each round"),
     row("wasm_fuel", 2.0, wasm::fuel,
         "a JSON query over 20,000 records that counts fuel, against an epoch deadline alone"),
+    row("pages_false", 1.0, counts::undo_false,
+        "what a failing atomic `false` moves").in_pages(),
+    row("pages_python", 1.0, counts::undo_python,
+        "the same for `python3 -c pass`").in_pages(),
+    row("pages_reading", 1.0, counts::undo_reading,
+        "the same for reading 62 MiB of the image").in_pages(),
+    row("pages_gcc", 1.0, counts::undo_gcc,
+        "the same for compiling an empty `main`").in_pages(),
+    row("pages_freed", 1.0, counts::keep_freed,
+        "what a checkpoint keeps after a process used 64 MiB and exited").in_pages(),
+    row("pages_file", 1.0, counts::keep_file,
+        "the pages and blocks that it keeps after a file of 32 MiB was written and synced").in_pages(),
     row("linux_wasm", 0.5, wasm::linux,
         "a JSON query through the socket and the guest, against a native build run there").on_linux(),
     row("linux_atomic", 0.3, linux::atomic,

@@ -17,7 +17,7 @@ const ROUNDS: u64 = 100;
 const OTHER_SEEDS: u64 = 1 << 20;
 
 /// A probe, and what it is like at the snapshot that it stands on.
-struct Subject<'a> {
+pub struct Subject<'a> {
     sandbox: Sandbox<'a>,
     model: Model,
     state: String,
@@ -36,12 +36,25 @@ impl<'a> Subject<'a> {
         Ok(Self { sandbox, model, state })
     }
 
-    fn usual(monitor: &'a Monitor) -> Result<Self> {
+    pub fn usual(monitor: &'a Monitor) -> Result<Self> {
         Self::new(monitor, PROBE, MEMORY_MIB, 0)
     }
 
+    /// Makes the change, and stands on a snapshot of it.
+    pub fn keep(&mut self, change: Change) -> Result<()> {
+        self.model.apply(&self.sandbox, change)?;
+        self.sandbox.checkpoint()?;
+        self.state = self.sandbox.run("state")?;
+        Ok(())
+    }
+
+    pub fn break_in(&self) -> Result<()> {
+        break_in().try_for_each(|change| self.cycle(change).map(drop))?;
+        self.sandbox.rollback().map(drop)
+    }
+
     /// Makes the change, and times its rollback.
-    fn rollback(&self, change: Change) -> Result<Sample> {
+    pub fn rollback(&self, change: Change) -> Result<Sample> {
         self.model.try_out(&self.sandbox, change)?;
         let timed = time(|| {
             let pages = self.sandbox.rollback()?;
@@ -81,8 +94,7 @@ pub fn ten_mib(bench: &Bench) -> Result<Measured> {
     let monitor = images.serve()?;
     let subject = Subject::usual(&monitor)?;
     let mut buffers = Buffers::new();
-    break_in().try_for_each(|change| subject.cycle(change).map(drop))?;
-    subject.sandbox.rollback()?;
+    subject.break_in()?;
     let measured = monitor.profile("rollback", || {
         alternate(COPY, ROUNDS, |round| {
             let change = Change::new(10 * MIB, round);

@@ -19,8 +19,8 @@ use tempfile::TempDir;
 use super::alternate;
 use crate::bench::{Bench, PATIENCE, time};
 use crate::copy::{Buffers, COPY};
-use crate::image::Image;
-use crate::monitor::{Images, expect, string};
+use crate::image::{self, LINUX};
+use crate::monitor::{expect, string};
 use crate::probe::Change;
 use crate::report::{Baseline, Measured, Sample};
 
@@ -179,12 +179,12 @@ pub fn fuel(bench: &Bench) -> Result<Measured> {
 /// The baseline is a plain `exec`, without the process tier's confinement.
 pub fn linux(bench: &Bench) -> Result<Measured> {
     const NATIVE: &str = "/usr/local/bin/json";
-    let images = Images::new(bench, &[("linux", serde_json::to_value(Image::read()?)?)])?;
+    let images = image::images(bench)?;
     let folder = bench.folder()?;
     let policy = folder.path().join("policy.toml");
     fs::write(&policy, "tools.json = { tier = 'wasm', module = '/run/coppice/json.cwasm' }")?;
     let monitor = images.serve_with(&["--policy", &policy.display().to_string()])?;
-    let sandbox = monitor.create_with(&json!({"image": "linux", "name": "box"}))?;
+    let sandbox = monitor.create_with(&json!({"image": LINUX, "name": "box"}))?;
     let route = format!("/v1/sandboxes/box/files?path={NATIVE}&mode=755");
     monitor.process.connect()?.put_bytes(&route, &fs::read(built(bench, "tools/json"))?)?;
     alternate(PROCESS, 30, |round| {

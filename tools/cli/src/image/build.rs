@@ -1,206 +1,144 @@
 //! `image build`: set-up in a sandbox, whose disk is kept, and then the new image's first boot.
 
 use std::fs::{self, File, Permissions};
-use std::hash::{BuildHasher, RandomState};
-use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
-use coppice_api::{CreateRequest, ErrorKind, ExecRequest, ExportRequest, Outcome, routes};
-use coppice_client::{Client, Error, Event};
-use coppice_protocol::{INIT, Resource};
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use coppice_api::{CreateRequest, ExportRequest, routes};
+use coppice_client::Client;
+use serde_json::json;
 
-use super::library::{DEFAULT, Description, Library, SCRATCH};
-use super::steps::{SetUp, Steps};
+use super::dockerfile::{self, Builder, Dockerfile, Stage};
+use super::guest::{Guest, Guests};
+use super::library::{self, DEFAULT, Description, Library, random_key};
+use super::steps::Steps;
 use super::undo::Undo;
-use super::{Naming, Settings, convert};
+use super::{Settings, convert};
 use crate::flags::Network;
-use crate::moving::in_full;
-use crate::output::{Output, notice, relay, with_progress};
+use crate::monitor;
+use crate::output::with_progress;
 use crate::throwaway::Throwaways;
-use crate::{copy, monitor};
 
-pub fn run(
-    library: &Library,
-    name: &str,
-    from: &str,
-    steps: &Steps,
-    network: &Network,
-    settings: &Settings,
-) -> Result<()> {
+#[derive(Args)]
+pub struct Request {
+    /// What to call it. An image of that name is replaced
+    #[arg(value_parser = library::name)]
+    pub name: String,
+    #[command(flatten)]
+    dockerfile: Dockerfile,
+    /// The image to start from, or a REF with a '/' or ':', which is pulled unless it has been
+    #[arg(long, value_name = "IMAGE", default_value = "default")]
+    from: String,
+    #[command(flatten)]
+    steps: Steps,
+    /// Start the image's ENTRYPOINT and CMD, which every sandbox then finds running
+    #[arg(long)]
+    serve: bool,
+    #[command(flatten)]
+    network: Network,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+pub fn run(library: &Library, request: &Request) -> Result<()> {
+    let name = &request.name;
     let build = || {
-        let request = CreateRequest { network: network.rules()?, ..CreateRequest::default() };
-        let from = find_or_pull(library, from)?;
+        let network = request.network.rules()?;
+        let stage = plan(library, request)?;
+        let image = describe(stage.image.clone(), request)?;
         let client = monitor::connect_or_start(Some(DEFAULT))?;
-        let build = Build { library, name, client, hold: library.hold()?, undo: Undo::new()? };
-        build.run(&from, steps, request, settings)
+        let undo = Undo::new()?;
+        let mut guests = Guests::new(library, &undo, &client, network)?;
+        let guest = if !stage.steps.is_empty() {
+            Some(Builder::new(&mut guests, request.dockerfile.no_cache)?.build(&stage)?)
+        } else if !request.steps.set_up.is_empty() || request.settings.workdir.is_some() {
+            Some(request.steps.set_up(guests.boot(&image)?, &image)?)
+        } else {
+            None
+        };
+        let guest = guest.map(seal).transpose()?;
+        // From here on no other command changes an image, so none can undo this one's work.
+        let _alone = library.take_over()?;
+        let mut result = Publication { library, name, client, undo: &undo };
+        let disk = guest.map(|guest| result.export(&guest.id).context("cannot keep its disk"));
+        drop(guests);
+        let published = disk.transpose().and_then(|disk| {
+            result.publish(&Description { rootfs: disk.or(image.rootfs), ..image })
+        });
+        // While no other command can see what a failure has left.
+        undo.take_back();
+        published
     };
     build().with_context(|| format!("cannot build the image {name:?}"))
 }
 
-fn find_or_pull(library: &Library, from: &str) -> Result<String> {
-    if !from.contains([':', '/']) {
-        return Ok(from.into());
-    }
-    // Not just any image from there, which may have another's settings.
-    let source = in_full(from);
-    let name = convert::name_after(&source);
-    if library.read(&name).is_ok_and(|image| image.source == Some(source)) {
-        notice(format_args!("starting from the image {name}"));
-        return Ok(name);
-    }
-    convert::pull(library, from, false, &Naming::default(), &Settings::default())
+/// With no Dockerfile, it has no steps.
+fn plan(library: &Library, request: &Request) -> Result<Stage> {
+    let base = |name: String| base(library, &name, request);
+    let Some(context) = &request.dockerfile.context else {
+        return base(convert::find_or_pull(library, &request.from)?);
+    };
+    let workdir = request.settings.workdir.as_deref();
+    let find_base = |from: &str| {
+        let name = convert::find_base(library, from)?;
+        ensure!(
+            name != request.name,
+            "the next build would start from this one: give it another name"
+        );
+        base(name)
+    };
+    let mut stage = dockerfile::plan(&request.dockerfile, workdir, library.create()?, &find_base)?;
+    stage.image.source = Some(format!("built in {}", std::path::absolute(context)?.display()));
+    Ok(stage)
 }
 
-fn random() -> String {
-    format!("{:016x}", RandomState::new().hash_one(0))
+fn base(library: &Library, name: &str, request: &Request) -> Result<Stage> {
+    let mut image = library.read(name)?;
+    if name == DEFAULT {
+        // So that it follows when Coppice is upgraded.
+        image.others.retain(|field, _| field != "kernel" && field != "initrd");
+    }
+    request.settings.apply_to_machine(&mut image);
+    image.source = Some(format!("built from {name}"));
+    let modified =
+        |path: &Path| library.folder.join(path).metadata().and_then(|it| it.modified()).ok();
+    let disk_modified = image.rootfs.as_deref().and_then(modified);
+    // A step that could not reach its server may have succeeded all the same, as `apt-get update` does.
+    let network = request.network.rules()?;
+    let key =
+        dockerfile::key(&(image.encode()?, disk_modified, network, env!("CARGO_PKG_VERSION")));
+    Ok(Stage::new(image, key))
 }
 
-struct Build<'a> {
+/// Adds what the flags say.
+fn describe(mut image: Description, request: &Request) -> Result<Description> {
+    request.settings.apply(&mut image);
+    let command = image.command();
+    ensure!(!request.serve || !command.is_empty(), "it has no ENTRYPOINT or CMD to serve");
+    let warm = image.warm.get_or_insert_default();
+    warm.extend(request.serve.then(|| json!({"argv": command, "background": true})));
+    warm.extend(request.steps.warm.iter().cloned());
+    Ok(image)
+}
+
+fn seal(mut guest: Guest) -> Result<Guest> {
+    with_progress("ending the set-up", || guest.init(&["disk", "seal"])).map(|_| guest)
+}
+
+/// Puts a new image among the others.
+struct Publication<'a> {
     library: &'a Library,
     name: &'a str,
     client: Client,
-    /// Before `hold`, so that a failure is taken back while that lasts.
-    undo: Undo,
-    hold: File,
+    undo: &'a Undo,
 }
 
-impl Build<'_> {
-    fn run(
-        mut self,
-        from: &str,
-        steps: &Steps,
-        request: CreateRequest,
-        settings: &Settings,
-    ) -> Result<()> {
-        let mut image = self.library.read(from)?;
-        if from == DEFAULT {
-            // So that it follows when Coppice is upgraded.
-            image.others.retain(|field, _| field != "kernel" && field != "initrd");
-        }
-        settings.apply(&mut image);
-        image.source = Some(format!("built from {from}"));
-        image.warm.get_or_insert_default().extend(steps.warm.iter().cloned());
-        if !steps.set_up.is_empty() || settings.workdir.is_some() {
-            ensure!(image.rootfs.is_some(), "the image {from:?} has no disk to set up");
-            image.rootfs = Some(self.set_up(&image, &steps.set_up, request)?);
-        } else {
-            self.take_over()?;
-        }
-        self.publish(&image)
-    }
-
-    /// From here on no other command changes an image, so none can undo this one's work.
-    fn take_over(&mut self) -> Result<()> {
-        self.hold.unlock()?;
-        self.library.take_over().map(|alone| self.hold = alone)
-    }
-
+impl Publication<'_> {
     /// Returns the `rootfs` of the new disk.
-    fn set_up(
-        &mut self,
-        image: &Description,
-        steps: &[SetUp],
-        request: CreateRequest,
-    ) -> Result<PathBuf> {
-        let offline = request.network.is_none();
-        let mut sandboxes = Throwaways::new(&self.client, "build")?;
-        let id = &self.boot_bare(image, &mut sandboxes, request)?;
-        // The sandbox keeps the disk under it by itself, however long the steps take.
-        self.hold.unlock()?;
-        self.init(id, &["disk", "discard"], "/")?;
-        let cwd = image.cwd.as_deref();
-        cwd.map(|cwd| self.make_folder(id, cwd, "/")).transpose()?;
-        for (number, step) in (1..).zip(steps) {
-            let counted = format!("step {number} of {}", steps.len());
-            match step {
-                SetUp::Run { typed, argv } => {
-                    notice(format_args!("{counted}: {typed}"));
-                    let hint = if offline { " (it had no --network)" } else { "" };
-                    self.stream(id, argv).with_context(|| format!("{counted} failed{hint}"))?;
-                }
-                SetUp::Copy { from, to } => {
-                    notice(format_args!("{counted}: copy {} to {to}", from.display()));
-                    self.copy(id, from, to).with_context(|| format!("{counted} failed"))?;
-                }
-            }
-        }
-        with_progress("ending the set-up", || self.init(id, &["disk", "seal"], "/"))?;
-        self.take_over()?;
-        self.export(id).context("cannot keep its disk")
-    }
-
-    /// Boots the image with no warm-up, so that no server holds files open or sees half a change.
-    /// That takes an image of its own, which goes as soon as the sandbox is there.
-    fn boot_bare(
-        &mut self,
-        image: &Description,
-        sandboxes: &mut Throwaways,
-        mut request: CreateRequest,
-    ) -> Result<String> {
-        let bare = Description { warm: None, user: None, ..image.clone() };
-        let name = format!("{SCRATCH}{}", random());
-        let library = self.library.clone();
-        request.image = Some(name.clone());
-        let written = name.clone();
-        self.undo.make(
-            || self.library.write(&name, &bare.encode()?),
-            move || {
-                let _ = fs::remove_file(library.path(&written));
-                library.remove_golden(|image| image == written);
-            },
-        )?;
-        let sandbox = sandboxes.create(request).map_err(|error| self.explain(error))?;
-        if let Some(golden) = sandbox.snapshot {
-            self.client.call(routes::DELETE_SNAPSHOT.at([&golden.to_string()]), &())?;
-        }
-        self.undo.take_back();
-        Ok(sandbox.id.to_string())
-    }
-
-    /// Runs one of init's own commands, which need nothing of the image.
-    fn init(&mut self, id: &str, words: &[&str], cwd: &str) -> Result<()> {
-        let argv = [INIT].iter().chain(words).map(|&word| word.into()).collect();
-        let request = ExecRequest { argv: Some(argv), cwd: Some(cwd.into()), ..Default::default() };
-        let reply = self.client.call(routes::EXEC.at([id]), &request)?;
-        let why = reply.stderr.trim().trim_start_matches("coppice-init: ");
-        check(&reply).with_context(|| format!("in the sandbox: {why}"))
-    }
-
-    fn make_folder(&mut self, id: &str, path: &str, cwd: &str) -> Result<()> {
-        // With no input, that is all that unpacking does.
-        self.init(id, &["files", "unpack", path], cwd)
-    }
-
-    /// All of its output goes to stderr, since stdout is for our result.
-    fn stream(&self, id: &str, argv: &[String]) -> Result<()> {
-        let request = ExecRequest { argv: Some(argv.into()), ..ExecRequest::default() };
-        let mut call =
-            Client::connect(self.client.socket())?.open(routes::EXEC.at([id]), &request)?;
-        loop {
-            match call.receive()? {
-                Event::Stdout(bytes) | Event::Stderr(bytes) => relay(io::stderr(), &bytes)?,
-                Event::End(reply) => return check(&reply),
-            }
-        }
-    }
-
-    /// As a Dockerfile's `COPY`: a folder stands for what it holds, and missing folders are created.
-    fn copy(&mut self, id: &str, from: &Path, to: &str) -> Result<()> {
-        // With `./` before it, a colon in it names no sandbox.
-        let mut from = Path::new(".").join(from);
-        let mut folder = to.rfind('/').map_or(".", |slash| &to[..=slash]);
-        if from.is_dir() {
-            from.push(".");
-            folder = to;
-        }
-        self.make_folder(id, folder, ".")?;
-        copy::run(Output { json: false }, &from, format!("{id}:{to}").as_ref())
-    }
-
     fn export(&mut self, id: &str) -> Result<PathBuf> {
-        let rootfs = self.library.place_disk(self.name, &random())?;
+        let rootfs = self.library.place_disk(self.name, &random_key())?;
         let path = self.library.folder.join(&rootfs);
         let exported = path.clone();
         self.undo.make(|| (), move || drop(Library::remove_disk(&exported)));
@@ -248,31 +186,10 @@ impl Build<'_> {
             suspended: Some(true),
             ..Default::default()
         };
-        sandboxes.create(request).map_err(|error| self.explain(error))?;
+        sandboxes.create(request).map_err(|error| self.library.explain(error))?;
         self.undo.keep();
         spare.map(fs::remove_file).transpose()?;
         convert::mention_old_disk(old, image);
         Ok(())
     }
-
-    fn explain(&self, error: anyhow::Error) -> anyhow::Error {
-        match error.downcast_ref::<Error>() {
-            Some(refusal) if refusal.is(ErrorKind::NotFound) => error.context(format!(
-                "the monitor must have its images in {:?}, as we do",
-                self.library.folder
-            )),
-            _ => error,
-        }
-    }
-}
-
-/// Fails unless a call succeeded.
-fn check(outcome: &Outcome) -> Result<()> {
-    if let Some(cause) = &outcome.guest_failure {
-        bail!("the guest failed: {cause}");
-    }
-    ensure!(!outcome.out_of_memory, "it ran out of memory: give more --memory");
-    ensure!(outcome.exceeded != Some(Resource::Disk), "the disk is full: give more --disk");
-    ensure!(outcome.exit_code == 0, "it exited with status {}", outcome.exit_code);
-    Ok(())
 }

@@ -7,12 +7,13 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{self, Path};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use coppice_api::reference::{in_full, is_reference, name_after};
 use coppice_rootfs::{Archive, Blobs, Image};
 use serde_json::{Value, json};
 
-use super::library::{self, Description, LONGEST_NAME, Library, fits_in_name};
+use super::library::{self, Description, Library};
 use super::{Naming, Settings};
-use crate::moving::{Registry, Staged, in_full};
+use crate::moving::{Registry, Staged};
 use crate::output::{notice, with_meter, with_progress};
 
 const DISK_MIB: u64 = 8192;
@@ -37,6 +38,35 @@ pub fn pull(
         add(library, &name, (image, &mut registry), &source, settings).map(|()| name)
     };
     pull().with_context(|| format!("cannot pull {source}"))
+}
+
+/// The name of the image that `wanted` names, or is the reference of.
+pub fn find_or_pull(library: &Library, wanted: &str) -> Result<String> {
+    if !is_reference(wanted) {
+        return Ok(wanted.into());
+    }
+    // Not just any image from there, which may have another's settings.
+    let source = in_full(wanted);
+    let name = name_after(&source);
+    if library.read(&name).is_ok_and(|image| image.source == Some(source)) {
+        return Ok(name);
+    }
+    pull(library, wanted, false, &Naming::default(), &Settings::default())
+}
+
+/// The name of the image that a Dockerfile's `FROM` means: ours of that name, or else a registry's.
+pub fn find_base(library: &Library, from: &str) -> Result<String> {
+    let own = from.strip_suffix(":latest").unwrap_or(from);
+    if library::name(own).is_ok() && library.path(own).exists() {
+        return Ok(own.into());
+    } else if is_reference(from) || library::name(from).is_err() {
+        return find_or_pull(library, from);
+    } else if from != "scratch" {
+        return find_or_pull(library, &format!("{from}:latest"));
+    }
+    let no_blobs = &mut Archive::folder(library.create()?);
+    add(library, from, (Image::empty()?, no_blobs), "no files", &Settings::default())?;
+    Ok(from.into())
 }
 
 /// Returns the image's name.
@@ -92,21 +122,6 @@ fn choose_name(library: &Library, naming: &Naming, source: &str) -> Result<Strin
     Ok(name)
 }
 
-/// The last part of a repository or a file's name, with the tag or the start of the digest.
-pub fn name_after(source: &str) -> String {
-    let (source, digest) = source.split_once("@sha256:").unwrap_or((source, ""));
-    let last = source.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
-    let (stem, tag) = last.split_once(':').unwrap_or((last, ""));
-    let stem =
-        [".gz", ".zst", ".tgz", ".tar"].iter().fold(stem, |stem, end| stem.trim_end_matches(end));
-    let name = match (tag, digest) {
-        ("" | "latest", "") => stem.into(),
-        ("" | "latest", _) => format!("{stem}-{digest:.12}"),
-        _ => format!("{stem}-{tag}"),
-    };
-    name.replace(|character| !fits_in_name(character), "-").chars().take(LONGEST_NAME).collect()
-}
-
 fn add(
     library: &Library,
     name: &str,
@@ -123,6 +138,9 @@ fn add(
         ),
         cwd: Some(image.cwd.clone()),
         user: image.user.clone(),
+        entrypoint: image.entrypoint.clone(),
+        cmd: image.cmd.clone(),
+        shell: image.shell.clone(),
         warm: earlier.warm.or_else(|| Some(warm_up())),
         source: Some(source.into()),
         ..earlier

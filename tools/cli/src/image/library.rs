@@ -4,12 +4,14 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use coppice_client::folders;
+use coppice_api::reference::{LONGEST_NAME, fits_in_name};
+use coppice_client::{Error, folders};
 use coppice_rootfs::read_document;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -21,7 +23,6 @@ use crate::output::with_progress;
 pub const DEFAULT: &str = "default";
 /// Starts the name of an image that exists only while a build boots it.
 pub const SCRATCH: &str = "coppice-build.";
-pub const LONGEST_NAME: usize = 63;
 pub const DISKS: &str = "disks";
 const MAX_DESCRIPTION: usize = 1 << 20;
 
@@ -37,11 +38,19 @@ pub struct Description {
     pub user: Option<String>,
     pub warm: Option<Vec<Value>>,
     pub source: Option<String>,
+    pub entrypoint: Option<Vec<String>>,
+    pub cmd: Option<Vec<String>>,
+    pub shell: Option<Vec<String>>,
     #[serde(flatten)]
     pub others: Map<String, Value>,
 }
 
 impl Description {
+    /// What a container of it would run.
+    pub fn command(&self) -> Vec<String> {
+        [&self.entrypoint, &self.cmd].into_iter().flatten().flatten().cloned().collect()
+    }
+
     pub fn encode(&self) -> Result<Vec<u8>> {
         let mut fields: Map<_, _> = serde_json::from_value(serde_json::to_value(self)?)?;
         fields.retain(|_, value| !value.is_null());
@@ -67,8 +76,8 @@ pub fn name(text: &str) -> Result<String, String> {
     }
 }
 
-pub fn fits_in_name(character: char) -> bool {
-    character.is_ascii_alphanumeric() || "_.-".contains(character)
+pub fn random_key() -> String {
+    format!("{:016x}", RandomState::new().hash_one(0))
 }
 
 #[derive(Clone)]
@@ -127,6 +136,7 @@ impl Library {
                 "memory_mib": image.memory_mib.unwrap_or(512),
                 "disk_mib": image.disk_mib.or(disk.as_ref().map(|disk| disk.len().div_ceil(1 << 20))),
                 "bytes": disk.map(|disk| disk.blocks() * 512),
+                "command": image.command(),
                 "source": image.source,
                 "error": null,
             }),
@@ -193,6 +203,16 @@ impl Library {
             with_progress("waiting for another image command", || how(&folder)).map(|()| folder)
         });
         locked.with_context(|| format!("cannot lock {:?}", self.folder))
+    }
+
+    /// Adds the likely cause to a monitor's failure to find one of these images.
+    pub fn explain(&self, error: anyhow::Error) -> anyhow::Error {
+        match error.downcast_ref::<Error>() {
+            Some(refusal) if refusal.is(coppice_api::ErrorKind::NotFound) => error.context(
+                format!("the monitor must have its images in {:?}, as we do", self.folder),
+            ),
+            _ => error,
+        }
     }
 
     /// The files of golden snapshots, and the locks that monitors hold while they make them.

@@ -2,6 +2,8 @@
 
 mod build;
 mod convert;
+mod dockerfile;
+mod guest;
 mod library;
 mod remove;
 mod steps;
@@ -9,16 +11,15 @@ mod undo;
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 use coppice_api::routes;
+use coppice_client::Endpoint;
 use serde_json::{Value, json};
 
-use crate::flags::Network;
 use crate::output::{Output, escape, table};
 use crate::{monitor, values};
 use library::{Description, Library};
-use steps::Steps;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -47,25 +48,12 @@ pub enum Command {
         #[command(flatten)]
         settings: Settings,
     },
-    /// Make an image by running commands in another, warm it up, and print its name
+    /// Make an image from a Dockerfile or by running commands, warm it up, and print its name
     ///
-    /// Set-up (--run, --copy) goes in the order given, as root, and changes the disk. Warm-up
-    /// (--start, --warm, --warm-code) follows in its own order, as the image's user, and again for
-    /// each new shape of machine. A CMD is for /bin/sh, or a JSON list of words.
-    Build {
-        /// What to call it. An image of that name is replaced
-        #[arg(value_parser = library::name)]
-        name: String,
-        /// The image to start from, or a REF with a '/' or ':', which is pulled unless it has been
-        #[arg(long, value_name = "IMAGE", default_value = "default")]
-        from: String,
-        #[command(flatten)]
-        steps: Steps,
-        #[command(flatten)]
-        network: Network,
-        #[command(flatten)]
-        settings: Settings,
-    },
+    /// With no CONTEXT, set-up (--run, --copy) goes in the order given, as root, and changes the disk.
+    /// Warm-up (--serve, then --start, --warm, --warm-code) follows in its own order, as the image's user,
+    /// and again for each new shape of machine. A CMD is for /bin/sh, or a JSON list of words.
+    Build(Box<build::Request>),
     /// List the images
     Ls,
     /// Remove images, and those of their disks that no sandbox or snapshot needs
@@ -74,7 +62,7 @@ pub enum Command {
         #[arg(required = true, value_name = "IMAGE", value_parser = library::name)]
         names: Vec<String>,
     },
-    /// Remove the disks that no image, sandbox or snapshot needs
+    /// Remove what builds have cached, and the disks that no image, sandbox or snapshot needs
     Prune,
 }
 
@@ -109,10 +97,14 @@ pub struct Settings {
 }
 
 impl Settings {
-    fn apply(&self, image: &mut Description) {
+    fn apply_to_machine(&self, image: &mut Description) {
         image.vcpus = self.cpus.or(image.vcpus);
         image.memory_mib = self.memory.or(image.memory_mib);
         image.disk_mib = self.disk.or(image.disk_mib);
+    }
+
+    fn apply(&self, image: &mut Description) {
+        self.apply_to_machine(image);
         for (name, value) in &self.env {
             image.env.get_or_insert_default().insert(name.clone(), Some(value.clone()));
         }
@@ -125,6 +117,9 @@ impl Settings {
 }
 
 pub fn run(out: Output, command: Command) -> Result<()> {
+    if matches!(monitor::named()?, Some(Endpoint::Gateway(_))) && !matches!(command, Command::Ls) {
+        bail!("COPPICE_URL is set, but a gateway's images are changed only on its own host");
+    }
     let library = &Library::of_home()?;
     let name = match command {
         Command::Pull { reference, plain_http, naming, settings } => {
@@ -133,10 +128,7 @@ pub fn run(out: Output, command: Command) -> Result<()> {
         Command::Import { path, reference, naming, settings } => {
             convert::import(library, &path, reference.as_deref(), &naming, &settings)?
         }
-        Command::Build { name, from, steps, network, settings } => {
-            build::run(library, &name, &from, &steps, &network, &settings)?;
-            name
-        }
+        Command::Build(request) => build::run(library, &request).map(|()| request.name)?,
         Command::Ls => return list(out, library),
         Command::Rm { names } => return remove::images(out, library, &names),
         Command::Prune => return remove::unused(out, library),
@@ -144,9 +136,14 @@ pub fn run(out: Output, command: Command) -> Result<()> {
     out.result(&library.describe(&name), [&name])
 }
 
+/// Pulls the image, if it is given by a reference and is not here yet. Returns its name.
+pub fn find_or_pull(wanted: &str) -> Result<String> {
+    convert::find_or_pull(&Library::of_home()?, wanted)
+}
+
 /// A monitor that the user named has a folder of images of its own, for all we know.
 fn list(out: Output, library: &Library) -> Result<()> {
-    let images = match monitor::named_socket() {
+    let images = match monitor::named()? {
         Some(_) => json!(monitor::connect()?.call(routes::LIST_IMAGES.at([]), &())?.images),
         None => library.names()?.iter().map(|name| library.describe(name)).collect(),
     };

@@ -6,9 +6,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use coppice_api::routes;
-use coppice_client::{Client, folders};
+use coppice_client::{Client, Endpoint, folders};
 use serde_json::json;
 
+use super::dockerfile;
 use super::library::{Library, SCRATCH};
 use crate::output::{Output, notice, with_progress};
 use crate::{monitor, values};
@@ -40,6 +41,7 @@ pub fn unused(out: Output, library: &Library) -> Result<()> {
     let _alone = library.take_over()?;
     // No build is booting, so these are of builds that were killed.
     remove(library, |name| name.starts_with(SCRATCH))?;
+    dockerfile::clear_cache(witness()?.as_mut())?;
     report(out, &[], &free(library, library.disks(None)?)?)
 }
 
@@ -93,7 +95,7 @@ fn free(library: &Library, disks: Vec<PathBuf>) -> Result<Freed> {
 
 /// The monitor that knows what lies over the home's disks, unless there can be nothing.
 fn witness() -> Result<Option<Client>> {
-    if let Some(named) = monitor::named_socket() {
+    if let Some(Endpoint::Socket(named)) = monitor::named()? {
         let home = folders::home()?;
         let is_the_homes = named.canonicalize().ok() == home.join("api.sock").canonicalize().ok();
         ensure!(

@@ -1,9 +1,16 @@
-//! What `image build` is to do, in the order in which its flags were given.
+//! What the flags of `image build` say to do, in the order in which they were given.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use anyhow::{Context, Result};
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
+use coppice_api::ExecRequest;
 use serde_json::{Value, json};
+
+use super::guest::Guest;
+use super::library::Description;
+use crate::copy;
+use crate::output::{Output, notice};
 
 /// A change to the disk.
 #[derive(Clone, Debug, PartialEq)]
@@ -16,6 +23,40 @@ pub struct Steps {
     pub set_up: Vec<SetUp>,
     /// Entries of the image's `warm` list.
     pub warm: Vec<Value>,
+}
+
+impl Steps {
+    /// Changes the disk of a guest that has just booted from `image`.
+    pub fn set_up(&self, mut guest: Guest, image: &Description) -> Result<Guest> {
+        image.cwd.iter().try_for_each(|cwd| guest.make_folder(cwd))?;
+        for (number, step) in (1..).zip(&self.set_up) {
+            let counted = format!("step {number} of {}", self.set_up.len());
+            let done = match step {
+                SetUp::Run { typed, argv } => {
+                    notice(format_args!("{counted}: {typed}"));
+                    guest
+                        .run(&ExecRequest { argv: Some(argv.clone()), ..Default::default() }, false)
+                }
+                SetUp::Copy { from, to } => {
+                    notice(format_args!("{counted}: copy {} to {to}", from.display()));
+                    copy_in(&mut guest, from, to)
+                }
+            };
+            done.with_context(|| format!("{counted} failed"))?;
+        }
+        Ok(guest)
+    }
+}
+
+/// As a Dockerfile's `COPY`: a folder stands for what it holds, and missing folders are created.
+fn copy_in(guest: &mut Guest, from: &Path, to: &str) -> Result<()> {
+    // With `./` before it, a colon in it names no sandbox.
+    let mut from = Path::new(".").join(from);
+    if from.is_dir() {
+        from.push(".");
+    }
+    let to = format!("{}:{to}", guest.id);
+    copy::run(Output { json: false }, &from, to.as_ref(), copy::Choice::default())
 }
 
 /// As in a Dockerfile, a JSON list of words is run as it is, and anything else by the shell.

@@ -25,7 +25,7 @@ use crate::flags::{Arrival, Departure, Remote};
 use crate::monitor;
 use crate::output::{Output, notice};
 use crate::values::size;
-pub use registry::{Registry, in_full};
+pub use registry::Registry;
 pub use staged::Staged;
 
 /// Where a snapshot goes.

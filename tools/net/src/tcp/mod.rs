@@ -3,7 +3,9 @@
 //! The guest's SYN is answered only once the host's socket has connected, so that a refusal out
 //! there is a refusal in here. Any end but an orderly one is a reset on both sides.
 
+mod questions;
 mod stack;
+mod tunnel;
 
 use std::collections::VecDeque;
 use std::io;
@@ -14,12 +16,14 @@ use coppice_uplink::link::Link;
 use coppice_uplink::{Body, Packet};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
-use rustix::net::{self, Shutdown, SocketType, sockopt};
+use rustix::net::{self, Shutdown, sockopt};
 use smoltcp::socket::tcp::{RecvError, State};
 
 use crate::gate::{Gate, Target};
 use crate::guest::deliver;
+pub use questions::Questions;
 use stack::Stack;
+use tunnel::Handshake;
 
 /// The buffer each way of a roomy connection, and of any other.
 const LARGE: usize = 256 << 10;
@@ -34,6 +38,10 @@ pub struct Connection {
     targets: VecDeque<Target>,
     /// The guest's SYN, until the host's socket has connected.
     syn: Option<Vec<u8>>,
+    /// Between that and the proxy's consent, if it has one.
+    handshake: Option<Handshake>,
+    /// The guest gave up before it had an answer.
+    abandoned: bool,
     guest: Stack,
     roomy: bool,
     /// The host's socket has something for us.
@@ -50,7 +58,18 @@ impl Connection {
         let (host, deadline) = connect_to_first(&mut targets, roomy)?;
         let guest = Stack::listen(syn.flow.to, if roomy { LARGE } else { SMALL })?;
         let syn = Some(syn.bytes.into());
-        Some(Self { host, targets, syn, guest, roomy, ready: false, sent_all: false, deadline })
+        Some(Self {
+            host,
+            targets,
+            syn,
+            handshake: None,
+            abandoned: false,
+            guest,
+            roomy,
+            ready: false,
+            sent_all: false,
+            deadline,
+        })
     }
 
     pub fn is_roomy(&self) -> bool {
@@ -59,8 +78,8 @@ impl Connection {
 
     pub fn interest(&self) -> (BorrowedFd<'_>, PollFlags) {
         let mut events = PollFlags::empty();
-        events.set(PollFlags::IN, self.guest.socket().can_send());
-        events.set(PollFlags::OUT, self.syn.is_some() || self.guest.socket().can_recv());
+        events.set(PollFlags::IN, self.handshake.is_some() || self.guest.socket().can_send());
+        events.set(PollFlags::OUT, self.is_connecting() || self.guest.socket().can_recv());
         (self.host.as_fd(), events)
     }
 
@@ -75,8 +94,8 @@ impl Connection {
     pub fn receive(&mut self, packet: &Packet<'_>, link: &Link) {
         match (&self.syn, &packet.body) {
             (None, _) => self.guest.receive(packet.bytes, link),
-            // It has given up, which a stack that never heard the SYN takes the same way.
-            (Some(_), Body::Tcp(segment)) if segment.rst() => self.syn = None,
+            // The SYN stays, or a second one could reach the stack ahead of a proxy's consent.
+            (Some(_), Body::Tcp(segment)) if segment.rst() => self.abandoned = true,
             (Some(_), _) => return,
         }
         self.deadline = Some(Instant::now());
@@ -88,17 +107,41 @@ impl Connection {
     }
 
     /// Moves whatever can be moved. Returns whether it goes on.
-    pub fn turn(&mut self, link: &Link, now: Instant, scratch: &mut Vec<u8>) -> bool {
-        if !self.ready && self.deadline.is_none_or(|deadline| now < deadline) {
+    pub fn turn(
+        &mut self,
+        gate: &Gate<'_>,
+        link: &Link,
+        now: Instant,
+        scratch: &mut Vec<u8>,
+    ) -> bool {
+        if self.abandoned {
+            return false;
+        } else if !self.ready && self.deadline.is_none_or(|deadline| now < deadline) {
             return true;
         }
-        if self.syn.is_some() && !(self.ready && sockopt::socket_error(&self.host) == Ok(Ok(()))) {
-            self.targets.pop_front();
+        if self.is_connecting() && !(self.ready && sockopt::socket_error(&self.host) == Ok(Ok(())))
+        {
+            if let Some(target) =
+                self.targets.pop_front().filter(|it| it.tunnel_request().is_some())
+            {
+                gate.deny(false, target.label(), "the proxy cannot be reached");
+            }
             let Some(next) = connect_to_first(&mut self.targets, self.roomy) else {
                 return self.reset(link, scratch);
             };
             (self.host, self.deadline) = next;
             return true;
+        }
+        match self.pass_proxy(now) {
+            Ok(true) => {}
+            Ok(false) => return true,
+            Err(reason) => {
+                self.targets
+                    .iter()
+                    .take(1)
+                    .for_each(|target| gate.deny(false, target.label(), &reason));
+                return self.reset(link, scratch);
+            }
         }
         if let Some(syn) = self.syn.take() {
             self.targets.truncate(1);
@@ -111,6 +154,21 @@ impl Connection {
             Ok(()) => self.guest.socket().is_open() || !self.sent_all,
             Err(_) => self.reset(link, scratch),
         }
+    }
+
+    fn is_connecting(&self) -> bool {
+        self.syn.is_some() && self.handshake.is_none()
+    }
+
+    /// Whether the host's socket, which has connected, leads to the target yet.
+    fn pass_proxy(&mut self, now: Instant) -> Result<bool, String> {
+        let request = self.targets.front().and_then(Target::tunnel_request);
+        let Some(request) = request.filter(|_| self.syn.is_some()) else { return Ok(true) };
+        let handshake = self.handshake.get_or_insert_with(|| Handshake::begin(&self.host, request));
+        self.deadline = Some(handshake.deadline);
+        let is_open = handshake.advance(&self.host, now)?;
+        self.handshake.take_if(|_| is_open);
+        Ok(is_open)
     }
 
     fn carry(&mut self) -> io::Result<()> {
@@ -190,7 +248,7 @@ fn connect_to_first(
 }
 
 fn connect(target: &Target, roomy: bool) -> io::Result<OwnedFd> {
-    let socket = target.socket(SocketType::STREAM)?;
+    let socket = target.socket()?;
     // However this process ends, the peer does not take half a stream for a whole one.
     sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
     sockopt::set_tcp_nodelay(&socket, true)?;
@@ -201,7 +259,7 @@ fn connect(target: &Target, roomy: bool) -> io::Result<OwnedFd> {
         sockopt::set_socket_recv_buffer_size(&socket, 2 * SMALL)?;
         sockopt::set_socket_send_buffer_size(&socket, 2 * SMALL)?;
     }
-    match net::connect(&socket, &target.address()) {
+    match net::connect(&socket, &target.next_hop()) {
         Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
         Err(error) => Err(error.into()),
     }

@@ -3,7 +3,7 @@
 
 use syscalls::Sysno::*;
 
-use super::ioctls::*;
+use crate::ioctls::*;
 use crate::seccomp::{Argument, Filter, THREAD_FLAGS};
 
 const PR_GET_AUXV: i32 = 0x4155_5856;
@@ -67,7 +67,7 @@ fn emulation(filter: &mut Filter) {
         epoll_ctl, eventfd2, timerfd_settime,
     ]);
     filter.allow_values(socket, 0, &[libc::AF_UNIX]);
-    // A link to coppice-net.
+    // A link to coppice-net, or a new one of that.
     filter.allow_values(socketpair, 0, &[libc::AF_UNIX]);
     filter.allow_values(setsockopt, 2, &[libc::SO_SNDBUF]);
     filter.allow_values(fcntl, 1, &[libc::F_ADD_SEALS, libc::F_GETFD]);
@@ -91,7 +91,7 @@ fn control(filter: &mut Filter) {
         getcwd, getdents64, syncfs,
         mkdir, mkdirat, rmdir, rename, renameat, renameat2, link, linkat, unlink, unlinkat,
         // Sockets and events.
-        bind, listen, getsockopt, setsockopt, epoll_create1, timerfd_create,
+        bind, listen, getsockopt, setsockopt, epoll_create1, timerfd_create, pipe2,
         // Guests' memory.
         userfaultfd, mincore,
         // The process and its threads.
@@ -103,6 +103,7 @@ fn control(filter: &mut Filter) {
     filter.allow_values(prlimit64, 0, &[0]);
     filter.allow_values(fcntl, 1, &[
         libc::F_SETFD, libc::F_GETFL, libc::F_SETFL, libc::F_DUPFD_CLOEXEC, libc::F_GET_SEALS,
+        libc::F_SETPIPE_SZ,
     ]);
     // Making a VM.
     filter.allow_ioctls(&[
@@ -112,17 +113,7 @@ fn control(filter: &mut Filter) {
         KVM_GET_CPUID2, KVM_SET_CPUID2, KVM_GET_TSC_KHZ, KVM_SET_TSC_KHZ,
         KVM_IRQFD, KVM_IOEVENTFD,
     ]);
-    // Saving and restoring one.
-    filter.allow_ioctls(&[
-        KVM_GET_DIRTY_LOG, KVM_CLEAR_DIRTY_LOG, KVM_KVMCLOCK_CTRL,
-        KVM_GET_REGS, KVM_SET_REGS, KVM_GET_SREGS, KVM_SET_SREGS,
-        KVM_GET_MSRS, KVM_SET_MSRS, KVM_GET_LAPIC, KVM_SET_LAPIC,
-        KVM_GET_MP_STATE, KVM_SET_MP_STATE, KVM_GET_VCPU_EVENTS, KVM_SET_VCPU_EVENTS,
-        KVM_GET_DEBUGREGS, KVM_SET_DEBUGREGS, KVM_GET_XCRS, KVM_SET_XCRS,
-        KVM_GET_XSAVE, KVM_GET_XSAVE2, KVM_SET_XSAVE,
-        KVM_GET_IRQCHIP, KVM_SET_IRQCHIP, KVM_GET_CLOCK, KVM_SET_CLOCK,
-        KVM_GET_DEVICE_ATTR, KVM_SET_DEVICE_ATTR,
-    ]);
+    filter.allow_ioctls(SAVE_AND_RESTORE);
     filter.allow_ioctls(&[
         USERFAULTFD_IOC_NEW, UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER,
         UFFDIO_COPY, UFFDIO_ZEROPAGE, UFFDIO_WAKE,

@@ -1,9 +1,7 @@
 //! What a monitor gives up: most system calls, and most of the host.
 
-mod ioctls;
 mod lists;
 mod threads;
-mod violation;
 
 use std::path::{Path, PathBuf};
 

@@ -8,9 +8,10 @@ use std::io;
 use std::sync::OnceLock;
 use std::thread::{Builder, JoinHandle};
 
-use super::{lists, violation};
+use super::lists;
 use crate::error::{Error, failed};
 use crate::seccomp::Program;
+use crate::violation;
 
 static NARROWER: OnceLock<[(Role, Program); 2]> = OnceLock::new();
 

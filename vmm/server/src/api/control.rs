@@ -1,6 +1,7 @@
 //! The control socket: our routes under `/v1`, and Firecracker's everywhere else.
 
 use std::io::{self, Write};
+use std::net::Shutdown;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
@@ -26,9 +27,16 @@ impl Protocol for ControlSocket {
         let mut stream = &*socket;
         let mut reader = Reader::default();
         let mut lease = None;
+        let shutting_down = self.v1.tenant.shutting_down();
+        let mut hang_up = None;
         loop {
             if lease.is_none() {
                 connection.rest();
+            } else if hang_up.is_none() {
+                // So a lease's holder knows to wait for the next monitor.
+                let socket = socket.clone();
+                let end = move || drop(socket.shutdown(Shutdown::Read));
+                hang_up = Some(shutting_down.on_cancel(end));
             }
             let (request, extras) = match reader.next(&mut stream) {
                 Ok(request) => request,

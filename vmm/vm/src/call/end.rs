@@ -38,6 +38,8 @@ pub struct Output {
     pub stderr: Vec<u8>,
     /// Some was dropped.
     pub truncated: bool,
+    /// It ended on a signal that a client had sent.
+    pub stopped: bool,
     /// Where a reader of a process's log is to go on.
     pub offsets: Option<[u64; 2]>,
 }

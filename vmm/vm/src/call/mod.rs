@@ -3,7 +3,9 @@
 mod end;
 mod request;
 mod stream;
+mod table;
 
 pub use end::{CallEnd, Finished, Output};
-pub use request::CallRequest;
+pub use request::{CallRequest, MAX_BACKLOG, Opening, Tell, init_too_old, too_much_input};
 pub use stream::{CallInput, CallStream};
+pub use table::CallTable;

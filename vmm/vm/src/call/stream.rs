@@ -1,4 +1,4 @@
-//! Where a streaming call's input and output meet the channel. Its lock comes after the bus's.
+//! Where a streaming call's input and output meet the channel.
 
 use std::sync::Weak;
 
@@ -53,7 +53,7 @@ impl CallStream {
 
     /// Takes the stdout and stderr that have come, and has init send more. `None` is their end.
     pub fn read(&self) -> Option<(Vec<u8>, Vec<u8>)> {
-        let mut state = self.wait(|state| state.unread.len() > 0)?;
+        let mut state = self.wait(State::has_output)?;
         let len = state.unread.len();
         let route = state.route.clone();
         let Output { stdout, stderr, .. } = &mut state.unread;
@@ -104,6 +104,11 @@ impl CallStream {
 }
 
 impl State {
+    /// Output can come before the route by which to ask for more.
+    fn has_output(&self) -> bool {
+        self.unread.len() > 0 && (self.route.is_some() || self.ended)
+    }
+
     fn takes_requests(&self) -> bool {
         self.route.is_some() && !self.ended
     }

@@ -1,24 +1,22 @@
 //! The devices and the call channel under one lock, which vCPUs, callers and pauses all take.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::SyncSender;
-use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use coppice_api::{Error, ErrorKind, Result};
-use coppice_devices::{Devices, Power, layout};
-use coppice_machine::Drive;
-use coppice_protocol::Request;
+use coppice_devices::{Power, layout};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::channel::Channel;
+use super::channel::{Channel, Devices};
+use super::console::Console;
 use super::vcpus::{ExitHandler, Stop, VcpuGate};
-use crate::call::{CallEnd, CallInput, CallRequest, Finished};
-use crate::host_resources::{Event, HostResources};
-use crate::messages::{Activity, Readiness, VmStatus};
+use crate::call::{Opening, Tell};
+use crate::messages::Activity;
+use crate::owner::{Condition, Notice, Owner};
 
 /// How long a message waits for the vCPUs and the devices, before the time scale.
-const PAUSE_LIMIT: Duration = Duration::from_secs(20);
+pub const PAUSE_LIMIT: Duration = Duration::from_secs(20);
 /// How long init has to freeze the guest's processes, before the time scale.
 const FREEZE_LIMIT: Duration = Duration::from_secs(1);
 /// No device holds the bus for this long, unless it waits for the host.
@@ -27,46 +25,51 @@ const STALL: Duration = Duration::from_millis(50);
 pub struct DeviceBus {
     bus_state: Mutex<BusState>,
     /// Readable while a device, waiting for a slow disk, holds the bus.
-    published: Mutex<VmStatus>,
+    published: Mutex<Condition>,
     /// A pause has timed out, and so has not thawed the processes that were frozen for it.
     thaw_owed: AtomicBool,
-    /// How its calls are to end, once its sandbox has left it stuck.
-    abandoned: OnceLock<CallEnd>,
+    /// For init, once the bus is free.
+    untold: Mutex<Vec<Tell>>,
     time_scale: u32,
     pub(super) gate: Arc<VcpuGate>,
-    pub(super) resources: Arc<HostResources>,
+    pub(super) owner: Arc<dyn Owner>,
+    pub(super) console: Console,
 }
 
 pub(super) struct BusState {
-    pub devices: Devices<Drive>,
+    pub devices: Devices,
     pub channel: Channel,
     /// Why the guest cannot run until it is restored.
     pub stopped: Option<String>,
     /// The user has paused it.
     pub user_paused: bool,
+    pub timeline: u64,
 }
 
 impl DeviceBus {
     pub(super) fn new(
-        devices: Devices<Drive>,
+        devices: Devices,
+        channel: Channel,
+        console: Console,
         gate: Arc<VcpuGate>,
-        resources: Arc<HostResources>,
+        owner: Arc<dyn Owner>,
         time_scale: u32,
     ) -> Self {
-        let channel = Channel::new(resources.clone());
         let stopped = Some("the guest has not been started".into());
+        let bus_state = BusState { devices, channel, stopped, user_paused: false, timeline: 0 };
         Self {
-            bus_state: Mutex::new(BusState { devices, channel, stopped, user_paused: false }),
+            bus_state: Mutex::new(bus_state),
             published: Mutex::default(),
             thaw_owed: AtomicBool::new(false),
-            abandoned: OnceLock::new(),
+            untold: Mutex::default(),
             time_scale,
             gate,
-            resources,
+            owner,
+            console,
         }
     }
 
-    /// Waits for as long as a device takes. It is for the VM's own threads, and those of one call.
+    /// Waits for as long as a device takes. It is for the VM's own threads.
     pub(super) fn lock(&self) -> MutexGuard<'_, BusState> {
         self.bus_state.lock()
     }
@@ -74,7 +77,7 @@ impl DeviceBus {
     /// As [`Self::lock`], for a message, whose sender holds its sandbox's state.
     pub(super) fn enter(&self) -> Result<MutexGuard<'_, BusState>> {
         let mut bus_state = self.lock_until(self.deadline()).ok_or_else(|| self.too_slow())?;
-        self.thaw_if_owed(&mut bus_state);
+        self.pay_debts(&mut bus_state);
         Ok(bus_state)
     }
 
@@ -101,10 +104,7 @@ impl DeviceBus {
     /// Lets the guest go on as it was, after a pause that did not come about in time.
     pub(super) fn give_up_pause(self: &Arc<Self>) -> Error {
         self.thaw_owed.store(true, Ordering::Relaxed);
-        let is_held = || {
-            let status = self.status();
-            status.paused || status.stop_reason.is_some()
-        };
+        let is_held = || self.condition().check_running().is_err();
         if !is_held() {
             self.gate.resume(self.clone());
         }
@@ -115,15 +115,24 @@ impl DeviceBus {
         self.too_slow()
     }
 
-    fn thaw_if_owed(&self, BusState { devices, channel, .. }: &mut BusState) {
+    /// Tells init what it could not be told while the bus was taken.
+    fn pay_debts(&self, BusState { devices, channel, .. }: &mut BusState) {
         if self.thaw_owed.swap(false, Ordering::Relaxed) {
             channel.thaw(devices);
         }
+        let untold = std::mem::take(&mut *self.untold.lock());
+        untold.into_iter().for_each(|tell| channel.tell(devices, tell));
     }
 
     pub(super) fn publish(&self, bus_state: &BusState) {
-        let stop_reason = bus_state.stopped.clone();
-        *self.published.lock() = VmStatus { stop_reason, paused: bus_state.user_paused };
+        let mut published = self.published.lock();
+        let condition = Condition { number: published.number, ..bus_state.condition() };
+        if condition != *published {
+            *published = Condition { number: condition.number + 1, ..condition };
+            let notice = Notice::Condition(published.clone());
+            drop(published);
+            self.owner.notify(notice);
+        }
     }
 
     /// Whether a device is in the middle of something slow, which a pause would have to wait for.
@@ -135,7 +144,7 @@ impl DeviceBus {
     pub(super) fn drive(
         &self,
         bus_state: &mut BusState,
-        action: impl FnOnce(&mut Devices<Drive>) -> Result<(), coppice_devices::Error>,
+        action: impl FnOnce(&mut Devices) -> Result<(), coppice_devices::Error>,
     ) {
         let BusState { devices, channel, .. } = bus_state;
         let done = action(devices).map_err(Into::into);
@@ -143,7 +152,8 @@ impl DeviceBus {
         if let Err(error) = done {
             self.stop_locked(bus_state, Stop::failed(error));
         }
-        self.thaw_if_owed(bus_state);
+        self.pay_debts(bus_state);
+        self.publish(bus_state);
     }
 
     /// Lets the devices finish what the guest has asked of them, and holds back the rest.
@@ -155,7 +165,7 @@ impl DeviceBus {
     }
 
     /// Fails if a page of the guest's memory could not be read, at any time so far.
-    pub(super) fn check_memory(&self) -> Result<()> {
+    pub fn check_memory(&self) -> Result<()> {
         self.gate.poisoned().map_or(Ok(()), |reason| Err(ErrorKind::Host.because(reason)))
     }
 
@@ -173,20 +183,8 @@ impl DeviceBus {
         self.publish(bus_state);
         // A pause that gave up may have let the vCPUs go on, not having heard yet.
         self.gate.kick();
-        if let Some(end) = self.abandoned.get() {
-            // Its sandbox has moved on, so this is no news of that.
-            return bus_state.channel.end_all(end);
-        }
-        if !bus_state.channel.has_atomic_call() {
-            self.resources.report(Event::Stopped { reason: &reason, failed });
-        }
-        bus_state.channel.end_all(&CallEnd::GuestFailed(reason));
-    }
-
-    /// Keeps the guest from running again, without waiting for the bus. Its calls will end with `end`.
-    pub(super) fn abandon(&self, end: &CallEnd) {
-        self.abandoned.get_or_init(|| end.clone());
-        self.gate.poison("its VM is gone".into());
+        bus_state.channel.forget_calls();
+        self.owner.notify(Notice::Stopped { timeline: bus_state.timeline, reason, failed });
     }
 
     /// Stops a guest that the host cannot keep.
@@ -194,16 +192,16 @@ impl DeviceBus {
         self.stop(Stop::failed(reason));
     }
 
-    pub(super) fn shut_down(&self, end: CallEnd) {
+    pub(super) fn shut_down(&self) {
         let mut bus_state = self.lock();
-        bus_state.channel.end_all(&end);
+        bus_state.channel.forget_calls();
         self.gate.kick();
         self.pause(&mut bus_state);
         bus_state.devices.unplug();
         bus_state.stopped.get_or_insert_with(|| "its VM is gone".into());
     }
 
-    pub fn status(&self) -> VmStatus {
+    pub fn condition(&self) -> Condition {
         self.published.lock().clone()
     }
 
@@ -212,26 +210,18 @@ impl DeviceBus {
         Ok(self.enter()?.devices.console_input(bytes))
     }
 
-    pub fn readiness(&self) -> Result<Readiness> {
-        let bus_state = self.enter()?;
-        bus_state.check_running()?;
-        if bus_state.devices.channel_open() {
-            return Ok(Readiness::Ready);
-        }
-        drop(bus_state);
-        Ok(Readiness::Booting(self.guest_time()))
+    pub fn start_call(&self, opening: Opening) -> Result<()> {
+        let bus_state = &mut *self.enter()?;
+        bus_state.condition().check_running()?;
+        bus_state.channel.start(&mut bus_state.devices, opening)
     }
 
-    /// Starts a call, whose end goes to `caller`. Returns its id.
-    pub(super) fn start_call(
-        self: &Arc<Self>,
-        request: CallRequest,
-        caller: SyncSender<Option<Finished>>,
-    ) -> Result<u64> {
-        let bus_state = &mut *self.enter()?;
-        bus_state.check_running()?;
-        let input: Weak<Self> = Arc::downgrade(self);
-        bus_state.channel.start(&mut bus_state.devices, request, input, caller)
+    /// This never waits for long. A device that holds the bus passes it on when it is done.
+    pub fn tell(&self, tell: Tell) {
+        self.untold.lock().push(tell);
+        if let Some(mut bus_state) = self.bus_state.try_lock_for(STALL) {
+            self.pay_debts(&mut bus_state);
+        }
     }
 
     /// Has init freeze the guest's processes until the next pause is over. So in every copy of a
@@ -239,7 +229,7 @@ impl DeviceBus {
     pub fn freeze(&self) -> Result<()> {
         let mut guard = self.enter()?;
         let bus_state = &mut *guard;
-        let running = bus_state.check_running().ok();
+        let running = bus_state.condition().check_running().ok();
         let answer = running.and_then(|()| bus_state.channel.freeze(&mut bus_state.devices));
         drop(guard);
         // A guest that does not answer is saved as it is.
@@ -250,25 +240,6 @@ impl DeviceBus {
     /// A clock that runs only while the host lets the guest run. It must be read often.
     pub fn guest_time(&self) -> Duration {
         self.gate.guest_time(self.time_scale)
-    }
-
-    /// Ends a call on our side, and asks init to kill it.
-    pub fn abandon_call(&self, id: u64, end: CallEnd) {
-        let bus_state = &mut *self.lock();
-        bus_state.channel.abandon(&mut bus_state.devices, id, end);
-    }
-
-    /// How many frames init has sent, or `None` while the user has paused the guest.
-    pub fn frames_heard(&self) -> Option<u64> {
-        let bus_state = self.lock();
-        (!bus_state.user_paused).then(|| bus_state.channel.heard())
-    }
-
-    /// Asks init for a sign of life.
-    pub fn ping(&self) {
-        let bus_state = &mut *self.lock();
-        // With no init to ask, the guest is silent all the same.
-        let _ = bus_state.channel.ping(&mut bus_state.devices);
     }
 
     /// Takes init's answer to a ping since the last call, or else pings it.
@@ -292,7 +263,7 @@ impl ExitHandler for DeviceBus {
         let reason = match power {
             None => return,
             Some(Power::Off) => "the guest powered off".into(),
-            Some(Power::Reset) => match self.resources.panic_message() {
+            Some(Power::Reset) => match self.console.panic_message() {
                 Some(message) => format!("the guest's kernel panicked: {message}"),
                 None => "the guest rebooted".into(),
             },
@@ -306,7 +277,7 @@ impl ExitHandler for DeviceBus {
 
     fn mmio_write(&self, address: u64, data: &[u8]) {
         if address == layout::BOOT_TIMER_ADDRESS && data == [layout::BOOTED] {
-            return self.resources.report(Event::Booted);
+            return self.owner.notify(Notice::Booted);
         }
         self.drive(&mut self.lock(), |devices| devices.mmio_write(address, data));
     }
@@ -316,23 +287,13 @@ impl ExitHandler for DeviceBus {
     }
 }
 
-impl CallInput for DeviceBus {
-    fn tell_call(&self, id: u64, request: Request) -> bool {
-        let bus_state = &mut *self.lock();
-        bus_state.channel.tell(&mut bus_state.devices, id, request)
-    }
-}
-
 impl BusState {
-    pub fn check_alive(&self) -> Result<()> {
-        self.stopped.as_deref().map_or(Ok(()), |reason| Err(Error::stopped(reason)))
-    }
-
-    fn check_running(&self) -> Result<()> {
-        self.check_alive()?;
-        if self.user_paused {
-            return Err(ErrorKind::WrongState.because("the sandbox is paused; resume it first"));
+    pub fn condition(&self) -> Condition {
+        Condition {
+            number: 0,
+            stop_reason: self.stopped.clone(),
+            paused: self.user_paused,
+            connected: self.devices.channel_open(),
         }
-        Ok(())
     }
 }

@@ -1,67 +1,78 @@
 //! Giving a VM its devices, and changing them while it runs.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use coppice_api::{ErrorKind, Result};
 use coppice_devices::{
-    BalloonConfig, Config, Devices, Interface, Limited, Mmds, RateLimit, RemoteDrive,
+    BalloonReport, Config, Counters, DeviceId, Interface, Link, Mmds, RemoteDrive, UplinkConfig,
 };
-use coppice_machine::{Drive, DriveConfig, InterfaceConfig, Machine};
-use coppice_uplink::Policy;
+use coppice_machine::{DriveConfig, InterfaceConfig, MachineConfig};
 
+use super::channel::{Channel, Devices};
+use super::console::Console;
 use super::device_bus::DeviceBus;
-use super::events::{EventThread, HostSocket};
+use super::events::EventThread;
 use super::vhost::VhostDrive;
 use super::{BareVm, Instance};
-use crate::host_resources::HostResources;
+use crate::equipment::{Endpoints, Equipment, Update};
 use crate::kvm;
-use crate::messages::{DeviceChange, Launch};
+use crate::owner::{Notice, Owner, OwnersDisk};
+use crate::tap::Tap;
 
 impl BareVm {
-    pub(super) fn equip(
+    /// Gives it devices, once its RAM is mapped. Its guest does not run yet.
+    pub fn equip(
         mut self,
-        Launch { resources, pools, .. }: Launch,
-        machine: &Arc<Machine>,
-        drives: Vec<Drive>,
-        time_scale: u32,
+        owner: Arc<dyn Owner>,
+        equipment: &Equipment,
+        Endpoints { mut taps, vsock, image }: Endpoints,
     ) -> Result<Instance> {
-        let machine = resources.limited(machine)?;
-        let drives = machine.config.own_drives().zip(drives).map(|(config, disk)| {
-            let id = config.id.clone();
-            let read_only = config.read_only;
-            let flush = config.flush;
-            coppice_devices::Drive { id, read_only, flush, limit: config.limit, disk }
+        let machine = &equipment.config;
+        let ram = self.ram.for_devices().clone();
+        let image = self.image.as_mut().zip(image);
+        let readable = image.map(|(slot, file)| slot.show(&file, machine.shared_image_bytes, &ram));
+        let drives = machine.own_drives().zip(&equipment.disks).map(|(config, &info)| {
+            let DriveConfig { read_only, flush, limit, .. } = *config;
+            let disk = OwnersDisk { owner: owner.clone(), info };
+            coppice_devices::Drive { id: config.id.clone(), read_only, flush, limit, disk }
         });
-        let interfaces =
-            machine.config.interfaces.iter().map(|config| interface(config, &machine, &resources));
+        let interfaces = machine.interfaces.iter().map(|config| {
+            let tap = taps.extract_if(.., |(id, _)| *id == config.id).next();
+            let link = tap.map(|(_, tap)| Arc::new(Tap::from(tap)) as Arc<dyn Link>);
+            Interface { link, ..interface(config, equipment, &owner) }
+        });
+        let console = Console::new(owner.clone());
         let config = Config {
             drives: drives.collect(),
-            remote_drives: self.connect_drives(&machine)?,
-            vsock_cid: machine.config.vsock_cid,
-            rng: machine.config.rng.then_some(machine.config.rng_limit),
+            remote_drives: self.connect_drives(machine)?,
+            vsock_cid: machine.vsock_cid,
+            rng: machine.rng.then_some(machine.rng_limit),
             interfaces: interfaces.collect(),
-            balloon: machine.config.balloon.map(|config| (config, self.ram.discarder())),
-            console: resources.console_writer(),
+            balloon: machine.balloon.map(|config| (config, self.ram.discarder())),
+            console: Box::new(console.clone()),
+            readable: readable.transpose()?,
         };
         // Unlike an irqfd, this has been delivered when it returns, so a pause has nothing to flush.
         let fd = self.fd.clone();
         let interrupt = Arc::new(move |line| {
             let _ = fd.set_irq_line(line, true).and_then(|()| fd.set_irq_line(line, false));
         });
-        let mut devices = Devices::new(config, self.ram.for_devices().clone(), interrupt)?;
+        let mut devices = Devices::new(config, ram, interrupt)?;
         devices.install_doorbells(|bell, at, value| kvm::ioeventfd(&self.fd, bell, at, value))?;
-        let bus =
-            Arc::new(DeviceBus::new(devices, self.vcpus.gate(), resources.clone(), time_scale));
-        let socket =
-            resources.endpoints.vsock_path.as_deref().map(|path| HostSocket::bind(path, &bus));
-        let socket = socket.transpose()?;
-        let watched = bus.lock().devices.needs_watching();
-        let events = watched.then(|| EventThread::spawn(&bus)).transpose()?;
-        Ok(Instance { socket, events, bus, parts: self, machine, pools, dirty_baseline: None })
+        if let Some(listener) = vsock {
+            let owner = owner.clone();
+            devices.attach_vsock(listener, Box::new(move |port| owner.dial(port)))?;
+        }
+        let is_watched = devices.needs_watching();
+        let channel = Channel::new(owner.clone(), equipment.identity.clone());
+        let gate = self.vcpus.gate();
+        let bus = DeviceBus::new(devices, channel, console, gate, owner, equipment.time_scale);
+        let bus = Arc::new(bus);
+        let events = is_watched.then(|| EventThread::spawn(&bus)).transpose()?;
+        Ok(Instance { events, bus, parts: self })
     }
 
-    fn connect_drives(&self, machine: &Machine) -> Result<Vec<RemoteDrive>> {
+    fn connect_drives(&self, machine: &MachineConfig) -> Result<Vec<RemoteDrive>> {
         let connect = |(index, DriveConfig { id, path, .. }): (usize, &DriveConfig)| {
             let backend = self
                 .ram
@@ -74,77 +85,57 @@ impl BareVm {
             })?;
             Ok(RemoteDrive { id: id.clone(), index, backend: Box::new(backend) })
         };
-        let drives = machine.config.drives.iter().enumerate();
+        let drives = machine.drives.iter().enumerate();
         drives.filter(|(_, drive)| drive.vhost_user).map(connect).collect()
     }
 }
 
-fn interface(config: &InterfaceConfig, machine: &Machine, resources: &HostResources) -> Interface {
-    let mmds = machine.config.mmds.as_ref().filter(|mmds| mmds.interfaces.contains(&config.id));
+/// One with no TAP.
+fn interface(config: &InterfaceConfig, equipment: &Equipment, owner: &Arc<dyn Owner>) -> Interface {
+    let mmds = equipment.config.mmds.as_ref().filter(|mmds| mmds.interfaces.contains(&config.id));
+    let opener = owner.clone();
+    let reporter = owner.clone();
+    let uplink = UplinkConfig {
+        has_network: equipment.has_network,
+        open: Box::new(move || opener.open_link().map(Into::into)),
+        report: Box::new(move |denial| reporter.notify(Notice::Denied(denial))),
+    };
     Interface {
         id: config.id.clone(),
         mac: config.mac,
         mtu: config.mtu,
-        link: resources.link(&config.id),
-        uplink: config.uplink.then(|| resources.uplink.clone().config()),
-        responder: mmds.map(|mmds| Box::new(Mmds::new(mmds, resources.metadata.clone())) as _),
+        link: None,
+        uplink: config.uplink.then_some(uplink),
+        responder: mmds.map(|mmds| Box::new(Mmds::new(mmds, owner.clone().metadata())) as _),
         receive_limit: config.receive_limit,
         transmit_limit: config.transmit_limit,
     }
 }
 
 impl Instance {
-    pub fn change_device(&mut self, change: DeviceChange) -> Result<()> {
-        match change {
-            DeviceChange::Limit(limited, limit) => self.set_limit(limited, limit),
-            DeviceChange::Network(policy) => self.set_network(&policy),
-            DeviceChange::Balloon(balloon) => self.set_balloon(balloon),
-            DeviceChange::Drive(id, path) => self.replace_drive(&id, &path),
-            DeviceChange::CtrlAltDel => self.bus.change(|devices| devices.press_ctrl_alt_del()),
-        }
-    }
-
-    fn set_limit(&mut self, limited: Limited, limit: RateLimit) -> Result<()> {
-        let machine =
-            self.machine.changed(|config| config.limit(&limited).map(|to| *to = limit))?;
-        self.watch()?;
-        self.bus.change(|devices| devices.set_limit(&limited, limit))?;
-        self.bus.resources.limits.lock().insert(limited, limit);
-        self.machine = machine;
-        Ok(())
-    }
-
-    /// It holds even for a guest that has stopped, since a rollback may revive it in this VM.
-    fn set_network(&mut self, policy: &Policy) -> Result<()> {
-        if !policy.is_closed() {
+    pub fn update(&mut self, update: Update) -> Result<()> {
+        if matches!(update, Update::Limit(..) | Update::Network(true)) {
             self.watch()?;
         }
-        self.bus.drive(&mut *self.bus.enter()?, |devices| devices.set_policy(policy));
-        Ok(())
-    }
-
-    fn set_balloon(&mut self, balloon: BalloonConfig) -> Result<()> {
-        let machine = self.machine.changed(|config| {
-            config.balloon = Some(balloon);
-            config.check_balloon()
-        })?;
-        self.bus.change(|devices| devices.set_balloon(balloon))?;
-        self.machine = machine;
-        Ok(())
-    }
-
-    fn replace_drive(&mut self, id: &str, path: &Path) -> Result<()> {
-        let mut config = self.machine.config.clone();
-        let drive = config.drive(id)?;
-        drive.path = path.into();
-        let disk = Drive::open(drive, &self.pools.disk)?;
-        self.bus.change(|devices| devices.replace_disk(id, disk))?;
-        self.machine = self.machine.with(config);
-        Ok(())
+        let bus = &self.bus;
+        match update {
+            Update::Limit(limited, limit) => bus.change(|it| it.set_limit(&limited, limit)),
+            // It holds even for a guest that has stopped, since a rollback may revive it in this VM.
+            Update::Network(has_network) => {
+                bus.drive(&mut *bus.enter()?, |devices| devices.set_network(has_network));
+                Ok(())
+            }
+            Update::Balloon(balloon) => bus.change(|devices| devices.set_balloon(balloon)),
+            Update::Disk(id, info) => {
+                let disk = OwnersDisk { owner: bus.owner.clone(), info };
+                bus.change(|devices| devices.replace_disk(&id, disk))
+            }
+            Update::CtrlAltDel => bus.change(|devices| devices.press_ctrl_alt_del()),
+        }
     }
 
     /// Starts the devices' thread, unless there is one.
-    fn watch(&mut self) -> Result<()> {
+    pub(super) fn watch(&mut self) -> Result<()> {
         if self.events.is_none() {
             self.events = Some(EventThread::spawn(&self.bus)?);
         }
@@ -154,12 +145,12 @@ impl Instance {
 
 impl DeviceBus {
     /// Lets the host do something to the devices of a guest that has not stopped.
-    pub fn change<T>(
+    fn change<T>(
         &self,
-        change: impl FnOnce(&mut Devices<Drive>) -> Result<T, coppice_devices::Error>,
+        change: impl FnOnce(&mut Devices) -> Result<T, coppice_devices::Error>,
     ) -> Result<T> {
         let bus_state = &mut *self.enter()?;
-        bus_state.check_alive()?;
+        bus_state.condition().check_alive()?;
         change(&mut bus_state.devices).map_err(|error| match error {
             coppice_devices::Error::Failed { .. } => {
                 let failure = ErrorKind::GuestFailed.because(&error);
@@ -171,11 +162,12 @@ impl DeviceBus {
         })
     }
 
-    /// Adds what the devices have done to the sandbox's totals, or leaves that for next time.
-    pub fn collect_counters(&self) {
-        let Ok(mut bus_state) = self.enter() else { return };
-        for (device, counters) in bus_state.devices.take_counters() {
-            *self.resources.counters.lock().entry(device).or_default() += counters;
-        }
+    pub fn balloon_report(&self) -> Result<BalloonReport> {
+        self.change(|devices| devices.balloon_report())
+    }
+
+    /// What the devices have done since this last worked.
+    pub fn take_counters(&self) -> Result<Vec<(DeviceId, Counters)>> {
+        Ok(self.enter()?.devices.take_counters().collect())
     }
 }

@@ -1,20 +1,15 @@
 //! The one thread that serves a VM's devices from the host's side: vsock's sockets, TAPs and timers.
 
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::net::UnixListener;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use coppice_api::{ErrorKind, Result, host};
+use coppice_api::{Result, host};
 use coppice_confine::monitor::Role;
 use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
 
 use super::device_bus::DeviceBus;
-
-/// The Unix socket through which users reach a guest's vsock ports. Dropping this removes it.
-pub struct HostSocket(PathBuf);
 
 /// Dropping it ends the thread.
 pub struct EventThread {
@@ -28,24 +23,6 @@ struct Server {
     ready: OwnedFd,
     quit: Arc<EventFd>,
     done: bool,
-}
-
-impl HostSocket {
-    pub fn bind(path: &Path, bus: &DeviceBus) -> Result<Self> {
-        let listener = UnixListener::bind(path).map_err(|error| {
-            ErrorKind::blame(&error)
-                .because(format_args!("cannot create the vsock socket {path:?}: {error}"))
-        })?;
-        let this = Self(path.into());
-        bus.lock().devices.attach_vsock(listener, path.into())?;
-        Ok(this)
-    }
-}
-
-impl Drop for HostSocket {
-    fn drop(&mut self) {
-        let _ = std::fs::remove_file(&self.0);
-    }
 }
 
 impl EventThread {

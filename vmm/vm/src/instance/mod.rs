@@ -1,6 +1,8 @@
-//! A KVM VM: the vehicle that a sandbox borrows while it runs.
+//! A KVM VM: the vehicle that a sandbox borrows while it runs. It holds no snapshot, and reaches
+//! the host only through its [`Owner`](crate::owner::Owner), so it is the same in a worker.
 
 mod channel;
+mod console;
 mod device_bus;
 mod devices;
 mod events;
@@ -8,25 +10,25 @@ mod guest_time;
 mod paused;
 mod vcpus;
 mod vhost;
-mod watch;
 
+use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use coppice_api::{ErrorKind, Result};
-use coppice_machine::{Drive, Machine, Pools, Shape, Snapshot};
-use coppice_snapshot::PAGE_SIZE;
-use kvm_ioctls::VmFd;
+use coppice_devices::RateLimit;
+use coppice_machine::{Machine, Shape};
+use coppice_snapshot::{Memory, PageNumber};
+use kvm_ioctls::{Kvm, VmFd};
 
-use crate::arch::{self, BootSource, Host};
-use crate::call::{CallEnd, CallRequest};
-use crate::messages::{Launch, Resume};
-use crate::ram::{self, Footprint, GuestRam};
-use device_bus::DeviceBus;
-use events::{EventThread, HostSocket};
-use paused::Paused;
+use crate::arch::{self, BootFiles, Facts};
+use crate::equipment::{Endpoints, Equipment, Restore};
+use crate::owner::Owner;
+use crate::ram::{self, GuestRam, ImageSlot, Source};
+pub use device_bus::{DeviceBus, PAUSE_LIMIT};
+use events::EventThread;
+pub use paused::Paused;
 use vcpus::Vcpus;
-use watch::WatchedCall;
 
 /// How long to wait for a VM that is to run no more, before leaving it to another thread.
 const RETIRE_LIMIT: Duration = Duration::from_secs(1);
@@ -35,76 +37,68 @@ const RETIRE_LIMIT: Duration = Duration::from_secs(1);
 pub struct BareVm {
     // The vCPUs go first, so that none runs once RAM is unmapped.
     vcpus: Vcpus,
-    ram: GuestRam,
+    pub ram: GuestRam,
+    image: Option<ImageSlot>,
     fd: Arc<VmFd>,
-    host: Arc<Host>,
+    facts: Arc<Facts>,
+    shape: Shape,
 }
 
 /// A VM that has a guest.
 pub struct Instance {
-    socket: Option<HostSocket>,
     /// Only a VM whose devices can have input from the host has one.
     events: Option<EventThread>,
     bus: Arc<DeviceBus>,
     parts: BareVm,
-    machine: Arc<Machine>,
-    pools: Pools,
-    /// What it was at its last capture or restore, and so what "dirty" is measured from.
-    dirty_baseline: Option<Arc<Snapshot>>,
 }
 
 impl BareVm {
-    pub fn new(host: &Arc<Host>, shape: &Shape, common: &Arc<ram::Common>) -> Result<Self> {
-        let fd = Arc::new(host.create_vm()?);
-        let ram = GuestRam::new(fd.clone(), shape.memory_bytes(), common.clone())?;
-        let vcpus = Vcpus::spawn(Host::create_vcpus(&fd, &shape.cpu, shape.vcpus)?)?;
-        Ok(Self { vcpus, ram, fd, host: host.clone() })
+    pub fn new(
+        kvm: &Kvm,
+        facts: Arc<Facts>,
+        shape: Shape,
+        common: Arc<ram::Common>,
+    ) -> Result<Self> {
+        let fd = Arc::new(arch::create_vm(kvm)?);
+        let ram = GuestRam::new(fd.clone(), shape.memory_bytes(), common)?;
+        let image = ImageSlot::reserve(&fd, &shape)?;
+        let vcpus = Vcpus::spawn(arch::create_vcpus(&fd, &shape.cpu, shape.vcpus)?)?;
+        Ok(Self { vcpus, ram, image, fd, facts, shape })
     }
 
-    /// Takes the faults that its guest is expected to.
-    pub fn prefault(&mut self, expected: &Footprint) -> Result<()> {
+    /// Takes the faults of a guest on `base` that is expected to write these pages.
+    pub fn prefault(&mut self, base: &File, pages: &[PageNumber]) -> Result<()> {
         let vcpus = self.vcpus.stop(Instant::now() + RETIRE_LIMIT);
         let vcpus = vcpus.ok_or_else(|| ErrorKind::Host.because("a spare's vCPU does not stop"))?;
-        self.ram.prefault(expected, &vcpus[0])
+        self.ram.prefault(base, pages, &vcpus[0])
     }
 
-    pub fn is_prefaulted(&self) -> bool {
-        self.ram.is_prefaulted()
-    }
-
-    /// What the guest of a retired VM wrote.
-    pub fn footprint(&mut self) -> Option<Footprint> {
+    /// What the guest of a retired VM wrote over `base`.
+    pub fn footprint(&mut self, base: &File) -> Option<Vec<PageNumber>> {
         let _stopped = self.vcpus.stop(Instant::now() + RETIRE_LIMIT)?;
-        self.ram.footprint()
+        self.ram.footprint(base)
     }
 
-    /// Starts a kernel.
+    /// Serves the faults on the base of `memory`, which is mapped, from this process.
+    pub fn page_in(&mut self, memory: &Memory) -> Result<()> {
+        let gate = self.vcpus.gate();
+        self.ram.page_in(memory, move |why| gate.poison(why))
+    }
+
+    /// Starts a kernel, in the zeros of the memfd `ram`.
     pub fn boot(
         mut self,
-        launch: Launch,
-        machine: &Arc<Machine>,
-        source: &BootSource,
-        time_scale: u32,
+        owner: Arc<dyn Owner>,
+        equipment: Equipment,
+        endpoints: Endpoints,
+        ram: File,
+        files: &BootFiles,
     ) -> Result<Instance> {
-        let open = |drive| Drive::open(drive, &launch.pools.disk);
-        let drives = machine.config.own_drives().map(open).collect::<Result<_>>()?;
-        self.ram.map_zeros(&source.busy_ranges(machine.shape.memory_bytes()))?;
-        let mut instance = self.equip(launch, machine, drives, time_scale)?;
-        instance.pause()?.prepare(|ram, fd, vcpus| arch::load(source, machine, ram, fd, vcpus))?;
-        Ok(instance)
-    }
-
-    /// Goes on from a snapshot.
-    pub fn resume(mut self, launch: Launch, resume: Resume, time_scale: u32) -> Result<Instance> {
-        let Resume { snapshot, placement, paused: user_paused } = resume;
-        let gate = self.vcpus.gate();
-        self.ram.map_memory(&snapshot.memory, placement, move |why| gate.poison(why))?;
-        let drives = snapshot.drives.clone();
-        let mut instance = self.equip(launch, &snapshot.machine, drives, time_scale)?;
-        let mut paused = instance.pause()?;
-        paused.set_user_paused(user_paused);
-        paused.restore(&snapshot)?;
-        drop(paused);
+        self.ram.map_zeros(ram, &files.busy_ranges(self.shape.memory_bytes()))?;
+        let shape = self.shape.clone();
+        let mut instance = self.equip(owner, &equipment, endpoints)?;
+        let machine = Machine { shape, config: equipment.config, image: None };
+        instance.pause()?.prepare(|ram, fd, vcpus| arch::load(files, &machine, ram, fd, vcpus))?;
         Ok(instance)
     }
 }
@@ -115,66 +109,70 @@ impl Instance {
         Paused::new(self)
     }
 
-    pub fn bus(&self) -> &DeviceBus {
+    pub fn bus(&self) -> &Arc<DeviceBus> {
         &self.bus
     }
 
-    /// Its machine, with every change so far.
-    pub fn machine(&self) -> &Arc<Machine> {
-        &self.machine
+    /// Goes on from the snapshot whose memory it has been given, once the guard is dropped.
+    pub fn start(&mut self, restore: &Restore<'_>, user_paused: bool) -> Result<Paused<'_>> {
+        let mut paused = self.pause()?;
+        paused.set_user_paused(user_paused);
+        paused.restore(restore).map(|()| paused)
     }
 
-    pub fn start_call(&self, request: CallRequest) -> Result<WatchedCall> {
-        WatchedCall::start(&self.bus, request)
+    /// Becomes another snapshot, whose memory is that of its last capture or revert but for the
+    /// `differing` pages. Returns how many pages changed. The guest goes on once the guard is dropped,
+    /// and never if this fails.
+    pub fn revert(
+        &mut self,
+        differing: Vec<PageNumber>,
+        memory: &impl Source,
+        restore: &Restore<'_>,
+    ) -> Result<(usize, Paused<'_>)> {
+        if restore.limits.iter().any(|(_, limit)| *limit != RateLimit::default()) {
+            self.watch()?;
+        }
+        let mut paused = self.pause()?;
+        // Setting KVM's state writes guest RAM, so memory comes first.
+        let pages = paused.revert_memory(differing, memory)?;
+        paused.restore(restore).map(|()| (pages, paused))
     }
 
-    /// Whether [`Paused::restore`] can take it there. Rate limits need the devices' thread.
-    pub fn can_move_to(&self, target: &Snapshot) -> bool {
-        self.dirty_baseline.as_ref().is_some_and(|baseline| baseline.is_related(target))
-            && (self.events.is_some() || !target.machine.config.has_limits())
-    }
-
-    pub fn dirty_disk_bytes(&self) -> Result<u64> {
-        let mut bus_state = self.bus.enter()?;
-        let saved = self.dirty_baseline.iter().flat_map(|baseline| &baseline.drives);
-        let drives = bus_state.devices.disks().zip(saved);
-        Ok(drives.map(|(drive, saved)| (drive.diff(saved).len() * PAGE_SIZE) as u64).sum())
+    pub fn set_paused(&mut self, paused: bool) -> Result<()> {
+        if paused {
+            // A snapshot may follow, and init cannot be asked then.
+            self.bus.freeze()?;
+        }
+        self.pause()?.set_user_paused(paused);
+        Ok(())
     }
 
     /// The RAM that it shares with no other VM. This does not pause it.
     pub fn measure(&mut self) -> Result<u64> {
         self.parts.ram.measure()?;
-        Ok(self.parts.ram.private_bytes())
+        Ok(self.private_bytes())
     }
 
-    pub fn release_clean_pages(&mut self) -> Result<()> {
-        if !self.parts.ram.may_have_copies_to_give() {
-            return Ok(());
-        }
-        self.pause()?.release_clean_pages()
+    /// The same, as of the last look.
+    pub fn private_bytes(&self) -> u64 {
+        self.parts.ram.private_bytes()
     }
 
-    /// If a device is stuck waiting for the host, keeps the guest from ever running again, frees its
-    /// socket's path for the next VM, and returns true.
-    pub fn abandon_if_stuck(&mut self, end: &CallEnd) -> bool {
+    /// If a device is stuck waiting for the host, keeps the guest from ever running again, and
+    /// returns true.
+    pub fn abandon_if_stuck(&self) -> bool {
         let deadline = Instant::now() + self.bus.scaled(RETIRE_LIMIT);
         let is_stuck = self.bus.lock_until(deadline).is_none();
         if is_stuck {
-            self.bus.abandon(end);
-            self.socket = None;
+            self.bus.gate.poison("its VM is gone".into());
         }
         is_stuck
     }
 
-    /// Ends the guest and its calls for good. What is left is slow to drop, and safe to anywhere.
-    pub fn retire(mut self, end: CallEnd) -> BareVm {
-        if let CallEnd::GuestFailed(reason) = &end {
-            self.bus.fail(reason);
-        }
-        self.bus.shut_down(end);
-        self.socket = None;
+    /// Ends the guest for good. What is left is slow to drop, and safe to anywhere.
+    pub fn retire(mut self) -> BareVm {
+        self.bus.shut_down();
         self.events = None;
-        self.bus.collect_counters();
         self.parts
     }
 }

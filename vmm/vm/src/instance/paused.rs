@@ -3,24 +3,21 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use coppice_api::{ErrorKind, LayerId, Moved, Result, UntrackedBlock, Verification};
+use coppice_api::Result;
 use coppice_devices::Ram;
-use coppice_machine::{Drive, Machine, Snapshot};
-use coppice_snapshot::Pool;
+use coppice_machine::arch::KvmState;
+use coppice_snapshot::PageNumber;
 use kvm_ioctls::{VcpuFd, VmFd};
 use parking_lot::MutexGuard;
 
 use super::device_bus::{BusState, DeviceBus};
 use super::{BareVm, Instance};
-use crate::arch::{self, Host};
-use crate::call::CallEnd;
-use crate::messages::Captured;
-use crate::ram::{GuestRam, Phase};
+use crate::arch::{self, Facts};
+use crate::equipment::Restore;
+use crate::ram::{GuestRam, Phase, Source};
 
 /// After a pause this long the guest is told of it, so that it does not suspect a lockup.
 const LONG_PAUSE: Duration = Duration::from_secs(1);
-/// The most differences of each kind that a [`Verification`] lists.
-const MAX_LISTED: usize = 1000;
 
 /// While this exists no vCPU runs, no exit is half done, and no device or interrupt is in flight.
 /// Dropping it lets the guest go on, unless that has stopped or the user holds it.
@@ -28,19 +25,16 @@ pub struct Paused<'a> {
     vcpus: Vec<MutexGuard<'a, VcpuFd>>,
     bus_state: MutexGuard<'a, BusState>,
     bus: &'a Arc<DeviceBus>,
-    ram: &'a mut GuestRam,
+    pub ram: &'a mut GuestRam,
     fd: &'a VmFd,
-    host: &'a Host,
-    pool: &'a Arc<Pool>,
-    machine: &'a mut Arc<Machine>,
-    dirty_baseline: &'a mut Option<Arc<Snapshot>>,
+    facts: &'a Facts,
     since: Instant,
 }
 
 impl<'a> Paused<'a> {
     pub(super) fn new(instance: &'a mut Instance) -> Result<Self> {
-        let Instance { bus, parts, machine, pools, dirty_baseline, .. } = instance;
-        let BareVm { vcpus, ram, fd, host } = parts;
+        let Instance { bus, parts, .. } = instance;
+        let BareVm { vcpus, ram, fd, facts, .. } = parts;
         let bus = &*bus;
         let common = ram.common().clone();
         let mut timer = common.phases.start();
@@ -50,14 +44,7 @@ impl<'a> Paused<'a> {
         let Some((vcpus, mut bus_state)) = stopped else { return Err(bus.give_up_pause()) };
         bus.pause(&mut bus_state);
         timer.end(Phase::Pause);
-        let pool = &pools.memory;
-        let since = Instant::now();
-        Ok(Self { vcpus, bus_state, bus, ram, fd, host, pool, machine, dirty_baseline, since })
-    }
-
-    pub(super) fn release_clean_pages(&mut self) -> Result<()> {
-        let Some(baseline) = self.dirty_baseline.as_deref() else { return Ok(()) };
-        self.ram.give_back(&baseline.memory)
+        Ok(Self { vcpus, bus_state, bus, ram, fd, facts, since: Instant::now() })
     }
 
     /// Sets up a new VM to boot.
@@ -69,73 +56,53 @@ impl<'a> Paused<'a> {
         self.begin_timeline()
     }
 
-    /// Turns what is dirty into a snapshot, storing at most `room` bytes.
-    pub fn capture(&mut self, room: u64) -> Result<Captured> {
-        self.bus_state.check_alive()?;
-        self.machine.check_can_be_saved()?;
+    /// All of the VM but its RAM and disks. Reading that can write guest RAM, which comes next.
+    pub fn save(&mut self) -> Result<(KvmState, coppice_devices::State)> {
+        self.bus_state.condition().check_alive()?;
         let common = self.ram.common().clone();
         let timer = &mut common.phases.start();
-        // Reading KVM's state can write guest RAM, so memory comes last.
-        let kvm = arch::save(self.host, self.fd, &self.vcpus())?;
+        let kvm = arch::save(self.facts, self.fd, &self.vcpus())?;
         timer.end(Phase::Kvm);
         let devices = self.bus_state.devices.save();
         timer.end(Phase::Devices);
-        let (memory, pages) = match self.dirty_baseline.as_deref() {
-            Some(dirty_baseline) => dirty_baseline
-                .check()
-                .and_then(|()| self.ram.capture(&dirty_baseline.memory, room, timer))?,
-            None => {
-                for disk in self.bus_state.devices.disks().filter_map(|drive| drive.overlay()) {
-                    disk.base().accept_as_it_is()?;
-                }
-                self.ram.capture_first(self.pool, room, timer)?
-            }
-        };
-        self.bus.check_memory()?;
-        let drives = self.bus_state.devices.disks().map(Drive::seal).collect();
-        let id = LayerId::random();
-        let origin = self.dirty_baseline.as_ref().map(Snapshot::origin);
-        let snapshot =
-            Snapshot { id, origin, machine: self.machine.clone(), memory, drives, kvm, devices };
-        let snapshot = Arc::new(snapshot);
-        let since = self.dirty_baseline.replace(snapshot.clone()).map(|baseline| baseline.id);
-        Ok(Captured { snapshot, since, pages })
+        Ok((kvm, devices))
     }
 
-    /// Moves the VM to a snapshot related to its dirty baseline. One that has none must have been
-    /// mapped with the snapshot's memory. If this fails the guest never runs again.
-    pub fn restore(&mut self, target: &Arc<Snapshot>) -> Result<Moved> {
+    /// Fails if a page of RAM could not be read, at any time so far.
+    pub fn check_memory(&self) -> Result<()> {
+        self.bus.check_memory()
+    }
+
+    /// The guest does not run again until [`Self::restore`] has worked too.
+    pub(super) fn revert_memory(
+        &mut self,
+        differing: Vec<PageNumber>,
+        target: &impl Source,
+    ) -> Result<usize> {
         self.bus_state.stopped = Some("a restore failed half way".into());
-        self.bus_state.channel.end_all(&CallEnd::RolledBack);
+        let vcpus: Vec<_> = self.vcpus.iter().map(|vcpu| &**vcpu).collect();
+        self.ram.revert(differing, target, &vcpus)
+    }
+
+    pub(super) fn restore(&mut self, target: &Restore<'_>) -> Result<()> {
         let common = self.ram.common().clone();
         let timer = &mut common.phases.start();
-
-        // Setting KVM's state writes guest RAM, so memory comes first.
-        let mut moved = Moved::default();
-        if let Some(dirty_baseline) = self.dirty_baseline.as_deref() {
-            let vcpus: Vec<_> = self.vcpus.iter().map(|vcpu| &**vcpu).collect();
-            moved.pages = self.ram.revert(&dirty_baseline.memory, &target.memory, &vcpus, timer)?;
-        }
-        for (drive, saved) in self.bus_state.devices.disks().zip(&target.drives) {
-            moved.blocks += drive.diff(saved).len();
-            *drive = saved.clone();
-        }
-        self.bus_state.devices.restore(&target.devices)?;
-        if !Arc::ptr_eq(self.machine, &target.machine) {
-            *self.machine = self.bus.resources.limited(&target.machine)?;
-            for (limited, limit) in self.machine.config.limits() {
-                self.bus_state.devices.set_limit(&limited, limit)?;
-            }
+        let BusState { devices, timeline, .. } = &mut *self.bus_state;
+        *timeline = target.timeline;
+        devices.disks().zip(&target.disks).for_each(|(disk, info)| disk.info = *info);
+        devices.restore(&target.devices)?;
+        for (limited, limit) in &target.limits {
+            devices.set_limit(limited, *limit)?;
         }
         timer.end(Phase::Devices);
-        arch::restore(&target.kvm, self.host, self.fd, &self.vcpus())?;
+        arch::restore(&target.kvm, self.facts, self.fd, &self.vcpus())?;
         // The snapshot may be from the middle of a long pause, through which its clocks ran.
         self.announce_pause();
         timer.end(Phase::Kvm);
-        *self.dirty_baseline = Some(target.clone());
         self.begin_timeline()?;
+        self.bus.publish(&self.bus_state);
         timer.end(Phase::Resume);
-        Ok(moved)
+        Ok(())
     }
 
     /// Tells the guest that it is not the one that was saved, and lets it run.
@@ -144,37 +111,9 @@ impl<'a> Paused<'a> {
         devices.new_generation()?;
         self.bus.check_memory()?;
         channel.restart(devices, !*user_paused);
-        self.bus.resources.begin_timeline();
+        self.bus.console.begin_timeline();
         *stopped = None;
         Ok(())
-    }
-
-    /// Compares all of RAM and every disk with the dirty baseline.
-    pub fn verify(&mut self) -> Result<Verification> {
-        let dirty_baseline = self.dirty_baseline.as_deref().ok_or_else(|| {
-            ErrorKind::WrongState.because("the sandbox has no snapshot to be compared with")
-        })?;
-        dirty_baseline.check()?;
-        let (pages, dirty_pages) = self.ram.untracked(&dirty_baseline.memory)?;
-        let mut blocks = 0;
-        let mut untracked_blocks = Vec::new();
-        let saved = dirty_baseline.drives.iter().zip(&self.machine.config.drives);
-        for (drive, (saved, config)) in self.bus_state.devices.disks().zip(saved) {
-            blocks += drive.overlay().map_or(0, |disk| disk.bytes().div_ceil(4096));
-            let untracked =
-                drive.untracked(saved)?.into_iter().take(MAX_LISTED - untracked_blocks.len());
-            untracked_blocks.extend(
-                untracked.map(|block| UntrackedBlock { drive: config.id.clone(), block: block.0 }),
-            );
-        }
-        Ok(Verification {
-            clean: pages.is_empty() && untracked_blocks.is_empty(),
-            pages: self.machine.shape.memory_bytes() / 4096,
-            blocks,
-            dirty_pages,
-            untracked_pages: pages.iter().take(MAX_LISTED).map(|page| page.0).collect(),
-            untracked_blocks,
-        })
     }
 
     /// Sets whether the guest stays paused after this guard.

@@ -4,19 +4,22 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use coppice_snapshot::{Kept, PAGE_SIZE, Page, Pool, prefetch};
+use coppice_snapshot::{Kept, PAGE_SIZE, Page, PageNumber, Pool, prefetch};
 
 use coppice_api::{ErrorKind, Result};
 
+/// Ascending pages that are in a pool, and in no snapshot yet.
+pub type Stored<'pool> = Vec<(PageNumber, Kept<'pool>)>;
+
 /// One dirty page.
-pub struct Job<'a> {
+pub struct Job<'a, 'pool> {
     page: &'a Page,
     old: &'a Page,
     /// Its copy, if it differs.
-    pub stored: Option<Kept<'a>>,
+    pub stored: Option<Kept<'pool>>,
 }
 
-impl<'a> Job<'a> {
+impl<'a> Job<'a, '_> {
     pub fn new(page: &'a Page, old: &'a Page) -> Self {
         Self { page, old, stored: None }
     }
@@ -36,7 +39,7 @@ impl<'a> Shelf<'a> {
     }
 
     /// Does the jobs, unless the room has run out. It is overdrawn by a batch at most.
-    pub fn store(&self, jobs: &mut [Job<'a>]) {
+    pub fn store(&self, jobs: &mut [Job<'_, 'a>]) {
         if self.used.load(Relaxed) > self.room {
             return;
         }

@@ -81,10 +81,13 @@ impl DirtyLog {
     }
 
     /// Marks clean what the last read returned, except that `keep` stay writable, and so dirty.
-    pub fn clear(&mut self, keep: impl Iterator<Item = PageNumber>) -> Result<(), Error> {
-        for page in keep {
-            self.guest.set(page, false);
-        }
+    /// Returns those, ascending.
+    pub fn clear(
+        &mut self,
+        keep: impl Iterator<Item = PageNumber>,
+    ) -> Result<Vec<PageNumber>, Error> {
+        let mut writable: Vec<_> = keep.filter(|&page| self.guest.set(page, false)).collect();
+        writable.sort();
         for slot in &self.slots {
             let words = &self.guest.0[slot.pages.start as usize / 64..slot.pages.end as usize / 64];
             let set = |word: &u64| *word != 0;
@@ -95,7 +98,7 @@ impl DirtyLog {
             }
         }
         self.devices = Vec::new();
-        Ok(())
+        Ok(writable)
     }
 
     /// Marks ascending pages dirty again.

@@ -33,6 +33,9 @@ const NAMES: [&str; 9] =
 #[derive(Default)]
 pub struct Phases([AtomicU64; NAMES.len()]);
 
+/// The same, on their way from a worker.
+pub type PhaseTotals = [u64; NAMES.len()];
+
 /// Times phases that follow one another.
 pub struct PhaseTimer<'a> {
     phases: &'a Phases,
@@ -42,6 +45,17 @@ pub struct PhaseTimer<'a> {
 impl Phases {
     pub fn start(&self) -> PhaseTimer<'_> {
         PhaseTimer { phases: self, since: Instant::now() }
+    }
+
+    /// Returns the totals, and starts again from nothing.
+    pub fn take(&self) -> PhaseTotals {
+        self.0.each_ref().map(|nanos| nanos.swap(0, Relaxed))
+    }
+
+    pub fn add(&self, more: PhaseTotals) {
+        for (nanos, more) in self.0.iter().zip(more) {
+            nanos.fetch_add(more, Relaxed);
+        }
     }
 
     pub fn totals(&self) -> impl Iterator<Item = (&'static str, Duration)> {

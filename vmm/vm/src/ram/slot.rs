@@ -19,6 +19,7 @@ use crate::kvm;
 /// A slot that exists only for a moment, at an address that nothing uses.
 const DECOY_SLOT: u32 = 2;
 const DECOY_ADDRESS: u64 = 0xf000_0000;
+pub const IMAGE_SLOT: u32 = 3;
 
 /// One stretch of RAM, as KVM has it.
 #[derive(Clone)]
@@ -47,12 +48,7 @@ impl Slots {
             if size == 0 {
                 continue;
             }
-            let region = MmapRegionBuilder::new_with_bitmap(size, WriteLog::new(size))
-                .with_mmap_prot(libc::PROT_NONE)
-                .with_mmap_flags(libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE)
-                .build()
-                .map(Arc::new)
-                .map_err(host("reserve addresses for the guest's RAM"))?;
+            let region = reserve(size, WriteLog::new(size), libc::PROT_NONE)?;
             register(&vm, number, address, &region, size, KVM_MEM_LOG_DIRTY_PAGES)?;
             regions.extend(GuestRegionMmap::with_arc(region.clone(), GuestAddress(address)));
             let [start, end] = [offsets.start, offsets.end].map(|n| (n / PAGE_SIZE as u64) as u32);
@@ -210,7 +206,17 @@ impl Slots {
     }
 }
 
-fn register(
+/// Addresses with nothing behind them yet.
+pub fn reserve(size: usize, log: WriteLog, prot: i32) -> Result<Arc<MmapRegion<WriteLog>>> {
+    MmapRegionBuilder::new_with_bitmap(size, log)
+        .with_mmap_prot(prot)
+        .with_mmap_flags(libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE)
+        .build()
+        .map(Arc::new)
+        .map_err(host("reserve addresses for the guest's memory"))
+}
+
+pub fn register(
     vm: &VmFd,
     slot: u32,
     guest_phys_addr: u64,

@@ -7,12 +7,12 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use coppice_api::reference::HUB_API;
 use coppice_client::folders;
 use coppice_rootfs::read_document;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::reference::HUB_API;
 use crate::output::with_progress;
 
 /// What Docker, and then Podman, keep a login to Docker Hub under.

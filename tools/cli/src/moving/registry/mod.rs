@@ -18,7 +18,6 @@ use ureq::http::{Method, StatusCode, Uri};
 use super::{Sink, Source, manifest};
 use crate::flags::Remote;
 use http::{Body, Session};
-pub use reference::in_full;
 use reference::{Reference, with_query};
 use retry::retrying;
 
@@ -34,7 +33,7 @@ impl Registry {
         Self::new(&remote.reference, remote.plain_http, "pull")
     }
 
-    /// `reference` has its host, as [`in_full`] leaves it.
+    /// `reference` has its host, as `in_full` leaves it.
     pub fn for_image(reference: &str, plain_http: bool) -> Result<Self> {
         Self::new(reference, plain_http, "pull")
     }

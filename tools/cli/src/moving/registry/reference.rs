@@ -3,12 +3,9 @@
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
+use coppice_api::reference::{HUB, HUB_API, is_host};
 use coppice_rootfs::Digest;
 use ureq::http::Uri;
-
-/// What references call Docker Hub, and where its API is.
-const HUB: &str = "docker.io";
-pub const HUB_API: &str = "registry-1.docker.io";
 
 /// Every part is safe in an address.
 #[derive(Debug, PartialEq)]
@@ -56,20 +53,6 @@ impl Reference {
             digest: digest.map_err(anyhow::Error::msg)?,
         })
     }
-}
-
-/// An image's reference with the host and tag that Docker would assume.
-pub fn in_full(text: &str) -> String {
-    let (host, rest) =
-        text.split_once('/').filter(|(host, _)| is_host(host)).unwrap_or((HUB, text));
-    let host = if ["index.docker.io", HUB_API].contains(&host) { HUB } else { host };
-    let library = if host == HUB && !rest.contains('/') { "library/" } else { "" };
-    let tagged = rest.rsplit('/').next().is_some_and(|last| last.contains([':', '@']));
-    format!("{host}/{library}{rest}{}", if tagged { "" } else { ":latest" })
-}
-
-fn is_host(first_part: &str) -> bool {
-    first_part.contains(['.', ':']) || first_part == "localhost"
 }
 
 fn made_of(text: &str, punctuation: &str) -> bool {
@@ -130,6 +113,8 @@ pub fn with_query(address: &Uri, pairs: &[(&str, &str)]) -> Result<Uri> {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+
+    use coppice_api::reference::in_full;
 
     use super::*;
 

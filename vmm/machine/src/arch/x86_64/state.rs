@@ -6,7 +6,7 @@ use kvm_bindings::{
 use serde::{Deserialize, Serialize};
 
 /// All that KVM knows of a VM.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct KvmState {
     /// Each vCPU's.
     pub vcpus: Vec<Registers>,
@@ -17,7 +17,7 @@ pub struct KvmState {
 }
 
 /// The state of one vCPU.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "each field is the structure of KVM's that its type names")]
 pub struct Registers {
     pub mp_state: u32,
@@ -39,12 +39,12 @@ pub struct Registers {
 }
 
 /// An interrupt chip.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Chip(#[serde(with = "exact")] pub kvm_irqchip);
 
 /// kvmclock and each vCPU's TSC at one instant. A restored guest goes on from these readings, so
 /// its monotonic time never jumps; init sets the wall clock.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Clocks {
     /// kvmclock.
     pub kvmclock_ns: u64,

@@ -211,6 +211,8 @@ impl Firecracker {
         let exit = self.exit.clone();
         options.tags = Tags::named(DEFAULT);
         options.auto_suspend = AutoSuspend::Never;
+        // Firecracker's users put limits on this process, and count on it to be the VM.
+        options.in_process = true;
         options.vsock_path = vsock_path;
         let boot_began = Mutex::new(self.boot_timer.then(Instant::now));
         options.observer = Some(Arc::new(move |event| match event {

@@ -1,10 +1,12 @@
 //! The routes that run something in a sandbox: calls, background processes, cells and tools.
 
+use std::num::NonZeroU16;
 use std::time::Duration;
 
 use coppice_api::{
-    AttachRequest, CodeOutcome, CodeRequest, Encoding, Error, ExecRequest, Halt, Outcome,
-    Processes, Result, SignalRequest, Started, ToolOutcome, ToolQuery, bad_request,
+    AttachRequest, CellResult, CodeOutcome, CodeRequest, Encoding, ExecRequest, Halt, Logs,
+    LogsQuery, Outcome, Processes, Result, SignalRequest, Started, ToolOutcome, ToolQuery,
+    WaitRequest, bad_request,
 };
 use coppice_vmm::{Call, Cell, Dispatcher, Sandbox, Size, ToolCall};
 
@@ -21,7 +23,7 @@ pub fn exec(sandbox: &Sandbox, request: ExecRequest) -> Result<Outcome> {
 
 pub fn attach(sandbox: &Sandbox, process: &str, request: AttachRequest) -> Result<Outcome> {
     let encoding = request.encoding.unwrap_or_default();
-    Ok(reply(sandbox.exec(&attachment_of(process, request)?)?, encoding))
+    Ok(reply(sandbox.exec(&attachment_of(sandbox, process, request)?)?, encoding))
 }
 
 pub fn spawn(sandbox: &Sandbox, request: ExecRequest) -> Result<Started> {
@@ -33,15 +35,46 @@ pub fn processes(sandbox: &Sandbox) -> Result<Processes> {
 }
 
 pub fn signal(sandbox: &Sandbox, process: &str, request: SignalRequest) -> Result<()> {
-    sandbox.signal(process_id(process)?, request.signal.unwrap_or(libc::SIGTERM as u8))
+    sandbox.signal(sandbox.process_id(process)?, request.signal.unwrap_or(libc::SIGTERM as u8))
+}
+
+pub fn logs(sandbox: &Sandbox, process: &str, LogsQuery { encoding }: LogsQuery) -> Result<Logs> {
+    let logs = sandbox.logs(process)?;
+    let [stdout, stderr] = logs.output.map(|bytes| encoding.encode(&bytes));
+    let [undone_stdout, undone_stderr] = logs.undone.map(|bytes| encoding.encode(&bytes));
+    Ok(Logs {
+        process: logs.process.map(Into::into),
+        stdout,
+        stderr,
+        truncated: logs.truncated,
+        stdout_offset: logs.offsets[0],
+        stderr_offset: logs.offsets[1],
+        undone_stdout,
+        undone_stderr,
+    })
+}
+
+pub fn await_port(sandbox: &Sandbox, port: &str, request: WaitRequest) -> Result<()> {
+    let limit = request.timeout_ms.map(Duration::from_millis);
+    sandbox.await_port(port_number(port)?, limit, request.process.as_deref())
 }
 
 pub fn run_code(sandbox: &Sandbox, request: CodeRequest) -> Result<CodeOutcome> {
+    sandbox.run_cell(&cell_of(request)).map(cell_reply)
+}
+
+pub fn cell_of(request: CodeRequest) -> Cell {
     let mut cell = Cell::new(request.language.unwrap_or_default(), request.code);
     cell.timeout = request.timeout_ms.map(Duration::from_millis);
     cell.atomic = request.atomic.unwrap_or_default();
-    let (outcome, result) = sandbox.run_cell(&cell)?;
-    Ok(CodeOutcome { outcome: reply(outcome, Encoding::Utf8), result })
+    cell.count_pages = request.count_pages.unwrap_or(true);
+    cell
+}
+
+pub fn cell_reply((outcome, result): (coppice_vmm::Outcome, CellResult)) -> CodeOutcome {
+    let mut outcome = reply(outcome, Encoding::Utf8);
+    outcome.ok &= result.error.is_none();
+    CodeOutcome { outcome, result }
 }
 
 pub fn tool(
@@ -83,12 +116,15 @@ pub fn call_of(request: ExecRequest) -> Result<Call> {
     call.timeout = request.timeout_ms.map(Duration::from_millis);
     call.limits = request.limits.unwrap_or_default();
     call.atomic = request.atomic.unwrap_or_default();
+    call.ok_exit_codes = request.ok_exit_codes.unwrap_or_default();
+    call.name = request.name;
+    call.count_pages = request.count_pages.unwrap_or(true);
     Ok(call)
 }
 
-pub fn attachment_of(process: &str, request: AttachRequest) -> Result<Call> {
+pub fn attachment_of(sandbox: &Sandbox, process: &str, request: AttachRequest) -> Result<Call> {
     let offsets = [request.stdout_offset, request.stderr_offset].map(Option::unwrap_or_default);
-    let mut call = Call::attach(process_id(process)?, offsets);
+    let mut call = Call::attach(sandbox.process_id(process)?, offsets);
     call.stdin = input(request.stdin, request.encoding)?;
     call.timeout = request.timeout_ms.map(Duration::from_millis);
     Ok(call)
@@ -96,6 +132,8 @@ pub fn attachment_of(process: &str, request: AttachRequest) -> Result<Call> {
 
 pub fn reply(outcome: coppice_vmm::Outcome, encoding: Encoding) -> Outcome {
     Outcome {
+        ok: outcome.success(),
+        stopped: outcome.stopped,
         exit_code: outcome.exit_code,
         stdout: encoding.encode(&outcome.stdout),
         stderr: encoding.encode(&outcome.stderr),
@@ -111,8 +149,9 @@ pub fn reply(outcome: coppice_vmm::Outcome, encoding: Encoding) -> Outcome {
     }
 }
 
-pub fn process_id(text: &str) -> Result<u64> {
-    text.parse().map_err(|_| Error::missing("process", text))
+pub fn port_number(text: &str) -> Result<u16> {
+    let wrong = |_| bad_request(format_args!("a port is 1 to 65535, not {text:?}"));
+    text.parse().map(NonZeroU16::get).map_err(wrong)
 }
 
 fn input(text: Option<String>, encoding: Option<Encoding>) -> Result<Option<Vec<u8>>> {

@@ -1,10 +1,11 @@
-//! The `files` routes, whose bodies are of any size and never held in memory.
+//! The routes to a guest's files. Contents and patches are of any size, and never held in memory.
 
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 
-use coppice_api::{FileQuery, Result, bad_request};
-use coppice_vmm::{GuestPath, Upload};
+use coppice_api::{Diff, DiffRequest, FileInfo, FileQuery, Files, PathQuery, Result, bad_request};
+use coppice_vmm::{CancelToken, Comparison, GuestPath, Sandbox, Selection, Upload};
 
 use super::{Exchange, V1};
 use crate::hangups::{HalfClose, Watch};
@@ -31,9 +32,11 @@ impl V1 {
         let done = self.tenant.sandbox(id).and_then(|sandbox| {
             let query: FileQuery = extras.query.parse()?;
             let file = Upload::File { mode: query.mode, len: extras.unread.and_then(Into::into) };
-            let upload = if query.archive { Upload::Archive } else { file };
+            let selection = query.selection();
+            let upload = if query.archive { Upload::Archive(&selection) } else { file };
             let watch = self.hangups.watch(socket, HalfClose::Probe)?;
-            sandbox.with_cancel(&watch.cancel).upload(guest_path(&query), upload, &mut body)
+            let path = guest_path(&query.path, &query.user);
+            sandbox.with_cancel(&watch.cancel).upload(path, upload, &mut body)
         });
         if body.is_on_its_way() {
             let _ = io::copy(&mut body.by_ref().take(COURTESY), &mut io::sink());
@@ -48,16 +51,50 @@ impl V1 {
         id: &str,
         exchange: &mut Exchange<'_>,
     ) -> Result<Option<Response>> {
-        let Exchange { extras, socket, keep_alive, .. } = *exchange;
         let sandbox = self.tenant.sandbox(id)?;
-        let query: FileQuery = extras.query.parse()?;
-        if query.mode.is_some() {
-            return Err(bad_request("a mode goes only with PUT"));
+        let query: FileQuery = exchange.extras.query.parse()?;
+        if query.mode.is_some() || query.mirror {
+            return Err(bad_request("a mode or a mirror goes only with PUT"));
         }
+        let path = guest_path(&query.path, &query.user);
+        let archive = query.archive.then(|| query.selection());
+        self.send(exchange, |cancel, out| {
+            sandbox.with_cancel(cancel).download(path, archive.as_ref(), out)
+        })
+    }
+
+    pub(super) fn diff(&self, exchange: &Exchange<'_>) -> Result<Diff> {
+        let request = exchange.request.json()?;
+        let watch = self.hangups.watch(exchange.socket, HalfClose::Probe)?;
+        Ok(Diff { changes: self.compare(request, &watch.cancel)?.changes() })
+    }
+
+    /// The reply, unless it has been sent in chunks.
+    pub(super) fn patch(&self, exchange: &mut Exchange<'_>) -> Result<Option<Response>> {
+        let mut request: DiffRequest = exchange.request.json()?;
+        request.gitignore.get_or_insert(true);
+        // Git refuses a patch that reaches into one.
+        request.exclude.get_or_insert_default().push(".git".into());
+        self.send(exchange, |cancel, out| self.compare(request, cancel)?.write_patch(out))
+    }
+
+    fn compare(&self, request: DiffRequest, cancel: &CancelToken) -> Result<Comparison> {
+        let DiffRequest { from, to, path, exclude, gitignore } = request;
+        let exclude = exclude.unwrap_or_default();
+        let selection = Selection { exclude, gitignore: gitignore == Some(true), mirror: false };
+        let path = path.as_deref().unwrap_or("/");
+        self.tenant.with_cancel(cancel).compare(from.as_deref(), &to, path, &selection)
+    }
+
+    fn send(
+        &self,
+        exchange: &mut Exchange<'_>,
+        write: impl FnOnce(&CancelToken, &mut dyn Write) -> Result<()>,
+    ) -> Result<Option<Response>> {
+        let Exchange { socket, keep_alive, .. } = *exchange;
         let watch = &self.hangups.watch(socket, HalfClose::Probe)?;
         let mut out = Download { socket, watch, keep_alive, held: Vec::new(), begun: false };
-        let sandbox = sandbox.with_cancel(&watch.cancel);
-        let done = sandbox.download(guest_path(&query), query.archive, &mut out);
+        let done = write(&watch.cancel, &mut out);
         if !out.begun {
             return done.map(|()| Some(Response::bytes(out.held)));
         }
@@ -67,16 +104,37 @@ impl V1 {
     }
 }
 
-fn guest_path(query: &FileQuery) -> GuestPath<'_> {
-    let mut path = GuestPath::from(&*query.path);
-    path.user = query.user.as_deref();
+pub fn list(sandbox: &Sandbox, query: &PathQuery) -> Result<Files> {
+    Ok(Files { files: sandbox.list_files(to_describe(query)?)? })
+}
+
+pub fn stat(sandbox: &Sandbox, query: &PathQuery) -> Result<FileInfo> {
+    sandbox.stat_file(to_describe(query)?)
+}
+
+pub fn remove(sandbox: &Sandbox, query: &PathQuery) -> Result<()> {
+    let path = guest_path(&query.path, &query.user);
+    if query.recursive { sandbox.remove_all(path) } else { sandbox.remove_file(path) }
+}
+
+fn to_describe(query: &PathQuery) -> Result<GuestPath<'_>> {
+    if query.recursive {
+        return Err(bad_request("recursive goes only with DELETE"));
+    }
+    Ok(guest_path(&query.path, &query.user))
+}
+
+fn guest_path<'a>(path: &'a Path, user: &'a Option<String>) -> GuestPath<'a> {
+    let mut path = GuestPath::from(path);
+    path.user = user.as_deref();
     path
 }
 
 impl Write for Download<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.held.extend_from_slice(bytes);
-        if self.begun || self.held.len() > SHORT {
+        // An empty chunk would be the last.
+        if !bytes.is_empty() && (self.begun || self.held.len() > SHORT) {
             if !std::mem::replace(&mut self.begun, true) {
                 self.watch.stop_probing();
                 self.socket.write_all(&Response::chunked_head(self.keep_alive))?;

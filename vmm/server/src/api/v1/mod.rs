@@ -7,11 +7,12 @@ mod stream;
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::time::Duration;
 
 use coppice_api::routes::{Empty, Operation};
 use coppice_api::{
-    Audit, AuditQuery, Bases, ErrorKind, ExportRequest, Images, LeaseInfo, Result, Sandboxes,
-    Snapshots, bad_request,
+    AdoptRequest, Audit, AuditQuery, BackupRequest, Bases, ErrorKind, ExportRequest, Images,
+    LeaseInfo, LeaseRequest, Result, SandboxQuery, Sandboxes, Snapshots, bad_request,
 };
 use coppice_vmm::{Dispatcher, Lease, Sandbox, Tenant};
 
@@ -74,10 +75,17 @@ impl V1 {
                 Response::json(&sandboxes::create(&tenant, request.json()?)?)?
             }
             ListSandboxes => {
-                let sandboxes = tenant.sandboxes().iter().filter_map(|it| it.info().ok()).collect();
+                let query: SandboxQuery = extras.query.parse()?;
+                let all = tenant.sandboxes().into_iter().filter_map(|it| it.info().ok());
+                let sandboxes = all.filter(|it| query.admits(&it.labels)).collect();
                 Response::json(&Sandboxes { sandboxes })?
             }
             GetSandbox => Response::json(&sandbox()?.info()?)?,
+            UpdateSandbox => {
+                let sandbox = sandbox()?;
+                sandbox.update(request.json()?)?;
+                Response::json(&sandbox.info()?)?
+            }
             DeleteSandbox => done(sandbox()?.delete()?),
             Detach => done(sandbox()?.detach()?),
             Checkpoint => {
@@ -87,6 +95,10 @@ impl V1 {
             Rollback => {
                 let body = request.json()?;
                 Response::json(&sandboxes::rollback(&sandbox()?, body)?)?
+            }
+            Adopt => {
+                let AdoptRequest { fork } = request.json()?;
+                Response::json(&watched(Ignore)?.adopt(&tenant.sandbox(&fork)?)?)?
             }
             Fork => Response::json(&sandboxes::fork(&watched(Ignore)?, request.json()?)?)?,
             Suspend => done(no_fields().and(watched(Ignore))?.suspend()?),
@@ -108,7 +120,14 @@ impl V1 {
             StartProcess => Response::json(&calls::spawn(&watched(Probe)?, request.json()?)?)?,
             ListProcesses => Response::json(&calls::processes(&watched(Probe)?)?)?,
             SignalProcess => done(calls::signal(&watched(Probe)?, second, request.json()?)?),
-            RemoveProcess => done(watched(Probe)?.remove_process(calls::process_id(second)?)?),
+            RemoveProcess => {
+                let sandbox = watched(Probe)?;
+                done(sandbox.remove_process(sandbox.process_id(second)?)?)
+            }
+            ReadLogs => {
+                Response::json(&calls::logs(&watched(Probe)?, second, extras.query.parse()?)?)?
+            }
+            WaitForPort => done(calls::await_port(&watched(Probe)?, second, request.json()?)?),
             CallTool => {
                 let query = extras.query.parse()?;
                 let sandbox = watched(Probe)?;
@@ -116,6 +135,11 @@ impl V1 {
             }
             ReadFile => return self.read_file(id, exchange),
             WriteFile => done(self.write_file(id, exchange)?),
+            RemoveFile => done(files::remove(&watched(Probe)?, &extras.query.parse()?)?),
+            ListFiles => Response::json(&files::list(&watched(Probe)?, &extras.query.parse()?)?)?,
+            StatFile => Response::json(&files::stat(&watched(Probe)?, &extras.query.parse()?)?)?,
+            Diff => Response::json(&self.diff(exchange)?)?,
+            Patch => return self.patch(exchange),
             Connect => {
                 let why = "a connection to a port needs the header `Upgrade: coppice-stream`";
                 return Err(bad_request(why));
@@ -137,11 +161,18 @@ impl V1 {
                 return Err(ErrorKind::NotFound.because(why));
             }
 
-            Lease => {
-                no_fields()?;
-                let id = exchange.lease.get_or_insert_with(|| tenant.lease()).id();
-                Response::json(&LeaseInfo { id })?
+            StoreUsage => Response::json(&tenant.usage()?)?,
+            CheckStore => {
+                let watch = no_fields().and(self.hangups.watch(socket, Ignore))?;
+                Response::json(&tenant.with_cancel(&watch.cancel).check_store()?)?
             }
+            BackUp => {
+                let BackupRequest { path } = request.json()?;
+                let watch = self.hangups.watch(socket, Ignore)?;
+                done(tenant.with_cancel(&watch.cancel).back_up(&path)?)
+            }
+
+            Lease => Response::json(&take_lease(tenant, request.json()?, exchange.lease)?)?,
             ReadAudit => {
                 let AuditQuery { sandbox, limit } = extras.query.parse()?;
                 let entries =
@@ -158,6 +189,24 @@ impl V1 {
         };
         Ok(Some(response))
     }
+}
+
+fn take_lease(
+    tenant: &Tenant,
+    request: LeaseRequest,
+    held: &mut Option<Lease>,
+) -> Result<LeaseInfo> {
+    let lease = match (held.as_mut(), request.id) {
+        (Some(lease), Some(other)) if other != lease.id() => {
+            let why = format_args!("this connection holds the lease {} already", lease.id());
+            return Err(ErrorKind::Conflict.because(why));
+        }
+        (Some(lease), _) => lease,
+        (None, Some(id)) => held.insert(tenant.renew_lease(id)?),
+        (None, None) => held.insert(tenant.lease()),
+    };
+    lease.set_linger(Duration::from_millis(request.linger_ms.unwrap_or_default()));
+    Ok(LeaseInfo { id: lease.id() })
 }
 
 fn offset(text: &str) -> Result<u64> {

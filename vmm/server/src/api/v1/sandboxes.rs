@@ -20,6 +20,8 @@ pub fn create(tenant: &Tenant, request: CreateRequest) -> Result<SandboxInfo> {
     options.suspended = request.suspended.unwrap_or_default();
     options.auto_suspend = auto_suspend(request.suspend_when_busy);
     options.env = Some(Arc::new(variables(request.env)));
+    options.cwd = request.cwd.map(Into::into);
+    options.on_expiry = request.on_expiry.unwrap_or_default();
     options.lease = request.lease;
     options.network = request.network.map(policy).transpose()?;
     options.vsock_path = request.vsock_path;
@@ -74,6 +76,7 @@ pub fn fork(sandbox: &Sandbox, request: ForkRequest) -> Result<Fork> {
     shared.suspended = request.suspended.unwrap_or_default();
     shared.auto_suspend = auto_suspend(request.suspend_when_busy);
     shared.ephemeral = request.ephemeral.unwrap_or_default();
+    shared.on_expiry = request.on_expiry.unwrap_or_default();
     shared.lease = request.lease;
     let mut paths = request.vsock_paths.into_iter().flatten();
     let mut taps = request.taps.into_iter().flatten();

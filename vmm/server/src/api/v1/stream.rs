@@ -2,14 +2,13 @@
 
 use std::io::{self, BufReader, Read, Write};
 use std::net::Shutdown;
-use std::num::NonZeroU16;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use coppice_api::frames::{End, Kind, decode_head};
 use coppice_api::routes::{Empty, Operation};
 use coppice_api::{Encoding, Result, bad_request};
-use coppice_vmm::{CancelToken, Role, Size, Stream};
+use coppice_vmm::{CancelToken, CellOutput, CellStream, Role, Size, Stream};
 
 use super::{Exchange, V1, calls};
 use crate::hangups::{HalfClose, Hangups};
@@ -17,6 +16,11 @@ use crate::http::{Request, Response};
 
 const SWITCHING: &[u8] =
     b"HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: coppice-stream\r\n\r\n";
+
+enum Started {
+    Call(Stream),
+    Cell(CellStream),
+}
 
 impl V1 {
     /// Serves a request for the streaming form, which takes over its connection.
@@ -27,7 +31,8 @@ impl V1 {
             Ok((call, watch))
         });
         match started {
-            Ok((call, _watch)) => {
+            Ok((Started::Cell(cell), _watch)) => narrate(cell, socket),
+            Ok((Started::Call(call), _watch)) => {
                 let early = std::mem::take(reader).into_rest();
                 converse(call, socket, early, self.hangups.clone())
             }
@@ -41,23 +46,51 @@ impl V1 {
         operation: Option<Operation>,
         request: &Request,
         cancel: &CancelToken,
-    ) -> Result<Stream> {
+    ) -> Result<Started> {
         let parameters = operation.map(|it| it.parameters(&request.path)).unwrap_or_default();
         let sandbox = |id| self.tenant.sandbox(id).map(|sandbox| sandbox.with_cancel(cancel));
-        match (operation, &parameters[..]) {
+        let call = match (operation, &parameters[..]) {
             (Some(Operation::Exec), [id]) => sandbox(id)?.stream(calls::call_of(request.json()?)?),
             (Some(Operation::Attach), [id, process]) => {
-                sandbox(id)?.stream(calls::attachment_of(process, request.json()?)?)
+                let sandbox = sandbox(id)?;
+                sandbox.stream(calls::attachment_of(&sandbox, process, request.json()?)?)
+            }
+            (Some(Operation::RunCode), [id]) => {
+                let cell = calls::cell_of(request.json()?);
+                return sandbox(id)?.stream_cell(&cell).map(Started::Cell);
             }
             (Some(Operation::Connect), [id, port]) => {
-                let wrong = || bad_request(format_args!("a port is 1 to 65535, not {port:?}"));
-                let port: NonZeroU16 = port.parse().map_err(|_| wrong())?;
+                let port = calls::port_number(port)?;
                 request.json::<Empty>()?;
-                sandbox(id)?.connect(port.get())
+                sandbox(id)?.connect(port)
             }
-            _ => Err(bad_request("only exec, attach and ports have a streaming form")),
-        }
+            _ => Err(bad_request("only exec, attach, code and ports have a streaming form")),
+        };
+        call.map(Started::Call)
     }
+}
+
+/// Serves `cell` until it ends. It takes no frames.
+fn narrate(mut cell: CellStream, mut socket: &UnixStream) -> io::Result<()> {
+    socket.set_write_timeout(None)?;
+    socket.write_all(SWITCHING)?;
+    let sent = std::iter::from_fn(|| cell.read()).flatten().try_for_each(|output| {
+        let (kind, payload) = match output {
+            CellOutput::Stdout(bytes) => (Kind::Stdout, bytes),
+            CellOutput::Stderr(bytes) => (Kind::Stderr, bytes),
+            CellOutput::Display(display) => (Kind::Display, serde_json::to_vec(&display)?),
+        };
+        if payload.is_empty() { Ok(()) } else { socket.write_all(&kind.frame(&payload)) }
+    });
+    let sent = sent.inspect_err(|_| cell.cancel());
+    let end = match cell.finish() {
+        Ok(ended) => serde_json::to_vec(&calls::cell_reply(ended))?,
+        Err(error) => serde_json::to_vec(&End::Fault((&error).into()))?,
+    };
+    sent?;
+    let _ = socket.shutdown(Shutdown::Read);
+    socket.write_all(&Kind::End.frame(&end))?;
+    io::copy(&mut socket, &mut io::sink()).map(drop)
 }
 
 /// Serves `call` until it ends. `early` is what the client has sent after its request.

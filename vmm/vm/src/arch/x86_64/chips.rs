@@ -7,7 +7,7 @@ use kvm_bindings::{
 };
 use kvm_ioctls::{VcpuFd, VmFd};
 
-use super::host::Host;
+use super::host::Facts;
 use super::{ioctl, msrs};
 use crate::kvm::{Error, failed};
 
@@ -25,7 +25,7 @@ pub(super) fn restore_interrupts(chips: &[Chip; 3], vm: &VmFd) -> Result<(), Err
     chips.iter().try_for_each(|Chip(chip)| vm.set_irqchip(chip)).map_err(failed("KVM_SET_IRQCHIP"))
 }
 
-pub(super) fn save_clocks(host: &Host, vm: &VmFd, vcpus: &[&VcpuFd]) -> Result<Clocks, Error> {
+pub(super) fn save_clocks(host: &Facts, vm: &VmFd, vcpus: &[&VcpuFd]) -> Result<Clocks, Error> {
     let Reading { kvmclock_ns, host_tsc, .. } = now(host, vm, vcpus[0])?;
     let tsc = vcpus.iter().map(|vcpu| Ok(host_tsc.wrapping_add(ioctl::get_tsc_offset(vcpu)?)));
     Ok(Clocks { kvmclock_ns, tsc: tsc.collect::<Result<_, Error>>()? })
@@ -33,7 +33,7 @@ pub(super) fn save_clocks(host: &Host, vm: &VmFd, vcpus: &[&VcpuFd]) -> Result<C
 
 pub(super) fn restore_clocks(
     saved: &Clocks,
-    host: &Host,
+    host: &Facts,
     vm: &VmFd,
     vcpus: &[&VcpuFd],
 ) -> Result<(), Error> {
@@ -62,8 +62,8 @@ struct Reading {
     tsc_khz: u32,
 }
 
-fn now(host: &Host, vm: &VmFd, vcpu: &VcpuFd) -> Result<Reading, Error> {
-    let unscaled = host.cpu.tsc_khz();
+fn now(host: &Facts, vm: &VmFd, vcpu: &VcpuFd) -> Result<Reading, Error> {
+    let unscaled = host.tsc_khz;
     let tsc_khz = match host.scales_tsc {
         true => vcpu.get_tsc_khz().map_err(failed("KVM_GET_TSC_KHZ"))?,
         false => unscaled,

@@ -11,6 +11,7 @@ use kvm_bindings::{
     KVM_MAX_CPUID_ENTRIES, KVM_PMU_CAP_DISABLE, kvm_enable_cap, kvm_xsave,
 };
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
+use serde::{Deserialize, Serialize};
 
 use super::capabilities::{self, extension};
 use super::msrs;
@@ -19,14 +20,21 @@ use crate::kvm::{Error, failed};
 /// Three pages below 4 GiB and outside RAM, which Intel's KVM needs for real mode.
 const TSS_ADDRESS: usize = 0xfffb_d000;
 
-/// `/dev/kvm`, and the facts about it that every VM needs.
+/// `/dev/kvm`, and the CPUs that it can offer.
 pub struct Host {
-    kvm: Kvm,
+    pub kvm: Kvm,
     /// The CPU that guests booted here see.
     pub cpu: Arc<CpuModel>,
     /// All that a guest could see, as one that was booted earlier or under a template may.
     offered: CpuModel,
     allow_missing_features: bool,
+    pub facts: Arc<Facts>,
+}
+
+/// What it takes to save and restore a VM on this host.
+#[derive(Serialize, Deserialize)]
+pub struct Facts {
+    pub(super) tsc_khz: u32,
     pub(super) scales_tsc: bool,
     /// Whether KVM may keep shadow copies of the guest's page tables, for lack of EPT or NPT.
     pub shadow_paging: bool,
@@ -59,15 +67,13 @@ impl Host {
         let svm = __cpuid(0x8000_0001).ecx >> 2 & 1;
         let shadow_paging = vmx | svm == 0 || extension(&kvm, KVM_CAP_SMALLER_MAXPHYADDR) != 0;
         let xsave_bytes = extension(&kvm, KVM_CAP_XSAVE2).max(size_of::<kvm_xsave>());
+        let scales_tsc = kvm.check_extension(Cap::TscControl);
         Ok(Self {
-            scales_tsc: kvm.check_extension(Cap::TscControl),
             kvm,
             cpu: Arc::new(cpu.within(CpuBaseline::Host).map_err(Error::Baseline)?),
             offered: cpu,
             allow_missing_features: false,
-            shadow_paging,
-            msrs,
-            xsave_bytes,
+            facts: Arc::new(Facts { tsc_khz, scales_tsc, shadow_paging, msrs, xsave_bytes }),
         })
     }
 
@@ -80,7 +86,7 @@ impl Host {
     /// Fails, naming what is missing, unless a guest that was booted on `cpu` can go on here.
     pub fn check_can_run(&self, cpu: &CpuModel) -> Result<(), Error> {
         cpu.check_vendor(&self.offered).map_err(Error::Incompatible)?;
-        if !self.scales_tsc {
+        if !self.facts.scales_tsc {
             cpu.check_tsc_rate(&self.offered).map_err(Error::Incompatible)?;
         }
         match cpu.check_features(&self.offered) {
@@ -102,11 +108,11 @@ impl Host {
         cpu.smt = smt;
         if !template.msr_modifiers.is_empty() {
             // What a register starts as, and what it takes, depends on the CPUID.
-            let trial = Self::create_vcpus(&self.create_vm()?, &cpu, 1)?;
+            let trial = create_vcpus(&create_vm(&self.kvm)?, &cpu, 1)?;
             for mask in &template.msr_modifiers {
                 let index = mask.addr.0;
                 let refusal = || Error::Template(format!("KVM rejects its MSR {index:#x}"));
-                self.msrs.binary_search(&index).map_err(|_| refusal())?;
+                self.facts.msrs.binary_search(&index).map_err(|_| refusal())?;
                 let value = (index, mask.bitmap.apply(msrs::get(&trial[0], &[index])?[0].1));
                 msrs::set(&trial[0], &[value]).map_err(|_| refusal())?;
                 cpu.msrs.push(value);
@@ -114,24 +120,19 @@ impl Host {
         }
         Ok(Arc::new(cpu))
     }
+}
 
-    /// An empty VM. Its memory should be added next: that is slow once it has interrupt chips.
-    pub fn create_vm(&self) -> Result<VmFd, Error> {
-        create_vm(&self.kvm)
-    }
-
-    /// Gives a VM its interrupt chips and vCPUs.
-    pub fn create_vcpus(vm: &VmFd, cpu: &CpuModel, count: u8) -> Result<Vec<VcpuFd>, Error> {
-        vm.create_irq_chip().map_err(failed("KVM_CREATE_IRQCHIP"))?;
-        let create = |index: u8| {
-            let vcpu = vm.create_vcpu(index.into()).map_err(failed("KVM_CREATE_VCPU"))?;
-            if vm.check_extension(Cap::TscControl) {
-                vcpu.set_tsc_khz(cpu.tsc_khz()).map_err(failed("KVM_SET_TSC_KHZ"))?;
-            }
-            set_cpu(&vcpu, cpu, index, count).map(|()| vcpu)
-        };
-        (0..count).map(create).collect()
-    }
+/// Gives a VM its interrupt chips and vCPUs.
+pub fn create_vcpus(vm: &VmFd, cpu: &CpuModel, count: u8) -> Result<Vec<VcpuFd>, Error> {
+    vm.create_irq_chip().map_err(failed("KVM_CREATE_IRQCHIP"))?;
+    let create = |index: u8| {
+        let vcpu = vm.create_vcpu(index.into()).map_err(failed("KVM_CREATE_VCPU"))?;
+        if vm.check_extension(Cap::TscControl) {
+            vcpu.set_tsc_khz(cpu.tsc_khz()).map_err(failed("KVM_SET_TSC_KHZ"))?;
+        }
+        set_cpu(&vcpu, cpu, index, count).map(|()| vcpu)
+    };
+    (0..count).map(create).collect()
 }
 
 /// Makes `vcpu` number `index` of the `count` in one package.
@@ -142,7 +143,8 @@ fn set_cpu(vcpu: &VcpuFd, cpu: &CpuModel, index: u8, count: u8) -> Result<(), Er
     msrs::set(vcpu, &[&msrs::INITIAL[..], &cpu.msrs].concat())
 }
 
-fn create_vm(kvm: &Kvm) -> Result<VmFd, Error> {
+/// An empty VM. Its memory should be added next: that is slow once it has interrupt chips.
+pub fn create_vm(kvm: &Kvm) -> Result<VmFd, Error> {
     let vm = loop {
         match kvm.create_vm() {
             // Any signal interrupts it, while it takes the locks of all our mappings.

@@ -4,7 +4,7 @@ use kvm_bindings::{KVM_VCPU_TSC_CTRL, KVM_VCPU_TSC_OFFSET, KVMIO, kvm_device_att
 use kvm_ioctls::VcpuFd;
 use vmm_sys_util::ioctl::{ioctl_with_mut_ptr, ioctl_with_ptr, ioctl_with_ref};
 
-use super::host::Host;
+use super::host::Facts;
 use crate::kvm::{Error, check};
 
 mod number {
@@ -42,7 +42,7 @@ pub fn set_tsc_offset(vcpu: &VcpuFd, offset: u64) -> Result<(), Error> {
 }
 
 /// The floating-point and vector registers, at whatever size this host's CPU needs.
-pub fn get_xsave(host: &Host, vcpu: &VcpuFd) -> Result<Vec<u8>, Error> {
+pub fn get_xsave(host: &Facts, vcpu: &VcpuFd) -> Result<Vec<u8>, Error> {
     let mut area = vec![0; host.xsave_bytes];
     let large = area.len() > size_of::<kvm_xsave>();
     let request = if large { number::KVM_GET_XSAVE2() } else { number::KVM_GET_XSAVE() };
@@ -52,7 +52,7 @@ pub fn get_xsave(host: &Host, vcpu: &VcpuFd) -> Result<Vec<u8>, Error> {
 }
 
 /// Sets them. An area from another CPU may differ in size, by features that the guest did not have.
-pub fn set_xsave(host: &Host, vcpu: &VcpuFd, area: &[u8]) -> Result<(), Error> {
+pub fn set_xsave(host: &Facts, vcpu: &VcpuFd, area: &[u8]) -> Result<(), Error> {
     if area.iter().skip(host.xsave_bytes).any(|&byte| byte != 0) {
         let saved = area.len();
         let ours = host.xsave_bytes;
@@ -67,16 +67,17 @@ pub fn set_xsave(host: &Host, vcpu: &VcpuFd, area: &[u8]) -> Result<(), Error> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::arch::{Host, create_vcpus, create_vm};
 
     #[test]
     fn a_larger_xsave_area_is_taken_only_if_its_excess_is_unused() {
         let host = Host::open().unwrap();
-        let vm = host.create_vm().unwrap();
-        let vcpu = &Host::create_vcpus(&vm, &host.cpu, 1).unwrap()[0];
-        let mut area = get_xsave(&host, vcpu).unwrap();
+        let vm = create_vm(&host.kvm).unwrap();
+        let vcpu = &create_vcpus(&vm, &host.cpu, 1).unwrap()[0];
+        let mut area = get_xsave(&host.facts, vcpu).unwrap();
         area.extend([0; 4096]);
-        set_xsave(&host, vcpu, &area).unwrap();
+        set_xsave(&host.facts, vcpu, &area).unwrap();
         area.push(1);
-        assert!(matches!(set_xsave(&host, vcpu, &area), Err(Error::Incompatible(_))));
+        assert!(matches!(set_xsave(&host.facts, vcpu, &area), Err(Error::Incompatible(_))));
     }
 }

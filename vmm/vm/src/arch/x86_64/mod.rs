@@ -17,13 +17,13 @@ use coppice_machine::arch::KvmState;
 use kvm_ioctls::{VcpuFd, VmFd};
 
 use crate::kvm::Error;
-pub use boot::{BootSource, load};
-pub use host::Host;
+pub use boot::{BootFiles, BootSource, load};
+pub use host::{Facts, Host, create_vcpus, create_vm};
 pub use report::KvmReport;
 pub use shadow::Shadowed;
 
 /// Reads the state of a VM whose vCPUs are all outside `KVM_RUN`, with no exit half done.
-pub fn save(host: &Host, vm: &VmFd, vcpus: &[&VcpuFd]) -> Result<KvmState, Error> {
+pub fn save(host: &Facts, vm: &VmFd, vcpus: &[&VcpuFd]) -> Result<KvmState, Error> {
     Ok(KvmState {
         vcpus: vcpus.iter().map(|vcpu| registers::save(host, vcpu)).collect::<Result<_, _>>()?,
         interrupts: chips::save_interrupts(vm)?,
@@ -32,7 +32,7 @@ pub fn save(host: &Host, vm: &VmFd, vcpus: &[&VcpuFd]) -> Result<KvmState, Error
 }
 
 /// Writes it to such a VM, whose RAM has been restored already, since KVM writes there too.
-pub fn restore(state: &KvmState, host: &Host, vm: &VmFd, vcpus: &[&VcpuFd]) -> Result<(), Error> {
+pub fn restore(state: &KvmState, host: &Facts, vm: &VmFd, vcpus: &[&VcpuFd]) -> Result<(), Error> {
     if state.vcpus.len() != vcpus.len() {
         return Err(Error::Incompatible("it has state for another number of vCPUs".into()));
     }

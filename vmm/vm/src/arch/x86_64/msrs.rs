@@ -81,7 +81,7 @@ fn entries(values: impl Iterator<Item = (u32, u64)>) -> Result<Msrs, Error> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::arch::Host;
+    use crate::arch::{Host, create_vcpus, create_vm};
 
     const LSTAR: u32 = 0xc000_0082;
     const KERNEL_GS_BASE: u32 = 0xc000_0102;
@@ -91,7 +91,7 @@ mod tests {
         let host = Host::open().unwrap();
         let template = r#"{"msr_modifiers": [{"addr": "0x2ff", "bitmap": "0b00x"}]}"#;
         let cpu = host.shape_cpu(&serde_json::from_str(template).unwrap(), false).unwrap();
-        for vcpu in Host::create_vcpus(&host.create_vm().unwrap(), &cpu, 2).unwrap() {
+        for vcpu in create_vcpus(&create_vm(&host.kvm).unwrap(), &cpu, 2).unwrap() {
             assert_eq!(get(&vcpu, &[0x2ff]).unwrap(), [(0x2ff, 1 << 11)]);
         }
     }
@@ -99,10 +99,10 @@ mod tests {
     #[test]
     fn every_probed_register_round_trips_and_a_short_count_names_the_culprit() {
         let host = Host::open().unwrap();
-        let vm = host.create_vm().unwrap();
-        let vcpu = &Host::create_vcpus(&vm, &host.cpu, 1).unwrap()[0];
-        assert!(host.msrs.contains(&LSTAR) && host.msrs.contains(&TSC_DEADLINE));
-        set(vcpu, &get(vcpu, &host.msrs).unwrap()).unwrap();
+        let vm = create_vm(&host.kvm).unwrap();
+        let vcpu = &create_vcpus(&vm, &host.cpu, 1).unwrap()[0];
+        assert!(host.facts.msrs.contains(&LSTAR) && host.facts.msrs.contains(&TSC_DEADLINE));
+        set(vcpu, &get(vcpu, &host.facts.msrs).unwrap()).unwrap();
 
         // An address must be canonical, whatever KVM is told to ignore.
         let refused = set(vcpu, &[(LSTAR, 0x1000), (KERNEL_GS_BASE, 1 << 63), (LSTAR, 0x2000)]);

@@ -4,14 +4,14 @@ use coppice_machine::arch::Registers;
 use kvm_bindings::{kvm_mp_state, kvm_sregs};
 use kvm_ioctls::VcpuFd;
 
-use super::host::Host;
+use super::host::Facts;
 use super::{ioctl, msrs};
 use crate::kvm::{Error, failed};
 
 /// A bit of CR3 that any value may have either way.
 const CR3_WRITE_THROUGH: u64 = 1 << 3;
 
-pub(super) fn save(host: &Host, vcpu: &VcpuFd) -> Result<Registers, Error> {
+pub(super) fn save(host: &Facts, vcpu: &VcpuFd) -> Result<Registers, Error> {
     Ok(Registers {
         // First, since it acts on a pending INIT or SIPI, which changes all the rest.
         mp_state: vcpu.get_mp_state().map_err(failed("KVM_GET_MP_STATE"))?.mp_state,
@@ -28,7 +28,7 @@ pub(super) fn save(host: &Host, vcpu: &VcpuFd) -> Result<Registers, Error> {
     })
 }
 
-pub(super) fn restore(saved: &Registers, host: &Host, vcpu: &VcpuFd) -> Result<(), Error> {
+pub(super) fn restore(saved: &Registers, host: &Facts, vcpu: &VcpuFd) -> Result<(), Error> {
     // No call drops a SIPI or an SMI that the abandoned timeline sent, but these take them in.
     vcpu.get_mp_state().map_err(failed("KVM_GET_MP_STATE"))?;
     vcpu.get_vcpu_events().map_err(failed("KVM_GET_VCPU_EVENTS"))?;

@@ -27,7 +27,7 @@ impl KvmReport {
         let host = Host::open();
         Self {
             capabilities: capabilities.unwrap_or_default(),
-            shadow_paging: host.as_ref().ok().map(|host| host.shadow_paging),
+            shadow_paging: host.as_ref().ok().map(|host| host.facts.shadow_paging),
             error: host.as_ref().err().map(Error::to_string),
         }
     }

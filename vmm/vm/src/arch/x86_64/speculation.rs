@@ -3,7 +3,7 @@
 use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, Msrs, kvm_msr_entry};
 use kvm_ioctls::Kvm;
 
-use super::{Host, msrs};
+use super::{Host, create_vcpus, create_vm, msrs};
 
 const SPEC_CTRL: u32 = 0x48;
 const ARCH_CAPABILITIES: u32 = 0x10a;
@@ -31,10 +31,10 @@ fn controls(cpuid: &CpuId) -> [u32; 4] {
 fn every_speculation_control_that_kvm_offers_reaches_the_guest_and_is_saved() {
     let kvm = Kvm::new().unwrap();
     let host = Host::open().unwrap();
-    let vm = host.create_vm().unwrap();
+    let vm = create_vm(&host.kvm).unwrap();
     let offered = controls(&kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).unwrap());
     println!("KVM offers {offered:x?}");
-    for vcpu in Host::create_vcpus(&vm, &host.cpu, 2).unwrap() {
+    for vcpu in create_vcpus(&vm, &host.cpu, 2).unwrap() {
         assert_eq!(controls(&vcpu.get_cpuid2(KVM_MAX_CPUID_ENTRIES).unwrap()), offered);
         if offered[0] & 1 << 29 != 0 {
             let entry = kvm_msr_entry { index: ARCH_CAPABILITIES, ..Default::default() };
@@ -48,6 +48,6 @@ fn every_speculation_control_that_kvm_offers_reaches_the_guest_and_is_saved() {
     if kvm.get_msr_index_list().unwrap().as_slice().contains(&SPEC_CTRL)
         && offered[0] & 1 << 26 != 0
     {
-        assert!(host.msrs.contains(&SPEC_CTRL));
+        assert!(host.facts.msrs.contains(&SPEC_CTRL));
     }
 }

@@ -2,13 +2,12 @@
 
 use std::fmt::Display;
 use std::fs::File;
-use std::io::Read;
+use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::Path;
 
 use coppice_api::{Error, ErrorKind, Result};
 use coppice_devices::Ram;
-use coppice_snapshot::Base;
 use linux_loader::elf::{Elf64_Ehdr, Elf64_Phdr, PT_LOAD};
 use linux_loader::loader::bootparam::{XLF_KERNEL_64, setup_header};
 use linux_loader::loader::{BzImage, Elf, KernelLoader};
@@ -38,11 +37,16 @@ pub struct Loaded {
 }
 
 impl<'a> Kernel<'a> {
-    pub fn open(path: &'a Path) -> Result<Self> {
-        let opened = Base::open_seekable(path, false);
-        let (file, size) = opened.map_err(|error| Error::from(error).context("the kernel"))?;
+    /// Recognises the file that was opened at `path`.
+    pub fn read(path: &'a Path, file: &File) -> Result<Self> {
         let mut head = Vec::new();
-        (&file).take(1024).read_to_end(&mut head).map_err(|error| refuse(path, error))?;
+        let mut read = || {
+            let mut file = file.try_clone()?;
+            let size = file.seek(SeekFrom::End(0))?;
+            file.rewind()?;
+            (&file).take(1024).read_to_end(&mut head).map(|_| (file, size))
+        };
+        let (file, size) = read().map_err(|error| refuse(path, error))?;
         let header = recognise(&head, size).map_err(|why| refuse(path, why))?;
         let extent = header.is_none().then(|| elf_extent(&head)).flatten();
         Ok(Self { path, file, header, extent })

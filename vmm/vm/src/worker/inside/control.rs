@@ -1,0 +1,62 @@
+//! A worker's end of the control socket and of the window.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use coppice_api::{Fault, Result};
+use coppice_snapshot::{Page, PageNumber, prefetch};
+use serde::Serialize;
+
+use crate::instance::{DeviceBus, Paused};
+use crate::ram::{self, GuestRam};
+use crate::worker::protocol::{Answer, Report};
+use crate::worker::window::Window;
+use crate::worker::wire::Wire;
+
+/// Nothing here has a time limit. A monitor that gives up kills the worker.
+pub struct Control {
+    pub wire: Wire,
+    pub window: Window,
+    pub common: Arc<ram::Common>,
+    /// Once it has a guest.
+    pub bus: Option<Arc<DeviceBus>>,
+}
+
+impl Control {
+    pub fn answer<T: Serialize>(&self, result: Result<T>) -> io::Result<()> {
+        self.answer_with_files(result, &[])
+    }
+
+    /// In that order, since a vCPU that wakes often takes this thread's core until its guest idles.
+    pub fn answer_and_resume(&self, answer: impl Serialize, paused: Paused<'_>) -> io::Result<()> {
+        self.answer(Ok(answer)).map(|()| drop(paused))
+    }
+
+    pub fn answer_with_files<T: Serialize>(
+        &self,
+        result: Result<T>,
+        files: &[BorrowedFd<'_>],
+    ) -> io::Result<()> {
+        let report = Report {
+            condition: self.bus.as_ref().map(|bus| bus.condition()).unwrap_or_default(),
+            private_bytes: self.common.private_bytes.load(Relaxed),
+            phases: self.common.phases.take(),
+        };
+        self.wire.send(&Answer::Done(report, result.map_err(|error| Fault::from(&error))), files)
+    }
+
+    pub fn send_pages(&mut self, pages: &[PageNumber], ram: &GuestRam) -> io::Result<()> {
+        self.window.send(pages.len(), &mut || true, |range, batch| {
+            let pages = pages[range].iter().map(|&page| ram.page(page));
+            pages.clone().for_each(|page| prefetch(page.as_ptr()));
+            batch.iter_mut().zip(pages).for_each(|(to, from)| to.copy_from_slice(from));
+            Ok(())
+        })
+    }
+
+    pub fn receive_pages(&mut self, count: usize, mut take: impl FnMut(&[Page])) -> io::Result<()> {
+        self.window.receive(count, &mut || true, |_, batch| take(batch))
+    }
+}

@@ -1,0 +1,59 @@
+//! A worker's way to the host: the service socket, at whose other end is its attendant.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use coppice_devices::Metadata;
+use parking_lot::Mutex;
+
+use crate::owner::{DiskChange, DiskId, Notice, Owner};
+use crate::worker::protocol::{Served, ToOwner};
+use crate::worker::wire::Wire;
+
+pub struct RemoteOwner(pub Mutex<Wire>);
+
+impl RemoteOwner {
+    fn ask_for_file(&self, request: &ToOwner<'_>) -> io::Result<OwnedFd> {
+        let mut wire = self.0.lock();
+        ask(&mut wire, request)?;
+        wire.take_file()
+    }
+}
+
+fn ask<'a>(wire: &'a mut Wire, request: &ToOwner<'_>) -> io::Result<&'a [u8]> {
+    wire.send(request, &[])?;
+    wire.receive::<Served<'_>>()?.map(|bytes| &**bytes).map_err(io::Error::other)
+}
+
+impl Owner for RemoteOwner {
+    fn notify(&self, notice: Notice) {
+        // This fails only if the monitor has let go, and then we are about to be killed.
+        let _ = self.0.lock().send(&ToOwner::Notice(notice), &[]);
+    }
+
+    fn read_disk(&self, disk: DiskId, offset: u64, buf: &mut [u8]) -> io::Result<()> {
+        let request = ToOwner::ReadDisk { disk, offset, len: buf.len() };
+        ask(&mut self.0.lock(), &request).map(|bytes| buf.copy_from_slice(bytes))
+    }
+
+    fn change_disk(&self, disk: DiskId, change: DiskChange<'_>) -> io::Result<()> {
+        ask(&mut self.0.lock(), &ToOwner::ChangeDisk(disk, change)).map(drop)
+    }
+
+    fn open_link(&self) -> io::Result<OwnedFd> {
+        self.ask_for_file(&ToOwner::OpenLink)
+    }
+
+    fn dial(&self, port: u32) -> io::Result<OwnedFd> {
+        self.ask_for_file(&ToOwner::Dial(port))
+    }
+
+    fn metadata(self: Arc<Self>) -> Arc<Metadata> {
+        Arc::new(Metadata::fetched_by(move || {
+            let mut wire = self.0.lock();
+            let json = ask(&mut wire, &ToOwner::Metadata).unwrap_or_default();
+            serde_json::from_slice(json).unwrap_or_default()
+        }))
+    }
+}

@@ -1,0 +1,123 @@
+//! A worker's main thread, while it has a guest.
+
+use std::cell::RefCell;
+use std::io;
+
+use coppice_api::{Error, Fault, Result};
+use coppice_snapshot::union;
+
+use super::baseline::{Baseline, Fetcher};
+use super::control::Control;
+use crate::instance::{Instance, Paused};
+use crate::worker::protocol::{ToGuest, ToPaused};
+
+/// Carries out commands until the guest is retired.
+pub fn serve(
+    mut instance: Instance,
+    mut control: Control,
+    mut baseline: Baseline,
+) -> io::Result<()> {
+    let bus = instance.bus().clone();
+    loop {
+        match control.wire.receive()? {
+            ToGuest::Pause { freeze } => {
+                let frozen = if freeze { bus.freeze() } else { Ok(()) };
+                match frozen.and_then(|()| instance.pause()) {
+                    Ok(paused) => serve_paused(paused, &mut control, &mut baseline)?,
+                    Err(error) => refuse_while_paused(&error, &mut control)?,
+                }
+            }
+            ToGuest::Revert { own, base, restore } => {
+                baseline.set_own(own.iter().copied(), true);
+                baseline.set_own(base.iter().copied(), false);
+                let target = Fetcher { baseline: &baseline, control: RefCell::new(&mut control) };
+                match instance.revert(union(own, &base), &target, &restore) {
+                    Ok((pages, paused)) => control.answer_and_resume(pages, paused)?,
+                    Err(error) => control.answer::<()>(Err(error))?,
+                }
+            }
+            ToGuest::ReleaseCleanPages => {
+                let since = Fetcher { baseline: &baseline, control: RefCell::new(&mut control) };
+                let released = instance.pause().and_then(|paused| paused.ram.give_back(&since));
+                baseline.release();
+                // SAFETY: it only releases memory that is free.
+                unsafe { libc::malloc_trim(0) };
+                control.answer(released)?;
+            }
+            ToGuest::SetPaused(paused) => control.answer(instance.set_paused(paused))?,
+            ToGuest::Update(update) => control.answer(instance.update(update))?,
+            ToGuest::Measure => control.answer(instance.measure().map(drop))?,
+            ToGuest::IsStalled => control.answer(Ok(bus.is_stalled()))?,
+            ToGuest::StartCall(opening) => control.answer(bus.start_call(*opening))?,
+            ToGuest::Tell(tell) => bus.tell(tell),
+            ToGuest::GuestTime => control.answer(Ok(bus.guest_time()))?,
+            ToGuest::Activity => control.answer(bus.activity())?,
+            ToGuest::BalloonReport => control.answer(bus.balloon_report())?,
+            ToGuest::ConsoleInput(bytes) => control.answer(bus.console_input(&bytes))?,
+            ToGuest::TakeCounters => control.answer(bus.take_counters())?,
+            ToGuest::Retire | ToGuest::Footprint => break,
+        }
+    }
+
+    let mut retired = instance.retire();
+    control.answer(bus.take_counters())?;
+    loop {
+        match control.wire.receive()? {
+            ToGuest::Footprint => {
+                control.answer(Ok(baseline.base().and_then(|base| retired.footprint(base))))?;
+            }
+            // A call that is just ending may still send these.
+            ToGuest::Tell(_) => {}
+            _ => control.answer::<()>(Err(Error::stopped("its VM is gone")))?,
+        }
+    }
+}
+
+fn serve_paused(
+    mut paused: Paused<'_>,
+    control: &mut Control,
+    baseline: &mut Baseline,
+) -> io::Result<()> {
+    let mut dirty = Vec::new();
+    loop {
+        match control.wire.receive()? {
+            ToPaused::Save => {
+                let mut save = || -> Result<_> {
+                    let saved = paused.save()?;
+                    paused.ram.leave_boot_file()?.map_or(Ok(()), |file| baseline.set_base(file))?;
+                    dirty = paused.ram.dirty()?;
+                    Ok(saved)
+                };
+                let saved = save();
+                let is_saved = saved.is_ok();
+                control.answer(saved.map(|(kvm, devices)| (kvm, devices, &dirty)))?;
+                if is_saved {
+                    control.send_pages(&dirty, paused.ram)?;
+                }
+            }
+            ToPaused::Dirty => control.answer(paused.ram.dirty())?,
+            ToPaused::Send(pages) => {
+                control.answer(Ok(()))?;
+                control.send_pages(&pages, paused.ram)?;
+            }
+            ToPaused::Release { captured, stay_paused } => {
+                if let Some(changed) = captured {
+                    baseline.set_own(changed.iter().copied(), true);
+                    paused.ram.mark_captured(&dirty, changed);
+                }
+                if stay_paused {
+                    paused.set_user_paused(true);
+                }
+                return Ok(());
+            }
+        }
+    }
+}
+
+/// For a pause that did not come about.
+fn refuse_while_paused(error: &Error, control: &mut Control) -> io::Result<()> {
+    while !matches!(control.wire.receive()?, ToPaused::Release { .. }) {
+        control.answer::<()>(Err(Fault::from(error).into()))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,150 @@
+//! What the monitor and a worker say to each other. Both are the same program, so none of this has
+//! a version. Descriptors go with a message in the order in which its comment names them.
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::Arc;
+
+use coppice_api::Fault;
+use coppice_machine::Shape;
+use coppice_snapshot::PageNumber;
+use serde::{Deserialize, Serialize};
+
+use crate::arch::{BootSource, Facts};
+use crate::call::{Opening, Tell};
+use crate::equipment::{Equipment, Restore, Update};
+use crate::owner::{Condition, DiskChange, DiskId, Notice};
+use crate::ram::PhaseTotals;
+
+/// What a worker's VM will be started with.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Purpose {
+    Boot,
+    Resume,
+}
+
+/// The first message, with `/dev/kvm` and the window.
+#[derive(Serialize, Deserialize)]
+pub struct Build {
+    pub facts: Arc<Facts>,
+    pub shape: Shape,
+    pub purpose: Purpose,
+}
+
+/// Its answer, with the worker's pidfd and perhaps its faults. It is the last that is trusted.
+#[derive(Serialize, Deserialize)]
+pub struct Built {
+    pub pid: u32,
+    /// The address at which each range of its guest's pages lies.
+    pub regions: Vec<(usize, Range<u32>)>,
+    pub has_faults: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum ToSpare<'a> {
+    /// With the base.
+    Prefault(Cow<'a, [PageNumber]>),
+    /// With the fittings', the RAM, the kernel, and any initrd.
+    Boot(Fittings, BootSource),
+    /// With the fittings', the base, and any slab. The pages to copy follow through the window.
+    Resume(Fittings, Box<Resume<'a>>),
+}
+
+/// With each TAP, any listener for vsock, and any shared image.
+#[derive(Serialize, Deserialize)]
+pub struct Fittings {
+    pub equipment: Equipment,
+    pub taps: Vec<String>,
+    pub has_listener: bool,
+    pub has_image: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Resume<'a> {
+    pub is_prefaulted: bool,
+    pub is_lazy: bool,
+    pub slab_runs: Option<Cow<'a, [Range<u32>]>>,
+    pub copy: Cow<'a, [PageNumber]>,
+    pub restore: Restore<'a>,
+    pub paused: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum ToGuest<'a> {
+    /// It has no answer. [`ToPaused`] follows, and hears of any failure.
+    Pause {
+        freeze: bool,
+    },
+    /// With the pages that differ from the last capture or revert: those that the target has of its
+    /// own, and those that are its base's.
+    Revert {
+        own: Vec<PageNumber>,
+        base: Vec<PageNumber>,
+        restore: Box<Restore<'a>>,
+    },
+    SetPaused(bool),
+    Update(Update),
+    Measure,
+    ReleaseCleanPages,
+    IsStalled,
+    StartCall(Box<Opening>),
+    /// It has no answer.
+    Tell(Tell),
+    GuestTime,
+    Activity,
+    BalloonReport,
+    ConsoleInput(Vec<u8>),
+    TakeCounters,
+    Retire,
+    /// It comes only after that.
+    Footprint,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum ToPaused {
+    /// Answered with KVM's state, the devices', and the dirty pages, which follow through the window.
+    Save,
+    Dirty,
+    /// These follow through the window, after an empty answer.
+    Send(Vec<PageNumber>),
+    /// It has no answer. After a capture it has the pages that had really changed.
+    Release {
+        captured: Option<Vec<PageNumber>>,
+        stay_paused: bool,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Answer<T> {
+    /// A revert wants these pages of its target, through the window. Its real answer follows.
+    Wants(Vec<PageNumber>),
+    Done(Report, Result<T, Fault>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Report {
+    pub condition: Condition,
+    pub private_bytes: u64,
+    /// Since the last report.
+    pub phases: PhaseTotals,
+}
+
+/// From a worker, on the service socket. All but a notice is answered with a [`Served`].
+#[derive(Serialize, Deserialize)]
+pub enum ToOwner<'a> {
+    Notice(Notice),
+    ReadDisk {
+        disk: DiskId,
+        offset: u64,
+        len: usize,
+    },
+    ChangeDisk(DiskId, #[serde(borrow)] DiskChange<'a>),
+    /// Its answer has the link.
+    OpenLink,
+    /// Its answer has the socket.
+    Dial(u32),
+    /// It is answered in JSON.
+    Metadata,
+}
+
+pub type Served<'a> = Result<&'a serde_bytes::Bytes, &'a str>;
