@@ -5,13 +5,17 @@ import base64
 import json
 import os
 import subprocess
+import shutil
+import tempfile
 import unittest
+import urllib.request
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 from mcp import Client, MCPError, StdioServerParameters
 
 PATIENCE_SECONDS = 900
+PYTHON = Path(__file__).resolve().parents[2] / "tools/python"
 HANDSHAKE = {
     "protocolVersion": "2025-06-18",
     "capabilities": {},
@@ -169,6 +173,87 @@ class Server(unittest.IsolatedAsyncioTestCase):
             await model.ok("rollback", checkpoint="checkpoint-1")
             self.assertEqual(await model.sh("cat /srv/work"), "shared")
 
+    async def test_a_repository_goes_in_and_the_winners_patch_comes_out(self):
+        folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        shutil.copytree(PYTHON / "examples/durations", folder / "project")
+        async with session("--folder", str(folder), "--cwd", "/work") as model:
+            for fact in ["Debian", "root", "/work", "pytest", "no network", "pipe"]:
+                self.assertIn(fact, model.client.instructions)
+            await model.ok("copy_in", **{"from": "project", "to": "."})
+            self.assertIn("3 failed", await model.fails("run", command="pytest"))
+            await model.fails("fork", names=["a", "a"])
+            forked = await model.ok("fork", names=["a", "b", "c"])
+            _, start, *forks = forked.split('"')
+
+            async def passes(fork, patch):
+                arguments = {"sandbox": fork, "stdin": patch.read_text()}
+                arguments["command"] = "git apply && pytest"
+                return not (await model.client.call_tool("run", arguments)).is_error
+
+            patches = sorted(PYTHON.glob("examples/patches/*"))
+            verdicts = await asyncio.gather(*map(passes, forks[1::2], patches))
+            self.assertEqual(verdicts, [False, True, False])
+            await model.ok("adopt", fork="b")
+            self.assertEqual(await model.ok("rollback"), 'Rolled back to "adopted-b".')
+            self.assertIn("new file mode 100755", await model.ok("diff", since=start))
+            await model.ok("diff", since=start, save_as="fix.patch")
+            subprocess.run([PYTHON / "tests/check-fix"], cwd=folder, check=True)
+
+            await model.sh("mkdir .git; touch .git/config")
+            out = {"from": ".", "to": "project", "mirror": True}
+            changes = await model.ok("copy_out", **out)
+            for change in ['added "project/check"', "modified ", "deleted "]:
+                self.assertIn(change, changes)
+            self.assertIn("[no changes]", await model.ok("copy_out", **out))
+            subprocess.run(["diff", "-r", "project", "wanted"], cwd=folder, check=True)
+            await model.sh("ln -s / out")
+            await model.ok("copy_out", **{"from": ".", "to": "project"})
+            for path in ["../a", "/a", "project/out/a", "project/.git/hooks/a"]:
+                await model.fails("copy_out", **{"from": "check", "to": path})
+                await model.fails("copy_in", **{"from": path, "to": "a"})
+                await model.fails("diff", since=start, save_as=path)
+
+    async def test_a_server_is_broken_and_rolled_back_and_its_log_says_why(self):
+        source = (
+            "import socket\r\n"
+            "server = socket.create_server(('', 8000))\r\n"
+            "print('ready')\r\n"
+            "while peer := server.accept()[0]:\r\n"
+            "    peer.recv(9999); peer.sendall(b'HTTP/1.0 200\\n\\nwell'); peer.close()\r\n"
+        )
+        web = {"name": "web", "command": "python3 web.py", "port": 8000}
+        async with session() as model:
+            await model.ok("write_file", path="web.py", content=source)
+            await model.ok("start_server", **web)
+            url = (await model.ok("forward_port", port=8000)).split()[-1]
+            await model.ok("checkpoint", name="working")
+
+            edit = {"path": "web.py", "new_text": "import socket\nprint(typo)\nserver"}
+            self.assertIn(
+                "more than once",
+                await model.fails("edit_file", old_text="peer", **edit),
+            )
+            await model.ok("edit_file", old_text="import socket\nserver", **edit)
+            found = await model.ok("search", pattern="(?i)TYPO", glob="*.py")
+            self.assertEqual(found, "./web.py:2:print(typo)")
+            self.assertIn("exited with 1", await model.fails("start_server", **web))
+
+            await model.ok("rollback")
+            logs = await model.ok("logs", name="web")
+            self.assertRegex(
+                logs, r"(?s)^ready\n\[it is running]\n\[undone.*NameError.*typo"
+            )
+            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            with direct.open(url, timeout=PATIENCE_SECONDS) as reply:
+                self.assertEqual(reply.read(), b"well")
+            self.assertEqual(
+                await model.ok("search", pattern="typo"), "[nothing found]"
+            )
+            self.assertIn(
+                "not found",
+                await model.fails("start_server", name="a", command="absent"),
+            )
+
     async def test_a_fork_does_not_move_where_a_bare_rollback_goes(self):
         async with session() as model:
             await model.ok("checkpoint", name="whole")
@@ -229,7 +314,12 @@ class Server(unittest.IsolatedAsyncioTestCase):
         async with session() as model:
             text = await model.sh("seq 1500000 | tee /srv/numbers")
             self.assertLess(len(text), 17_000)
-            self.assertRegex(text, r"(?s)^1\n2\n.*bytes are left out.*\n1500000$")
+            self.assertRegex(text, r"(?s)^1\n2\n.*bytes are left out.*\n1500000\n")
+            saved = text.rsplit(" in ", 1)[1].split(",")[0]
+            found = await model.ok("search", pattern="^500000$", path=saved)
+            self.assertEqual(found, f"{saved}:500000:500000")
+            colours = await model.sh(r"printf '1%%\r\033[1;32mdone\033[0m\r\n'")
+            self.assertEqual(colours, "done")
             text = await model.ok("run_code", code="print('x' * 10**5); 'y' * 10**5")
             self.assertLess(len(text), 34_000)
             page = await model.ok(
@@ -243,7 +333,7 @@ class Server(unittest.IsolatedAsyncioTestCase):
                 "import matplotlib.pyplot as plt\n"
                 "figure = plt.figure(figsize=(1, 1)); figure.savefig('/srv/f.png')"
             )
-            _, figure = await model.call("run_code", False, {"code": code})
+            (figure,) = await model.call("run_code", False, {"code": code})
             (file,) = await model.call("read_file", False, {"path": "/srv/f.png"})
             for image in (figure, file):
                 self.assertEqual(image.mime_type, "image/png")
@@ -295,11 +385,24 @@ class Server(unittest.IsolatedAsyncioTestCase):
             self.assertNotIn("old,", await model.ok("tree"))
             self.assertEqual(await model.sh("echo again"), "again")
 
+    async def test_a_session_goes_on_after_its_monitor_was_stopped(self):
+        async with session() as model:
+            await model.ok("write_file", path="note", content="first")
+            await model.ok("checkpoint", name="old")
+            await model.ok("write_file", path="note", content="second")
+            coppice("down")
+            self.assertEqual(await model.sh("cat note"), "second")
+            await model.ok("rollback", checkpoint="old")
+            self.assertEqual(await model.sh("cat note"), "first")
+
     async def test_the_tools_are_described_in_plain_schemas_before_any_sandbox(self):
         async with session("--image", "absent", "--network", "a.example") as model:
             self.assertIn("a.example", model.client.instructions)
             tools = (await model.client.list_tools()).tools
-            names = "run run_code read_file write_file checkpoint rollback fork remove tree new_workspace"
+            names = (
+                "run run_code read_file write_file edit_file search start_server logs checkpoint"
+                " rollback fork adopt diff remove tree new_workspace forward_port"
+            )
             self.assertEqual([tool.name for tool in tools], names.split())
             for tool in tools:
                 self.assertTrue(tool.description)
@@ -307,7 +410,7 @@ class Server(unittest.IsolatedAsyncioTestCase):
                     self.assertIsInstance(field["type"], str)
                     self.assertTrue(field["description"])
             reading = [tool.name for tool in tools if tool.annotations.read_only_hint]
-            self.assertEqual(reading, ["read_file", "tree"])
+            self.assertEqual(reading, ["read_file", "search", "logs", "tree"])
             self.assertIn("absent", await model.fails("tree"))
 
     async def test_a_killed_server_wrote_only_protocol_and_leaves_no_sandbox(self):

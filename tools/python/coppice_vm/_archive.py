@@ -16,6 +16,7 @@ from tarfile import BLOCKSIZE, TarInfo
 from typing import BinaryIO
 
 from ._errors import GuestFailed
+from ._selection import Filter, Mirror
 from ._wire import PIECE
 
 _LONGEST_NAME = 64 << 10
@@ -26,7 +27,7 @@ _LONGEST_UNSIZED = 128 << 20
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 
 
-def pack(folder: str) -> Iterator[bytes]:
+def pack(folder: str, filter: Filter) -> Iterator[bytes]:
     """What a folder holds. Links stay links, and sockets, pipes and devices are left out."""
     pending = [(folder, "")]
     while pending:
@@ -34,6 +35,9 @@ def pack(folder: str) -> Iterator[bytes]:
         with os.scandir(path) as listing:
             entries = list(listing)
         for entry in entries:
+            steps = tuple(f"{prefix}{entry.name}".split("/"))
+            if filter.leaves_out(steps, entry.is_dir(follow_symlinks=False)):
+                continue
             status, header = entry.stat(follow_symlinks=False), TarInfo(prefix + entry.name)
             header.mode, header.mtime = stat.S_IMODE(status.st_mode), max(int(status.st_mtime), 0)
             if stat.S_ISDIR(status.st_mode):
@@ -81,7 +85,9 @@ def _exactly(path: str, left: int) -> Iterator[bytes]:
             yield piece
 
 
-async def unpack(pieces: AsyncIterator[bytes], destination: str) -> None:
+async def unpack(
+    pieces: AsyncIterator[bytes], destination: str, filter: Filter, mirror: Mirror | None
+) -> None:
     """Makes `destination` the one file or folder in an archive, whatever that calls itself.
 
     Each step down is taken by descriptor and none through a link, so nothing is written elsewhere.
@@ -96,9 +102,16 @@ async def unpack(pieces: AsyncIterator[bytes], destination: str) -> None:
         root = os.open(above, _FOLDER)
         stack.callback(os.close, root)
         while entry:
-            way = [name or ".", *_steps(entry.name)]
+            steps = tuple(_steps(entry.name))
+            if filter.leaves_out_any_part(steps, entry.isdir()):
+                await reader.skip(entry.size)
+                entry = await reader.entry()
+                continue
+            way = [name or ".", *steps]
             last = way.pop()
             with _descend(root, way) as folder:
+                if mirror:
+                    mirror.admit(steps, entry.isdir())
                 if entry.isdir():
                     with suppress(FileExistsError):
                         os.mkdir(last, entry.mode & 0o777 | 0o700, dir_fd=folder)
@@ -200,6 +213,10 @@ class _Reader:
                 raise _hostile("has a name that is too long")
             long[entry.type] = os.fsdecode((await self.padded(entry.size)).split(b"\0")[0])
         return None
+
+    async def skip(self, count: int) -> None:
+        for start in range(0, count, PIECE):
+            await self.padded(min(count - start, PIECE))
 
     async def padded(self, count: int) -> bytes:
         """So many bytes, and then on to the end of their last block."""

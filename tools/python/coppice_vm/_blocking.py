@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from ._encoding import AnyPath
+from ._errors import CoppiceError
 from ._monitor import AsyncMonitor
 from ._sandbox import AsyncSandbox
+from ._search import Best, Outcome, Score, best_of
 from ._streams import AsyncProcess, AsyncStream
 from ._values import Output
 from ._waiting import Work, block
 
 A = TypeVar("A", covariant=True)
+C = TypeVar("C")
 P = ParamSpec("P")
 T = TypeVar("T")
 U = TypeVar("U")
@@ -57,16 +61,24 @@ def _method(twin: Callable[Concatenate[A, P], Work[T]]) -> Callable[Concatenate[
 class Monitor(_Twin[AsyncMonitor]):
     """A monitor, as a whole.
 
-    It is the one at `socket`, or else at `COPPICE_SOCKET`. With neither it is this user's own,
-    which is started when it is needed.
+    It is the one at `socket`, or behind the gateway at `url`, or else the one that `COPPICE_SOCKET`
+    or `COPPICE_URL` names. With none it is this user's own, which is started when it is needed.
     """
 
-    def __init__(self, socket: AnyPath | None = None) -> None:
-        super().__init__(AsyncMonitor(socket))
+    def __init__(
+        self, socket: AnyPath | None = None, *, url: str | None = None, api_key: str | None = None
+    ) -> None:
+        super().__init__(AsyncMonitor(socket, url=url, api_key=api_key))
 
     @property
-    def socket(self) -> str:
+    def socket(self) -> str | None:
+        """The path of its socket, unless it is behind a gateway."""
         return self.aio.socket
+
+    @property
+    def url(self) -> str | None:
+        """The URL of its gateway, if it is behind one."""
+        return self.aio.url
 
     images = _method(AsyncMonitor.images)
     sandboxes = _method(AsyncMonitor.sandboxes)
@@ -110,11 +122,13 @@ class Process(_Twin[AsyncProcess]):
     """A call in the background. It has the same `id` after a rollback, and in every fork."""
 
     @property
-    def id(self) -> int:
+    def id(self) -> int | str:
         return self.aio.id
 
     attach = _wrapping(AsyncProcess.attach, Stream)
     wait = _method(AsyncProcess.wait)
+    logs = _method(AsyncProcess.logs)
+    wait_for_port = _method(AsyncProcess.wait_for_port)
     signal = _method(AsyncProcess.signal)
     kill = _method(AsyncProcess.kill)
 
@@ -145,17 +159,44 @@ class Sandbox(_Twin[AsyncSandbox]):
 
     @property
     def monitor(self) -> Monitor:
-        monitor = Monitor(self.aio.monitor.socket)
+        # Not `Monitor()`, which would choose one from the environment.
+        monitor = Monitor.__new__(Monitor)
         monitor.aio = self.aio.monitor
         return monitor
 
-    def process(self, id: int) -> Process:
-        """The process with this id, which may have been started before a fork, or by another."""
+    def process(self, id: int | str) -> Process:
+        """The process with this id or name. It may have been started before a fork, or by another."""
         return Process(self.aio.process(id))
+
+    def best_of(self, candidates: Iterable[C], attempt: Callable[[Sandbox, C], Score]) -> Best[C]:
+        """Tries each candidate in a fork and a thread of its own, all at once, and adopts the best.
+
+        `attempt(fork, candidate)` returns a `Result`, a bool or a number. The highest wins, and of
+        equals the first. If none can, this raises `NoWinner`. No fork is left, whatever fails.
+        """
+        all = list(candidates)
+
+        def outcome(fork: AsyncSandbox, candidate: C) -> Outcome:
+            try:
+                return attempt(Sandbox(fork), candidate)
+            except CoppiceError as error:
+                return error
+
+        async def attempt_all(forks: list[AsyncSandbox]) -> list[Outcome]:
+            futures = [threads.submit(outcome, *pair) for pair in zip(forks, all, strict=True)]
+            for future in as_completed(futures):
+                future.result()
+            return [future.result() for future in futures]
+
+        # The forks go first, which ends the calls that any thread is still waiting for.
+        with ThreadPoolExecutor(max(len(all), 1)) as threads:
+            return block(best_of(self.aio, all, attempt_all))
 
     create = staticmethod(_function(AsyncSandbox.create, _sandbox))
     connect = staticmethod(_function(AsyncSandbox.connect, _sandbox))
     info = _method(AsyncSandbox.info)
+    set_ttl = _method(AsyncSandbox.set_ttl)
+    set_labels = _method(AsyncSandbox.set_labels)
     detach = _method(AsyncSandbox.detach)
     delete = _method(AsyncSandbox.delete)
 
@@ -165,10 +206,14 @@ class Sandbox(_Twin[AsyncSandbox]):
     stream = _wrapping(AsyncSandbox.stream, Stream)
     spawn = _wrapping(AsyncSandbox.spawn, Process)
     processes = _method(AsyncSandbox.processes)
+    wait_for_port = _method(AsyncSandbox.wait_for_port)
 
     read_file = _method(AsyncSandbox.read_file)
     read_text = _method(AsyncSandbox.read_text)
     write_file = _method(AsyncSandbox.write_file)
+    list_files = _method(AsyncSandbox.list_files)
+    stat = _method(AsyncSandbox.stat)
+    remove = _method(AsyncSandbox.remove)
     upload = _method(AsyncSandbox.upload)
     download = _method(AsyncSandbox.download)
 
@@ -179,6 +224,9 @@ class Sandbox(_Twin[AsyncSandbox]):
     checkpoint = _method(AsyncSandbox.checkpoint)
     rollback = _method(AsyncSandbox.rollback)
     fork = _wrapping(AsyncSandbox.fork, _sandboxes)
+    adopt = _method(AsyncSandbox.adopt)
+    diff = _method(AsyncSandbox.diff)
+    patch = _method(AsyncSandbox.patch)
     transaction = _plain(AsyncSandbox.transaction)
     suspend = _method(AsyncSandbox.suspend)
     persist = _method(AsyncSandbox.persist)

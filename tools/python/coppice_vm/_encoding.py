@@ -6,18 +6,30 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 from urllib.parse import quote, urlencode
 
 from ._errors import GuestFailed
-from ._values import Checkpoint, CodeError, CodeResult, Limits, Result, load
+from ._values import Checkpoint, CodeError, CodeResult, Display, Limits, Result, load
 
 R = TypeVar("R", bound=Result)
 Json = dict[str, Any]
 AnyPath = str | os.PathLike[str]
 Command = str | Sequence[AnyPath]
 Network = Literal["none", "open"] | Sequence[str]
+Expiry = Literal["delete", "suspend"]
 Strings = Mapping[str, str]
+
+
+class HasId(Protocol):
+    """A sandbox or a snapshot."""
+
+    @property
+    def id(self) -> str: ...
+
+
+def id_of(thing: HasId | str) -> str:
+    return thing if isinstance(thing, str) else thing.id
 
 
 def route(*segments: str | int, **query: object) -> str:
@@ -26,7 +38,7 @@ def route(*segments: str | int, **query: object) -> str:
         raise ValueError("an id or a name cannot be empty")
     path = "/".join(["/v1", *(quote(str(segment), safe="") for segment in segments)])
     given = {name: value for name, value in query.items() if value is not None}
-    return f"{path}?{urlencode(given, errors='surrogateescape')}" if given else path
+    return f"{path}?{urlencode(given, doseq=True, errors='surrogateescape')}" if given else path
 
 
 def mebibytes(size: int | str | None) -> int | None:
@@ -65,8 +77,26 @@ def network_field(network: Network | None) -> str | list[str] | None:
     return network if network is None or isinstance(network, str) else list(network)
 
 
+def patterns(exclude: str | Sequence[str]) -> list[str]:
+    return [exclude] if isinstance(exclude, str) else list(exclude)
+
+
+def flag(is_set: bool) -> str | None:
+    """For a query, which leaves out what is false."""
+    return "true" if is_set else None
+
+
 def tag_fields(name: str | None, labels: Strings | None, ttl: float | None) -> Json:
     return {"name": name, "labels": dict(labels or {}), "ttl_ms": milliseconds(ttl)}
+
+
+def ok_exit_codes(codes: Sequence[int]) -> Json:
+    return {"ok_exit_codes": list(codes) or None}
+
+
+def atomic(is_atomic: bool) -> dict[str, Any]:
+    """No result has a count of pages, so none need wait for its rollback."""
+    return {"atomic": True, "count_pages": False} if is_atomic else {}
 
 
 def call_fields(
@@ -103,6 +133,7 @@ def call_fields(
 
 def result_with(kind: type[R], reply: Json, stdout: bytes, stderr: bytes, **own: Any) -> R:
     text = {"stdout": stdout.decode(errors="replace"), "stderr": stderr.decode(errors="replace")}
+    own["exit_ok"] = reply.get("ok", False)
     return load(kind, reply, stdout_bytes=stdout, stderr_bytes=stderr, **text, **own)
 
 
@@ -112,10 +143,30 @@ def result_of(kind: type[R], reply: Json) -> R:
 
 
 def code_result(reply: Json) -> CodeResult:
+    return result_with(
+        CodeResult,
+        reply,
+        reply["stdout"].encode(),
+        reply["stderr"].encode(),
+        error=reply["error"] and load(CodeError, reply["error"]),
+        figures=[_picture(figure) for figure in reply["figures"]],
+        displays=[display(shown) for shown in reply.get("displays", [])],
+    )
+
+
+def display(reply: Json) -> Display:
+    files = {form: _picture(reply[form]) for form in ("png", "jpeg", "pdf") if reply.get(form)}
+    return load(Display, reply, **files)
+
+
+def _picture(text: str) -> bytes:
     try:
-        figures = [base64.b64decode(figure.encode(), validate=True) for figure in reply["figures"]]
+        return base64.b64decode(text.encode(), validate=True)
     except binascii.Error:
         raise GuestFailed("the interpreter sent a figure that is not base64") from None
-    error = reply["error"] and load(CodeError, reply["error"])
-    stdout, stderr = reply["stdout"].encode(), reply["stderr"].encode()
-    return result_with(CodeResult, reply, stdout, stderr, error=error, figures=figures)
+
+
+def exact(reply: Json, name: str) -> str:
+    """A file's name. Bytes that are not UTF-8 are escaped as `os.listdir` does, and so can be sent back."""
+    encoded = reply.get(f"{name}_base64")
+    return base64.b64decode(encoded).decode(errors="surrogateescape") if encoded else reply[name]

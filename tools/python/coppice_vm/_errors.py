@@ -41,7 +41,18 @@ class Cancelled(CoppiceError):
 
 
 class OverBudget(CoppiceError):
-    """One of the monitor's budgets is used up."""
+    """One of the monitor's budgets is used up, or a gateway's rate limit."""
+
+    retry_after: float | None = None
+    """For a rate limit, how many seconds to wait. The request was not carried out."""
+
+
+class Unauthorized(CoppiceError):
+    """The gateway does not know the API key."""
+
+
+class Forbidden(CoppiceError):
+    """The gateway does not allow that, as for a network beyond the tenant's allowance."""
 
 
 class InternalError(CoppiceError):
@@ -54,6 +65,10 @@ class GuestFailed(CoppiceError):
 
 class MonitorUnavailable(CoppiceError, ConnectionError):
     """The monitor cannot be reached or started, or went away during the request."""
+
+
+class Unavailable(MonitorUnavailable):
+    """The gateway answered, but it is draining or its monitor is not there."""
 
 
 class FileNotFound(NotFound, FileNotFoundError):
@@ -85,6 +100,16 @@ class CallFailed(CoppiceError):
         return f"the call failed{undone}: {self.result.reason}\n{said}".strip()
 
 
+class RolledBack(CoppiceError):
+    """A transaction with `check=True` was undone. Its `__cause__` is the first thing that failed."""
+
+
+class NoWinner(CoppiceError):
+    """Every attempt of a `best_of` failed. `outcomes` has what each returned or raised."""
+
+    outcomes: list[object]
+
+
 class StillRunning(CoppiceError, TimeoutError):
     """The wait for a process timed out. `result` has the output so far."""
 
@@ -102,7 +127,12 @@ _BY_CODE = {
     "over_budget": OverBudget,
     "internal": InternalError,
     "guest_failed": GuestFailed,
+    "unauthorized": Unauthorized,
+    "forbidden": Forbidden,
+    "unavailable": Unavailable,
 }
+# Not 404, which from a proxy does not mean that a sandbox is gone.
+_BY_STATUS = {401: Unauthorized, 403: Forbidden, 429: OverBudget, 503: Unavailable}
 # The numbers are Linux's, whatever this host is.
 _BY_ENDING = {
     "(os error 1)": PermissionDenied,
@@ -110,6 +140,11 @@ _BY_ENDING = {
     "(os error 13)": PermissionDenied,
     "(os error 21)": IsAFolder,
 }
+
+
+def from_status(status: int, message: str) -> CoppiceError:
+    """The exception for a refusal that is not Coppice's, such as a proxy's page."""
+    return _BY_STATUS.get(status, MonitorUnavailable)(message)
 
 
 def from_fault(fault: dict[str, Any], *, of_file: bool = False) -> CoppiceError:

@@ -47,6 +47,7 @@ def _program() -> str:
     if not found:
         raise MonitorUnavailable(
             "no monitor runs, and there is no `coppice` on PATH to start one: install Coppice, "
-            "add a checkout's target/release to PATH, or set COPPICE_SOCKET to a monitor's socket"
+            "add a checkout's target/release to PATH, set COPPICE_SOCKET to a monitor's socket, "
+            "or set COPPICE_URL and COPPICE_API_KEY for a gateway"
         )
     return os.fspath(found)

@@ -1,48 +1,64 @@
-"""The monitor: reaching it, holding a lease on it, and what it knows of all its sandboxes."""
+"""The monitor: reaching it, and what it knows of all its sandboxes."""
 
 from __future__ import annotations
 
-import os
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from . import _local
+from . import _address, _local
+from ._address import Gateway
 from ._connection import Connection
 from ._encoding import AnyPath, Json, route, snapshot_id
-from ._errors import CoppiceError, MonitorUnavailable
+from ._errors import CoppiceError, MonitorUnavailable, OverBudget, WrongState
+from ._lease import Lease
 from ._values import AuditEntry, Checkpoint, Image, SandboxInfo, Snapshot, Tree, load
-from ._waiting import Work, block, offload
+from ._waiting import Work, block, offload, sleep
 
-# This process's leases, by socket. The monitor deletes a lease's sandboxes when its connection
-# closes, which the kernel sees to however the process ends.
-_leases: dict[str, dict[str, Connection]] = {}
+# How many seconds a program that has a lease waits for a monitor that is being restarted.
+_RESTART_LIMIT = 10.0
+# How many seconds a clean-up waits for a gateway's rate limit.
+_RATE_LIMIT_WAIT = 20.0
 
 
 class AsyncMonitor:
     """A monitor, as a whole.
 
-    It is the one at `socket`, or else at `COPPICE_SOCKET`. With neither it is this user's own,
-    which is started when it is needed.
+    It is the one at `socket`, or behind the gateway at `url`, or else the one that `COPPICE_SOCKET`
+    or `COPPICE_URL` names. With none it is this user's own, which is started when it is needed.
     """
 
-    def __init__(self, socket: AnyPath | None = None) -> None:
-        named = socket or os.environ.get("COPPICE_SOCKET")
-        self.socket = os.path.abspath(named) if named else _local.home_socket()
+    def __init__(
+        self, socket: AnyPath | None = None, *, url: str | None = None, api_key: str | None = None
+    ) -> None:
+        named = _address.named(socket, url, api_key)
+        self._address = named or _local.home_socket()
         self._ours = not named
 
     def __repr__(self) -> str:
-        return f"<monitor at {self.socket}>"
+        return f"<monitor at {self._address}>"
+
+    @property
+    def socket(self) -> str | None:
+        """The path of its socket, unless it is behind a gateway."""
+        return None if isinstance(self._address, Gateway) else self._address
+
+    @property
+    def url(self) -> str | None:
+        """The URL of its gateway, if it is behind one."""
+        return str(self._address) if isinstance(self._address, Gateway) else None
 
     async def images(self) -> list[Image]:
         """The images that sandboxes can be created from."""
         reply = await self._ask("GET", route("images"))
         return [load(Image, image) for image in reply["images"]]
 
-    async def sandboxes(self) -> list[SandboxInfo]:
-        """Every sandbox, oldest first."""
-        reply = await self._ask("GET", route("sandboxes"))
+    async def sandboxes(self, labels: Mapping[str, str | None] | None = None) -> list[SandboxInfo]:
+        """Every sandbox, or those with all these labels, oldest first. None stands for any value."""
+        wanted = [key if it is None else f"{key}={it}" for key, it in (labels or {}).items()]
+        reply = await self._ask("GET", route("sandboxes", label=wanted or None))
         return [load(SandboxInfo, sandbox) for sandbox in reply["sandboxes"]]
 
     async def snapshots(self) -> list[Snapshot]:
@@ -75,21 +91,56 @@ class AsyncMonitor:
         return await self._request(method, target)
 
     async def _start(self) -> None:
-        if self._ours and not self._held_lease():
+        if self._ours and not Lease.find(self._address):
             try:
                 # Connecting proves nothing: a forwarder accepts with no monitor behind it.
                 await self._request("GET", "/version")
             except MonitorUnavailable:
-                self.socket = await offload(lambda: _local.start(self.socket))
+                self._address = await offload(lambda: _local.start(str(self._address)))
+
+    async def _connection(self) -> Connection:
+        """One for a request. If the monitor that had our lease has ended, it waits for the next."""
+        deadline = time.monotonic() + _RESTART_LIMIT
+        while (lease := Lease.find(self._address)) and not lease.is_held():
+            try:
+                await self._renew(lease)
+            except WrongState:
+                deadline = time.monotonic() + _RESTART_LIMIT
+                await sleep(0.05)
+            except MonitorUnavailable:
+                if time.monotonic() > deadline:
+                    raise
+                await sleep(0.05)
+        return await Connection.open(self._address)
+
+    async def _renew(self, lease: Lease) -> None:
+        try:
+            await lease.renew()
+        except MonitorUnavailable:
+            if not self._ours:
+                raise
+            await offload(lambda: _local.start(str(self._address)))
 
     async def _request(self, method: str, target: str, body: Json | bytes = b"") -> Any:
-        with Connection(self.socket) as connection:
+        with await self._connection() as connection:
             await connection.send(method, target, body)
             return await connection.read_reply()
 
+    async def _clean_up(self, method: str, target: str, body: Json | bytes = b"") -> None:
+        """A request that its caller cannot repeat, and that therefore waits out a rate limit."""
+        deadline = time.monotonic() + _RATE_LIMIT_WAIT
+        while True:
+            try:
+                await self._request(method, target, body)
+                return
+            except OverBudget as error:
+                if error.retry_after is None or time.monotonic() + error.retry_after > deadline:
+                    raise
+                await sleep(max(error.retry_after, 0.1))
+
     async def _upgrade(self, target: str, body: Json | bytes = b"") -> Connection:
         with ExitStack() as on_error:
-            connection = on_error.enter_context(Connection(self.socket))
+            connection = on_error.enter_context(await self._connection())
             await connection.send("POST", target, body, upgrade=True)
             await connection.read_head()
             on_error.pop_all()
@@ -103,7 +154,7 @@ class AsyncMonitor:
                 block(undo(block(connection.read_reply())))
 
         with ExitStack() as stack:
-            connection = stack.enter_context(Connection(self.socket))
+            connection = stack.enter_context(await self._connection())
             await connection.send("POST", target, body)
             try:
                 await connection.await_reply()
@@ -117,24 +168,4 @@ class AsyncMonitor:
         return reply
 
     async def _lease(self) -> str:
-        if held := self._held_lease():
-            return held
-        with ExitStack() as unless_kept:
-            connection = unless_kept.enter_context(Connection(self.socket))
-            await connection.send("POST", route("leases"))
-            lease: str = (await connection.read_reply())["id"]
-            if held := self._held_lease():
-                return held
-            # Two threads may both get here, and then both leases are kept.
-            _leases.setdefault(self.socket, {})[lease] = connection
-            unless_kept.pop_all()
-        return lease
-
-    def _held_lease(self) -> str | None:
-        """A lease is lost with its monitor, and a forked child has none of its parent's."""
-        leases = _leases.get(self.socket, {})
-        for lease, connection in leases.copy().items():
-            if connection.is_quiet():
-                return lease
-            leases.pop(lease, None)
-        return None
+        return (await Lease.take(self._address)).id

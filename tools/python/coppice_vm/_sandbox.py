@@ -1,48 +1,40 @@
-"""A sandbox: its life, its calls and its moves on the tree."""
+"""A sandbox: its life, and its moves on the tree."""
 
 from __future__ import annotations
 
-import json
+import asyncio
 import os
 import weakref
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from . import _encoding as encode
-from ._encoding import AnyPath, Command, Json, Network, Strings, route
-from ._errors import MonitorUnavailable, NotFound
-from ._files import Files
+from ._calls import Calls
+from ._encoding import AnyPath, Expiry, HasId, Json, Network, Strings, route
+from ._errors import CoppiceError, MonitorUnavailable, NotFound
+from ._files import LONGEST_READ
 from ._monitor import AsyncMonitor
 from ._ports import Forward
-from ._streams import AsyncProcess, AsyncStream
-from ._transaction import Transaction, judge
+from ._search import Best, Outcome, Score, best_of
+from ._transaction import Transaction
 from ._values import (
     AuditEntry,
+    Change,
     Checkpoint,
-    CodeResult,
-    Limits,
-    ProcessInfo,
-    Result,
     Rollback,
     SandboxInfo,
     Snapshot,
-    ToolResult,
     Tree,
     load,
 )
 from ._waiting import insist, opening
 
-R = TypeVar("R", bound=Result)
-
-# More input than this is streamed, since a request has a limit.
-_LONGEST_STDIN = 1 << 20
-# The monitor's own limit on the output of a call that does not stream.
-_ENDLESS_OUTPUT = 256 << 20
+C = TypeVar("C")
 
 
-class AsyncSandbox(Files):
+class AsyncSandbox(Calls):
     """A Linux microVM. Get one from `create`, `connect` or `fork`.
 
     Times are in seconds. Sizes are in MiB, or written like "2G". Cancelling a call kills it.
@@ -68,7 +60,7 @@ class AsyncSandbox(Files):
         """Deletes it, if this process made it and has not detached it."""
         self._close_forwards()
         if self._owner == os.getpid():
-            # A monitor that is out of reach has seen the lease end.
+            # If no monitor comes, the next deletes it once this process has ended.
             with suppress(MonitorUnavailable):
                 await insist(self.delete())
 
@@ -82,17 +74,24 @@ class AsyncSandbox(Files):
         memory: int | str | None = None,
         disk: int | str | None = None,
         env: Strings | None = None,
+        cwd: AnyPath | None = None,
         network: Network | None = None,
         name: str | None = None,
         labels: Strings | None = None,
         ttl: float | None = None,
+        on_expiry: Expiry | None = None,
         detached: bool = False,
+        ephemeral: bool = False,
         socket: AnyPath | None = None,
+        url: str | None = None,
+        api_key: str | None = None,
     ) -> AsyncSandbox:
         """Makes a sandbox from an image or a snapshot, and starts a monitor if none runs.
 
         Unless it is `detached`, it ends with its `with` block, or else with this process.
+        One that is `ephemeral` is never written to disk, and so ends with its monitor too.
         `network` is "none", "open", or a list of the hosts and CIDRs that it may reach.
+        `cwd` is where its calls and cells start: an absolute path, which is created.
         """
         body = encode.tag_fields(name, labels, ttl) | {
             "image": image,
@@ -101,9 +100,12 @@ class AsyncSandbox(Files):
             "memory_mib": encode.mebibytes(memory),
             "disk_mib": encode.mebibytes(disk),
             "env": dict(env) if env else None,
+            "cwd": None if cwd is None else os.fspath(cwd),
             "network": encode.network_field(network),
+            "ephemeral": ephemeral,
+            "on_expiry": on_expiry,
         }
-        monitor = AsyncMonitor(socket)
+        monitor = AsyncMonitor(socket, url=url, api_key=api_key)
         await monitor._start()
         body["lease"] = None if detached else await monitor._lease()
         reply = await monitor._make(route("sandboxes"), body, partial(_discard, monitor))
@@ -111,14 +113,30 @@ class AsyncSandbox(Files):
 
     @staticmethod
     @opening
-    async def connect(id: str, *, socket: AnyPath | None = None) -> AsyncSandbox:
+    async def connect(
+        id: str,
+        *,
+        socket: AnyPath | None = None,
+        url: str | None = None,
+        api_key: str | None = None,
+    ) -> AsyncSandbox:
         """Finds a sandbox by its id or name. Leaving a `with` block does not delete this one."""
-        monitor = AsyncMonitor(socket)
+        monitor = AsyncMonitor(socket, url=url, api_key=api_key)
         return AsyncSandbox(monitor, (await monitor._ask("GET", route("sandboxes", id)))["id"])
 
     async def info(self) -> SandboxInfo:
         """Describes it as it is now."""
         return load(SandboxInfo, await self.monitor._request("GET", self._route()))
+
+    async def set_ttl(self, ttl: float | None, *, on_expiry: Expiry | None = None) -> SandboxInfo:
+        """Has it expire `ttl` seconds from now, or with None never."""
+        limit = encode.milliseconds(ttl)
+        life: Json = {"keep": True} if limit is None else {"ttl_ms": limit}
+        return await self._update(life | {"on_expiry": on_expiry})
+
+    async def set_labels(self, labels: Mapping[str, str | None]) -> SandboxInfo:
+        """Sets these labels and leaves its others. A value of None deletes that label."""
+        return await self._update({"labels": dict(labels)})
 
     async def detach(self) -> None:
         """Lets it outlive this process, and its `with` block."""
@@ -129,132 +147,7 @@ class AsyncSandbox(Files):
         """Ends it, if it still exists. The checkpoints that this process took stay."""
         self._close_forwards()
         with suppress(NotFound):
-            await self.monitor._request("DELETE", self._route())
-
-    async def run(
-        self,
-        command: Command,
-        *,
-        stdin: str | bytes | None = None,
-        env: Strings | None = None,
-        cwd: AnyPath | None = None,
-        user: str | None = None,
-        timeout: float | None = None,
-        limits: Limits | None = None,
-        atomic: bool = False,
-        check: bool = False,
-    ) -> Result:
-        """Runs a string in the shell, or a list as a program and its arguments.
-
-        If it fails, `atomic` rolls the whole sandbox back, and `check` raises `CallFailed`.
-        """
-        call = encode.call_fields(command, env, cwd, user, timeout, limits) | {"atomic": atomic}
-        data = None if stdin is None else encode.to_bytes(stdin)
-
-        async def whole() -> Result:
-            if data is None or len(data) <= _LONGEST_STDIN:
-                body = call | {"stdin": encode.to_base64(data), "encoding": "base64"}
-                return encode.result_of(Result, await self._post("exec", body))
-            if call.setdefault("limits", {}).get("output_bytes") is None:
-                call["limits"]["output_bytes"] = _ENDLESS_OUTPUT
-            stream = await self._stream(self._route("exec"), call | {"interactive": True})
-            stream._post_input(data, last=True)
-            return await stream.wait()
-
-        return await self._judge(whole(), check)
-
-    async def run_code(
-        self,
-        code: str,
-        *,
-        language: Literal["python", "javascript", "node"] = "python",
-        timeout: float | None = None,
-        atomic: bool = False,
-        check: bool = False,
-    ) -> CodeResult:
-        """Runs a cell, in an interpreter whose state is checkpointed and forked with the rest."""
-        limit = encode.milliseconds(timeout)
-        body = {"code": code, "language": language, "timeout_ms": limit, "atomic": atomic}
-
-        async def cell() -> CodeResult:
-            return encode.code_result(await self._post("code", body))
-
-        return await self._judge(cell(), check)
-
-    async def tool(
-        self,
-        name: str,
-        input: str | bytes | Mapping[str, Any] | Sequence[Any] = b"",
-        *,
-        fork: bool = False,
-        check: bool = False,
-    ) -> ToolResult:
-        """Calls a tool of the monitor's policy. A mapping or a list is sent as JSON.
-
-        With `fork` it runs in a throwaway fork.
-        """
-        raw = isinstance(input, str | bytes | bytearray)
-        body = encode.to_bytes(input if raw else json.dumps(input))  # type: ignore[arg-type]
-        target = self._route("tools", name, encoding="base64", fork="true" if fork else None)
-
-        async def call() -> ToolResult:
-            return encode.result_of(ToolResult, await self.monitor._request("POST", target, body))
-
-        return await self._judge(call(), check)
-
-    @opening
-    async def stream(
-        self,
-        command: Command,
-        *,
-        stdin: str | bytes | None = None,
-        interactive: bool = False,
-        tty: bool | tuple[int, int] = False,
-        env: Strings | None = None,
-        cwd: AnyPath | None = None,
-        user: str | None = None,
-        timeout: float | None = None,
-        limits: Limits | None = None,
-        atomic: bool = False,
-    ) -> AsyncStream:
-        """As `run`, but the output comes as it is written, and has no limit.
-
-        With `interactive` its input stays open. `tty` gives it a terminal, of (rows, columns).
-        """
-        call = encode.call_fields(command, env, cwd, user, timeout, limits, tty)
-        call |= {"atomic": atomic, "interactive": interactive or stdin is not None}
-        data = None if stdin is None else encode.to_bytes(stdin)
-        stream = await self._stream(self._route("exec"), call)
-        if data is not None:
-            stream._post_input(data, last=not interactive)
-        return stream
-
-    async def spawn(
-        self,
-        command: Command,
-        *,
-        stdin: str | bytes | None = None,
-        interactive: bool = False,
-        tty: bool | tuple[int, int] = False,
-        env: Strings | None = None,
-        cwd: AnyPath | None = None,
-        user: str | None = None,
-        timeout: float | None = None,
-        limits: Limits | None = None,
-    ) -> AsyncProcess:
-        """Starts a call in the background, and returns at once."""
-        call = encode.call_fields(command, env, cwd, user, timeout, limits, tty)
-        call |= {"interactive": interactive, "stdin": encode.to_base64(stdin), "encoding": "base64"}
-        return AsyncProcess(self, (await self._post("processes", call))["id"])
-
-    async def processes(self) -> list[ProcessInfo]:
-        """Its background processes and running calls, oldest first."""
-        reply = await self.monitor._request("GET", self._route("processes"))
-        return [load(ProcessInfo, process) for process in reply["processes"]]
-
-    def process(self, id: int) -> AsyncProcess:
-        """The process with this id, which may have been started before a fork, or by another."""
-        return AsyncProcess(self, id)
+            await self.monitor._clean_up("DELETE", self._route())
 
     def forward(
         self, port: int, *, local_port: int = 0, host: str = "127.0.0.1", public: bool = False
@@ -312,18 +205,85 @@ class AsyncSandbox(Files):
         name: str | None = None,
         labels: Strings | None = None,
         ttl: float | None = None,
+        on_expiry: Expiry | None = None,
         suspended: bool = False,
         detached: bool = False,
+        ephemeral: bool = False,
     ) -> list[AsyncSandbox]:
         """Makes `count` copies that go on from here, or none. Each has a life of its own."""
         body = encode.tag_fields(name, labels, ttl) | {"count": count, "suspended": suspended}
+        body["ephemeral"] = ephemeral
+        body["on_expiry"] = on_expiry
         body["lease"] = None if detached else await self.monitor._lease()
         reply = await self.monitor._make(self._route("fork"), body, partial(_discard, self.monitor))
         return [AsyncSandbox(self.monitor, id, owned=not detached) for id in reply["sandboxes"]]
 
-    def transaction(self) -> Transaction:
-        """A block that is rolled back at its end, if it raises or any call in it fails."""
-        return Transaction(self)
+    async def adopt(self, fork: HasId | str) -> None:
+        """Goes on as `fork` is now, with its own id, name and ports. The fork stays.
+
+        Calls under way raise `InterruptedByRollback`. Where `rollback()` goes does not change.
+        """
+        await self._post("adopt", {"fork": encode.id_of(fork)})
+
+    async def best_of(
+        self, candidates: Iterable[C], attempt: Callable[[AsyncSandbox, C], Awaitable[Score]]
+    ) -> Best[C]:
+        """Tries each candidate in a fork of its own, all at once, and adopts the best.
+
+        `attempt(fork, candidate)` returns a `Result`, a bool or a number. The highest wins, and of
+        equals the first. If none can, this raises `NoWinner`. No fork is left, whatever fails.
+        """
+        all = list(candidates)
+
+        async def outcome(fork: AsyncSandbox, candidate: C) -> Outcome:
+            try:
+                return await attempt(fork, candidate)
+            except CoppiceError as error:
+                return error
+
+        async def attempt_all(forks: list[AsyncSandbox]) -> list[Outcome]:
+            tasks = [asyncio.ensure_future(outcome(*pair)) for pair in zip(forks, all, strict=True)]
+            try:
+                return await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
+
+        return await best_of(self, all, attempt_all)
+
+    async def diff(
+        self,
+        since: HasId | str | None = None,
+        *,
+        path: AnyPath = "/",
+        exclude: str | Sequence[str] = (),
+        gitignore: bool = False,
+    ) -> list[Change]:
+        """Its files that differ from a snapshot's or a sandbox's; by default its last checkpoint's."""
+        body = self._comparison(since, path, exclude, gitignore)
+        reply = await self.monitor._request("POST", route("diff"), body)
+        return [Change(it["change"], encode.exact(it, "path")) for it in reply["changes"]]
+
+    async def patch(
+        self,
+        since: HasId | str | None = None,
+        *,
+        path: AnyPath = ".",
+        exclude: str | Sequence[str] = (),
+        gitignore: bool = True,
+        limit: int | None = LONGEST_READ,
+    ) -> str:
+        """The same for one folder, as a patch for `git apply`. It has nothing of .git."""
+        body = self._comparison(since, path, exclude, gitignore)
+        pieces = self._receive("POST", route("patch"), body, "the patch", limit)
+        return b"".join([piece async for piece in pieces]).decode(errors="replace")
+
+    def transaction(self, *, check: bool = False) -> Transaction:
+        """A block that is rolled back at its end, if it raises or any call in it fails.
+
+        With `check`, a rollback for a failed call raises `RolledBack`.
+        """
+        return Transaction(self, check=check)
 
     async def suspend(self) -> None:
         """Gives its VM back. The next call, or connection to a port, wakes it."""
@@ -340,28 +300,19 @@ class AsyncSandbox(Files):
         """Every snapshot and sandbox of its monitor."""
         return await self.monitor.tree()
 
-    def _route(self, *rest: str | int, **query: object) -> str:
-        return route("sandboxes", self.id, *rest, **query)
+    def _comparison(
+        self,
+        since: HasId | str | None,
+        path: AnyPath,
+        exclude: str | Sequence[str],
+        gitignore: bool,
+    ) -> Json:
+        older = None if since is None else encode.id_of(since)
+        selection = {"exclude": encode.patterns(exclude), "gitignore": gitignore}
+        return {"from": older, "to": self.id, "path": os.fspath(path)} | selection
 
-    async def _post(self, action: str, body: Json) -> Any:
-        return await self.monitor._request("POST", self._route(action), body)
-
-    async def _stream(self, target: str, body: Json) -> AsyncStream:
-        transaction = self._innermost()
-        try:
-            connection = await self.monitor._upgrade(target, body)
-            return AsyncStream(connection, transaction, visitor=target.endswith("/attach"))
-        except BaseException as error:
-            if transaction:
-                transaction.fail(error)
-            raise
-
-    def _judge(self, call: Awaitable[R], check: bool) -> Awaitable[R]:
-        return judge(call, self._innermost(), check)
-
-    def _innermost(self) -> Transaction | None:
-        open_ones = self._transactions.copy()
-        return next((t for t in reversed(open_ones) if t._owner is open_ones[0]._owner), None)
+    async def _update(self, body: Json) -> SandboxInfo:
+        return load(SandboxInfo, await self.monitor._request("PATCH", self._route(), body))
 
     def _close_forwards(self) -> None:
         for forward in list(self._forwards):

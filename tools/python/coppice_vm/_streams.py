@@ -13,11 +13,11 @@ from ._connection import Connection, Frame, ending
 from ._encoding import Json, milliseconds, result_of, result_with, to_bytes
 from ._errors import CallFailed, Cancelled, CoppiceError, NotFound, StillRunning
 from ._transaction import Transaction, judge
-from ._values import Output, Result
+from ._values import Logs, Output, ProcessInfo, Result, load
 from ._waiting import opening
 
 if TYPE_CHECKING:
-    from ._sandbox import AsyncSandbox
+    from ._calls import Calls
 
 # As much of each stream as the monitor puts in a reply.
 _KEPT = 8 << 20
@@ -123,7 +123,7 @@ class AsyncStream:
             return
         if isinstance(end, CoppiceError):
             self._transaction.fail(end)
-        elif not (result := result_with(Result, end, b"", b"")).ok:
+        elif not ((result := result_with(Result, end, b"", b"")).ok or result.stopped):
             self._transaction.fail(CallFailed(result))
 
     async def _collect(self) -> Result:
@@ -143,7 +143,7 @@ class AsyncStream:
 class AsyncProcess:
     """A call in the background. It has the same `id` after a rollback, and in every fork."""
 
-    def __init__(self, sandbox: AsyncSandbox, id: int) -> None:
+    def __init__(self, sandbox: Calls, id: int | str) -> None:
         self._sandbox = sandbox
         self.id = id
 
@@ -159,6 +159,17 @@ class AsyncProcess:
     async def wait(self, timeout: float | None = None, *, check: bool = False) -> Result:
         """Waits for its end. After `timeout` seconds it runs on, and this raises `StillRunning`."""
         return await self._sandbox._judge(self._wait(timeout), check)
+
+    async def logs(self) -> Logs:
+        """What it has written so far, even if a rollback has undone that."""
+        reply = await self._sandbox.monitor._request("GET", self._route("logs"))
+        return load(Logs, reply, process=reply["process"] and load(ProcessInfo, reply["process"]))
+
+    async def wait_for_port(self, port: int, timeout: float | None = None) -> None:
+        """As the sandbox's, but it raises at once if this process ends, and quotes its output."""
+        body = {"timeout_ms": milliseconds(timeout), "process": str(self.id)}
+        target = self._sandbox._route("ports", port, "wait")
+        await self._sandbox.monitor._request("POST", target, body)
 
     async def signal(self, number: int = SIGTERM) -> None:
         """Signals it, and all that it started."""
@@ -176,11 +187,11 @@ class AsyncProcess:
         if not result.timed_out or timeout is None:
             return result
         for process in await self._sandbox.processes():
-            if process.id == self.id and process.exit_code is None:
+            if self.id in (process.id, process.name) and process.exit_code is None:
                 error = StillRunning(f"process {self.id} has not ended after {timeout} s")
                 error.result = result
                 raise error
-            if process.id == self.id:
+            if self.id in (process.id, process.name):
                 # The limit that passed was its own, or else it has ended since.
                 return await self._wait(None)
         return result

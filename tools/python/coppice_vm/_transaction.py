@@ -8,12 +8,12 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from ._encoding import route
-from ._errors import CallFailed, Conflict, NotFound, StillRunning
+from ._errors import CallFailed, Conflict, NotFound, RolledBack, StillRunning
 from ._values import Result
 from ._waiting import block, caller, insist
 
 if TYPE_CHECKING:
-    from ._sandbox import AsyncSandbox
+    from ._calls import Calls
 
 R = TypeVar("R", bound=Result)
 
@@ -21,11 +21,12 @@ R = TypeVar("R", bound=Result)
 class Transaction:
     """For `with` or `async with`. It is undone at its end if it raised or any call in it failed."""
 
-    def __init__(self, sandbox: AsyncSandbox) -> None:
+    def __init__(self, sandbox: Calls, *, check: bool = False) -> None:
         self.failure: BaseException | None = None
         """The first thing that went wrong. For a call that failed, it is a `CallFailed`."""
         self.rolled_back = False
         self._sandbox = sandbox
+        self._check = check
 
     def fail(self, why: BaseException) -> None:
         """Has it undone at its end."""
@@ -64,14 +65,17 @@ class Transaction:
                 await insist(self._conclude())
         finally:
             self._sandbox._transactions.remove(self)
+        if self._check and self.rolled_back and error is None:
+            raise RolledBack(f"the transaction was rolled back: {self.failure}") from self.failure
 
     async def _conclude(self) -> None:
         sandbox = self._sandbox
         if self.failure is not None:
-            await sandbox._post("rollback", {"snapshot": self._start, "aside": True})
+            body = {"snapshot": self._start, "aside": True}
+            await sandbox.monitor._clean_up("POST", sandbox._route("rollback"), body)
             self.rolled_back = True
         with suppress(NotFound):
-            await sandbox.monitor._request("DELETE", route("snapshots", self._start))
+            await sandbox.monitor._clean_up("DELETE", route("snapshots", self._start))
 
 
 async def judge(call: Awaitable[R], transaction: Transaction | None, check: bool) -> R:
@@ -82,7 +86,7 @@ async def judge(call: Awaitable[R], transaction: Transaction | None, check: bool
         if transaction and not isinstance(error, StillRunning):
             transaction.fail(error)
         raise
-    if not result.ok:
+    if not (result.ok or result.stopped):
         if transaction:
             transaction.fail(CallFailed(result))
         if check:

@@ -36,6 +36,10 @@ class Result:
     stderr_bytes: bytes = field(repr=False)
     rolled_back: bool = False
     timed_out: bool = False
+    stopped: bool = False
+    """It ended on a signal that a client sent. That fails neither a `check` nor a transaction."""
+    exit_ok: bool = field(default=False, repr=False)
+    """Its exit code is 0, or one of the call's `ok_exit_codes`."""
     truncated: bool = False
     exceeded: Literal["memory", "processes", "disk", "output"] | None = None
     guest_failure: str | None = None
@@ -51,7 +55,9 @@ class Result:
             return "it timed out"
         if self.exceeded:
             return f"it ran into its limit on {self.exceeded}"
-        return f"it exited with {self.exit_code}" if self.exit_code else None
+        if self.exit_ok or not self.exit_code:
+            return None
+        return "it was stopped" if self.stopped else f"it exited with {self.exit_code}"
 
     @property
     def ok(self) -> bool:
@@ -69,12 +75,29 @@ class CodeError:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Display:
+    """Something that a cell displayed, in each form that it has. The cell's value is `main`."""
+
+    main: bool = False
+    text: str | None = None
+    html: str | None = field(default=None, repr=False)
+    markdown: str | None = field(default=None, repr=False)
+    latex: str | None = field(default=None, repr=False)
+    svg: str | None = field(default=None, repr=False)
+    json: str | None = field(default=None, repr=False)
+    png: bytes | None = field(default=None, repr=False)
+    jpeg: bytes | None = field(default=None, repr=False)
+    pdf: bytes | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
 class CodeResult(Result):
     """How a cell ended. `value` shows its last expression, and `figures` are PNG files."""
 
     value: str | None
     error: CodeError | None
     figures: list[bytes] = field(repr=False)
+    displays: list[Display] = field(default_factory=list)
 
     @property
     def reason(self) -> str | None:
@@ -110,10 +133,50 @@ class ProcessInfo:
     """A background process, a running call, or a call that left processes behind."""
 
     id: int
+    name: str | None = None
     command: str
     running: bool
     exit_code: int | None
     attached: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logs:
+    """What a process has written, and the end of what it wrote in times that rollbacks have undone.
+
+    `process` is None if the sandbox has gone back to before its start.
+    """
+
+    process: ProcessInfo | None
+    stdout: str
+    stderr: str
+    undone_stdout: str
+    undone_stderr: str
+    truncated: bool
+    stdout_offset: int = field(repr=False)
+    stderr_offset: int = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileInfo:
+    """A file, a folder, or a link and its `target`."""
+
+    name: str
+    kind: Literal["file", "folder", "link", "other"]
+    size: int
+    mode: int
+    uid: int
+    gid: int
+    modified_ms: int
+    target: str | None
+
+
+@dataclass(frozen=True)
+class Change:
+    """A path that differs between two states."""
+
+    change: Literal["added", "deleted", "modified"]
+    path: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,11 +187,13 @@ class SandboxInfo:
     name: str | None
     state: Literal["running", "paused", "suspended", "stopped"]
     stop_reason: str | None
+    pid: int | None = None
     snapshot: str | None
     image: str | None
     vcpus: int
     memory_mib: int
     disk_mib: int | None = None
+    cwd: str | None = None
     network: str | list[str] = "none"
     leased: bool = False
     labels: dict[str, str]
@@ -191,6 +256,7 @@ class Image:
     memory_mib: int | None = None
     disk_mib: int | None = None
     source: str | None = None
+    command: list[str] = field(default_factory=list)
     error: str | None = None
 
 

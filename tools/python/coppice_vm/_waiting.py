@@ -43,18 +43,28 @@ def block(work: Work[T]) -> T:
     raise AssertionError(f"{work} waited for an event loop")
 
 
-def poll(sock: socket.socket, *, read: bool, write: bool, wait: bool) -> bool:
+def poll(sock: socket.socket, *, read: bool, write: bool, timeout: float | None) -> bool:
     """Whether a socket is ready. `select` would fail on descriptors from 1,024 up."""
     poller = select.poll()
     poller.register(sock, select.POLLIN * read | select.POLLOUT * write)
-    return bool(poller.poll(None if wait else 0))
+    return bool(poller.poll(None if timeout is None else timeout * 1000))
 
 
-async def ready(sock: socket.socket, *, read: bool = False, write: bool = False) -> None:
-    """Waits until a socket can be read or written, or has ended."""
-    if _thread.blocking:
-        poll(sock, read=read, write=write, wait=True)
-        return
+async def ready(
+    sock: socket.socket, *, read: bool = False, write: bool = False, deadline: float | None = None
+) -> None:
+    """Waits until a socket can be read or written, or has ended. `deadline` is a monotonic time."""
+    timeout = None if deadline is None else max(0, deadline - time.monotonic())
+    if not _thread.blocking:
+        await _watch(sock, read=read, write=write, timeout=timeout)
+        if timeout is None:
+            return
+        timeout = 0
+    if not poll(sock, read=read, write=write, timeout=timeout):
+        raise TimeoutError("timed out")
+
+
+async def _watch(sock: socket.socket, *, read: bool, write: bool, timeout: float | None) -> None:
     loop, event = asyncio.get_running_loop(), asyncio.Event()
     with ExitStack() as watches:
         if read:
@@ -65,6 +75,8 @@ async def ready(sock: socket.socket, *, read: bool = False, write: bool = False)
             twin = watches.enter_context(sock.dup()).fileno()
             loop.add_writer(twin, event.set)
             watches.callback(loop.remove_writer, twin)
+        if timeout is not None:
+            watches.callback(loop.call_later(timeout, event.set).cancel)
         await event.wait()
 
 

@@ -16,7 +16,7 @@ from ._waiting import poll, ready
 PIECE = 256 << 10
 
 # Never held across a wait.
-_lock = threading.RLock()
+lock = threading.RLock()
 _wires: weakref.WeakSet[Wire] = weakref.WeakSet()
 
 
@@ -28,7 +28,7 @@ class Wire:
         self._waiting = 0
         self._reading = threading.Lock()
         self._closed = self._refused = False
-        with _lock:
+        with lock:
             self.socket = make()
             _wires.add(self)
         self.socket.setblocking(False)
@@ -39,7 +39,7 @@ class Wire:
 
     def post(self, *pieces: bytes) -> None:
         """Queues bytes, which go out in order during a `flush` or a `receive`."""
-        with _lock:
+        with lock:
             self._unsent.extend(memoryview(piece) for piece in pieces if piece)
 
     async def flush(self) -> bool:
@@ -49,14 +49,14 @@ class Wire:
                 await ready(self.socket, write=True)
         return not (self._refused or self._closed)
 
-    async def receive(self) -> bytes:
+    async def receive(self, deadline: float | None = None) -> bytes:
         """The next bytes to arrive, or none at the end."""
         if not self._reading.acquire(blocking=False):
             raise RuntimeError("another thread or task is already reading this")
         try:
             with self._kept_open():
                 while not self._closed:
-                    await ready(self.socket, read=True, write=self.push())
+                    await ready(self.socket, read=True, write=self.push(), deadline=deadline)
                     with suppress(BlockingIOError):
                         return self.socket.recv(PIECE)
             return b""
@@ -65,16 +65,16 @@ class Wire:
 
     def is_quiet(self) -> bool:
         """Whether it is open at both ends, with nothing to read."""
-        with _lock:
-            return not (self._closed or poll(self.socket, read=True, write=False, wait=False))
+        with lock:
+            return not (self._closed or poll(self.socket, read=True, write=False, timeout=0))
 
     def stop_sending(self) -> None:
-        with _lock, suppress(OSError):
+        with lock, suppress(OSError):
             self.socket.shutdown(socket.SHUT_WR)
 
     def close(self, *, reset: bool = False) -> None:
         """Hangs up, which wakes whoever waits. With `reset`, a TCP peer gets an error instead."""
-        with self._kept_open(), _lock, suppress(OSError):
+        with self._kept_open(), lock, suppress(OSError):
             self._closed = True
             if reset:
                 self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
@@ -83,7 +83,7 @@ class Wire:
 
     def push(self) -> bool:
         """Sends what fits, and returns whether more is left."""
-        with _lock:
+        with lock:
             while self._unsent and not (self._refused or self._closed):
                 try:
                     sent = self.socket.send(self._unsent[0], getattr(socket, "MSG_NOSIGNAL", 0))
@@ -101,12 +101,12 @@ class Wire:
     @contextmanager
     def _kept_open(self) -> Iterator[None]:
         """The descriptor's number must not pass to another file while someone waits on it."""
-        with _lock:
+        with lock:
             self._waiting += 1
         try:
             yield
         finally:
-            with _lock:
+            with lock:
                 self._waiting -= 1
                 if self._closed and not self._waiting:
                     self.socket.close()
@@ -117,7 +117,7 @@ def _disown() -> None:
     for wire in _wires:
         wire._closed = True
         wire.socket.close()
-    _lock.release()
+    lock.release()
 
 
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_disown)
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=_disown)

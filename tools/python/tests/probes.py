@@ -31,10 +31,10 @@ class Probe:
         self.socket = self.folder / "api.sock"
         self.monitor = Monitor(self.socket)
 
-    def start(self):
+    def start(self, *flags):
         folders = {"COPPICE_HOME": str(self.folder), "COPPICE_CACHE": str(self.folder)}
         self.process = subprocess.Popen(
-            COMMAND, cwd=self.folder, env=os.environ | folders, stdin=subprocess.DEVNULL
+            [*COMMAND, *flags], cwd=self.folder, env=os.environ | folders, stdin=subprocess.DEVNULL
         )
         eventually(self.answers)
 
@@ -68,8 +68,9 @@ class LabProbe(Probe):
         super().__init__(folder)
         self.inside = f"/tmp/{uuid.uuid4()}"
 
-    def start(self):
+    def start(self, *flags):
         command = [LAB, "run", "--", "sh", "-ec", self.SCRIPT, self.inside, IMAGE, *COMMAND]
+        command += flags
         self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
         self.pid = int(self.process.stdout.readline())
         subprocess.run([LAB, "forward", self.socket, f"{self.inside}/api.sock"], check=True)

@@ -1,5 +1,6 @@
 """The examples, and the code in the manual."""
 
+import os
 import re
 import subprocess
 import sys
@@ -23,14 +24,12 @@ def test_the_retry_loop_undoes_two_attempts_and_keeps_the_third():
     assert names == "['ash', 'hazel', 'oak']"
 
 
-def test_best_of_n_keeps_the_patch_that_passes_every_test():
-    assert lines(PACKAGE / "examples/best_of_n.py") == [
-        "before: 2 tests pass",
-        "anchor.patch: 3 tests pass",
-        "check-and-sum.patch: 5 tests pass",
-        "sum.patch: 3 tests pass",
-        "after: 5 tests pass",
-    ]
+def test_best_of_n_writes_a_patch_that_gives_the_winners_tree(tmp_path):
+    example = PACKAGE / "examples/best_of_n.py"
+    assert len(example.read_text().splitlines()) < 30
+    printed = lines(example, cwd=tmp_path)
+    assert printed == ["passes before: False", "the winner: check-and-sum.patch"]
+    subprocess.run([PACKAGE / "tests/check-fix"], cwd=tmp_path, check=True)
 
 
 @pytest.mark.long
@@ -46,7 +45,16 @@ def test_the_browsers_page_comes_back_as_it_was():
     ]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "tools/python/README.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/guides/transactions.md",
+        "docs/guides/forks.md",
+        "docs/python.md",
+        "tools/python/README.md",
+    ],
+)
 def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -61,6 +69,17 @@ def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
     for box in Monitor().sandboxes():
         if box.id not in before:
             Sandbox.connect(box.id).delete()
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3600)
+def test_the_commands_in_the_guide_to_images_run(tmp_path):
+    text = CHECKOUT.joinpath("docs/guides/your-image.md").read_text()
+    script = "".join(re.findall(r"^```sh\n(.*?)^```$", text, re.DOTALL | re.MULTILINE))
+    environment = os.environ | {"PATH": f"{BUILT}:{os.environ['PATH']}"}
+    shell = ["bash", "-e", "-o", "pipefail", "-c", script]
+    printed = subprocess.check_output(shell, cwd=tmp_path, env=environment, text=True)
+    assert "hello" in printed.splitlines()
 
 
 def test_the_streaming_client_in_the_api_reference_runs(tmp_path):

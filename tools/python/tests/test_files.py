@@ -10,6 +10,7 @@ import pytest
 
 from coppice_vm import CoppiceError, GuestFailed, NotFound, TooLarge
 from coppice_vm._archive import unpack
+from coppice_vm._selection import Filter
 from coppice_vm._waiting import block
 
 
@@ -106,7 +107,7 @@ def unpack_bytes(data, destination, step=700):
         for start in range(0, len(data), step):
             yield data[start : start + step]
 
-    block(unpack(pieces(), str(destination)))
+    block(unpack(pieces(), str(destination), Filter("", [], False), None))
 
 
 FOLDER = {"type": tarfile.DIRTYPE}

@@ -6,12 +6,13 @@ import os
 import signal
 import socket
 import subprocess
-from concurrent.futures import ProcessPoolExecutor
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
-from support import BUILT, PACKAGE, eventually, output, program
+from support import BUILT, PACKAGE, PATIENCE, eventually, output, program
 
-from coppice_vm import AsyncSandbox, Monitor, MonitorUnavailable, NotFound, Sandbox
+from coppice_vm import AsyncSandbox, Monitor, MonitorUnavailable, NotFound, Sandbox, StateLost
 
 
 def test_leaving_the_block_deletes_a_sandbox_but_not_its_forks(probe):
@@ -104,14 +105,51 @@ async def test_a_cancelled_fork_leaves_no_sandboxes(probe, tmp_path):
         eventually(lambda: probe.ids() == {box.id})
 
 
-def test_a_program_goes_on_after_its_monitor_was_restarted(probe):
-    with Sandbox.create() as box:
+def test_a_silent_program_keeps_its_sandbox_and_checkpoint_through_a_restart(probe):
+    code = """
+        box = Sandbox.create()
+        box.run("dirty 1 1 7")
+        saved = box.checkpoint()
+        box.run("dirty 1 1 8")
+        print(box.id)
+        input()
+        print(box.run("state").stdout.split()[0])
+        box.rollback(saved)
+        print(box.run("state").stdout.split()[0])
+    """
+    with program(code) as holder:
+        id = holder.stdout.readline().strip()
         probe.stop()
+        probe.start("--lease-grace-ms", "4000")
+        time.sleep(4.5)
+        assert probe.ids() == {id}
+        assert holder.communicate("\n")[0] == "8\n7\n"
+    eventually(lambda: not probe.ids())
+
+
+def test_a_call_waits_for_a_monitor_that_is_being_restarted_but_not_for_ever(probe, monkeypatch):
+    with Sandbox.create() as box, ThreadPoolExecutor() as pool:
+        box.run("dirty 1 1 7")
+        probe.stop()
+        monkeypatch.setattr("coppice_vm._monitor._RESTART_LIMIT", 0.2)
         with pytest.raises(MonitorUnavailable, match="cannot be reached"):
             box.run("state")
-    probe.start()
+        monkeypatch.setattr("coppice_vm._monitor._RESTART_LIMIT", PATIENCE)
+        call = pool.submit(box.run, "state")
+        probe.start()
+        assert call.result().stdout.startswith("7 ")
+
+
+def test_a_program_hears_once_what_a_crash_has_cost_it(probe):
     with Sandbox.create() as box:
-        assert box.info().leased
+        box.run("dirty 1 1 7")
+        box.suspend()
+        box.run("dirty 1 1 8")
+        probe.stop(signal.SIGKILL)
+        probe.start()
+        with pytest.raises(StateLost, match="is as it was at"):
+            box.run("state")
+        assert box.run("state").stdout.startswith("7 ")
 
 
 def test_no_monitor_is_started_for_a_socket_that_was_named(tmp_path, monkeypatch):
@@ -129,12 +167,14 @@ def test_a_monitor_that_cannot_start_says_why(tmp_path, monkeypatch):
         Monitor().sandboxes()
 
 
-def test_a_monitor_is_started_when_none_runs_and_has_what_was_persisted():
+def test_a_monitor_is_started_when_none_runs_and_a_program_goes_on_with_its_variables():
     with Sandbox.create() as box:
         box.run_code("x = 42")
         saved = box.persist()
-    assert saved.durable
-    subprocess.run([BUILT / "coppice", "down"], check=True)
+        assert saved.durable
+        box.run_code("y = [x, 'not persisted']")
+        subprocess.run([BUILT / "coppice", "down"], check=True)
+        assert box.run_code("y").value == "[42, 'not persisted']"
     # From the checkout, the package finds that checkout's programs.
     env = os.environ | {"PYTHONPATH": str(PACKAGE), "PATH": os.defpath}
     code = "print(Sandbox.create(snapshot=sys.argv[1]).run_code('x').value)"

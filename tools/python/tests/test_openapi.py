@@ -72,9 +72,16 @@ def test_every_operation_answers_as_it_is_described(box, tmp_path, request):
     linux.call("callTool", {"query": ".", "json": 1}, **on, name="json")
     linux.call("writeFile", b"a", "?path=a", **on)
     linux.call("readFile", None, "?path=a", **on)
+    for name in "statFile removeFile".split():
+        linux.call(name, None, "?path=a", **on)
+    linux.call("listFiles", None, "?path=/", **on)
+    for name in "diff patch".split():
+        linux.call(name, {"to": box.id, "path": "/etc/apt"})
+    linux.call("waitForPort", {"timeout_ms": 0}, status=409, **on, port=1)
     process = on | {"process": linux.call("startProcess", {"command": "sleep 999"}, **on)["id"]}
     linux.call("listProcesses", **on)
     linux.call("attach", {"timeout_ms": 0}, **process)
+    linux.call("readLogs", **process)
     linux.call("signalProcess", {"signal": 19}, **process)
     linux.call("removeProcess", **process)
     linux.call("connect", status=400, **on, port=1)
@@ -89,6 +96,8 @@ def test_every_operation_answers_as_it_is_described(box, tmp_path, request):
         api.call(name, **on)
     for name in "getSnapshot persist".split():
         api.call(name, **saved)
+    api.call("updateSandbox", {"labels": {"a": "1", "b": None}, "keep": True}, **on)
+    api.call("adopt", {"fork": api.call("fork", **on)["sandboxes"][0]}, **on)
     api.call("findSnapshot", **on, name="saved")
     api.call("setNetwork", {"network": ["a.example"]}, **on)
     api.call("callTool", status=404, **on, name="absent")
@@ -102,11 +111,13 @@ def test_every_operation_answers_as_it_is_described(box, tmp_path, request):
     api.call("findBase", status=404, digest="0" * 64)
     for name in "listSandboxes listSnapshots listImages readAudit lease metrics".split():
         api.call(name)
+    for name in "storeUsage checkStore".split():
+        api.call(name)
 
     # The server lists the fields that it takes, when it is given another.
     for name, (_, _, operation) in OPERATIONS.items():
         if schema := schema_of(operation.get("requestBody", {})):
-            fault = api.call(name, {"?": 1}, status=400, **on, process=1, drive="a")
+            fault = api.call(name, {"?": 1}, status=400, **on, process=1, drive="a", port=1)
             taken = set(re.findall(r"`(\w+)`", fault["fault_message"]))
             assert taken == set(resolve(schema)["properties"]), name
 
