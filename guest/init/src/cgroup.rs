@@ -117,7 +117,11 @@ impl Cgroups {
         let mut cgroup = self.create(self.count.to_string())?;
         // Otherwise the kernel would kill a swarm's processes one by one, as fast as they fork.
         write(&cgroup.dir, "memory.oom.group", "1")?;
-        cgroup.fork_events = Some(open(&cgroup.dir, "pids.events", OFlags::RDONLY)?);
+        // Since Linux 6.11, `pids.events` also counts what the limit of a nested cgroup refused, such
+        // as a container's. That is no reason to kill the whole call.
+        let fork_events = open(&cgroup.dir, "pids.events.local", OFlags::RDONLY)
+            .or_else(|_| open(&cgroup.dir, "pids.events", OFlags::RDONLY))?;
+        cgroup.fork_events = Some(fork_events);
         Ok(cgroup)
     }
 
