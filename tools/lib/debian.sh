@@ -55,6 +55,15 @@ bootstrap() {
         "$@"
 }
 
+# pack_container_image LAYER ARCHIVE: writes an image of one layer, in the form that `docker save`
+# does. LAYER is a tar archive in the current folder.
+pack_container_image() {
+    jq -n --arg layer "sha256:$(sha256sum <"$1" | cut -d' ' -f1)" \
+        '{os: "linux", architecture: "amd64", rootfs: {type: "layers", diff_ids: [$layer]}}' >config.json
+    jq -n --arg layer "$1" '[{Config: "config.json", Layers: [$layer]}]' >manifest.json
+    tar -cf "$2" manifest.json config.json "$1"
+}
+
 # with_tree CMD...: unpacks the archive on stdin as `tree`, for a command that sees its true owners.
 with_tree() {
     mkdir tree

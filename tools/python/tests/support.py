@@ -1,8 +1,11 @@
+import http.server
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parents[1]
@@ -49,6 +52,18 @@ def serve(box, handler, port=8000):
     server = f"require('net').createServer({{allowHalfOpen: true}}, {handler})"
     code = f"await new Promise(up => {server}.listen({port}, '127.0.0.1', up))"
     box.run_code(code, language="node", check=True)
+
+
+@contextmanager
+def serving(folder):
+    """Serves a folder of the host on its loopback, and gives the port."""
+    handler = partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()
 
 
 def scripted_model(*calls):
