@@ -19,7 +19,7 @@ def home_socket() -> str:
 
 def start(socket: str) -> str:
     """Starts the monitor whose home holds `socket`, and returns where it listens."""
-    command = [_program(), "serve", "--json"]
+    command = [program(), "serve", "--json"]
     env = os.environ | {"COPPICE_HOME": os.path.dirname(socket), "COPPICE_SOCKET": ""}
     pipe, said = subprocess.PIPE, deque[str](maxlen=20)
     with subprocess.Popen(
@@ -38,7 +38,7 @@ def start(socket: str) -> str:
         raise MonitorUnavailable(f"`{' '.join(command)}` started no monitor: {why}") from None
 
 
-def _program() -> str:
+def program() -> str:
     """The build of the checkout that holds this package, or else the installed one."""
     above = Path(__file__).resolve().parent.parent
     built = above.parent.parent / "target/release/coppice"

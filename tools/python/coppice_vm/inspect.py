@@ -9,10 +9,12 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager
-from typing import Any, Literal, overload
+from pathlib import Path
+from typing import Any, Literal, TypeGuard, overload
 
 import anyio
 from inspect_ai.util import (
+    ComposeConfig,
     ExecResult,
     OutputLimitExceededError,
     SandboxConnection,
@@ -22,12 +24,13 @@ from inspect_ai.util import (
     SandboxTimeoutError,
     SandboxUnavailableError,
     SandboxUserUnsupportedError,
+    is_dockerfile,
     sandboxenv,
 )
 from pydantic import BaseModel
 
 import coppice_vm
-from coppice_vm import AsyncMonitor, AsyncSandbox, BadRequest, CoppiceError
+from coppice_vm import AsyncMonitor, AsyncSandbox, BadRequest, CoppiceError, _compose, _services
 
 __all__ = ["CoppiceConfig", "CoppiceSandboxEnvironment"]
 
@@ -75,22 +78,49 @@ class CoppiceSandboxEnvironment(SandboxEnvironment):
         return CoppiceConfig(**config)
 
     @classmethod
+    def config_files(cls) -> list[str]:
+        stems = ["compose", "docker-compose"]
+        return [*(f"{stem}.{end}" for stem in stems for end in ["yaml", "yml"]), "Dockerfile"]
+
+    @classmethod
+    async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
+        if not _is_for_docker(config):
+            return
+        # What depends on a sample is built when that sample starts.
+        if isinstance(config, str) and _compose.METADATA_PREFIX in Path(config).read_text("utf-8"):
+            return
+        for service in _compose.read(config, {}).values():
+            await _services.image_of(service)
+
+    @classmethod
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        # Inspect makes a path of an image's name if the task has a file of that name beside it.
-        image = os.path.basename(config) if isinstance(config, str) else None
-        chosen = config if isinstance(config, BaseModel) else CoppiceConfig(image=image)
-        if not isinstance(chosen, CoppiceConfig):
-            raise TypeError(f"coppice takes an image's name or a CoppiceConfig, not {config!r}")
-        options = chosen.model_dump(exclude={"user", "cwd"})
-        sandbox = await AsyncSandbox.create(**options, labels={_LABEL: task_name[:200]})
+        labels = {_LABEL: task_name[:200]}
+        environments: dict[str, CoppiceSandboxEnvironment] = {}
         async with AsyncExitStack() as unless_ready:
-            await unless_ready.enter_async_context(sandbox)
-            where = await sandbox.run("pwd", user=chosen.user, cwd=chosen.cwd, check=True)
+            if _is_for_docker(config):
+                for name, service in _compose.read(config, metadata).items():
+                    sandbox = await _services.start(name, service, labels)
+                    await unless_ready.enter_async_context(sandbox)
+                    environments[name] = await cls._enter(sandbox, None, service.user)
+            else:
+                chosen = _own_config(config)
+                options = chosen.model_dump(exclude={"user", "cwd"})
+                sandbox = await AsyncSandbox.create(**options, labels=labels)
+                await unless_ready.enter_async_context(sandbox)
+                environments["default"] = await cls._enter(sandbox, chosen.cwd, chosen.user)
             unless_ready.pop_all()
-        _live[sandbox] = config
-        return {"default": cls(sandbox, cwd=where.stdout.removesuffix("\n"), user=chosen.user)}
+        for environment in environments.values():
+            _live[environment.sandbox] = config
+        return {**environments}
+
+    @classmethod
+    async def _enter(
+        cls, sandbox: AsyncSandbox, cwd: str | None, user: str | None
+    ) -> CoppiceSandboxEnvironment:
+        where = await sandbox.run("pwd", user=user, cwd=cwd, check=True)
+        return cls(sandbox, cwd=where.stdout.removesuffix("\n"), user=user)
 
     @classmethod
     async def sample_cleanup(
@@ -108,6 +138,7 @@ class CoppiceSandboxEnvironment(SandboxEnvironment):
     async def task_cleanup(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, cleanup: bool
     ) -> None:
+        _services.forget_builds()
         for sandbox in [sandbox for sandbox, its in _live.items() if its == config]:
             del _live[sandbox]
             if cleanup:
@@ -206,6 +237,24 @@ class CoppiceSandboxEnvironment(SandboxEnvironment):
 
     def _resolve(self, path: str) -> str:
         return posixpath.join(self._cwd, path)
+
+
+def _is_for_docker(config: SandboxEnvironmentConfigType | None) -> TypeGuard[ComposeConfig | str]:
+    if isinstance(config, str) and config.endswith((".yaml", ".yml")):
+        return True
+    return isinstance(config, ComposeConfig) or is_dockerfile(config)
+
+
+def _own_config(config: SandboxEnvironmentConfigType | None) -> CoppiceConfig:
+    if isinstance(config, CoppiceConfig):
+        return config
+    if isinstance(config, BaseModel):
+        raise TypeError(
+            "coppice takes an image's name, a Compose file, a Dockerfile, a ComposeConfig or a "
+            f"CoppiceConfig, not {config!r}"
+        )
+    # Inspect makes a path of an image's name if the task has a file of that name beside it.
+    return CoppiceConfig(image=config and os.path.basename(config))
 
 
 @contextmanager
