@@ -6,7 +6,7 @@ use std::io::{self, BufReader, Read};
 use anyhow::{Context, Result, ensure};
 
 use crate::blob::{Blob, Blobs, Digest, Hashed};
-use crate::ext4::{self, Blocks};
+use crate::ext4::{self, Blocks, Purpose};
 use crate::image::{Image, Layer};
 use crate::member::{Kind, Member, padding};
 use crate::shown;
@@ -68,7 +68,7 @@ impl Image {
         }
         let cwd = self.cwd.as_bytes();
         tree.make_folders(cwd).with_context(|| format!("the working folder {}", shown(cwd)))?;
-        ext4::write(tree, blocks, &self.disk_key())
+        ext4::write(tree, blocks, &self.disk_key(), Purpose::Root)
     }
 }
 

@@ -130,6 +130,11 @@ impl Tree {
         Self { nodes: vec![Node::folder()], layer: 0, room }
     }
 
+    /// For a caller that bounds what it adds.
+    pub fn with_root(attributes: Attributes) -> Self {
+        Self { nodes: vec![Node { attributes, ..Node::folder() }], layer: 0, room: u64::MAX }
+    }
+
     pub fn nodes(&self) -> &[Node] {
         &self.nodes
     }
@@ -270,7 +275,8 @@ impl Tree {
         }
     }
 
-    fn add(&mut self, node: Node) -> Result<usize> {
+    /// Adds a node that has no name yet.
+    pub fn add(&mut self, node: Node) -> Result<usize> {
         if let Body::Symlink(target) = &node.body {
             let valid = (1..=LONGEST_TARGET).contains(&target.len()) && !target.contains(&0);
             ensure!(valid, "{} cannot be a symbolic link's target", shown(target));
@@ -279,7 +285,8 @@ impl Tree {
         Ok(self.nodes.len() - 1)
     }
 
-    fn name(&mut self, folder: usize, name: &[u8], node: usize) -> Result<()> {
+    /// Gives a node a name in a folder.
+    pub fn name(&mut self, folder: usize, name: &[u8], node: usize) -> Result<()> {
         let valid = name.len() <= LONGEST_NAME && !name.contains(&0);
         ensure!(valid, "a name is over {LONGEST_NAME} bytes, or holds a NUL");
         let entry = Entry { node, layer: self.layer };

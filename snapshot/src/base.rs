@@ -113,6 +113,11 @@ impl Base {
         Ok(Self { file, path: self.path.clone(), bytes: self.bytes, known: self.known.clone() })
     }
 
+    /// Whether a [clone](Self::try_clone) of one on disk is open too.
+    pub fn has_clones(&self) -> bool {
+        self.known.as_ref().is_some_and(|known| Arc::strong_count(known) > 1)
+    }
+
     /// A BLAKE3 hash, in hex, of its size and of each page that is not zeros, with its number. So
     /// holes are neither read, nor told from zeros that were written.
     pub fn digest(&self) -> Result<String, Error> {

@@ -1,4 +1,4 @@
-//! The audit log: a line of JSON for each denial, in a file of the host that no snapshot holds.
+//! The audit log: a line of JSON for each denial and each use of a secret, in a file of the host that no snapshot holds.
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
@@ -28,12 +28,13 @@ pub struct AuditLog {
 }
 
 /// A line, dated now.
-pub fn entry(sandbox: SandboxId, name: Option<&str>, denied: &str, target: &str) -> AuditEntry {
+pub fn entry(sandbox: SandboxId, name: Option<&str>, target: &str) -> AuditEntry {
     AuditEntry {
         time_ms: UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64,
         sandbox,
         sandbox_name: name.map(String::from),
-        denied: denied.into(),
+        denied: None,
+        secret: None,
         target: clip(target),
         tool: None,
         reason: None,

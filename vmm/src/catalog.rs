@@ -5,11 +5,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use coppice_api::{Error, ErrorKind, LeaseId, Result, SandboxId, SnapshotId};
+use coppice_api::{Error, ErrorKind, LeaseId, Result, SandboxId, SnapshotId, VolumeMount};
 use coppice_snapshot::{Cursor, Lifetime, Node, Place, Tree};
 use coppice_store::{Receipt, SnapshotHandle};
 
 use crate::config::Limits;
+use crate::holders::Holders;
 use crate::leases::Leases;
 use crate::tags::Tags;
 
@@ -53,6 +54,7 @@ pub struct Member {
     /// The lease that it ends with.
     pub lease: Option<LeaseId>,
     pub expiry: Option<Instant>,
+    pub volumes: Arc<[VolumeMount]>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -68,6 +70,7 @@ pub struct Catalog {
     /// Those of them, by id, whose records cannot be read, so that their names are unknown.
     pub unreadable: BTreeMap<String, String>,
     pub leases: Leases,
+    pub holders: Holders,
     /// May list what has already gone.
     pub goldens: BTreeSet<SnapshotId>,
     /// With the order in which they were added.
@@ -90,6 +93,7 @@ impl Catalog {
             damaged: HashMap::new(),
             unreadable: BTreeMap::new(),
             leases: Leases::default(),
+            holders: Holders::default(),
             goldens: BTreeSet::new(),
             sandboxes: HashMap::new(),
             names: HashMap::new(),
@@ -225,6 +229,9 @@ impl Catalog {
         let mut new = BTreeSet::new();
         for member in members {
             self.leases.check(member.lease)?;
+            for volume in member.volumes.iter() {
+                self.holders.check(&volume.name, volume.read_only)?;
+            }
             if let Some(name) = &member.name
                 && (self.names.contains_key(name) || !new.insert(name))
             {
@@ -255,6 +262,7 @@ impl Catalog {
         if let Some(name) = &member.name {
             self.names.entry(name.clone()).or_insert(id);
         }
+        self.holders.add(id, &member.volumes);
         self.sandboxes.insert(id, (order, member));
         self.expire(expiry, Expiring::Sandbox(id));
         self.tree.put_back(id, cursor);
@@ -298,10 +306,11 @@ impl Catalog {
     /// Returns the snapshots that this frees, to be dropped outside the lock.
     pub fn remove_sandbox(&mut self, id: SandboxId) -> Vec<Entry> {
         let _ = self.release(id);
-        if let Some((_, Member { name: Some(name), .. })) = self.sandboxes.remove(&id)
-            && self.names.get(&name) == Some(&id)
-        {
-            self.names.remove(&name);
+        if let Some((_, Member { name, volumes, .. })) = self.sandboxes.remove(&id) {
+            self.holders.remove(id, &volumes);
+            if let Some(name) = name.filter(|name| self.names.get(name) == Some(&id)) {
+                self.names.remove(&name);
+            }
         }
         self.tree.leave(id)
     }

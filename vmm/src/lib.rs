@@ -25,25 +25,29 @@ mod config;
 mod diff;
 mod durability;
 mod handle;
+mod holders;
 mod images;
 mod leases;
 mod metrics;
 mod network;
 mod run_slots;
 mod sandbox;
+mod secrets;
 mod table;
 mod tags;
 mod tenant;
 mod tools;
+mod volumes;
 mod wait_queue;
 
 pub use config::{Config, Limits};
 pub use coppice_api::{
     AuditEntry, BaseImage, BaseUse, CallLimits, CellError, CellResult, Change, ChangeKind,
-    Checkpoint, Display, Error, ErrorKind, FileInfo, FileKind, Halt, ImageInfo, Language, LayerId,
-    LayerInfo, LeaseId, Manifest, Moved, OnExpiry, Rollback, SandboxId, SandboxInfo, SnapshotId,
-    SnapshotInfo, Status, StoreCheck, StoreDamage, StoreUsage, Tier, UntrackedBlock, UpdateRequest,
-    Verification,
+    Checkpoint, Display, Error, ErrorKind, FileInfo, FileKind, FolderMount, Halt, ImageInfo,
+    Language, LayerId, LayerInfo, LeaseId, Manifest, Moved, OnExpiry, Rollback, SandboxId,
+    SandboxInfo, SecretInfo, SecretRequest, SnapshotId, SnapshotInfo, Status, StoreCheck,
+    StoreDamage, StoreUsage, Tier, UntrackedBlock, UpdateRequest, Verification, VolumeInfo,
+    VolumeMount,
 };
 pub use coppice_confine::monitor::{Confinement, Role};
 pub use coppice_devices::{

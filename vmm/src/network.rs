@@ -7,21 +7,23 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use coppice_api::{ErrorKind, Result, SandboxId, host};
+use coppice_api::{AuditEntry, ErrorKind, Result, SandboxId, host};
 use coppice_machine::Machine;
-use coppice_uplink::link::{self, Denial, Links, Message, Note};
-use coppice_uplink::{Policy, Proxy};
+use coppice_uplink::link::{self, Denial, Links, Message, Note, Report};
+use coppice_uplink::{Authority, Policy, Proxy};
 use coppice_vm::{Spawner, Uplink};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::audit::{self, AuditLog};
+use crate::secrets::Secrets;
 
 /// A sandbox may add this many lines to the audit log at once, and then one for each interval.
 const BURST: u32 = 100;
 const INTERVAL: Duration = Duration::from_secs(1);
 /// The helper is started again no more often than this.
 const RESTART_INTERVAL: Duration = Duration::from_millis(20);
+const ANSWER_LIMIT: Timespec = Timespec { tv_sec: 30, tv_nsec: 0 };
 const ABSENT: &str = "this monitor has no network: it was started with --no-network, or found no coppice-net beside it that would run";
 const ENDED: &str =
     "coppice-net has ended: no sandbox has a network until the monitor is restarted";
@@ -47,7 +49,9 @@ impl NetworkHelper {
         let start = || {
             let (ours, theirs) = link::pair()?;
             // Its stdout is a pipe that nobody reads, since a jail has no /dev/null.
-            Command::new(program).env_clear().stdin(theirs).stdout(Stdio::piped()).spawn()?;
+            let mut command = Command::new(program);
+            command.stdin(theirs).stdout(Stdio::piped());
+            command.env_clear().envs(coppice_uplink::helper_environment()).spawn()?;
             let running = Running { control: Arc::new(ours), restarted: None };
             io::Result::Ok(Self { running: Arc::new(running.into()), spawner: None, proxy: None })
         };
@@ -86,12 +90,15 @@ impl NetworkHelper {
 pub(crate) struct NetworkHost {
     pub helper: Option<NetworkHelper>,
     pub audit: Arc<AuditLog>,
+    pub secrets: Secrets,
 }
 
 /// It belongs to the sandbox, and outlasts its rollbacks and VMs.
 pub(crate) struct Network {
     /// Changed only under the sandbox's state, so that no VM is equipped with an old one.
     pub policy: Mutex<Policy>,
+    /// The names of those that it may use.
+    pub secrets: Arc<[String]>,
     id: SandboxId,
     name: Option<String>,
     host: Arc<NetworkHost>,
@@ -112,8 +119,43 @@ impl Network {
         id: SandboxId,
         name: Option<String>,
         policy: Policy,
+        secrets: Arc<[String]>,
     ) -> Self {
-        Self { policy: policy.into(), id, name, host, quota: Mutex::default() }
+        Self { policy: policy.into(), secrets, id, name, host, quota: Mutex::default() }
+    }
+
+    /// Unlike denials these have no quota, since each takes a request to a real host.
+    fn record_use(&self, secret: String, target: &str) {
+        // A worker that has been taken over can say anything.
+        if self.secrets.contains(&secret) {
+            let entry = audit::entry(self.id, self.name.as_deref(), target);
+            if !self.host.audit.queue(AuditEntry { secret: Some(secret), ..entry }) {
+                self.quota.lock().skipped += 1;
+            }
+        }
+    }
+
+    fn record_denial(&self, denial: Denial) {
+        let mut quota = self.quota.lock();
+        let now = Instant::now();
+        // One lookup is several questions, and one failure often several tries.
+        if quota.last.as_ref().is_some_and(|(last, at)| **last == denial && now - *at < INTERVAL) {
+            return;
+        }
+        let full_at = quota.full_at.map_or(now, |at| at.max(now)) + INTERVAL;
+        let entry = || {
+            let denied = if denial.lookup { "dns" } else { "network" };
+            let mut entry = audit::entry(self.id, self.name.as_deref(), &denial.target);
+            entry.denied = Some(denied.into());
+            entry.reason = Some(audit::clip(&denial.reason));
+            entry.skipped = Some(quota.skipped).filter(|&count| count > 0);
+            entry
+        };
+        if full_at - now <= INTERVAL * BURST && self.host.audit.queue(entry()) {
+            *quota = Quota { full_at: Some(full_at), last: Some((denial.into(), now)), skipped: 0 };
+        } else {
+            quota.skipped += 1;
+        }
     }
 }
 
@@ -132,30 +174,34 @@ impl Uplink for Network {
         opened.map_err(|error| io::Error::other(format!("cannot reach coppice-net: {error}")))
     }
 
-    fn report(&self, denial: Denial) {
-        let mut quota = self.quota.lock();
-        let now = Instant::now();
-        // One lookup is several questions, and one failure often several tries.
-        if quota.last.as_ref().is_some_and(|(last, at)| **last == denial && now - *at < INTERVAL) {
-            return;
-        }
-        let full_at = quota.full_at.map_or(now, |at| at.max(now)) + INTERVAL;
-        let entry = || {
-            let denied = if denial.lookup { "dns" } else { "network" };
-            let mut entry = audit::entry(self.id, self.name.as_deref(), denied, &denial.target);
-            entry.reason = Some(audit::clip(&denial.reason));
-            entry.skipped = Some(quota.skipped).filter(|&count| count > 0);
-            entry
-        };
-        if full_at - now <= INTERVAL * BURST && self.host.audit.queue(entry()) {
-            *quota = Quota { full_at: Some(full_at), last: Some((denial.into(), now)), skipped: 0 };
-        } else {
-            quota.skipped += 1;
+    fn secrets(&self) -> Vec<Note> {
+        self.host.secrets.notes(&self.secrets)
+    }
+
+    fn report(&self, report: Report) {
+        match report {
+            Report::Denied(denial) => self.record_denial(denial),
+            Report::Used { secret, target } => self.record_use(secret, &target),
         }
     }
 }
 
 impl NetworkHost {
+    /// Has the helper make one, which spares the monitor all that cryptography.
+    pub fn new_authority(&self) -> Result<Authority> {
+        let ask = || {
+            let links = Links::open(NetworkHelper::control(self.helper.as_ref())?)?;
+            links.rules.send(&Message::Note(Note::NewAuthority))?;
+            let watched = &mut [PollFd::new(&links.rules, PollFlags::IN)];
+            rustix::io::retry_on_intr(|| poll(watched, Some(&ANSWER_LIMIT)))?;
+            match links.rules.receive(&mut vec![0; link::MAX_MESSAGE])? {
+                Some(Message::Note(Note::Authority(authority))) => Ok(authority),
+                _ => Err(io::Error::other("coppice-net gave no answer")),
+            }
+        };
+        ask().map_err(host("make the secrets' authority"))
+    }
+
     /// Fails if a sandbox of this machine could not use what the policy allows.
     pub fn check(&self, policy: Option<&Policy>, machine: &Machine) -> Result<()> {
         if policy.is_none_or(Policy::is_closed) {

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use coppice_api::{Error, LeaseId, Result, SandboxId, SnapshotId};
+use coppice_api::{Error, LeaseId, Result, SandboxId, SnapshotId, bad_request};
 use coppice_store::{FoundSandbox, SnapshotHandle};
 use parking_lot::Mutex;
 
@@ -77,7 +77,12 @@ impl SandboxTable {
         snapshot: &Arc<SnapshotHandle>,
         children: impl Iterator<Item = Options>,
     ) -> Result<(SnapshotId, Vec<Arc<SandboxInner>>)> {
-        let make = |options| {
+        let make = |options: Options| {
+            if !options.volumes.is_empty() || !options.mounts.is_empty() {
+                return Err(bad_request(
+                    "a fork has its parent's volumes and mounts, and no others",
+                ));
+            }
             let origin = Origin::Snapshot(snapshot.clone());
             SandboxInner::new(&self.services, parent.pass_settings_to(options), origin)
         };
@@ -106,8 +111,17 @@ impl SandboxTable {
         Ok(sandbox)
     }
 
-    /// Deletes a sandbox, and leaves the store to catch up by itself.
+    /// Deletes a sandbox, and leaves the store to catch up by itself. One that writes volumes is only
+    /// doomed, and is removed once those have been saved.
     pub fn delete(&self, sandbox: &SandboxInner) {
+        match sandbox.written_volumes().next() {
+            Some(_) => sandbox.retirement.doom(),
+            None => self.remove(sandbox),
+        }
+    }
+
+    /// The same, whatever it has written.
+    pub fn remove(&self, sandbox: &SandboxInner) {
         sandbox.delete();
         let removed = self.sandboxes.lock().remove(&sandbox.id);
         drop(removed);

@@ -11,7 +11,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use coppice_uplink::dns::Answer;
-use coppice_uplink::link::{Denial, Link, Message, Note};
+use coppice_uplink::link::{Denial, Link, Message, Note, Report};
 use coppice_uplink::{Body, Flow, MAC, MAX_CONNECTIONS, Names, Packet};
 use rustix::event::epoll::EventFlags;
 use serde::{Deserialize, Serialize};
@@ -35,8 +35,8 @@ pub struct UplinkConfig {
     pub has_network: bool,
     /// Opens a link.
     pub open: Box<dyn Fn() -> io::Result<Link> + Send>,
-    /// Hears of what the guest is refused, before the guest does.
-    pub report: Box<dyn Fn(Denial) + Send>,
+    /// Hears of what the guest is refused, and of its uses of secrets, before the guest does.
+    pub report: Box<dyn Fn(Report) + Send>,
 }
 
 pub(crate) struct Uplink {
@@ -169,10 +169,8 @@ impl Uplink {
                 Ok(Some(Message::Note(Note::Name(address, name)))) => {
                     Arc::make_mut(&mut self.names).insert(address, name);
                 }
-                Ok(Some(Message::Note(Note::Denied(denial)))) => (self.config.report)(denial),
-                Ok(Some(Message::Note(Note::Policy(_) | Note::Proxy(_)))) | Err(_) => {
-                    self.break_down()
-                }
+                Ok(Some(Message::Note(Note::Report(report)))) => (self.config.report)(report),
+                Ok(Some(Message::Note(_))) | Err(_) => self.break_down(),
             }
         }
         None
@@ -238,7 +236,11 @@ impl Uplink {
             }),
         };
         if let Some(target) = target {
-            (self.config.report)(Denial { lookup: query.is_some(), target, reason });
+            (self.config.report)(Report::Denied(Denial {
+                lookup: query.is_some(),
+                target,
+                reason,
+            }));
         }
         let reply = match query {
             Some(query) => packet.flow.reversed().datagram(&query.answer(Answer::NoSuchName)),
@@ -250,7 +252,7 @@ impl Uplink {
     fn break_down(&mut self) {
         self.hang_up();
         let reason = "its worker in coppice-net has ended, and its connections with it".into();
-        (self.config.report)(Denial { lookup: false, target: "*".into(), reason });
+        (self.config.report)(Report::Denied(Denial { lookup: false, target: "*".into(), reason }));
     }
 
     /// Ends every connection: outside now, and in the guest when it next takes frames.
@@ -261,7 +263,7 @@ impl Uplink {
         let room = &mut [0; 4096];
         for _ in 0..MAX_NOTES {
             match link.receive(room) {
-                Ok(Some(Message::Note(Note::Denied(denial)))) => (self.config.report)(denial),
+                Ok(Some(Message::Note(Note::Report(report)))) => (self.config.report)(report),
                 Ok(Some(_)) => {}
                 Ok(None) | Err(_) => break,
             }

@@ -10,6 +10,7 @@ mod packet;
 mod policy;
 mod proxy;
 mod ranges;
+mod secret;
 
 pub use coppice_protocol::network::{GATEWAY, GUEST, GUEST_V6, MAC};
 pub use names::Names;
@@ -17,11 +18,20 @@ pub use packet::{Body, Flow, Packet};
 pub use policy::{Destination, HOST_NAME, Policy, PolicyError};
 pub use proxy::{Proxy, ProxyError};
 pub use ranges::plain;
+pub use secret::{Authority, Secret};
 
 /// The longest packet that either side's TCP sends.
 pub const MTU: u16 = 65_520;
 /// The most TCP connections that a sandbox has open.
 pub const MAX_CONNECTIONS: usize = 512;
+
+/// The variable that names a file of trusted certificates, in place of the system's.
+pub const CERTIFICATES: &str = "SSL_CERT_FILE";
+
+/// All of this process's environment that `coppice-net` gets.
+pub fn helper_environment() -> Option<(&'static str, std::path::PathBuf)> {
+    Some((CERTIFICATES, std::path::absolute(std::env::var_os(CERTIFICATES)?).ok()?))
+}
 
 #[cfg(test)]
 fn seeded() -> proptest::prelude::ProptestConfig {

@@ -19,7 +19,7 @@ use rustix::net::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Policy, Proxy};
+use crate::{Authority, Policy, Proxy, Secret};
 
 /// Room for any message, without its kind.
 pub const MAX_MESSAGE: usize = 64 << 10;
@@ -46,8 +46,28 @@ pub enum Note {
     Proxy(Proxy),
     /// An entry for [`Names`](crate::Names): from the monitor at first, and then to it.
     Name(Ipv4Addr, String),
-    /// To the monitor, ahead of the refusal itself.
+    /// From the monitor, on the rules: one of the sandbox's secrets, or that it has been deleted.
+    Secret(String, Option<Secret>),
+    /// From the monitor, on the rules, before any secret. To it, as the answer to the next.
+    Authority(Authority),
+    /// From the monitor, on the rules.
+    NewAuthority,
+    /// To the monitor, ahead of what it tells of.
+    Report(Report),
+}
+
+/// What the audit log is to hear of.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Report {
+    /// A guest was refused something.
     Denied(Denial),
+    /// A request has had a secret put in it.
+    Used {
+        /// The secret's name.
+        secret: String,
+        /// The host and port.
+        target: String,
+    },
 }
 
 /// Something that a guest was refused.

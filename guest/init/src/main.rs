@@ -33,6 +33,8 @@ mod strays;
 mod sys;
 mod tasks;
 mod terminal;
+mod trust;
+mod volume;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -62,12 +64,15 @@ extern "C" fn main() -> std::ffi::c_int {
         ["disk", "grow"] => disk::grow(),
         ["disk", "discard"] => disk::discard(),
         ["disk", "seal"] => disk::seal(),
+        ["volume", "mount", index, path, mode] => volume::mount(index, path, mode),
+        ["volume", "flush", index] => volume::flush(index),
+        ["trust"] => trust::run(),
         ["interpreter", language] => interpreter::serve(language),
         ["driver", language] => interpreter::become_driver(language),
         _ => {
             complain(
                 "not PID 1, so the only commands are `files …`, `connect PORT`, `listening PORT`, \
-                 `build …`, `disk …`, `interpreter LANGUAGE` and `driver LANGUAGE`; \
+                 `build …`, `disk …`, `volume …`, `trust`, `interpreter LANGUAGE` and `driver LANGUAGE`; \
                  `service`, `warm` and `cell` work only as a call's own argv",
             );
             return 2;

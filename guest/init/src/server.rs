@@ -166,6 +166,6 @@ impl Server {
             self.tasks.calls.iter_mut().for_each(|call| call.reaped(pid, status));
         }
         // Before the monitor hears of a call's end, since a checkpoint may follow.
-        self.page_cache.iter_mut().for_each(PageCache::drop_written);
+        self.page_cache.iter_mut().for_each(PageCache::drop_copies);
     }
 }

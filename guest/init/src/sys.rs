@@ -128,6 +128,13 @@ pub fn resize_ext4(file: BorrowedFd, blocks: u64) -> Result<()> {
     check(unsafe { libc::ioctl(file.as_raw_fd(), EXT4_IOC_RESIZE_FS as _, &blocks) }).map(drop)
 }
 
+/// Writes out the file system that `file` is on, and holds up all further writes to it.
+pub fn freeze_file_system(file: BorrowedFd) -> Result<()> {
+    const FIFREEZE: u32 = 0xc004_5877;
+    // SAFETY: this ioctl ignores its argument.
+    check(unsafe { libc::ioctl(file.as_raw_fd(), FIFREEZE as _, 0) }).map(drop)
+}
+
 /// Opens a vsock stream to the host.
 pub fn connect_to_host(port: u32) -> Result<OwnedFd> {
     const CONNECT_TIMEOUT: c_int = 6;

@@ -12,7 +12,7 @@ use super::geometry::{
     BLOCKS_PER_GROUP, DESCRIPTOR, DESCRIPTORS_PER_BLOCK, Group, INODE, INODES_PER_GROUP,
 };
 use super::inode::EXTRA_FIELDS;
-use super::{BLOCK, FIRST_INODE, Fields};
+use super::{BLOCK, FIRST_INODE, Fields, Purpose, journal};
 use crate::blob::Digest;
 
 /// Blocks and inodes that stay free, so that init can make its mount points on any disk.
@@ -20,6 +20,7 @@ const SPARE: u32 = 1024;
 
 /// `ext_attr` and `dir_index`. Our folders are plain lists, and the guest indexes those that it makes.
 const COMPATIBLE: u32 = 0x8 | 0x20;
+const HAS_JOURNAL: u32 = 0x4;
 /// `filetype`, `meta_bg`, `extent` and `flex_bg`.
 const INCOMPATIBLE: u32 = 0x2 | 0x10 | 0x40 | 0x200;
 /// `sparse_super`, `large_file`, `huge_file`, `uninit_bg`, `dir_nlink` and `extra_isize`.
@@ -28,9 +29,18 @@ const READ_ONLY_COMPATIBLE: u32 = 0x1 | 0x2 | 0x8 | 0x10 | 0x20 | 0x40;
 const INODE_TABLE_ZEROED: u32 = 0x4;
 
 /// Finishes a disk whose first `inodes` are in use, with so many `folders` in each group.
-pub fn write(blocks: &Blocks, inodes: u32, folders: &[u32], key: &Digest) -> Result<()> {
+pub fn write(
+    blocks: &Blocks,
+    inodes: u32,
+    folders: &[u32],
+    key: &Digest,
+    purpose: Purpose,
+) -> Result<()> {
     let count = (blocks.position() + SPARE).div_ceil(BLOCKS_PER_GROUP);
-    let count = count.max((inodes + SPARE).div_ceil(INODES_PER_GROUP));
+    let mut count = count.max((inodes + SPARE).div_ceil(INODES_PER_GROUP));
+    if let Purpose::Volume { bytes } = purpose {
+        count = count.max(bytes.div_ceil(offset(BLOCKS_PER_GROUP)) as u32);
+    }
     let groups = || (0..count).map(Group);
     let write = |bytes: &[u8], at| blocks.disk.write_all_at(bytes, at).context(CANNOT_WRITE);
     blocks.disk.set_len(offset(Group(count).start())).context(CANNOT_WRITE)?;
@@ -64,6 +74,10 @@ pub fn write(blocks: &Blocks, inodes: u32, folders: &[u32], key: &Digest) -> Res
     }
 
     let mut superblock = superblock(count, all_free, inodes, uuid, hash_seed);
+    if matches!(purpose, Purpose::Volume { .. }) {
+        superblock.set32(92, COMPATIBLE | HAS_JOURNAL);
+        superblock.set32(224, journal::INODE);
+    }
     for group in groups() {
         if group.has_superblock() {
             superblock.set16(90, group.0.min(u16::MAX.into()));

@@ -2,12 +2,14 @@
 //!
 //! With `meta_bg`, each group of 128 MiB starts with its own metadata, whatever the disk's size. So
 //! contents can be placed before that size is known, and the guest can grow the disk to any other.
-//! There is no journal: a snapshot holds disk and memory together, so a guest never sees a crash.
+//! Only a volume has a journal: a snapshot holds disk and memory together, so a guest never sees a
+//! crash.
 
 mod blocks;
 mod geometry;
 mod groups;
 mod inode;
+mod journal;
 mod xattr;
 
 use anyhow::{Context, Result};
@@ -25,11 +27,34 @@ const ROOT_INODE: u32 = 2;
 /// Those before it are the file system's own.
 const FIRST_INODE: u32 = 11;
 
+/// What a disk is for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Root,
+    Mount,
+    /// It has at least so many bytes, and may be taken from a guest that could not flush it.
+    Volume {
+        bytes: u64,
+    },
+}
+
 /// Writes all that is not the files' contents.
-pub fn write(mut tree: Tree, mut blocks: Blocks, key: &Digest) -> Result<()> {
-    // A checker wants it. If the image has a file of that name, the image wins.
-    let _ = tree.make_folders(b"lost+found");
-    let (inodes, numbers) = number(&tree);
+pub fn write(mut tree: Tree, mut blocks: Blocks, key: &Digest, purpose: Purpose) -> Result<()> {
+    let mut journal = None;
+    match purpose {
+        // A checker wants it. If the image has a file of that name, the image wins.
+        Purpose::Root => drop(tree.make_folders(b"lost+found")),
+        Purpose::Mount => {}
+        Purpose::Volume { .. } => journal = Some(journal::write(&mut blocks)?),
+    }
+    let (mut inodes, numbers) = number(&tree);
+    inodes[journal::INODE as usize - 1] = journal.as_ref().map(|node| Inode {
+        node,
+        name: b"the journal",
+        number: journal::INODE,
+        parent: ROOT_INODE,
+        names: 1,
+    });
     let mut folders = Vec::new();
     for (group, inodes) in (0..).zip(inodes.chunks(INODES_PER_GROUP as usize)) {
         let mut table = vec![0; inodes.len() * INODE];
@@ -41,7 +66,7 @@ pub fn write(mut tree: Tree, mut blocks: Blocks, key: &Digest) -> Result<()> {
         blocks.write_inodes(group, &table)?;
         folders.push(inodes.iter().flatten().filter(|inode| inode.node.is_folder()).count() as u32);
     }
-    groups::write(&blocks, inodes.len() as u32, &folders, key)
+    groups::write(&blocks, inodes.len() as u32, &folders, key, purpose)
 }
 
 /// The inodes in order, with each folder's children together, and each node's number. A node that

@@ -3,6 +3,7 @@
 //! The records are read at one moment, and every layer is held from then on. Layers never change
 //! while they are held, so they can be copied at leisure.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
@@ -13,7 +14,9 @@ use coppice_snapshot::Base;
 use tempfile::TempDir;
 
 use crate::Store;
-use crate::folder::{BASES, LAYERS, SANDBOXES, SNAPSHOTS, StoreFolder};
+use crate::folder::{
+    AUTHORITY, BASES, DISKS, LAYERS, SANDBOXES, SECRETS, SNAPSHOTS, StoreFolder, VOLUMES,
+};
 use crate::layer_file::LayerFile;
 
 impl Store {
@@ -36,8 +39,10 @@ impl Store {
         let transaction = self.begin()?;
         let layers = self.handles();
         let mut records = Vec::new();
-        for shelf in [SNAPSHOTS, SANDBOXES] {
-            for name in self.folder.list(shelf)? {
+        for shelf in [SNAPSHOTS, SANDBOXES, VOLUMES, SECRETS] {
+            // Secrets' values stay behind. Guests trust the authority.
+            let is_wanted = |name: &String| shelf != SECRETS || name == AUTHORITY;
+            for name in self.folder.list(shelf)?.into_iter().filter(is_wanted) {
                 match fs::read(self.folder.path(shelf, &name)) {
                     Ok(bytes) => records.push((backup.path(shelf, &name), bytes)),
                     // The mark of a loss goes when its sandbox has reported that.
@@ -46,12 +51,20 @@ impl Store {
                 }
             }
         }
+        let mut disks = BTreeMap::new();
+        for volume in self.volumes() {
+            let digest = self.volume_digest(&volume.name)?;
+            disks.insert(digest.clone(), self.open_disk(&digest)?);
+        }
         drop(transaction);
 
         let copy = |from: &Base, shelf, name: &str| {
             let to = File::create(backup.path(shelf, name));
             to.and_then(|to| from.copy_to(&to, || !is_cancelled())).map_err(failed)
         };
+        for (digest, disk) in &disks {
+            copy(disk, DISKS, digest)?;
+        }
         for layer in &layers {
             let name = layer.id.to_string();
             copy(&Base::open(&self.layer_path(layer.id))?, LAYERS, &name)?;
@@ -59,14 +72,11 @@ impl Store {
             let file = LayerFile::open(&backup.path(LAYERS, &name), layer.id);
             let file = file.and_then(|file| file.check(&layer.machine).map(|()| file));
             let file = file.map_err(|error| error.context("the store is damaged"))?;
-            if file.head.base.is_some() {
-                continue;
-            }
-            let (root, _) = file.root()?;
-            for (drive, wanted) in root.machine.drives.iter().zip(&root.bases) {
+            for (drive, wanted) in &file.new_drives()? {
                 let base = self.base_of(drive, wanted)?;
-                if !backup.path(BASES, &wanted.digest).exists() {
-                    copy(&base, BASES, &wanted.digest)?;
+                let shelf = if self.has_disk(&wanted.digest) { DISKS } else { BASES };
+                if !backup.path(shelf, &wanted.digest).exists() {
+                    copy(&base, shelf, &wanted.digest)?;
                     base.check()?;
                 }
             }

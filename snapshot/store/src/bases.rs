@@ -2,14 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use coppice_api::{Error, ErrorKind, Result};
+use coppice_api::{Error, ErrorKind, LayerId, Result};
 use coppice_machine::{Digests, DriveConfig, is_digest};
 use coppice_snapshot::Base;
 use coppice_snapshot::format::{Container, Tag};
 
 use crate::Store;
 use crate::folder::BASES;
-use crate::layer_file::{Fingerprint, LayerFile};
+use crate::layer_file::{Based, Fingerprint, LayerFile};
 
 pub const PATH: Tag = Tag(*b"path", 0);
 
@@ -25,6 +25,9 @@ impl Store {
         base: &Base,
         Fingerprint { digest, .. }: &Fingerprint,
     ) -> Result<()> {
+        if self.has_disk(digest) {
+            return Ok(());
+        }
         let base = base.try_clone()?;
         let replaced = self.open_bases.lock().insert(digest.clone(), base);
         drop(replaced);
@@ -81,13 +84,12 @@ impl Store {
     /// For each file that layers name by one path and find at another, those two.
     pub fn moved_bases(&self) -> Result<Vec<(PathBuf, PathBuf)>> {
         let layers = self.layers.lock();
-        let roots = layers.all.values().filter(|layer| layer.base.is_none());
-        let roots: Vec<_> = roots.map(|layer| layer.handle.clone()).collect();
+        let with_bases = layers.all.values().filter(|layer| !layer.base_images.is_empty());
+        let handles: Vec<_> = with_bases.map(|layer| layer.handle.clone()).collect();
         drop(layers);
         let mut moved = Vec::new();
-        for handle in roots {
-            let (root, _) = LayerFile::open(&self.layer_path(handle.id), handle.id)?.root()?;
-            for (drive, wanted) in root.machine.drives.iter().zip(&root.bases) {
+        for handle in handles {
+            for (drive, wanted) in &self.new_drives(handle.id)? {
                 match self.real_path_of(drive, wanted) {
                     Some(now) if now != drive.path => moved.push((drive.path.clone(), now)),
                     Some(_) => {}
@@ -97,6 +99,10 @@ impl Store {
             }
         }
         Ok(moved)
+    }
+
+    pub(crate) fn new_drives(&self, layer: LayerId) -> Result<Vec<Based>> {
+        LayerFile::open(&self.layer_path(layer), layer)?.new_drives()
     }
 
     fn check_disk_images(&self) -> Result<()> {
@@ -119,6 +125,9 @@ impl Store {
     /// The file that a stored drive lies over: where it was, or wherever else it is.
     pub(crate) fn base_of(&self, drive: &DriveConfig, wanted: &Fingerprint) -> Result<Base> {
         let Fingerprint { digest, bytes } = wanted;
+        if self.has_disk(digest) {
+            return self.open_disk(digest);
+        }
         let failure = match self.find_base(Some(&drive.path), digest, Some(*bytes)) {
             Ok(Some(base)) => return Ok(base),
             other => other.err(),

@@ -20,10 +20,20 @@ pub enum Room {
 }
 
 impl Store {
+    fn budgeted_bytes(&self) -> u64 {
+        self.bytes() + self.data_bytes()
+    }
+
     /// By default, nine tenths of all that its layers could have of their disk.
     fn budget(&self, unlisted: u64) -> Result<u64> {
-        let of_disk = || Ok((free_bytes(&self.folder)? + self.bytes() + unlisted) / 10 * 9);
+        let of_disk =
+            || Ok((free_bytes(&self.folder)? + self.budgeted_bytes() + unlisted) / 10 * 9);
         self.config.max_bytes.map_or_else(of_disk, Ok)
+    }
+
+    /// Fails if it has no room left for snapshots.
+    pub fn check_has_room(&self) -> Result<()> {
+        self.check_room(1, Room::ForSnapshots)
     }
 
     /// Fails unless so many more bytes of layers, which are on its disk already, fit.
@@ -37,7 +47,7 @@ impl Store {
             Room::ForSandboxes => budget,
             Room::Unlimited => u64::MAX,
         };
-        if self.bytes().saturating_add(more) <= most {
+        if self.budgeted_bytes().saturating_add(more) <= most {
             return Ok(());
         }
         let more = more.div_ceil(1 << 20);
@@ -68,6 +78,7 @@ impl Store {
             max_layer_bytes: self.budget(0)?,
             bases: pins.len(),
             base_bytes,
+            data_bytes: self.data_bytes(),
             ..StoreUsage::default()
         })
     }

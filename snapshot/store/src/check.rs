@@ -8,7 +8,6 @@ use coppice_snapshot::Base;
 use coppice_snapshot::format::Container;
 
 use crate::Store;
-use crate::folder::BASES;
 use crate::handle::SnapshotHandle;
 use crate::layer_file::LayerFile;
 use crate::records::{Key, SANDBOX, SNAPSHOT, SandboxRecord, SnapshotRecord};
@@ -39,6 +38,15 @@ impl Store {
             affects.sort();
             damage.push(StoreDamage { cause: error.to_string(), affects });
         }
+        for volume in self.volumes() {
+            if is_cancelled() {
+                return Err(Error::cancelled());
+            }
+            if let Err(error) = self.check_volume(&volume.name, &mut base_images) {
+                let affects = vec![format!("the volume {}", volume.name)];
+                damage.push(StoreDamage { cause: error.to_string(), affects });
+            }
+        }
         Ok(StoreCheck { layers: layers.len(), records: records.len(), damage })
     }
 
@@ -59,25 +67,34 @@ impl Store {
     ) -> Result<()> {
         let file = LayerFile::open(&self.layer_path(layer.id), layer.id)?;
         file.check(&layer.machine)?;
-        if file.head.base.is_some() {
-            return Ok(());
-        }
-        let (root, _) = file.root()?;
-        for (drive, wanted) in root.machine.drives.iter().zip(&root.bases) {
-            let base = match self.is_pinned(&wanted.digest) {
-                true => Base::open(&self.folder.path(BASES, &wanted.digest))?,
-                false => self.base_of(drive, wanted)?,
+        for (drive, wanted) in &file.new_drives()? {
+            let base = match self.own_copy(&wanted.digest) {
+                Some(path) => Base::open(&path)?,
+                None => self.base_of(drive, wanted)?,
             };
-            if !digests.contains_key(base.path()) {
-                digests.insert(base.path().into(), base.digest()?);
-            }
-            if digests[base.path()] != wanted.digest {
-                let why = "it is not the disk image that it was".into();
-                return Err(
-                    coppice_snapshot::Error::Damaged { path: base.path().into(), why }.into()
-                );
-            }
+            check_base(&base, &wanted.digest, digests)?;
         }
         Ok(())
     }
+
+    fn check_volume(&self, name: &str, digests: &mut HashMap<PathBuf, String>) -> Result<()> {
+        let writing = self.writing.lock();
+        // It may have been deleted since it was listed.
+        let Ok(_) = self.volume(name) else { return Ok(()) };
+        let digest = self.read_volume(name)?.disk;
+        let disk = self.open_disk(&digest)?;
+        drop(writing);
+        check_base(&disk, &digest, digests)
+    }
+}
+
+fn check_base(base: &Base, wanted: &str, digests: &mut HashMap<PathBuf, String>) -> Result<()> {
+    if !digests.contains_key(base.path()) {
+        digests.insert(base.path().into(), base.digest()?);
+    }
+    if digests[base.path()] == wanted {
+        return Ok(());
+    }
+    let why = "it is not the disk image that it was".into();
+    Err(coppice_snapshot::Error::Damaged { path: base.path().into(), why }.into())
 }

@@ -66,7 +66,7 @@ impl Store {
         }
         let mut unused = Vec::new();
         let mut busy = Vec::new();
-        let mut has_lost_a_root = false;
+        let mut may_free_bases = false;
         loop {
             let mut layers = self.layers.lock();
             let Some(id) = layers.gc_candidates.pop_first() else { break };
@@ -89,8 +89,9 @@ impl Store {
                 continue;
             }
             layers.half_merged.take_if(|ids| ids[0] == id);
-            let base = layers.all.remove(&id).and_then(|layer| layer.base);
-            has_lost_a_root |= base.is_none();
+            let removed = layers.all.remove(&id);
+            may_free_bases |= removed.as_ref().is_some_and(|layer| !layer.base_images.is_empty());
+            let base = removed.and_then(|layer| layer.base);
             if let Some((id_of_base, base)) =
                 base.and_then(|base| Some((base, layers.all.get_mut(&base)?)))
             {
@@ -102,7 +103,11 @@ impl Store {
 
         self.layers.lock().gc_candidates.extend(busy);
         [HINTS, LAYERS].into_iter().try_for_each(|shelf| self.folder.remove(shelf, &unused))?;
-        if has_lost_a_root { self.remove_unused_pins() } else { Ok(()) }
+        if may_free_bases {
+            self.data.lock().may_have_unused = true;
+            self.remove_unused_pins()?;
+        }
+        self.remove_unused_disks()
     }
 
     /// The layers merely stay if the disk is full, or one of them is damaged.

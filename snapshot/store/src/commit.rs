@@ -188,7 +188,15 @@ impl<'a> NewLayers<'a> {
         let base =
             candidates.find(|(_, base)| base.id != snapshot.id && snapshot.shares_bases(base));
         let under = match &base {
-            Some((handle, base)) => self.add(handle, None).map(|_| Under::Layer(base))?,
+            Some((handle, base)) => {
+                self.add(handle, None)?;
+                let known = base.drives.len();
+                let attached = snapshot.machine.config.drives.iter().skip(known).cloned();
+                Under::Layer(
+                    base,
+                    attached.zip(self.keep_bases(&snapshot.drives[known..])?).collect(),
+                )
+            }
             None => Under::Nothing(self.root(&snapshot)?.into()),
         };
         let (head, bytes) = self.batch.write(LAYERS, handle.id.to_string(), |writer| {
@@ -196,7 +204,7 @@ impl<'a> NewLayers<'a> {
         })?;
         let root = match &under {
             Under::Nothing(root) => Some(&**root),
-            Under::Layer(_) => None,
+            Under::Layer(..) => None,
         };
         self.layers.push(Layer::new(handle.clone(), &head, root, bytes));
         self.held.insert(handle.id, handle.clone());
@@ -206,20 +214,22 @@ impl<'a> NewLayers<'a> {
     fn root(&self, snapshot: &Snapshot) -> Result<Root> {
         let machine = &snapshot.machine;
         machine.check_can_roll_back()?;
-        let disks = snapshot.drives.iter().filter_map(Drive::overlay);
-        let bases = disks.map(|disk| {
+        Ok(Root {
+            machine: machine.config.clone(),
+            cpu: machine.shape.cpu.clone(),
+            image: machine.image.clone(),
+            bases: self.keep_bases(&snapshot.drives)?,
+        })
+    }
+
+    fn keep_bases(&self, drives: &[Drive]) -> Result<Vec<Fingerprint>> {
+        let bases = drives.iter().filter_map(Drive::overlay).map(|disk| {
             let fingerprint = Fingerprint::of(disk.base(), &self.store.config.digests)?;
             // What this leaves undone is tried again in the background, which reports the cause.
             let _ = self.store.pin(disk.base(), &fingerprint.digest, QUICK_COPY);
             self.store.keep_open(disk.base(), &fingerprint).map(|()| fingerprint)
         });
-        let bases = bases.collect::<Result<_>>()?;
-        Ok(Root {
-            machine: machine.config.clone(),
-            cpu: machine.shape.cpu.clone(),
-            image: machine.image.clone(),
-            bases,
-        })
+        bases.collect()
     }
 
     fn commit(self, room: Room) -> Result<()> {

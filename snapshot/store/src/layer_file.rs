@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use coppice_api::{LayerId, Moved, Result};
 use coppice_machine::arch::{CpuModel, KvmState};
-use coppice_machine::{Drive, Machine, MachineConfig, Snapshot};
+use coppice_machine::{Drive, DriveConfig, Machine, MachineConfig, Snapshot};
 use coppice_snapshot::format::{Container, Delta, Tag, Writer};
 use serde::{Deserialize, Serialize};
 
@@ -23,7 +23,13 @@ pub struct Head {
     pub own: Moved,
     /// The machine's settings, if they may not be its base's.
     pub changed: Option<MachineConfig>,
+    /// The drives that it has after those of its base.
+    #[serde(default)]
+    pub attached: Vec<Based>,
 }
+
+/// A drive, and the file under it.
+pub type Based = (DriveConfig, Fingerprint);
 
 /// What a layer with no base has besides.
 #[derive(Serialize, Deserialize)]
@@ -43,14 +49,15 @@ pub struct Fingerprint {
 
 /// What a new layer lies over.
 pub enum Under<'a> {
-    Layer(&'a Snapshot),
+    /// With the drives that this one lacks.
+    Layer(&'a Snapshot, Vec<Based>),
     Nothing(Box<Root>),
 }
 
 pub fn write(writer: &mut Writer<'_>, snapshot: &Snapshot, under: &Under<'_>) -> Result<Head> {
-    let base = match under {
-        Under::Layer(base) => Some(*base),
-        Under::Nothing(root) => writer.encode(ROOT, root).map(|()| None)?,
+    let (base, attached) = match under {
+        Under::Layer(base, attached) => (Some(*base), attached.clone()),
+        Under::Nothing(root) => writer.encode(ROOT, root).map(|()| (None, Vec::new()))?,
     };
     snapshot.check()?;
     let changed = base.filter(|base| !Arc::ptr_eq(&base.machine, &snapshot.machine));
@@ -60,16 +67,32 @@ pub fn write(writer: &mut Writer<'_>, snapshot: &Snapshot, under: &Under<'_>) ->
     let pages = snapshot.memory.write_delta(base.map(|base| &base.memory), writer, MEMORY)?;
     let mut blocks = 0;
     for (index, disk) in snapshot.drives.iter().filter_map(Drive::overlay).enumerate() {
-        let since = base.and_then(|base| base.drives[index].overlay());
+        let since = base.and_then(|base| base.drives.get(index)?.overlay());
         blocks += disk.write_delta(since, writer, MEMORY + 1 + index as u32)?;
     }
     let head = Head {
         id: snapshot.id,
         changed,
+        attached,
         base: base.map(|base| base.id),
         own: Moved { pages, blocks },
     };
     Ok(writer.encode(HEAD, &head).map(|()| head)?)
+}
+
+impl Head {
+    /// The machine of its base, with the drives that it attaches.
+    pub fn extend(&self, base: &Arc<Machine>) -> Result<Arc<Machine>> {
+        if self.attached.is_empty() {
+            return Ok(base.clone());
+        }
+        base.changed(|config| {
+            for (drive, _) in &self.attached {
+                config.attach_drive(drive.path.clone(), drive.volume.clone())?;
+            }
+            Ok(())
+        })
+    }
 }
 
 /// An open layer.
@@ -104,10 +127,20 @@ impl LayerFile {
         Ok((root, machine))
     }
 
+    /// The drives that it is the first of its chain to have.
+    pub fn new_drives(&self) -> Result<Vec<Based>> {
+        if self.head.base.is_some() {
+            return Ok(self.head.attached.clone());
+        }
+        let (root, _) = self.root()?;
+        Ok(root.machine.drives.into_iter().zip(root.bases).collect())
+    }
+
     /// The machine of a layer whose base has this one. Only what can change on a running machine is
     /// taken from the file.
     pub fn machine(&self, base: &Arc<Machine>) -> Result<Arc<Machine>> {
-        let Some(changed) = &self.head.changed else { return Ok(base.clone()) };
+        let base = self.head.extend(base)?;
+        let Some(changed) = &self.head.changed else { return Ok(base) };
         base.changed(|config| {
             for (limited, limit) in changed.limits() {
                 if let Ok(old) = config.limit(&limited) {
@@ -132,18 +165,19 @@ impl LayerFile {
     }
 
     /// That of memory, then that of each drive, whose size is checked when the layer is used.
-    pub fn deltas(&self, machine: &Machine) -> Result<Vec<Delta>> {
-        let drives = (0..machine.config.drives.len()).map(|index| self.drive(index, u64::MAX));
+    fn deltas(&self, machine: &Machine, drives: usize) -> Result<Vec<Delta>> {
+        let drives = (0..drives).map(|index| self.drive(index, u64::MAX));
         [self.memory(machine)].into_iter().chain(drives).collect()
     }
 
     /// Reads the saved state and every page.
     pub fn check(&self, machine: &Machine) -> Result<()> {
         self.state()?;
-        Ok(self.deltas(machine)?.iter().try_for_each(Delta::check)?)
+        Ok(self.deltas(machine, machine.config.drives.len())?.iter().try_for_each(Delta::check)?)
     }
 
-    /// Writes this layer again with the `older` ones under it, which are newest first and no root.
+    /// Writes this layer again with the `older` ones under it, which are newest first and bring no
+    /// drive.
     pub fn absorb(
         &self,
         older: &[Self],
@@ -154,16 +188,20 @@ impl LayerFile {
             writer.put(tag, &self.container.get(tag)?)?;
         }
         let files = || [self].into_iter().chain(older);
-        let deltas = files().map(|file| file.deltas(machine)).collect::<Result<Vec<_>>>()?;
+        let drives = machine.config.drives.len();
+        let mut deltas = vec![self.deltas(machine, drives)?];
+        for file in older {
+            deltas.push(file.deltas(machine, drives.saturating_sub(self.head.attached.len()))?);
+        }
         let mut own = Moved::default();
         for number in MEMORY..=machine.config.drives.len() as u32 {
-            let parts: Vec<_> = deltas.iter().map(|of_file| &of_file[number as usize]).collect();
+            let parts: Vec<_> = deltas.iter().filter_map(|all| all.get(number as usize)).collect();
             let count = if number == MEMORY { &mut own.pages } else { &mut own.blocks };
             *count += Delta::merge(&parts, writer, number)?;
         }
         let changed = files().find_map(|file| file.head.changed.clone());
         let base = older.last().unwrap_or(self).head.base;
-        let head = Head { id: self.head.id, base, own, changed };
+        let head = Head { base, own, changed, ..self.head.clone() };
         Ok(writer.encode(HEAD, &head).map(|()| head)?)
     }
 }

@@ -17,7 +17,7 @@ pub struct Layers {
     pub gc_candidates: BTreeSet<LayerId>,
     /// A merge that failed halfway, so that its top layer's file may name either base.
     pub half_merged: Option<Vec<LayerId>>,
-    /// The roots whose base images may not be pinned yet.
+    /// The layers whose base images may not be pinned yet.
     pub unpinned: BTreeSet<LayerId>,
     /// Something is damaged, and there is no telling what that needs.
     pub keeps_all: bool,
@@ -36,13 +36,14 @@ pub struct Layer {
     pub file: Weak<Container>,
     /// The size of its working set on disk.
     pub hinted: usize,
-    /// Of a root, the digests of its base images.
+    /// The digests of the files under the drives that it brings.
     pub base_images: Vec<String>,
 }
 
 impl Layer {
     pub fn new(handle: Arc<SnapshotHandle>, head: &Head, root: Option<&Root>, bytes: u64) -> Self {
         let bases = root.into_iter().flat_map(|root| &root.bases);
+        let bases = bases.chain(head.attached.iter().map(|(_, base)| base));
         let live = handle.resident().as_ref().map_or_else(Weak::new, Arc::downgrade);
         Self {
             handle,

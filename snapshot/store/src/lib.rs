@@ -13,6 +13,7 @@ mod budget;
 mod check;
 mod collect;
 mod commit;
+mod data;
 mod folder;
 mod handle;
 mod layer_file;
@@ -24,11 +25,13 @@ mod pins;
 mod records;
 mod residency;
 mod scan;
+mod secrets;
 mod staging;
 mod transfer;
+mod volumes;
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use coppice_api::{LayerId, Moved, Result};
@@ -40,6 +43,7 @@ use parking_lot::Mutex;
 
 pub use budget::Room;
 pub use commit::{Committed, SandboxWrite, SnapshotWrite, Transaction, WriteSet};
+use data::Data;
 use folder::LAYERS;
 pub use folder::StoreFolder;
 pub use handle::SnapshotHandle;
@@ -88,6 +92,7 @@ pub struct Store {
     /// The base images in use, by digest. They are kept open, so that replacing or deleting the file
     /// is as harmless to a snapshot that has left memory as to one that has not.
     open_bases: Mutex<HashMap<String, Base>>,
+    data: Mutex<Data>,
     staging: Staging,
     /// Held while base images are copied in.
     pinning: Mutex<()>,
@@ -103,6 +108,7 @@ impl Store {
             layers: Mutex::default(),
             pending_deletes: Arc::default(),
             open_bases: Mutex::default(),
+            data: Mutex::default(),
             staging: Staging::default(),
             pinning: Mutex::default(),
         }
@@ -113,12 +119,20 @@ impl Store {
         self.layers.lock().all.values().map(|layer| layer.bytes).sum()
     }
 
+    /// Whether it lies in this folder, or this folder in it.
+    pub fn overlaps(&self, folder: &Path) -> bool {
+        let real = |path: &Path| path.canonicalize().ok();
+        let both = real(&self.folder.path("", "")).zip(real(folder));
+        both.is_some_and(|(store, folder)| store.starts_with(&folder) || folder.starts_with(&store))
+    }
+
     /// How much a stored snapshot differs from the layer under it.
     pub fn own(&self, id: LayerId) -> Option<Moved> {
         self.layers.lock().all.get(&id).map(|layer| layer.own)
     }
 
-    fn handle(&self, id: LayerId) -> Option<Arc<SnapshotHandle>> {
+    /// The snapshot in a layer. The layer stays while this is held.
+    pub fn handle(&self, id: LayerId) -> Option<Arc<SnapshotHandle>> {
         self.layers.lock().all.get(&id).map(|layer| layer.handle.clone())
     }
 

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use coppice_api::{ErrorKind, LayerId, Result};
-use coppice_machine::{Drive, Machine, Snapshot};
+use coppice_machine::{Drive, DriveConfig, Machine, Snapshot};
 use coppice_snapshot::format::{Container, Tag};
 use coppice_snapshot::{Base, Load, Memory, memfd};
 
 use crate::Store;
 use crate::folder::HINTS;
 use crate::handle::SnapshotHandle;
-use crate::layer_file::LayerFile;
+use crate::layer_file::{Fingerprint, LayerFile};
 
 /// A layer of up to this many pages is read whole, onto its base's memory, so that the two share
 /// pages and a VM can move between them in place. A larger one gets a base of its own, paged in.
@@ -93,7 +93,7 @@ impl Store {
     fn read(&self, file: &LayerFile, base: Option<&Arc<Snapshot>>) -> Result<Snapshot> {
         let id = file.head.id;
         let (machine, mut drives) = match base {
-            Some(base) => (file.machine(&base.machine)?, base.drives.clone()),
+            Some(base) => self.extend(file, base)?,
             None => self.equip(file)?,
         };
         for (index, disk) in drives.iter_mut().filter_map(Drive::overlay_mut).enumerate() {
@@ -120,6 +120,29 @@ impl Store {
         Ok(Snapshot { id, origin, machine, memory, drives, kvm, devices })
     }
 
+    /// The machine of a layer over `base`, and its drives before its own blocks.
+    fn extend(&self, file: &LayerFile, base: &Snapshot) -> Result<(Arc<Machine>, Vec<Drive>)> {
+        let machine = file.machine(&base.machine)?;
+        let mut drives = base.drives.clone();
+        if file.head.attached.is_empty() {
+            return Ok((machine, drives));
+        }
+        let mut config = machine.config.clone();
+        let attached = config.drives.iter_mut().skip(drives.len());
+        for (drive, (_, wanted)) in attached.zip(&file.head.attached) {
+            drives.push(self.open_drive(drive, wanted)?);
+        }
+        Ok((machine.with(config), drives))
+    }
+
+    /// It notes where the file is now.
+    fn open_drive(&self, drive: &mut DriveConfig, wanted: &Fingerprint) -> Result<Drive> {
+        let base = self.base_of(drive, wanted)?;
+        self.keep_open(&base, wanted)?;
+        drive.path = base.path().into();
+        Ok(Drive::over(base, drive, &self.config.pools.disk))
+    }
+
     /// The machine of a root layer, and its drives' bases, if this host has what they need.
     pub(crate) fn equip(&self, file: &LayerFile) -> Result<(Arc<Machine>, Vec<Drive>)> {
         let (root, machine) = file.root()?;
@@ -127,10 +150,7 @@ impl Store {
         let mut config = root.machine;
         let mut drives = Vec::new();
         for (drive, wanted) in config.drives.iter_mut().zip(&root.bases) {
-            let base = self.base_of(drive, wanted)?;
-            self.keep_open(&base, wanted)?;
-            drive.path = base.path().into();
-            drives.push(Drive::over(base, drive, &self.config.pools.disk));
+            drives.push(self.open_drive(drive, wanted)?);
         }
         Ok((Machine::described(config, root.cpu, machine.image.clone())?, drives))
     }

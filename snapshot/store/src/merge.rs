@@ -25,8 +25,8 @@ impl Layers {
         id: LayerId,
         unused: impl Fn(&Layer) -> bool,
     ) -> Option<Vec<LayerId>> {
-        let can_go =
-            |layer: &Layer| layer.base.is_some() && layer.children.len() == 1 && unused(layer);
+        let is_plain = |layer: &Layer| layer.base.is_some() && layer.base_images.is_empty();
+        let can_go = |layer: &Layer| is_plain(layer) && layer.children.len() == 1 && unused(layer);
         let mut top = self.all.get(&id).filter(|layer| can_go(layer))?;
         while can_go(top) {
             top = self.all.get(top.children.first()?)?;

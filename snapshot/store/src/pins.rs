@@ -1,38 +1,37 @@
 //! Keeping the base images that layers need, so that deleting the originals loses nothing.
 //!
 //! A *pin* is the file `bases/DIGEST`. It is a hard link if the original is read-only and on the same
-//! file system, and else a copy. It goes with the last root layer that names it.
+//! file system, and else a copy. It goes with the last layer that names it.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 
 use coppice_api::{ErrorKind, LayerId, Result, host};
 use coppice_machine::is_digest;
 use coppice_snapshot::Base;
 
 use crate::Store;
-use crate::folder::{BASES, free_bytes};
-use crate::layer_file::LayerFile;
+use crate::folder::{BASES, DISKS, free_bytes};
 
 /// A larger image is not copied while other writes wait.
 pub const QUICK_COPY: u64 = 64 << 20;
 
 impl Store {
-    /// Pins the base images of the root layers that have come since the last call. This may copy them.
+    /// Pins the base images of the layers that have come since the last call. This may copy them.
     pub fn pin_bases(&self) {
         let _pinning = self.pinning.lock();
-        let roots = std::mem::take(&mut self.layers.lock().unpinned);
-        for root in roots.into_iter().filter_map(|id| self.handle(id)) {
-            if let Err(error) = self.pin_bases_of(root.id) {
+        let layers = std::mem::take(&mut self.layers.lock().unpinned);
+        for layer in layers.into_iter().filter_map(|id| self.handle(id)) {
+            if let Err(error) = self.pin_bases_of(layer.id) {
                 tracing::warn!("the store depends on a disk image outside it: {error}");
             }
         }
     }
 
-    fn pin_bases_of(&self, root: LayerId) -> Result<()> {
-        let (root, _) = LayerFile::open(&self.layer_path(root), root)?.root()?;
-        for (drive, wanted) in root.machine.drives.iter().zip(&root.bases) {
-            if !self.is_pinned(&wanted.digest) {
+    fn pin_bases_of(&self, layer: LayerId) -> Result<()> {
+        for (drive, wanted) in &self.new_drives(layer)? {
+            if self.own_copy(&wanted.digest).is_none() {
                 self.pin(&self.base_of(drive, wanted)?, &wanted.digest, u64::MAX)?;
             }
         }
@@ -43,7 +42,7 @@ impl Store {
     pub(crate) fn pin(&self, base: &Base, digest: &str, most: u64) -> Result<()> {
         let failed = |error| host(&format!("keep {:?} in the store", base.path()))(error);
         let original = base.file().metadata().map_err(failed)?;
-        if !original.is_file() || !is_digest(digest) || self.is_pinned(digest) {
+        if !original.is_file() || !is_digest(digest) || self.own_copy(digest).is_some() {
             return Ok(());
         }
         let path = self.folder.scratch()?.into_temp_path();
@@ -86,7 +85,9 @@ impl Store {
         Ok(self.folder.list(BASES)?.into_iter().filter(|name| is_digest(name)).collect())
     }
 
-    pub(crate) fn is_pinned(&self, digest: &str) -> bool {
-        is_digest(digest) && self.folder.path(BASES, digest).exists()
+    /// Its pin, or the disk of a volume or mount.
+    pub(crate) fn own_copy(&self, digest: &str) -> Option<PathBuf> {
+        let shelf = if self.has_disk(digest) { DISKS } else { BASES };
+        is_digest(digest).then(|| self.folder.path(shelf, digest)).filter(|path| path.exists())
     }
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use coppice_api::{LayerId, LeaseId, OnExpiry, SandboxId, SnapshotId};
+use coppice_api::{LayerId, LeaseId, OnExpiry, SandboxId, SnapshotId, VolumeMount};
 use coppice_devices::{Limited, RateLimit};
 use coppice_snapshot::format::Tag;
 use coppice_snapshot::{Cursor, Lifetime, Place};
@@ -20,6 +20,7 @@ use crate::handle::SnapshotHandle;
 
 pub const SNAPSHOT: Tag = Tag(*b"node", 0);
 pub const SANDBOX: Tag = Tag(*b"sbox", 0);
+pub const VOLUME: Tag = Tag(*b"volm", 0);
 
 /// Names a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -117,6 +118,15 @@ pub struct SandboxRecord {
     pub written_ms: Option<u64>,
 }
 
+/// A volume, whose name is that of the file.
+#[derive(Serialize, Deserialize)]
+pub struct VolumeRecord {
+    /// The digest of its contents.
+    pub disk: String,
+    /// Its size.
+    pub bytes: u64,
+}
+
 /// What is a sandbox's own, and in no snapshot.
 #[derive(Serialize, Deserialize)]
 pub struct Settings {
@@ -149,6 +159,12 @@ pub struct Settings {
     /// Where it may connect.
     #[serde(default)]
     pub network: Policy,
+    /// The volumes whose writer or reader it is.
+    #[serde(default)]
+    pub volumes: Vec<VolumeMount>,
+    /// The secrets that it may use.
+    #[serde(default)]
+    pub secrets: Vec<String>,
     /// The processes of its snapshots stay frozen.
     #[serde(default)]
     pub frozen: bool,

@@ -69,6 +69,8 @@ impl Store {
     /// Reads what is in the folder. It comes once, ahead of everything else.
     pub fn scan(&self) -> Result<Scan> {
         let mut scanner = Scanner { store: self, unusable: HashMap::new(), found: Scan::default() };
+        self.scan_disks()?;
+        scanner.found.damage = self.scan_volumes()?;
         scanner.layers()?;
         scanner.snapshots()?;
         scanner.sandboxes()?;
@@ -115,8 +117,15 @@ impl Scanner<'_> {
 
         let mut layers = self.store.layers.lock();
         while let Some(((head, bytes), root, machine)) = ready.pop() {
-            let children = waiting.remove(&head.id).into_iter().flatten();
-            ready.extend(children.map(|child| (child, None, machine.clone())));
+            for child in waiting.remove(&head.id).into_iter().flatten() {
+                match child.0.extend(&machine) {
+                    Ok(machine) => ready.push((child, None, machine)),
+                    Err(error) => {
+                        let why = format!("{:?}: {error}", self.store.layer_path(child.0.id));
+                        self.unusable.insert(child.0.id, why);
+                    }
+                }
+            }
             let handle = SnapshotHandle::stored(head.id, machine);
             layers.add(Layer::new(handle, &head, root.as_ref(), bytes));
         }

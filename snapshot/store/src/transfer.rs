@@ -30,14 +30,23 @@ impl Store {
         layers
     }
 
-    /// The disk images under the drives of a root layer.
-    pub fn base_images(&self, root: LayerId) -> Result<Vec<BaseImage>> {
-        let (root, _) = LayerFile::open(&self.layer_path(root), root)?.root()?;
-        let images = root.machine.drives.iter().zip(root.bases).map(|(drive, wanted)| {
-            let path = self.real_path_of(drive, &wanted);
-            BaseImage { digest: wanted.digest, path, bytes: wanted.bytes }
-        });
-        Ok(images.collect())
+    /// The disk images under the drives of a layer.
+    pub fn base_images(&self, top: LayerId) -> Result<Vec<BaseImage>> {
+        let layers = self.layers.lock();
+        let with_bases = layers.chain(top).filter(|layer| !layer.base_images.is_empty());
+        let handles: Vec<_> = with_bases.map(|layer| layer.handle.clone()).collect();
+        drop(layers);
+        let mut images: Vec<BaseImage> = Vec::new();
+        for handle in handles.iter().rev() {
+            for (drive, wanted) in self.new_drives(handle.id)? {
+                if images.iter().any(|image| image.digest == wanted.digest) {
+                    continue;
+                }
+                let path = self.real_path_of(&drive, &wanted);
+                images.push(BaseImage { digest: wanted.digest, path, bytes: wanted.bytes });
+            }
+        }
+        Ok(images)
     }
 
     /// Describes a layer.
@@ -96,7 +105,12 @@ impl Store {
                 return Err(bad("does not lie over the one listed before it"));
             }
             let (machine, root) = match &top {
-                Some(top) => (top.machine.clone(), None),
+                Some(top) => {
+                    for (drive, wanted) in &file.head.attached {
+                        self.base_of(drive, wanted)?;
+                    }
+                    (file.head.extend(&top.machine).map_err(unusable)?, None)
+                }
                 None => {
                     let (root, _) = file.root().map_err(unusable)?;
                     (self.equip(&file)?.0, Some(root))

@@ -41,6 +41,10 @@ fn run_starts_what_it_needs_passes_everything_unchanged_and_down_stops_it() {
     user.try_run("run --timeout 1 -- sleep 1000").ends(124, "timed out");
     let flood = user.try_run("run -- head -c 9000000 /dev/zero");
     assert_eq!(flood.ends(0, "").stdout.len(), 9_000_000);
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("a"), "mounted").unwrap();
+    let mount = format!("--mount {}:/in", folder.path().display());
+    assert_eq!(user.run(&format!("run {mount} -- cat /in/a")), "mounted");
     assert_eq!(user.json("ls"), json!({"sandboxes": []}));
 
     assert_eq!(user.json("down"), json!({"stopped": true}));

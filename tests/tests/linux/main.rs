@@ -30,3 +30,4 @@ mod storage;
 mod streams;
 mod support;
 mod tools;
+mod volumes;

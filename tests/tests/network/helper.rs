@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::process::{Command, Stdio};
 
-use coppice_uplink::link::{self, Links, MAX_MESSAGE, Message, Note};
+use coppice_uplink::link::{self, Links, MAX_MESSAGE, Message, Note, Report};
 use coppice_uplink::{Body, Flow, GUEST, MAX_CONNECTIONS, Packet, Policy, Proxy};
 
 use crate::support::*;
@@ -60,7 +60,7 @@ fn connects(links: &Links, port: u16) -> (bool, Vec<String>) {
             rustix::event::poll(&mut [rustix::event::PollFd::new(link, readable)], Some(&patience));
         assert_eq!(ready, Ok(1));
         match link.receive(buffer).unwrap().unwrap() {
-            Message::Note(Note::Denied(denial)) => reasons.push(denial.reason),
+            Message::Note(Note::Report(Report::Denied(denial))) => reasons.push(denial.reason),
             Message::Packet(packet) => match Packet::parse(packet) {
                 Some(Packet { flow, body: Body::Tcp(segment), .. }) if flow.to.port() == port => {
                     return (segment.syn(), reasons);

@@ -1,6 +1,7 @@
 //! Real guests, against the servers of an [`Internet`].
 
 mod company;
+mod secrets;
 
 use std::sync::Barrier;
 use std::{fs, thread};

@@ -23,5 +23,6 @@ mod space;
 mod stalls;
 mod support;
 mod uffd;
+mod volumes;
 mod whole;
 mod write_behind;

@@ -7,9 +7,9 @@ use clap::{Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::flags::{
-    Arrival, Background, Call, Departure, Identity, Network, Remote, Settings, Source, Streams,
+    Access, Arrival, Background, Call, Departure, Identity, Remote, Settings, Source, Streams,
 };
-use crate::{copy, diff, files, forward, image, processes, sandbox, values};
+use crate::{copy, diff, files, forward, image, processes, sandbox, secret, values, volume};
 
 /// Sandboxes for tool calls, with checkpoints, rollbacks and forks.
 ///
@@ -35,12 +35,22 @@ pub enum Command {
         #[command(subcommand)]
         command: image::Command,
     },
+    /// Create, list and remove the disks that outlive sandboxes
+    Volume {
+        #[command(subcommand)]
+        command: volume::Command,
+    },
+    /// Set, list and remove the keys that sandboxes can use and cannot read
+    Secret {
+        #[command(subcommand)]
+        command: secret::Command,
+    },
     /// Run a command in a throwaway sandbox, and exit with its status
     Run {
         #[command(flatten)]
         source: Source,
         #[command(flatten)]
-        network: Network,
+        access: Access,
         #[command(flatten)]
         call: Call,
     },

@@ -1,4 +1,4 @@
-//! `audit`: the monitor's log of denials.
+//! `audit`: the monitor's log of denials, and of secrets' uses.
 
 use anyhow::Result;
 use coppice_api::{AuditEntry, AuditQuery, routes};
@@ -27,7 +27,10 @@ fn row(entry: &AuditEntry) -> [String; 6] {
         entry.sandbox.to_string(),
         text(entry.sandbox_name.as_ref()),
         text(entry.tool.as_ref()),
-        text(Some(&entry.denied)),
-        text(Some(&entry.target)),
+        text(entry.denied.as_ref()),
+        match &entry.secret {
+            Some(secret) => text(Some(&format!("{} was sent the secret {secret}", entry.target))),
+            None => text(Some(&entry.target)),
+        },
     ]
 }

@@ -4,14 +4,12 @@ use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use coppice_api::{
-    AttachRequest, CreateRequest, Encoding, ExecRequest, Outcome, Tty, WaitRequest, routes,
-};
+use coppice_api::{AttachRequest, Encoding, ExecRequest, Outcome, Tty, WaitRequest, routes};
 use coppice_client::{Client, Event, Stream};
 use coppice_protocol::Resource;
 use serde_json::json;
 
-use crate::flags::{Background, Call, Network, Source, Streams};
+use crate::flags::{Access, Background, Call, Source, Streams};
 use crate::input::Stdin;
 use crate::output::{Output, notice, set_bytes};
 use crate::throwaway::Throwaways;
@@ -89,8 +87,8 @@ pub fn detach(out: Output, id: &str, background: Background, command: &Call) -> 
     out.result(&started, [started.id])
 }
 
-pub fn run(out: Output, source: &Source, network: &Network, command: &Call) -> Result<ExitCode> {
-    let sandbox = CreateRequest { network: network.rules()?, ..source.request() };
+pub fn run(out: Output, source: &Source, access: &Access, command: &Call) -> Result<ExitCode> {
+    let sandbox = access.request(source)?;
     let mut client = up::monitor_for(source)?;
     let mut throwaways = Throwaways::new(&client, "run")?;
     let sandbox = throwaways.create(sandbox)?;
@@ -102,7 +100,11 @@ pub fn run(out: Output, source: &Source, network: &Network, command: &Call) -> R
         ensure!(!argv.is_empty(), "give a command: the image has no ENTRYPOINT or CMD");
     }
     let stdin = command.streams.stdin.then(Stdin::read_ahead).transpose()?;
-    make(out, client, &sandbox.id.to_string(), request, stdin)
+    let status = make(out, client, &sandbox.id.to_string(), request, stdin)?;
+    if sandbox.volumes.iter().any(|volume| !volume.read_only) {
+        throwaways.remove()?;
+    }
+    Ok(status)
 }
 
 pub fn attach(out: Output, id: &str, process: &str, streams: Streams) -> Result<ExitCode> {

@@ -2,9 +2,11 @@
 
 use anyhow::{Result, bail};
 use clap::Args;
-use coppice_api::{self as api, CallLimits, CreateRequest, Env, ExecRequest, Labels};
+use coppice_api::{
+    self as api, CallLimits, CreateRequest, Env, ExecRequest, FolderMount, Labels, VolumeMount,
+};
 
-use crate::values;
+use crate::{values, volume};
 
 const NETWORK_PRESETS: [&str; 2] = ["none", "open"];
 
@@ -85,7 +87,7 @@ pub struct Settings {
     #[arg(long, value_name = "DIR")]
     cwd: Option<String>,
     #[command(flatten)]
-    network: Network,
+    access: Access,
 }
 
 impl Settings {
@@ -93,7 +95,34 @@ impl Settings {
         Ok(CreateRequest {
             env: Some(env(&self.env)),
             cwd: self.cwd.clone(),
+            ..self.access.request(source)?
+        })
+    }
+}
+
+/// All that a new sandbox has of the world outside.
+#[derive(Args)]
+pub struct Access {
+    #[command(flatten)]
+    network: Network,
+    /// Mount a volume, whose contents become this sandbox's copy when that is removed (repeatable)
+    #[arg(long = "volume", value_name = "NAME:PATH[:ro]", value_parser = volume::parse_volume)]
+    volumes: Vec<VolumeMount>,
+    /// Mount a folder of this host, read-only and as it is now (repeatable)
+    #[arg(long = "mount", value_name = "FOLDER:PATH", value_parser = volume::parse_mount)]
+    mounts: Vec<FolderMount>,
+    /// Let it use a secret, by the placeholder in the variable of that name (repeatable)
+    #[arg(long = "secret", value_name = "NAME")]
+    secrets: Vec<String>,
+}
+
+impl Access {
+    pub fn request(&self, source: &Source) -> Result<CreateRequest> {
+        Ok(CreateRequest {
             network: self.network.rules()?,
+            volumes: Some(self.volumes.clone()),
+            mounts: Some(self.mounts.clone()),
+            secrets: Some(self.secrets.clone()),
             ..source.request()
         })
     }

@@ -24,12 +24,14 @@ mod output;
 mod peer;
 mod processes;
 mod sandbox;
+mod secret;
 mod store;
 mod throwaway;
 mod tool;
 mod tree;
 mod up;
 mod values;
+mod volume;
 
 use std::process::ExitCode;
 use std::{env, io};
@@ -68,7 +70,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
     let out = Output { json: cli.json };
     match cli.command {
         Command::Doctor => return doctor::run(out),
-        Command::Run { source, network, call } => return call::run(out, &source, &network, &call),
+        Command::Run { source, access, call } => return call::run(out, &source, &access, &call),
         Command::Exec { sandbox, background, call, .. } if background.detach => {
             call::detach(out, &sandbox, background, &call)
         }
@@ -110,6 +112,8 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Command::Update(update) => sandbox::update(out, update),
         Command::Suspend { sandbox } => sandbox::suspend(out, &sandbox),
         Command::Image { command } => image::run(out, command),
+        Command::Volume { command } => volume::run(out, command),
+        Command::Secret { command } => secret::run(out, command),
         Command::Ls { labels } => sandbox::list(out, &SandboxQuery { labels }),
         Command::Tree => tree::run(out),
         Command::Diff(diff) => diff::run(out, diff),

@@ -85,7 +85,9 @@ pub fn create(client: &mut Client, request: &CreateRequest) -> Result<SandboxInf
         ),
         Some(_) => "waiting for a VM".into(),
     };
-    Ok(with_progress(&label, || client.call(routes::CREATE_SANDBOX.at([]), request))?)
+    let mut request = request.clone();
+    let _copies = crate::volume::show_to_lab(request.mounts.as_deref_mut().unwrap_or_default())?;
+    Ok(with_progress(&label, || client.call(routes::CREATE_SANDBOX.at([]), &request))?)
 }
 
 pub fn checkpoint(out: Output, sandbox: &str, durable: bool, identity: &Identity) -> Result<()> {

@@ -22,6 +22,7 @@ pub fn usage(out: Output) -> Result<()> {
         ["WHAT", "COUNT", "SIZE", "BUDGET"].map(String::from),
         row("layers", Some(usage.layers), usage.layer_bytes, Some(usage.max_layer_bytes)),
         row("disk images", Some(usage.bases), usage.base_bytes, None),
+        row("volumes and mounts", None, usage.data_bytes, None),
         row("golden snapshots", None, usage.golden_bytes, None),
         row("memory", None, usage.memory_bytes, Some(usage.max_memory_bytes)),
     ];

@@ -22,19 +22,25 @@ impl Throwaways {
 
     pub fn create(&mut self, mut request: CreateRequest) -> Result<SandboxInfo> {
         request.lease = Some(self.lease.id());
-        request.ephemeral = Some(true);
+        request.ephemeral = Some(request.volumes.iter().flatten().all(|volume| volume.read_only));
         request.labels = Some([("coppice".into(), self.purpose.into())].into());
         let sandbox = sandbox::create(self.lease.client(), &request)?;
         self.ids.push(sandbox.id);
         Ok(sandbox)
+    }
+
+    /// Removes them now, which saves their volumes.
+    pub fn remove(&mut self) -> Result<()> {
+        while let Some(id) = self.ids.pop() {
+            self.lease.client().call(routes::DELETE_SANDBOX.at([&id.to_string()]), &())?;
+        }
+        Ok(())
     }
 }
 
 impl Drop for Throwaways {
     /// The lease's end would remove them too, but perhaps only after the user's next command.
     fn drop(&mut self) {
-        for id in &self.ids {
-            let _ = self.lease.client().call(routes::DELETE_SANDBOX.at([&id.to_string()]), &());
-        }
+        while self.remove().is_err() {}
     }
 }

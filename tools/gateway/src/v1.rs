@@ -34,6 +34,7 @@ pub async fn serve(visit: &mut Visit, path: &[String], request: Request) -> Resu
         CreateSandbox => {
             let mut request: CreateRequest = read_json(request.into_body()).await?;
             check_no_host_resource(request.vsock_path.is_some() || request.taps.is_some())?;
+            check_no_host_resource(request.mounts.iter().flatten().next().is_some())?;
             request.network = request.network.map(|it| tenant.permit(it)).transpose()?;
             monitor::encode(&routes::CREATE_SANDBOX.at([]), &request)?
         }
@@ -56,7 +57,10 @@ pub async fn serve(visit: &mut Visit, path: &[String], request: Request) -> Resu
         | CallTool | ReadFile | WriteFile | Connect | Checkpoint | Rollback | FindSnapshot
         | Suspend | Verify | Console | ReadAudit | ListImages | ListSnapshots | GetSnapshot
         | DeleteSnapshot | Persist | StoreUsage | Metrics | ReadLogs | RemoveFile | ListFiles
-        | StatFile | WaitForPort | Adopt | Diff | Patch => rebuild(operation, path, request)?,
+        | StatFile | WaitForPort | Adopt | Diff | Patch | CreateVolume | ListVolumes
+        | GetVolume | DeleteVolume | SetSecret | ListSecrets | DeleteSecret => {
+            rebuild(operation, path, request)?
+        }
 
         ExportDrive | ImportSnapshot | ListLayers | GetLayer | ReadLayer | StageLayer
         | ListBases | FindBase | CheckStore | BackUp | Shutdown => {
@@ -96,7 +100,8 @@ async fn serve_own(
 }
 
 fn check_no_host_resource(names_one: bool) -> Result<()> {
-    let why = "a vsock path or a TAP is the host's, and cannot be named through a gateway";
+    let why =
+        "a folder, a vsock path or a TAP is the host's, and cannot be named through a gateway";
     if names_one { Err(ErrorKind::Forbidden.because(why)) } else { Ok(()) }
 }
 

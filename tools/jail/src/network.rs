@@ -1,5 +1,5 @@
 //! What a jailed monitor needs to give its sandboxes a network: `coppice-net`, which it starts
-//! itself, and the resolver's configuration.
+//! itself, the resolver's configuration, and the certificates that the host trusts.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -10,6 +10,12 @@ use crate::flags::Flags;
 use crate::root::Root;
 
 const PROGRAM: &str = "coppice-net";
+/// Debian's, Red Hat's and SUSE's.
+const BUNDLES: [&str; 3] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+];
 
 /// Each file's path in the jail, the host's if there is one, and its mode.
 pub struct Network(Vec<(PathBuf, Option<File>, u32)>);
@@ -27,11 +33,17 @@ impl Network {
             let usual = Path::new("/etc").join(name);
             files.push((usual.clone(), first_of(own.into_iter().chain([usual]))?, 0o444));
         }
+        let bundles = std::env::var_os("SSL_CERT_FILE").map(PathBuf::from).into_iter();
+        files.push((
+            BUNDLES[0].into(),
+            first_of(bundles.chain(BUNDLES.map(PathBuf::from)))?,
+            0o444,
+        ));
         Ok(Self(files))
     }
 
     pub fn install(self, root: &Root) -> Result<()> {
-        root.make_folders(Path::new("/etc"))?;
+        root.make_folders(Path::new("/etc/ssl/certs"))?;
         self.0.into_iter().try_for_each(|(path, original, mode)| match original {
             Some(original) => root.install(original, &path, mode),
             None => Ok(()),

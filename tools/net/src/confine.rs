@@ -1,10 +1,11 @@
-//! Giving up all but outgoing sockets and the resolver's configuration.
+//! Giving up all but outgoing sockets, the resolver's configuration and trusted certificates.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use coppice_confine::Sysno::{self, *};
 use coppice_confine::{Argument, Filter, Paths, Program, Rights, THREAD_FLAGS};
+use coppice_uplink::CERTIFICATES;
 use rustix::process::{Signal, set_parent_process_death_signal};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities, set_no_new_privs};
 
@@ -16,11 +17,11 @@ const ALWAYS: &[Sysno] = &[
     rt_sigaction, rt_sigprocmask, rt_sigreturn, sigaltstack, restart_syscall,
     exit, exit_group,
     // Sockets. None can listen.
-    read, write, writev, close, poll, ppoll, eventfd2,
+    read, write, writev, close, poll, ppoll, eventfd2, epoll_create1, epoll_ctl, epoll_wait, epoll_pwait,
     bind, connect, shutdown, getsockname, getsockopt, setsockopt,
     sendto, sendmsg, sendmmsg, recvfrom, recvmsg,
-    // The resolver's configuration.
-    lseek, fstat, newfstatat, statx, uname,
+    // The resolver's configuration, and trusted certificates.
+    getdents64, lseek, fstat, newfstatat, statx, uname,
 ];
 
 /// What a worker gives up beyond that.
@@ -50,6 +51,8 @@ fn resolver_paths() -> Paths {
     let folder_of = |file| Some(Path::new(file).canonicalize().ok()?.parent()?.to_owned());
     let linked = [crate::host::HOSTS, "/etc/resolv.conf"].into_iter().filter_map(folder_of);
     let folders = linked.chain([PathBuf::from("/etc")]).filter(|folder| folder.exists());
+    let certificates = std::env::var_os(CERTIFICATES).map(PathBuf::from).filter(|it| it.exists());
+    let folders = folders.chain(certificates);
     Paths { grants: folders.map(|folder| (folder, Rights::ReadFiles)).collect(), connects: true }
 }
 
@@ -61,6 +64,10 @@ fn worker_filter() -> Filter {
     filter.allow_if(openat, &[Argument::lacks(2, libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC)]);
     filter.allow_values(ioctl, 1, &[libc::FIONREAD as i32]);
     filter.allow_values(clone, 0, &[THREAD_FLAGS]);
+    filter.allow_values(fcntl, 1, &[libc::F_DUPFD_CLOEXEC, libc::F_GETFD, libc::F_GETFL]);
+    let stream =
+        Argument::masked(1, !(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK), libc::SOCK_STREAM);
+    filter.allow_if(socketpair, &[Argument::is(0, libc::AF_UNIX), stream]);
     let routes = [Argument::is(0, libc::AF_NETLINK), Argument::is(2, libc::NETLINK_ROUTE)];
     filter.allow_if(socket, &routes);
     for (family, icmp) in

@@ -9,6 +9,7 @@ mod gate;
 mod guest;
 mod host;
 mod resolver;
+mod secrets;
 mod session;
 mod tcp;
 mod udp;
@@ -37,7 +38,7 @@ fn run() -> Result<()> {
             0 => {
                 drop(control);
                 narrower.apply()?;
-                return session::serve(&links).context("cannot serve a sandbox");
+                return session::serve(Box::leak(links.into())).context("cannot serve a sandbox");
             }
             // The link closes, which the monitor reports as a denial.
             -1 => {

@@ -15,6 +15,7 @@ use rustix::io::Errno;
 use crate::gate::{Gate, Traffic, Wait};
 use crate::guest::deliver;
 use crate::resolver;
+use crate::secrets::{self, Secrets};
 use crate::tcp::{Connection, Questions};
 use crate::udp::Exchange;
 
@@ -41,12 +42,12 @@ struct Session<'a> {
 }
 
 /// Serves a link until the monitor closes it.
-pub fn serve(Links { traffic: link, rules }: &Links) -> io::Result<()> {
+pub fn serve(Links { traffic: link, rules }: &'static Links) -> io::Result<()> {
     let mut session = Session {
         link,
         rules,
         rules_buffer: vec![0; MAX_MESSAGE],
-        gate: Gate::new(link)?,
+        gate: Gate::new(link, Secrets::new(link))?,
         connections: Default::default(),
         exchanges: Default::default(),
         questions: Default::default(),
@@ -114,7 +115,13 @@ impl Session<'_> {
             match note {
                 Note::Policy(policy) => self.gate.policy = policy,
                 Note::Proxy(proxy) => self.gate.proxy = Some(proxy),
-                Note::Name(..) | Note::Denied(_) => {}
+                Note::Secret(name, secret) => self.gate.secrets.set(name, secret),
+                Note::Authority(authority) => self.gate.secrets.set_authority(authority),
+                Note::NewAuthority => {
+                    let authority = secrets::new_authority().map_err(io::Error::other)?;
+                    self.rules.send(&Message::Note(Note::Authority(authority)))?;
+                }
+                Note::Name(..) | Note::Report(_) => {}
             }
             let gate = &self.gate;
             let link = self.link;
@@ -136,7 +143,7 @@ impl Session<'_> {
                 Some(Message::Note(Note::Name(address, name))) => {
                     self.gate.names.insert(address, name);
                 }
-                Some(Message::Note(Note::Policy(_) | Note::Proxy(_) | Note::Denied(_))) => {}
+                Some(Message::Note(_)) => {}
             }
         }
         Ok(())
@@ -180,7 +187,10 @@ impl Session<'_> {
             return Ok(false);
         }
         let roomy = self.connections.values().filter(|other| other.is_roomy()).count() < MAX_ROOMY;
-        let Some(connection) = Connection::dial(packet, targets, roomy) else { return Ok(false) };
+        let site = targets.first().and_then(|target| self.gate.site_of_secrets(target));
+        let Some(connection) = Connection::dial(packet, targets, site, roomy) else {
+            return Ok(false);
+        };
         self.connections.insert(packet.flow, connection);
         Ok(true)
     }

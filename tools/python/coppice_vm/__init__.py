@@ -51,9 +51,11 @@ from ._values import (
     Result,
     Rollback,
     SandboxInfo,
+    Secret,
     Snapshot,
     ToolResult,
     Tree,
+    Volume,
 )
 
 __all__ = [
@@ -98,6 +100,7 @@ __all__ = [
     "RolledBack",
     "Sandbox",
     "SandboxInfo",
+    "Secret",
     "Snapshot",
     "StateLost",
     "StillRunning",
@@ -108,5 +111,6 @@ __all__ = [
     "Tree",
     "Unauthorized",
     "Unavailable",
+    "Volume",
     "WrongState",
 ]

@@ -87,6 +87,12 @@ class Monitor(_Twin[AsyncMonitor]):
     persist = _method(AsyncMonitor.persist)
     delete_snapshot = _method(AsyncMonitor.delete_snapshot)
     audit = _method(AsyncMonitor.audit)
+    volumes = _method(AsyncMonitor.volumes)
+    create_volume = _method(AsyncMonitor.create_volume)
+    delete_volume = _method(AsyncMonitor.delete_volume)
+    secrets = _method(AsyncMonitor.secrets)
+    set_secret = _method(AsyncMonitor.set_secret)
+    delete_secret = _method(AsyncMonitor.delete_secret)
 
 
 class Stream(_Twin[AsyncStream]):

@@ -5,7 +5,7 @@ import binascii
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -75,10 +75,6 @@ def snapshot_id(snapshot: Checkpoint | str | None) -> str | None:
 
 def network_field(network: Network | None) -> str | list[str] | None:
     return network if network is None or isinstance(network, str) else list(network)
-
-
-def patterns(exclude: str | Sequence[str]) -> list[str]:
-    return [exclude] if isinstance(exclude, str) else list(exclude)
 
 
 def flag(is_set: bool) -> str | None:
@@ -170,3 +166,18 @@ def exact(reply: Json, name: str) -> str:
     """A file's name. Bytes that are not UTF-8 are escaped as `os.listdir` does, and so can be sent back."""
     encoded = reply.get(f"{name}_base64")
     return base64.b64decode(encoded).decode(errors="surrogateescape") if encoded else reply[name]
+
+
+def words(given: str | Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def volume_fields(volumes: Strings) -> list[Json]:
+    return [
+        {"name": name, "path": path.removesuffix(":ro"), "read_only": path.endswith(":ro")}
+        for name, path in volumes.items()
+    ]
+
+
+def mount_fields(mounts: Mapping[Any, str]) -> list[Json]:
+    return [{"folder": os.path.realpath(folder), "path": path} for folder, path in mounts.items()]

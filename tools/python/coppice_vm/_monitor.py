@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
 from . import _address, _local
 from ._address import Gateway
 from ._connection import Connection
-from ._encoding import AnyPath, Json, route, snapshot_id
+from ._encoding import AnyPath, Json, mebibytes, route, snapshot_id, words
 from ._errors import CoppiceError, MonitorUnavailable, OverBudget, WrongState
 from ._lease import Lease
-from ._values import AuditEntry, Checkpoint, Image, SandboxInfo, Snapshot, Tree, load
+from ._values import AuditEntry, Checkpoint, Image, SandboxInfo, Secret, Snapshot, Tree, Volume, load
 from ._waiting import Work, block, offload, sleep
 
 # How many seconds a program that has a lease waits for a monitor that is being restarted.
@@ -86,9 +86,42 @@ class AsyncMonitor:
         reply = await self._ask("GET", route("audit", sandbox=sandbox, limit=limit))
         return [load(AuditEntry, entry) for entry in reply["entries"]]
 
-    async def _ask(self, method: str, target: str) -> Any:
+    async def volumes(self) -> list[Volume]:
+        """Every volume, by name."""
+        reply = await self._ask("GET", route("volumes"))
+        return [load(Volume, volume) for volume in reply["volumes"]]
+
+    async def create_volume(self, name: str, *, size: int | str | None = None) -> Volume:
+        """Makes an empty volume, by default of 8 GiB. It takes room only for what it holds."""
+        body = {"name": name, "size_mib": mebibytes(size)}
+        return load(Volume, await self._ask("POST", route("volumes"), body))
+
+    async def delete_volume(self, name: str) -> None:
+        """Deletes a volume that no sandbox holds."""
+        await self._ask("DELETE", route("volumes", name))
+
+    async def secrets(self) -> list[Secret]:
+        """Every secret, by name and without its value."""
+        reply = await self._ask("GET", route("secrets"))
+        return [load(Secret, secret) for secret in reply["secrets"]]
+
+    async def set_secret(
+        self, name: str, value: str, *, hosts: str | Iterable[str], ca: str | None = None
+    ) -> Secret:
+        """Creates or replaces a secret, which is sent only to `hosts`.
+
+        `ca` has the certificates, in PEM, that theirs must lead to, if not the host's own.
+        """
+        body = {"value": value, "hosts": words(hosts), "ca": ca}
+        return load(Secret, await self._ask("PUT", route("secrets", name), body))
+
+    async def delete_secret(self, name: str) -> None:
+        """Deletes a secret. Its sandboxes can use it no more."""
+        await self._ask("DELETE", route("secrets", name))
+
+    async def _ask(self, method: str, target: str, body: Json | bytes = b"") -> Any:
         await self._start()
-        return await self._request(method, target)
+        return await self._request(method, target, body)
 
     async def _start(self) -> None:
         if self._ours and not Lease.find(self._address):

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from . import _encoding as encode
@@ -76,6 +77,9 @@ class AsyncSandbox(Calls):
         env: Strings | None = None,
         cwd: AnyPath | None = None,
         network: Network | None = None,
+        volumes: Strings | None = None,
+        mounts: Mapping[str, str] | Mapping[Path, str] | None = None,
+        secrets: str | Iterable[str] = (),
         name: str | None = None,
         labels: Strings | None = None,
         ttl: float | None = None,
@@ -92,6 +96,8 @@ class AsyncSandbox(Calls):
         One that is `ephemeral` is never written to disk, and so ends with its monitor too.
         `network` is "none", "open", or a list of the hosts and CIDRs that it may reach.
         `cwd` is where its calls and cells start: an absolute path, which is created.
+        `volumes` has a path for each name, with ":ro" after it to only read. `mounts` has one for
+        each folder of this host. `secrets` names those that it may use.
         """
         body = encode.tag_fields(name, labels, ttl) | {
             "image": image,
@@ -102,6 +108,9 @@ class AsyncSandbox(Calls):
             "env": dict(env) if env else None,
             "cwd": None if cwd is None else os.fspath(cwd),
             "network": encode.network_field(network),
+            "volumes": encode.volume_fields(volumes or {}),
+            "mounts": encode.mount_fields(mounts or {}),
+            "secrets": encode.words(secrets),
             "ephemeral": ephemeral,
             "on_expiry": on_expiry,
         }
@@ -308,7 +317,7 @@ class AsyncSandbox(Calls):
         gitignore: bool,
     ) -> Json:
         older = None if since is None else encode.id_of(since)
-        selection = {"exclude": encode.patterns(exclude), "gitignore": gitignore}
+        selection = {"exclude": encode.words(exclude), "gitignore": gitignore}
         return {"from": older, "to": self.id, "path": os.fspath(path)} | selection
 
     async def _update(self, body: Json) -> SandboxInfo:

@@ -195,9 +195,31 @@ class SandboxInfo:
     disk_mib: int | None = None
     cwd: str | None = None
     network: str | list[str] = "none"
+    volumes: list[dict[str, Any]] = field(default_factory=list)
+    secrets: list[str] = field(default_factory=list)
     leased: bool = False
     labels: dict[str, str]
     expires_in_ms: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Volume:
+    """A named disk that outlives sandboxes, with the ids of those that hold it."""
+
+    name: str
+    size_mib: int
+    bytes: int
+    writer: str | None
+    readers: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Secret:
+    """A secret, without its value."""
+
+    name: str
+    hosts: list[str]
+    placeholder: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -262,12 +284,13 @@ class Image:
 
 @dataclass(frozen=True, kw_only=True)
 class AuditEntry:
-    """Something that a tool or the network denied."""
+    """Something that a tool or the network denied, or a request that carried a `secret`."""
 
     time_ms: int
     sandbox: str
     sandbox_name: str | None = None
-    denied: str
+    denied: str | None = None
+    secret: str | None = None
     target: str
     tool: str | None = None
     reason: str | None = None

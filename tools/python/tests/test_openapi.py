@@ -114,10 +114,16 @@ def test_every_operation_answers_as_it_is_described(box, tmp_path, request):
     for name in "storeUsage checkStore".split():
         api.call(name)
 
+    api.call("createVolume", {"name": "data"})
+    api.call("setSecret", {"value": "a", "hosts": ["a.example"]}, name="data")
+    for name in "listVolumes getVolume deleteVolume listSecrets deleteSecret".split():
+        api.call(name, name="data")
+
     # The server lists the fields that it takes, when it is given another.
+    others = {"process": 1, "drive": "a", "port": 1, "name": "a"}
     for name, (_, _, operation) in OPERATIONS.items():
         if schema := schema_of(operation.get("requestBody", {})):
-            fault = api.call(name, {"?": 1}, status=400, **on, process=1, drive="a", port=1)
+            fault = api.call(name, {"?": 1}, status=400, **on, **others)
             taken = set(re.findall(r"`(\w+)`", fault["fault_message"]))
             assert taken == set(resolve(schema)["properties"]), name
 

@@ -22,7 +22,7 @@ import {
 } from "./wire.js";
 
 // This SDK holds no lease, and a gateway refuses whatever names its host's files or devices.
-type Unused = "lease" | "taps" | "vsock_path" | "vsock_paths";
+type Unused = "lease" | "mounts" | "taps" | "vsock_path" | "vsock_paths";
 type CreateFields = Omit<Wire["CreateRequest"], Unused>;
 type ForkFields = Omit<Wire["ForkRequest"], Unused | "count">;
 type CheckpointFields = Omit<Wire["CheckpointRequest"], Unused | "aside">;

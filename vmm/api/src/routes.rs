@@ -16,9 +16,11 @@ use crate::files::*;
 use crate::processes::*;
 use crate::query::*;
 use crate::sandboxes::*;
+use crate::secrets::*;
 use crate::snapshots::*;
 use crate::store::*;
 use crate::tools::*;
+use crate::volumes::*;
 
 /// A route with `N` parameters in its path, and the types of its bodies. `()` is no body.
 pub struct Route<const N: usize, Request, Reply> {
@@ -133,6 +135,8 @@ routes! {
     UPDATE_SANDBOX = UpdateSandbox: PATCH "/v1/sandboxes/{id}",
         UpdateRequest => SandboxInfo;
     /// End a sandbox and its calls, and free the unnamed snapshots that only it held.
+    ///
+    /// The volumes that it writes take its copies as their contents, durably.
     DELETE_SANDBOX = DeleteSandbox: DELETE "/v1/sandboxes/{id}",
         () => ();
     /// Run a call.
@@ -261,6 +265,27 @@ routes! {
     /// List the images.
     LIST_IMAGES = ListImages: GET "/v1/images",
         () => Images;
+    /// Create an empty volume.
+    CREATE_VOLUME = CreateVolume: POST "/v1/volumes",
+        VolumeRequest => VolumeInfo;
+    /// List the volumes.
+    LIST_VOLUMES = ListVolumes: GET "/v1/volumes",
+        () => Volumes;
+    /// Describe a volume.
+    GET_VOLUME = GetVolume: GET "/v1/volumes/{name}",
+        () => VolumeInfo;
+    /// Delete a volume that no sandbox holds. Snapshots and forks keep their copies.
+    DELETE_VOLUME = DeleteVolume: DELETE "/v1/volumes/{name}",
+        () => ();
+    /// Create or replace a secret. Its sandboxes' next requests carry the new value.
+    SET_SECRET = SetSecret: PUT "/v1/secrets/{name}",
+        SecretRequest => SecretInfo;
+    /// List the secrets, without their values.
+    LIST_SECRETS = ListSecrets: GET "/v1/secrets",
+        () => Secrets;
+    /// Delete a secret. Its sandboxes' next requests carry only the placeholder.
+    DELETE_SECRET = DeleteSecret: DELETE "/v1/secrets/{name}",
+        () => ();
     /// List the snapshots.
     LIST_SNAPSHOTS = ListSnapshots: GET "/v1/snapshots",
         () => Snapshots;

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::id::{LeaseId, SandboxId, SnapshotId};
 use crate::snapshots::{Labels, Moved, NAME_PATTERN};
+use crate::volumes::{FolderMount, VolumeMount};
 
 /// The TAP for each network interface, by its id. One that has none has its link down.
 pub type Taps = BTreeMap<String, String>;
@@ -51,6 +52,12 @@ pub struct CreateRequest {
     pub lease: Option<LeaseId>,
     /// By default `none`.
     pub network: Option<Network>,
+    /// With `mounts`, up to 8. A fork has private copies.
+    pub volumes: Option<Vec<VolumeMount>>,
+    /// Folders of the monitor's host.
+    pub mounts: Option<Vec<FolderMount>>,
+    /// The names of the secrets that it and its forks may use.
+    pub secrets: Option<Vec<String>>,
     /// A Unix socket for vsock connections, as Firecracker has them.
     pub vsock_path: Option<PathBuf>,
     /// The TAP for each network interface, by its id. One that has none has its link down.
@@ -149,6 +156,12 @@ pub struct SandboxInfo {
     pub cwd: Option<String>,
     /// Where it may connect.
     pub network: Network,
+    /// The volumes whose writer or reader it is.
+    #[serde(default)]
+    pub volumes: Vec<VolumeMount>,
+    /// The secrets that it may use.
+    #[serde(default)]
+    pub secrets: Vec<String>,
     /// Whether it ends with a lease.
     pub leased: bool,
     /// Its labels.

@@ -18,6 +18,9 @@ pub struct StoreUsage {
     pub bases: usize,
     /// The size of those that it had to copy. A hard link takes no room.
     pub base_bytes: u64,
+    /// The size of the disks of volumes and mounts, which counts against the layers' budget.
+    #[serde(default)]
+    pub data_bytes: u64,
     /// The size of the folder of golden snapshots, which other monitors may share.
     pub golden_bytes: u64,
     /// What counts against the memory budget.

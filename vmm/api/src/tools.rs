@@ -91,7 +91,11 @@ pub struct AuditEntry {
     pub sandbox_name: Option<String>,
     /// The kind of thing that it was denied.
     #[schemars(extend("enum" = ["read", "write", "http", "socket", "tool", "dns", "network"]))]
-    pub denied: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub denied: Option<String>,
+    /// The secret that it used, if this is no denial.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret: Option<String>,
     /// The path, address or name that it wanted.
     pub target: String,
     /// The tool that tried.

@@ -58,6 +58,9 @@ pub struct MachineConfig {
     /// How much of the file under its first drive the guest can also read in place, as memory.
     #[serde(default)]
     pub shared_image_bytes: u64,
+    /// How many empty block devices follow its drives, for disks that are attached while it runs.
+    #[serde(default)]
+    pub spare_drives: u8,
 }
 
 impl Default for MachineConfig {
@@ -76,6 +79,7 @@ impl Default for MachineConfig {
             cpu_template: None,
             defaults: Defaults::default(),
             shared_image_bytes: 0,
+            spare_drives: 0,
         }
     }
 }
@@ -104,6 +108,9 @@ pub struct DriveConfig {
     /// The size that the guest sees, with zeros after the file. Only an image's root disk has one.
     #[serde(default)]
     pub grown_mib: Option<u64>,
+    /// The volume that it is a writable copy of.
+    #[serde(default)]
+    pub volume: Option<String>,
 }
 
 /// A virtio network device. Its TAP belongs to the sandbox.
@@ -242,6 +249,21 @@ impl MachineConfig {
         }
     }
 
+    /// The ids of its spare drives, which they keep when they get a disk.
+    pub fn spare_drive_ids(&self) -> impl Iterator<Item = String> + use<> {
+        let indexes = (self.drives.len()..).take(self.spare_drives.into());
+        indexes.map(|index| format!("data{index}"))
+    }
+
+    /// Makes its first spare drive a copy-on-write drive over a file.
+    pub fn attach_drive(&mut self, path: PathBuf, volume: Option<String>) -> Result<&DriveConfig> {
+        let id = self.spare_drive_ids().next();
+        let id = id.ok_or_else(|| ErrorKind::BadRequest.because("it has no spare drive"))?;
+        self.spare_drives -= 1;
+        let drive = DriveConfig { id, path, copy_on_write: true, volume, ..DriveConfig::default() };
+        Ok(self.drives.push_mut(drive))
+    }
+
     fn interface(&mut self, id: &str) -> Result<&mut InterfaceConfig> {
         let interface = self.interfaces.iter_mut().find(|interface| interface.id == id);
         interface.ok_or_else(|| missing(DeviceId::Interface(id.into())))
@@ -301,7 +323,8 @@ impl MachineConfig {
     /// How many virtio devices it has.
     pub fn virtio_devices(&self) -> usize {
         let single = [self.vsock_cid.is_some(), self.rng, self.balloon.is_some()];
-        self.drives.len() + self.interfaces.len() + single.into_iter().filter(|&has| has).count()
+        let drives = self.drives.len() + usize::from(self.spare_drives);
+        drives + self.interfaces.len() + single.into_iter().filter(|&has| has).count()
     }
 }
 

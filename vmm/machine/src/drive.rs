@@ -7,7 +7,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
-use coppice_api::{ErrorKind, Result};
+use coppice_api::{Error, ErrorKind, Result};
 use coppice_snapshot::{Base, Disk, PageNumber, Pool};
 use rustix::fs::{FallocateFlags, fallocate};
 
@@ -87,31 +87,29 @@ impl Drive {
 
     /// Writes its contents to a new file, with holes for zeros.
     pub fn export(&self, path: &Path) -> Result<()> {
+        let file = File::options().write(true).create_new(true).mode(0o600).open(path);
+        let file = file.map_err(cannot_write(path))?;
+        self.export_to(&file, path).inspect_err(|_| drop(std::fs::remove_file(path)))
+    }
+
+    /// The same to an empty file, which is at `path`.
+    pub fn export_to(&self, file: &File, path: &Path) -> Result<()> {
         let disk = self.overlay().ok_or_else(|| {
             ErrorKind::WrongState.because("it writes through, so its own file has all of it")
         })?;
-        let failed = |error| {
-            ErrorKind::blame(&error)
-                .because(format_args!("cannot write the new file {path:?}: {error}"))
-        };
-        let file =
-            File::options().write(true).create_new(true).mode(0o600).open(path).map_err(failed)?;
-        let copy = || {
-            let bytes = disk.bytes();
-            let mut buffer = vec![0; ZEROS.len()];
-            let step = ZEROS.len() as u64;
-            let used = disk.extents().flat_map(|run| run.start / step..run.end.div_ceil(step));
-            for offset in BTreeSet::from_iter(used).into_iter().map(|chunk| chunk * step) {
-                let chunk = &mut buffer[..ZEROS.len().min((bytes - offset) as usize)];
-                disk.read(offset, chunk)?;
-                if *chunk != ZEROS[..chunk.len()] {
-                    file.write_all_at(chunk, offset).map_err(failed)?;
-                }
+        let bytes = disk.bytes();
+        let mut buffer = vec![0; ZEROS.len()];
+        let step = ZEROS.len() as u64;
+        let used = disk.extents().flat_map(|run| run.start / step..run.end.div_ceil(step));
+        for offset in BTreeSet::from_iter(used).into_iter().map(|chunk| chunk * step) {
+            let chunk = &mut buffer[..ZEROS.len().min((bytes - offset) as usize)];
+            disk.read(offset, chunk)?;
+            if *chunk != ZEROS[..chunk.len()] {
+                file.write_all_at(chunk, offset).map_err(cannot_write(path))?;
             }
-            disk.base().check()?;
-            file.set_len(bytes).and_then(|()| file.sync_all()).map_err(failed)
-        };
-        copy().inspect_err(|_| drop(std::fs::remove_file(path)))
+        }
+        disk.base().check()?;
+        file.set_len(bytes).and_then(|()| file.sync_all()).map_err(cannot_write(path))
     }
 
     /// The blocks whose contents differ from `since` without being dirty. A block that both take
@@ -131,6 +129,13 @@ impl Drive {
             }
         }
         Ok(untracked)
+    }
+}
+
+fn cannot_write(path: &Path) -> impl FnOnce(io::Error) -> Error {
+    move |error| {
+        ErrorKind::blame(&error)
+            .because(format_args!("cannot write the new file {path:?}: {error}"))
     }
 }
 

@@ -49,10 +49,12 @@ impl Snapshot {
         self.memory.shares_base(&other.memory)
     }
 
-    /// Whether its memory and every drive lie over the same files as `other`'s.
+    /// Whether its memory and drives lie over the same files as `other`'s, but for drives that have
+    /// been attached since.
     pub fn shares_bases(&self, other: &Self) -> bool {
         let base = |drive: &Drive| drive.overlay().map(|disk| std::ptr::from_ref(disk.base()));
-        self.is_related(other) && self.drives.iter().map(base).eq(other.drives.iter().map(base))
+        let common = self.drives.iter().take(other.drives.len());
+        self.is_related(other) && common.map(base).eq(other.drives.iter().map(base))
     }
 
     /// The origin of the snapshots that descend from this one.

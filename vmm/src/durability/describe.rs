@@ -47,7 +47,7 @@ impl Durability {
             return Err(ErrorKind::WrongState.because(why));
         }
         let layers = store.chain(handle.id);
-        let bases = store.base_images(layers.first().map_or(handle.id, |root| root.id))?;
+        let bases = store.base_images(handle.id)?;
         Ok(Manifest { id, name: info.name, labels: info.labels, layers, bases })
     }
 

@@ -19,6 +19,7 @@ use crate::durability::Durability;
 use crate::metrics::Operation;
 use crate::sandbox::{Call, Change, Outcome, SandboxInner};
 use crate::table::SandboxTable;
+use crate::volumes::Volumes;
 pub use code::{Cell, CellStream};
 pub use code_answer::CellOutput;
 pub use files::{GuestPath, Upload};
@@ -33,6 +34,7 @@ pub struct Sandbox {
     pub(crate) inner: Arc<SandboxInner>,
     table: Arc<SandboxTable>,
     durability: Arc<Durability>,
+    volumes: Arc<Volumes>,
     /// The tenant's shutdown cancels it too.
     cancel: CancelToken,
 }
@@ -42,9 +44,10 @@ impl Sandbox {
         inner: Arc<SandboxInner>,
         table: Arc<SandboxTable>,
         durability: Arc<Durability>,
+        volumes: Arc<Volumes>,
     ) -> Self {
         let cancel = inner.services().shutdown.clone();
-        Self { inner, table, durability, cancel }
+        Self { inner, table, durability, volumes, cancel }
     }
 
     /// A handle on the same sandbox, whose methods give up when `cancel` is cancelled. A call is then
@@ -113,9 +116,15 @@ impl Sandbox {
 
     /// Ends it and its calls, and frees the unnamed snapshots that only it held. If this fails, it
     /// is gone all the same, but the store may still have it after a crash.
+    ///
+    /// The volumes that it writes take its copies as their contents first. While the host cannot store
+    /// those, it stays, suspended, and this fails.
     pub fn delete(&self) -> Result<()> {
         let timer = self.inner.services().metrics.start(Operation::Delete);
         self.table.delete(&self.inner);
+        if self.inner.retirement.is_doomed() {
+            self.volumes.save(&self.inner)?;
+        }
         self.durability.flush_deletions()?;
         timer.finish(0);
         Ok(())
@@ -129,6 +138,6 @@ impl Sandbox {
     }
 
     fn sibling(&self, inner: Arc<SandboxInner>) -> Self {
-        Self::new(inner, self.table.clone(), self.durability.clone())
+        Self::new(inner, self.table.clone(), self.durability.clone(), self.volumes.clone())
     }
 }

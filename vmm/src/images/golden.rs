@@ -24,6 +24,7 @@ use crate::handle::Sandbox;
 use crate::sandbox::{Options, Origin, Services};
 use crate::table::SandboxTable;
 use crate::tags::Tags;
+use crate::volumes::Volumes;
 
 pub struct Goldens {
     pub folder: PathBuf,
@@ -32,6 +33,7 @@ pub struct Goldens {
     pub services: Arc<Services>,
     pub table: Arc<SandboxTable>,
     pub durability: Arc<Durability>,
+    pub volumes: Arc<Volumes>,
     /// Which version of each family is in the tree. Whoever loads or builds one holds its inner lock.
     pub loaded: Mutex<HashMap<String, Arc<Mutex<Option<Loaded>>>>>,
     /// When the folder was last looked through for old files.
@@ -165,7 +167,9 @@ impl Goldens {
         let machine = Machine::new(recipe.machine.clone(), cpu, Some(recipe.name.clone()))?;
         let options = Options { auto_suspend: AutoSuspend::Never, ..Options::default() };
         let inner = self.table.unlisted(options, Origin::Boot(machine))?;
-        let sandbox = Sandbox::new(inner.clone(), self.table.clone(), self.durability.clone());
+        let Self { table, durability, volumes, .. } = self;
+        let sandbox =
+            Sandbox::new(inner.clone(), table.clone(), durability.clone(), volumes.clone());
         // Saving needs the disk's digest, which can be worked out during the boot.
         for drive in &recipe.machine.drives {
             self.services.learn_digest(&Base::open(&drive.path)?);

@@ -28,6 +28,8 @@ const BOOT_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 pci=off acpi=forc
     sysctl.vm.dirty_writeback_centisecs=0";
 const MEMORY_MIB: u64 = 512;
 const GUEST_CID: u32 = 3;
+/// For volumes and mounts.
+const SPARE_DRIVES: u8 = 8;
 
 /// The largest disk, in which a 32-bit number still names every block.
 const MAX_DISK_MIB: u64 = (16 << 20) - 1;
@@ -200,10 +202,13 @@ impl Recipe {
         let env = file.env.into_iter().flatten().filter_map(|(name, value)| Some((name, value?)));
         let defaults = Defaults { env: env.collect(), cwd: file.cwd, user: file.user };
         check_env(&defaults.env).map_err(|error| invalid(&error))?;
+        let shared_image_bytes = root.as_ref().map_or(Ok(0), shared_bytes)?;
         let machine = MachineConfig {
             vcpus: image.vcpus.or(file.vcpus).unwrap_or(1),
             memory_mib: image.memory_mib.or(file.memory_mib).unwrap_or(MEMORY_MIB),
-            shared_image_bytes: root.as_ref().map_or(Ok(0), shared_bytes)?,
+            shared_image_bytes,
+            // They are ext4 too, which only a guest with such a root is known to read.
+            spare_drives: if shared_image_bytes > 0 { SPARE_DRIVES } else { 0 },
             drives: root.into_iter().collect(),
             vsock_cid: Some(GUEST_CID),
             rng: true,
@@ -223,7 +228,7 @@ impl Recipe {
         let public = files.clone().all(is_public);
         let files = files.map(|path| identify(path)).collect::<Result<Vec<_>>>()?.concat();
         let settings = (env!("CARGO_PKG_VERSION"), &source.command_line, &warm, &machine.defaults);
-        let settings = format!("{settings:?} {:?}", machine.interfaces);
+        let settings = format!("{settings:?} {:?} {}", machine.interfaces, machine.spare_drives);
         let version = digest(&[&files, settings.as_bytes()]);
         Ok(Self {
             name,

@@ -162,6 +162,7 @@ impl SandboxInner {
     fn resume(&self, state: &mut State, permit: RunPermit<Self>, wake: Wake) -> Result<usize> {
         let Lifecycle::Suspended(handle) = state.lifecycle() else { return Ok(0) };
         self.services.check_open()?;
+        state.check_exists()?;
         let snapshot = self.services.load(handle)?;
         snapshot.check()?;
         state.machine = snapshot.machine.clone();

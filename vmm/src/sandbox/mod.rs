@@ -24,6 +24,7 @@ mod loss;
 mod moves;
 mod options;
 mod record;
+mod retirement;
 mod state;
 mod terms;
 mod undo;
@@ -32,7 +33,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use coppice_api::{Error, ErrorKind, LeaseId, Result, SandboxId, SandboxInfo};
+use coppice_api::{Error, ErrorKind, LeaseId, Result, SandboxId, SandboxInfo, VolumeMount};
 use coppice_confine::monitor::Role;
 use coppice_devices::Metadata;
 use coppice_machine::{Digests, HostEndpoints, Loader, Machine, Snapshot, check_cwd, check_env};
@@ -56,6 +57,7 @@ use call_gate::{CallGate, Claim, GatePass};
 pub use options::{CheckpointOptions, Options, RollbackOptions};
 use record::Stored;
 pub(crate) use record::{Running, Unwritten};
+use retirement::Retirement;
 use state::{Lifecycle, State, StateLock, Summary};
 use terms::Terms;
 pub(crate) use undo::Undoer;
@@ -84,6 +86,9 @@ pub(crate) struct SandboxInner {
     pub env: Arc<BTreeMap<String, String>>,
     pub cwd: Option<Arc<str>>,
     pub resources: Arc<HostResources>,
+    /// Those whose writer or reader it is.
+    pub volumes: Arc<[VolumeMount]>,
+    pub retirement: Retirement,
     terms: Mutex<Terms>,
     /// The lease that it was made under. The catalog knows whether it still is.
     lease: Option<LeaseId>,
@@ -174,8 +179,8 @@ impl SandboxInner {
         }
 
         let policy = options.network.unwrap_or_default();
-        let network =
-            Arc::new(Network::new(services.network.clone(), id, tags.name.clone(), policy));
+        let host = services.network.clone();
+        let network = Arc::new(Network::new(host, id, tags.name.clone(), policy, options.secrets));
         let resources = HostResources::new(
             Identity { hostname: id.to_string(), machine_id, frozen },
             &state.machine,
@@ -193,6 +198,8 @@ impl SandboxInner {
             env,
             cwd: options.cwd,
             resources: Arc::new(resources),
+            volumes: options.volumes.into(),
+            retirement: Retirement::default(),
             lease,
             auto_suspend,
             ephemeral: options.ephemeral,
@@ -213,11 +220,16 @@ impl SandboxInner {
     /// Its entry for the catalog.
     pub fn member(&self) -> Member {
         let expiry = self.terms.lock().expiry;
-        Member { id: self.id, name: self.name.clone(), lease: self.lease, expiry }
+        let volumes = self.volumes.clone();
+        Member { id: self.id, name: self.name.clone(), lease: self.lease, expiry, volumes }
     }
 
     pub fn network(&self) -> Policy {
         self.network.policy.lock().clone()
+    }
+
+    pub fn secrets(&self) -> &Arc<[String]> {
+        &self.network.secrets
     }
 
     /// Describes it as it was at the end of its last operation, and so never waits.
@@ -240,6 +252,8 @@ impl SandboxInner {
             disk_mib: machine.config.disk_mib(),
             cwd: self.cwd.as_deref().map(Into::into),
             network,
+            volumes: self.volumes.to_vec(),
+            secrets: self.secrets().to_vec(),
             leased: catalog.lease_of(self.id).is_some(),
             labels,
             expires_in_ms: millis_until(expiry),

@@ -170,6 +170,7 @@ impl SandboxInner {
     pub fn pass_settings_to(&self, mut child: Options) -> Options {
         child.env.get_or_insert_with(|| self.env.clone());
         child.cwd = child.cwd.or_else(|| self.cwd.clone());
+        child.secrets = self.secrets().clone();
         child.ephemeral |= self.ephemeral;
         child.network.get_or_insert_with(|| self.network());
         child

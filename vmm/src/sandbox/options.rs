@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use coppice_api::{LeaseId, OnExpiry};
+use coppice_api::{FolderMount, LeaseId, OnExpiry, VolumeMount};
 use coppice_machine::HostEndpoints;
 use coppice_store::AutoSuspend;
 use coppice_uplink::Policy;
@@ -29,6 +29,12 @@ pub struct Options {
     pub cwd: Option<Arc<str>>,
     /// Where it may connect: by default nowhere, or for a fork where its parent may.
     pub network: Option<Policy>,
+    /// The volumes that it writes or reads. A fork has private copies of its parent's, and no others.
+    pub volumes: Vec<VolumeMount>,
+    /// Folders of the host that it has read-only, as they are at its creation. A fork has its parent's.
+    pub mounts: Vec<FolderMount>,
+    /// The names of the secrets that it may use. A fork has its parent's.
+    pub secrets: Arc<[String]>,
     /// It gets no VM until its first call.
     pub suspended: bool,
     /// The processes of its snapshot stay frozen, and only new calls run.

@@ -59,6 +59,8 @@ impl SandboxInner {
             on_expiry: settings.on_expiry,
             lease: settings.lease,
             network: Some(settings.network),
+            volumes: settings.volumes,
+            secrets: settings.secrets.into(),
             frozen: settings.frozen,
             auto_suspend: settings.auto_suspend,
             vsock_path: settings.vsock_path,
@@ -174,6 +176,8 @@ impl SandboxInner {
             env: (*self.env).clone(),
             cwd: self.cwd.as_deref().map(Into::into),
             network: self.network(),
+            volumes: self.volumes.to_vec(),
+            secrets: self.secrets().to_vec(),
             frozen: resources.identity.frozen,
             lease: None,
         }

@@ -46,6 +46,8 @@ pub(super) struct State {
     pub written: Option<LayerId>,
     /// Its record is to be written again, once this state is published.
     pub changed: bool,
+    /// It is kept only until its volumes have been saved, and can change no more.
+    pub retired: bool,
     next_transition: Option<CancelToken>,
 }
 
@@ -103,6 +105,7 @@ impl State {
             expects_atomic_call: false,
             written: None,
             changed: false,
+            retired: false,
             next_transition: None,
         }
     }
@@ -121,7 +124,8 @@ impl State {
     }
 
     pub fn check_exists(&self) -> Result<()> {
-        if matches!(self.lifecycle, Lifecycle::Deleted) { Err(Error::deleted()) } else { Ok(()) }
+        let is_gone = self.retired || matches!(self.lifecycle, Lifecycle::Deleted);
+        if is_gone { Err(Error::deleted()) } else { Ok(()) }
     }
 
     /// Every change of state is made here. If it had a VM, that is stopped and its calls end with

@@ -4,19 +4,21 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use coppice_api::{Error, Result, SnapshotId, host};
+use coppice_api::{Error, Result, SnapshotId, bad_request, host};
 use coppice_confine::monitor::Role;
 use coppice_machine::{HostEndpoints, Machine, MachineConfig, Snapshot};
 use coppice_snapshot::file::Paths;
 use coppice_snapshot::{External, Memory};
 use coppice_store::SnapshotHandle;
+use coppice_uplink::Secret;
 use coppice_vm::BootSource;
 
 use super::Tenant;
 use crate::handle::Sandbox;
 use crate::images::Image;
 use crate::metrics::Operation;
-use crate::sandbox::{Options, Origin};
+use crate::sandbox::{CheckpointOptions, Options, Origin};
+use crate::volumes::{Attachment, Workshop};
 
 /// How long a page fault handler may take to answer, before the tenant's time scale.
 const HANDLER_LIMIT: Duration = Duration::from_secs(10);
@@ -55,6 +57,10 @@ impl Tenant {
         source: &BootSource,
         options: Options,
     ) -> Result<Sandbox> {
+        if !options.volumes.is_empty() || !options.mounts.is_empty() || !options.secrets.is_empty()
+        {
+            return Err(bad_request("volumes, mounts and secrets need an image or a snapshot"));
+        }
         let template = machine.cpu_template.clone().unwrap_or_default();
         let cpu = self.services.hypervisor.shape_cpu(&template, machine.smt)?;
         let sandbox =
@@ -110,15 +116,50 @@ impl Tenant {
         Ok(sandbox)
     }
 
-    fn start(&self, Start { snapshot, node, paused }: Start, options: Options) -> Result<Sandbox> {
+    fn start(&self, start: Start, mut options: Options) -> Result<Sandbox> {
+        let Start { mut snapshot, node, paused } = start;
         let timer = self.services.metrics.start(Operation::Create);
         let is_to_run = !options.suspended;
-        let sandbox = self.table.add(options, Origin::Snapshot(snapshot), node)?;
+        let (attachments, versions) = self.volumes.open(&options, &snapshot.machine)?;
+        let is_prepared = !attachments.is_empty() || !options.secrets.is_empty();
+        if is_prepared {
+            snapshot = self.prepare(snapshot, attachments, &mut options)?;
+        }
+        let add = || self.table.add(options, Origin::Snapshot(snapshot), node);
+        let sandbox = self.volumes.hand_over(&versions, add)?;
+        let remove = |_: &_| self.table.remove(&sandbox);
+        if is_prepared {
+            // So that the snapshot which it stands on has all that it was given.
+            sandbox.checkpoint(CheckpointOptions::default(), &self.cancel).inspect_err(remove)?;
+        }
         if is_to_run {
             self.durability.make_room();
-            sandbox.start(paused, &self.cancel).inspect_err(|_| self.table.delete(&sandbox))?;
+            sandbox.start(paused, &self.cancel).inspect_err(remove)?;
         }
         timer.finish(0);
         Ok(self.handle(sandbox))
+    }
+
+    /// The snapshot with these disks mounted, and ready for the secrets of `options`, which gets their
+    /// variables.
+    fn prepare(
+        &self,
+        snapshot: Arc<SnapshotHandle>,
+        attachments: Vec<Attachment>,
+        options: &mut Options,
+    ) -> Result<Arc<SnapshotHandle>> {
+        self.durability.make_room();
+        let workshop = Workshop::at(&self.table, snapshot, &self.cancel)?;
+        if !options.secrets.is_empty() {
+            let certificate = self.services.network.secrets.certificate_for(&options.secrets)?;
+            let placeholders =
+                options.secrets.iter().map(|it| (it.clone(), Secret::placeholder(it)));
+            let env = Arc::make_mut(options.env.get_or_insert_default());
+            for (name, value) in placeholders.chain(workshop.trust(certificate)?) {
+                env.entry(name).or_insert(value);
+            }
+        }
+        attachments.into_iter().try_for_each(|attachment| workshop.mount(attachment))?;
+        workshop.finish()
     }
 }

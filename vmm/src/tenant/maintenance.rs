@@ -43,9 +43,10 @@ pub fn start(tenant: &Tenant, limits: Limits) -> Result<()> {
     if services.store.is_some() {
         repeat("write-behind", durability, Durability::write_behind)?;
     }
-    // This can take as long as copying a disk image does.
+    // This can take as long as copying a disk image or a volume does.
     let store = services.store.clone();
     repeat("housekeeping", goldens, move |goldens| {
+        goldens.volumes.tidy();
         goldens.collect();
         store.iter().for_each(|store| store.pin_bases());
         TRIM_EVERY

@@ -5,8 +5,10 @@ mod diff;
 mod lease;
 mod maintenance;
 mod metrics;
+mod secrets;
 mod snapshots;
 mod store;
+mod volumes;
 
 use std::sync::Arc;
 
@@ -28,7 +30,9 @@ use crate::metrics::Metrics;
 use crate::network::NetworkHost;
 use crate::run_slots::RunSlots;
 use crate::sandbox::{SandboxInner, Services, Undoer};
+use crate::secrets::Secrets;
 use crate::table::SandboxTable;
+use crate::volumes::Volumes;
 pub use lease::Lease;
 
 /// A snapshot tree and its sandboxes. All of it ends when this and every [`Sandbox`] are dropped.
@@ -37,6 +41,7 @@ pub struct Tenant {
     services: Arc<Services>,
     table: Arc<SandboxTable>,
     durability: Arc<Durability>,
+    volumes: Arc<Volumes>,
     goldens: Arc<Goldens>,
     /// The tenant's shutdown cancels it too.
     cancel: CancelToken,
@@ -70,18 +75,20 @@ impl Tenant {
             services.budget.clone(),
             config.time_scale,
         ));
+        let volumes = Arc::new(Volumes::new(services.clone(), table.clone(), durability.clone()));
         let goldens = Arc::new(Goldens {
             folder: config.golden,
             images,
             services: services.clone(),
             table: table.clone(),
             durability: durability.clone(),
+            volumes: volumes.clone(),
             loaded: Mutex::default(),
             swept: Mutex::default(),
         });
         durability.recover()?;
-        let tenant =
-            Self { cancel: services.shutdown.clone(), services, table, durability, goldens };
+        let cancel = services.shutdown.clone();
+        let tenant = Self { services, table, durability, volumes, goldens, cancel };
         maintenance::start(&tenant, config.limits)?;
         Ok(tenant)
     }
@@ -126,6 +133,7 @@ impl Tenant {
     /// write-through drive.
     pub fn shut_down(&self) -> Result<()> {
         self.services.budget.lift();
+        self.volumes.save_doomed();
         self.services.shutdown.cancel();
         let mut kept = Ok(());
         for sandbox in self.table.all() {
@@ -146,7 +154,7 @@ impl Tenant {
     }
 
     fn handle(&self, inner: Arc<SandboxInner>) -> Sandbox {
-        Sandbox::new(inner, self.table.clone(), self.durability.clone())
+        Sandbox::new(inner, self.table.clone(), self.durability.clone(), self.volumes.clone())
     }
 }
 
@@ -181,6 +189,7 @@ fn open_services(
         };
         Arc::new(Store::new(folder, config))
     });
+    let secrets = Secrets::read(store.as_ref())?;
     Ok(Services {
         catalog: Arc::new(Mutex::new(Catalog::new(limits, store.is_some()))),
         hypervisor,
@@ -191,6 +200,7 @@ fn open_services(
         network: Arc::new(NetworkHost {
             helper: config.network_helper.clone(),
             audit: audit.into(),
+            secrets,
         }),
         metadata: Arc::default(),
         metrics: Arc::new(Metrics::new()),

@@ -141,7 +141,8 @@ impl Dispatcher {
 
     fn record(&self, sandbox: &Sandbox, tool: &str, denied: &str, target: &str) {
         let name = sandbox.inner.name.as_deref();
-        let mut entry = audit::entry(sandbox.id(), name, denied, target);
+        let mut entry = audit::entry(sandbox.id(), name, target);
+        entry.denied = Some(denied.into());
         entry.tool = Some(audit::clip(tool));
         self.audit.as_ref().unwrap_or(&sandbox.inner.services().network.audit).record(entry);
     }

@@ -10,7 +10,7 @@ use coppice_api::{ErrorKind, Result, host};
 use coppice_devices::{Counters, DeviceId, Limited, Metadata, RateLimit};
 use coppice_machine::{HostEndpoints, Machine};
 use coppice_uplink::Policy;
-use coppice_uplink::link::{Denial, Links};
+use coppice_uplink::link::{Links, Note, Report};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -48,8 +48,11 @@ pub trait Uplink: Send + Sync {
     /// New links to the network helper.
     fn open(&self) -> io::Result<Links>;
 
-    /// Hears of something that its guest was refused.
-    fn report(&self, denial: Denial);
+    /// What the helper is to know of its secrets now.
+    fn secrets(&self) -> Vec<Note>;
+
+    /// Hears of something for the audit log.
+    fn report(&self, report: Report);
 }
 
 /// What init is told at the start of every timeline.

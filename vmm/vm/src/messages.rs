@@ -11,7 +11,7 @@ use coppice_api::{LayerId, Moved, Result, Verification};
 use coppice_devices::{BalloonConfig, BalloonReport, Limited, RateLimit};
 use coppice_machine::arch::{CpuModel, CpuTemplate};
 use coppice_machine::{Drive, Machine, Pools, Snapshot};
-use coppice_snapshot::Placement;
+use coppice_snapshot::{Base, Placement};
 use coppice_uplink::Policy;
 use serde::{Deserialize, Serialize};
 
@@ -215,7 +215,6 @@ pub enum Activity {
 }
 
 /// A change to a running machine's devices.
-#[derive(Clone, Debug)]
 pub enum DeviceChange {
     /// A new rate limit.
     Limit(Limited, RateLimit),
@@ -225,6 +224,8 @@ pub enum DeviceChange {
     Balloon(BalloonConfig),
     /// Another file for the drive with this id.
     Drive(String, PathBuf),
+    /// A disk for its first spare drive, and the volume that this is to be a writable copy of.
+    Attach(Base, Option<String>),
     /// A press of Ctrl-Alt-Del.
     CtrlAltDel,
 }

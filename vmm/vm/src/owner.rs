@@ -7,7 +7,7 @@ use std::sync::Arc;
 use coppice_api::{Error, ErrorKind, Result};
 use coppice_devices::{Disk, Metadata};
 use coppice_protocol::{Logged, Reply};
-use coppice_uplink::link::Denial;
+use coppice_uplink::link::Report;
 use serde::{Deserialize, Serialize};
 
 /// The host's side of a VM. Its methods are called while the guest waits.
@@ -49,7 +49,7 @@ pub enum Notice {
     Heard,
     /// A call cannot go on, for this reason.
     CallFailed(u64, String),
-    Denied(Denial),
+    Audit(Report),
 }
 
 /// What a guest is doing.
@@ -71,6 +71,14 @@ pub struct DiskId(pub u64);
 pub struct DiskInfo {
     pub id: DiskId,
     pub bytes: u64,
+}
+
+impl DiskInfo {
+    /// These, and then what each spare drive has.
+    pub fn and_spares(lent: &[Self]) -> impl Iterator<Item = Self> {
+        let none = Self { id: DiskId(u64::MAX), bytes: 0 };
+        lent.iter().copied().chain(std::iter::repeat(none))
+    }
 }
 
 #[derive(Serialize, Deserialize)]

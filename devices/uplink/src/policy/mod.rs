@@ -77,6 +77,20 @@ impl Policy {
         entries.map(parse).collect::<Result<_, _>>().map(Kind::List).map(Self)
     }
 
+    /// The same for entries that are all names, or wildcards under one.
+    pub(crate) fn of_names(entries: &[String]) -> Result<Self, PolicyError> {
+        let this = Self::list(entries)?;
+        let is_name = |rule: &&Rule| {
+            matches!(rule.hosts, Hosts::Name(_) | Hosts::Under(_)) && !rule.public_only
+        };
+        match this.rules().iter().find(|rule| !is_name(rule)) {
+            Some(Rule { text, .. }) => Err(PolicyError(format!(
+                "{text:.300} is not a host's name, such as api.example.com or *.example.com"
+            ))),
+            None => Ok(this),
+        }
+    }
+
     /// What this and `more` allow together.
     pub fn and(self, more: &Self) -> Result<Self, PolicyError> {
         let mut entries = self.entries();
@@ -89,7 +103,7 @@ impl Policy {
         if entries.len() == known { Ok(self) } else { Self::list(&entries) }
     }
 
-    fn entries(&self) -> Vec<&str> {
+    pub(crate) fn entries(&self) -> Vec<&str> {
         match &self.0 {
             Kind::Open => vec!["*"],
             _ => self.rules().iter().map(|rule| rule.text.as_str()).collect(),

@@ -44,9 +44,11 @@ impl Gate<'_> {
             return Ok(query.answer(Answer::NoSuchName));
         }
         // Some programs refuse a reserved address, so they get the real ones where that opens nothing.
-        // But the way through a proxy, or around it, may go by the name, which only a stand-in keeps.
-        let keeps_name = self.proxy.is_some()
+        // But secrets go by the name, which only a stand-in keeps. So may the way through a proxy, or
+        // around it.
+        let proxy_needs_name = self.proxy.is_some()
             && (self.policy.lists_name(name, None) || !self.has_proxy_for(name));
+        let keeps_name = proxy_needs_name || self.secrets.has_any_for(name, None);
         let real = targets.iter().filter(|target| self.policy.is_open_to(&target.destination()));
         let real = real.filter_map(|target| match target.address.ip() {
             IpAddr::V4(address) if !keeps_name => Some(address),

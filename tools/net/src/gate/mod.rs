@@ -7,12 +7,13 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use coppice_uplink::link::{Denial, Link, Message, Note};
+use coppice_uplink::link::{Denial, Link, Message, Note, Report};
 use coppice_uplink::{GATEWAY, HOST_NAME, Names, Policy, Proxy};
 use proxyvars::NoProxy;
 
 use crate::host::{self, Found};
 use crate::resolver::Resolver;
+use crate::secrets::{Secrets, Site};
 pub use target::{Target, Traffic};
 
 const UNLISTED: &str = "it is not listed";
@@ -21,6 +22,7 @@ const OWN_ADDRESSES_KEEP: Duration = Duration::from_secs(1);
 pub struct Gate<'a> {
     pub policy: Policy,
     pub proxy: Option<Proxy>,
+    pub secrets: Secrets,
     pub names: Names,
     pub resolver: Resolver,
     link: &'a Link,
@@ -32,10 +34,11 @@ pub struct Wait;
 
 impl<'a> Gate<'a> {
     /// It allows nothing until it has a policy.
-    pub fn new(link: &'a Link) -> io::Result<Self> {
+    pub fn new(link: &'a Link, secrets: Secrets) -> io::Result<Self> {
         Ok(Self {
             policy: Default::default(),
             proxy: None,
+            secrets,
             names: Default::default(),
             resolver: Resolver::new()?,
             link,
@@ -75,8 +78,14 @@ impl<'a> Gate<'a> {
         allowed
     }
 
+    /// Its name and port, if any of the sandbox's secrets is for those.
+    pub fn site_of_secrets(&self, target: &Target) -> Option<Site> {
+        let site = Site { name: target.name.clone()?, port: target.port()? };
+        self.secrets.has_any_for(&site.name, Some(site.port)).then_some(site)
+    }
+
     pub fn deny(&self, lookup: bool, target: String, reason: &str) {
-        self.tell(Note::Denied(Denial { lookup, target, reason: reason.into() }));
+        self.tell(Note::Report(Report::Denied(Denial { lookup, target, reason: reason.into() })));
     }
 
     fn allows(&self, target: &Target) -> bool {

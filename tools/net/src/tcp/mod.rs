@@ -21,6 +21,7 @@ use smoltcp::socket::tcp::{RecvError, State};
 
 use crate::gate::{Gate, Target};
 use crate::guest::deliver;
+use crate::secrets::{self, Relay, Site};
 pub use questions::Questions;
 use stack::Stack;
 use tunnel::Handshake;
@@ -40,6 +41,10 @@ pub struct Connection {
     syn: Option<Vec<u8>>,
     /// Between that and the proxy's consent, if it has one.
     handshake: Option<Handshake>,
+    /// A host of secrets, until the first bytes have shown whether this is HTTPS to it.
+    site: Option<Site>,
+    /// If it is, `host` leads to this, which has the real socket.
+    relay: Option<Relay>,
     /// The guest gave up before it had an answer.
     abandoned: bool,
     guest: Stack,
@@ -53,7 +58,12 @@ pub struct Connection {
 
 impl Connection {
     /// `None` if none of the targets can be tried.
-    pub fn dial(syn: &Packet<'_>, targets: Vec<Target>, roomy: bool) -> Option<Self> {
+    pub fn dial(
+        syn: &Packet<'_>,
+        targets: Vec<Target>,
+        site: Option<Site>,
+        roomy: bool,
+    ) -> Option<Self> {
         let mut targets = VecDeque::from(targets);
         let (host, deadline) = connect_to_first(&mut targets, roomy)?;
         let guest = Stack::listen(syn.flow.to, if roomy { LARGE } else { SMALL })?;
@@ -63,6 +73,8 @@ impl Connection {
             targets,
             syn,
             handshake: None,
+            site,
+            relay: None,
             abandoned: false,
             guest,
             roomy,
@@ -79,7 +91,8 @@ impl Connection {
     pub fn interest(&self) -> (BorrowedFd<'_>, PollFlags) {
         let mut events = PollFlags::empty();
         events.set(PollFlags::IN, self.handshake.is_some() || self.guest.socket().can_send());
-        events.set(PollFlags::OUT, self.is_connecting() || self.guest.socket().can_recv());
+        let has_output = self.site.is_none() && self.guest.socket().can_recv();
+        events.set(PollFlags::OUT, self.is_connecting() || has_output);
         (self.host.as_fd(), events)
     }
 
@@ -147,7 +160,7 @@ impl Connection {
             self.targets.truncate(1);
             self.guest.receive(&syn, link);
         }
-        let carried = self.carry();
+        let carried = self.carry(gate);
         // What the peer said before it broke off still reaches the guest.
         self.deadline = self.guest.transmit(link, scratch);
         match carried {
@@ -171,15 +184,32 @@ impl Connection {
         Ok(is_open)
     }
 
-    fn carry(&mut self) -> io::Result<()> {
+    fn carry(&mut self, gate: &Gate<'_>) -> io::Result<()> {
         if self.guest.socket().state() == State::SynReceived {
             return Ok(());
         }
-        let sent = self.send();
+        self.look_for_https(gate)?;
+        let sent = if self.site.is_none() { self.send() } else { Ok(()) };
         let ended = self.fetch();
         if sent.and(ended)? {
             self.guest.socket_mut().close();
         }
+        Ok(())
+    }
+
+    /// Decides whether it is relayed, once the guest has said enough.
+    fn look_for_https(&mut self, gate: &Gate<'_>) -> io::Result<()> {
+        let Some(site) = &self.site else { return Ok(()) };
+        let socket = self.guest.socket_mut();
+        let mut start = vec![0; socket.recv_queue().min(SMALL)];
+        let _ = socket.peek_slice(&mut start);
+        let can_say_more = socket.state() == State::Established && start.len() < SMALL;
+        match secrets::is_https_to(&site.name, &start) {
+            None if can_say_more => return Ok(()),
+            Some(true) => self.relay = Some(gate.secrets.relay(site.clone(), &mut self.host)?),
+            _ => {}
+        }
+        self.site = None;
         Ok(())
     }
 
@@ -214,7 +244,11 @@ impl Connection {
             match socket.send(|room| counted(rustix::io::read(&self.host, room))) {
                 Ok(Ok(0)) => return Ok(true),
                 Ok(Err(Errno::AGAIN)) | Err(_) => break,
-                Ok(read) => drop(read?),
+                Ok(read) => {
+                    read?;
+                    // In HTTPS the client speaks first.
+                    self.site = None;
+                }
             }
         }
         Ok(false)

@@ -4,7 +4,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use coppice_uplink::MTU;
 use coppice_uplink::link::Link;
@@ -63,7 +63,9 @@ impl Stack {
         let wire = &mut Wire { incoming: None, link: Some(link), scratch };
         self.interface.poll(now, wire, &mut self.sockets);
         let delay = self.interface.poll_delay(now, &self.sockets);
-        delay.filter(|_| self.socket().is_open()).map(|delay| Instant::now() + delay.into())
+        delay
+            .filter(|_| self.socket().is_open())
+            .map(|delay| Instant::now() + Duration::from(delay))
     }
 
     /// It stands still once both sides have closed, or the end of TIME-WAIT would discard what a

@@ -138,11 +138,17 @@ impl Attendant {
         !self.network.lock().policy.is_closed()
     }
 
-    /// It holds for every packet that the guest sends from now on.
+    /// It holds for every packet that the guest sends from now on, as do the secrets as they are now.
     pub fn set_policy(&self, policy: Policy) {
         let mut network = self.network.lock();
-        network.rules.take_if(|rules| send_policy(rules, &policy).is_err());
+        network.rules.take_if(|rules| self.send_rules(rules, &policy).is_err());
         network.policy = policy;
+    }
+
+    fn send_rules(&self, rules: &Link, policy: &Policy) -> io::Result<()> {
+        let secrets = self.resources.uplink.secrets().into_iter();
+        let mut notes = secrets.chain([Note::Policy(policy.clone())]);
+        notes.try_for_each(|note| rules.send(&Message::Note(note)))
     }
 
     fn end_calls_of_stopped(&self, reason: &str, failed: bool) {
@@ -176,7 +182,7 @@ impl Owner for Attendant {
             Notice::CallFailed(id, why) => {
                 self.calls.lock().end(id, CallEnd::GuestFailed(clip(why)));
             }
-            Notice::Denied(denial) => self.resources.uplink.report(denial),
+            Notice::Audit(report) => self.resources.uplink.report(report),
         }
     }
 
@@ -195,7 +201,7 @@ impl Owner for Attendant {
             return Err(io::Error::other("the sandbox has no network"));
         }
         let Links { traffic, rules } = self.resources.uplink.open()?;
-        send_policy(&rules, &network.policy)?;
+        self.send_rules(&rules, &network.policy)?;
         network.rules = Some(rules);
         Ok(traffic.into())
     }
@@ -208,10 +214,6 @@ impl Owner for Attendant {
     fn metadata(self: Arc<Self>) -> Arc<Metadata> {
         self.metadata.clone()
     }
-}
-
-fn send_policy(rules: &Link, policy: &Policy) -> io::Result<()> {
-    rules.send(&Message::Note(Note::Policy(policy.clone())))
 }
 
 fn clip(mut reason: String) -> String {

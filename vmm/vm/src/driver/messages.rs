@@ -7,7 +7,7 @@ use std::time::Duration;
 use coppice_api::{Error, ErrorKind, Moved, Result, Verification};
 use coppice_devices::{BalloonReport, Counters, DeviceId};
 use coppice_machine::{Drive, HostEndpoints, Machine, Snapshot};
-use coppice_snapshot::PAGE_SIZE;
+use coppice_snapshot::{Base, PAGE_SIZE};
 
 use super::{Baseline, Driver, Record};
 use crate::attendant::{End, LentDrive};
@@ -96,7 +96,10 @@ impl Vm for Driver {
 
     fn change_device(&mut self, change: DeviceChange) -> Result<()> {
         let Self { guest, record, .. } = self;
-        if matches!(change, DeviceChange::Balloon(_) | DeviceChange::Drive(..)) {
+        if matches!(
+            change,
+            DeviceChange::Balloon(_) | DeviceChange::Drive(..) | DeviceChange::Attach(..)
+        ) {
             record.note_change();
         }
         match change {
@@ -124,6 +127,7 @@ impl Vm for Driver {
                 record.machine = machine;
             }
             DeviceChange::Drive(id, path) => self.replace_drive(id, &path)?,
+            DeviceChange::Attach(base, volume) => self.attach_drive(base, volume)?,
             DeviceChange::CtrlAltDel => guest.update(Update::CtrlAltDel)?,
         }
         Ok(())
@@ -184,6 +188,17 @@ impl Vm for Driver {
 }
 
 impl Driver {
+    fn attach_drive(&mut self, base: Base, volume: Option<String>) -> Result<()> {
+        let Self { guest, record, .. } = self;
+        let mut config = record.machine.config.clone();
+        let drive = config.attach_drive(base.path().into(), volume)?;
+        let lent = record.attendant.disks.lend(Drive::over(base, drive, &record.pools.disk), drive);
+        guest.update(Update::Disk(drive.id.clone(), lent.info))?;
+        record.drives.push(lent);
+        record.machine = record.machine.with(config);
+        Ok(())
+    }
+
     fn replace_drive(&mut self, id: String, path: &Path) -> Result<()> {
         let Self { guest, record, .. } = self;
         let mut config = record.machine.config.clone();

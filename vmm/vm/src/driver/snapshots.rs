@@ -8,6 +8,7 @@ use coppice_snapshot::{Base, Memory, PAGE_SIZE, PageNumber};
 use rustix::fs::{FsWord, fstatfs};
 
 use super::{Driver, Record};
+use crate::equipment::Restore;
 use crate::messages::{Capture, Captured};
 use crate::ram::Phase;
 
@@ -62,11 +63,12 @@ impl Driver {
         let since = record.baseline.as_ref().map(|baseline| baseline.snapshot.clone());
         let Some(since) = since.filter(|since| since.is_related(target)) else { return Ok(None) };
         let abandoned = std::mem::take(&mut record.drives);
-        let mut restore = record.begin_timeline(target);
+        let mut limits = Vec::new();
         if !Arc::ptr_eq(&record.machine, &target.machine) {
             record.machine = record.attendant.resources.limited(&target.machine)?;
-            restore.limits = record.machine.config.limits().collect();
+            limits = record.machine.config.limits().collect();
         }
+        let restore = Restore { limits, ..record.begin_timeline(target) };
         let pages = guest.revert(&since.memory, &target.memory, restore)?;
         let drives = abandoned.iter().zip(&target.drives);
         let blocks = drives.map(|(old, saved)| old.drive.lock().diff(saved).len()).sum();

@@ -16,7 +16,7 @@ use super::vhost::VhostDrive;
 use super::{BareVm, Instance};
 use crate::equipment::{Endpoints, Equipment, Update};
 use crate::kvm;
-use crate::owner::{Notice, Owner, OwnersDisk};
+use crate::owner::{DiskInfo, Notice, Owner, OwnersDisk};
 use crate::tap::Tap;
 
 impl BareVm {
@@ -31,10 +31,12 @@ impl BareVm {
         let ram = self.ram.for_devices().clone();
         let image = self.image.as_mut().zip(image);
         let readable = image.map(|(slot, file)| slot.show(&file, machine.shared_image_bytes, &ram));
-        let drives = machine.own_drives().zip(&equipment.disks).map(|(config, &info)| {
-            let DriveConfig { read_only, flush, limit, .. } = *config;
+        let spares = machine.spare_drive_ids().map(|id| DriveConfig { id, ..Default::default() });
+        let drives = machine.own_drives().cloned().chain(spares);
+        let drives = drives.zip(DiskInfo::and_spares(&equipment.disks)).map(|(config, info)| {
+            let DriveConfig { id, read_only, flush, limit, .. } = config;
             let disk = OwnersDisk { owner: owner.clone(), info };
-            coppice_devices::Drive { id: config.id.clone(), read_only, flush, limit, disk }
+            coppice_devices::Drive { id, read_only, flush, limit, disk }
         });
         let interfaces = machine.interfaces.iter().map(|config| {
             let tap = taps.extract_if(.., |(id, _)| *id == config.id).next();
@@ -98,7 +100,7 @@ fn interface(config: &InterfaceConfig, equipment: &Equipment, owner: &Arc<dyn Ow
     let uplink = UplinkConfig {
         has_network: equipment.has_network,
         open: Box::new(move || opener.open_link().map(Into::into)),
-        report: Box::new(move |denial| reporter.notify(Notice::Denied(denial))),
+        report: Box::new(move |report| reporter.notify(Notice::Audit(report))),
     };
     Interface {
         id: config.id.clone(),

@@ -14,6 +14,7 @@ use super::device_bus::{BusState, DeviceBus};
 use super::{BareVm, Instance};
 use crate::arch::{self, Facts};
 use crate::equipment::Restore;
+use crate::owner::DiskInfo;
 use crate::ram::{GuestRam, Phase, Source};
 
 /// After a pause this long the guest is told of it, so that it does not suspect a lockup.
@@ -89,7 +90,8 @@ impl<'a> Paused<'a> {
         let timer = &mut common.phases.start();
         let BusState { devices, timeline, .. } = &mut *self.bus_state;
         *timeline = target.timeline;
-        devices.disks().zip(&target.disks).for_each(|(disk, info)| disk.info = *info);
+        let disks = DiskInfo::and_spares(&target.disks);
+        devices.disks().zip(disks).for_each(|(disk, info)| disk.info = info);
         devices.restore(&target.devices)?;
         for (limited, limit) in &target.limits {
             devices.set_limit(limited, *limit)?;

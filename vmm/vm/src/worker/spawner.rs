@@ -63,7 +63,8 @@ impl Spawner {
             command.arg0(NAME).arg(network_helper.unwrap_or(Path::new("")));
             command.args((!seccomp).then_some(NO_SECCOMP));
             // Its stdout is a pipe that nobody reads, since a jail has no /dev/null.
-            command.env_clear().stdin(theirs).stdout(Stdio::piped()).process_group(0).spawn()?;
+            command.env_clear().envs(coppice_uplink::helper_environment());
+            command.stdin(theirs).stdout(Stdio::piped()).process_group(0).spawn()?;
             io::Result::Ok(Self(Arc::new(ours)))
         };
         start().map_err(host(&format!("run {program:?} to start workers")))

@@ -12,7 +12,8 @@ use std::time::Duration;
 use coppice_api::routes::{Empty, Operation};
 use coppice_api::{
     AdoptRequest, Audit, AuditQuery, BackupRequest, Bases, ErrorKind, ExportRequest, Images,
-    LeaseInfo, LeaseRequest, Result, SandboxQuery, Sandboxes, Snapshots, bad_request,
+    LeaseInfo, LeaseRequest, Result, SandboxQuery, Sandboxes, Secrets, Snapshots, VolumeRequest,
+    Volumes, bad_request,
 };
 use coppice_vmm::{Dispatcher, Lease, Sandbox, Tenant};
 
@@ -144,6 +145,17 @@ impl V1 {
                 let why = "a connection to a port needs the header `Upgrade: coppice-stream`";
                 return Err(bad_request(why));
             }
+
+            CreateVolume => {
+                let VolumeRequest { name, size_mib } = request.json()?;
+                Response::json(&tenant.create_volume(&name, size_mib)?)?
+            }
+            ListVolumes => Response::json(&Volumes { volumes: tenant.volumes() })?,
+            GetVolume => Response::json(&tenant.volume(id)?)?,
+            DeleteVolume => done(tenant.delete_volume(id)?),
+            SetSecret => Response::json(&tenant.set_secret(id, request.json()?)?)?,
+            ListSecrets => Response::json(&Secrets { secrets: tenant.secrets() })?,
+            DeleteSecret => done(tenant.delete_secret(id)?),
 
             ListSnapshots => Response::json(&Snapshots { snapshots: tenant.snapshots() })?,
             GetSnapshot => Response::json(&tenant.snapshot(id)?)?,

@@ -24,6 +24,9 @@ pub fn create(tenant: &Tenant, request: CreateRequest) -> Result<SandboxInfo> {
     options.on_expiry = request.on_expiry.unwrap_or_default();
     options.lease = request.lease;
     options.network = request.network.map(policy).transpose()?;
+    options.volumes = request.volumes.unwrap_or_default();
+    options.mounts = request.mounts.unwrap_or_default();
+    options.secrets = request.secrets.unwrap_or_default().into();
     options.vsock_path = request.vsock_path;
     options.frozen = request.frozen.unwrap_or_default();
     options.ephemeral = request.ephemeral.unwrap_or_default();
