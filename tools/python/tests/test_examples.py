@@ -52,6 +52,7 @@ def test_the_browsers_page_comes_back_as_it_was():
         "docs/guides/transactions.md",
         "docs/guides/forks.md",
         "docs/python.md",
+        "docs/volumes.md",
         "tools/python/README.md",
     ],
 )
