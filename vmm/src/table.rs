@@ -112,10 +112,11 @@ impl SandboxTable {
     }
 
     /// Deletes a sandbox, and leaves the store to catch up by itself. One that writes volumes is only
-    /// doomed, and is removed once those have been saved.
+    /// retired, and is removed once those have been saved.
     pub fn delete(&self, sandbox: &SandboxInner) {
         match sandbox.written_volumes().next() {
-            Some(_) => sandbox.retirement.doom(),
+            // If this fails, saving them meets the cause.
+            Some(_) => drop(sandbox.retire()),
             None => self.remove(sandbox),
         }
     }

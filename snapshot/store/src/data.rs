@@ -24,6 +24,8 @@ pub struct Data {
     /// Whoever uses a disk has a clone of one of these.
     open: HashMap<String, Base>,
     pub volumes: BTreeMap<String, VolumeRecord>,
+    /// Those that something damaged or half written may need.
+    pub kept: HashSet<String>,
     /// Something that kept a disk has gone.
     pub may_have_unused: bool,
 }
@@ -90,15 +92,13 @@ impl Store {
         if closed.is_empty() && !std::mem::take(&mut data.may_have_unused) {
             return Ok(());
         }
-        let mut unused: HashSet<_> = data.sizes.keys().cloned().collect();
+        let mut unused: HashSet<_> =
+            data.sizes.keys().filter(|it| !data.kept.contains(*it)).cloned().collect();
         for digest in data.open.keys().chain(data.volumes.values().map(|volume| &volume.disk)) {
             unused.remove(digest);
         }
         drop(data);
         let layers = self.layers.lock();
-        if layers.keeps_all {
-            return Ok(());
-        }
         for digest in layers.all.values().flat_map(|layer| &layer.base_images) {
             unused.remove(digest);
         }

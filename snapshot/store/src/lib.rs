@@ -131,8 +131,7 @@ impl Store {
         self.layers.lock().all.get(&id).map(|layer| layer.own)
     }
 
-    /// The snapshot in a layer. The layer stays while this is held.
-    pub fn handle(&self, id: LayerId) -> Option<Arc<SnapshotHandle>> {
+    fn handle(&self, id: LayerId) -> Option<Arc<SnapshotHandle>> {
         self.layers.lock().all.get(&id).map(|layer| layer.handle.clone())
     }
 

@@ -119,12 +119,14 @@ pub struct SandboxRecord {
 }
 
 /// A volume, whose name is that of the file.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct VolumeRecord {
     /// The digest of its contents.
     pub disk: String,
     /// Its size.
     pub bytes: u64,
+    /// The last sandbox that was given it to write. No other's copy may replace its contents.
+    pub writer: Option<SandboxId>,
 }
 
 /// What is a sandbox's own, and in no snapshot.

@@ -77,8 +77,11 @@ impl Store {
         Ok(Scan { strays: scanner.unusable.into_keys().collect(), ..scanner.found })
     }
 
-    /// Keeps the layers that are there now for as long as this process lasts.
+    /// Keeps the layers and disks that are there now for as long as this process lasts.
     pub fn keep_every_layer(&self) {
+        let mut data = self.data.lock();
+        data.kept = data.sizes.keys().cloned().collect();
+        drop(data);
         let mut layers = self.layers.lock();
         layers.all.values().for_each(|layer| std::mem::forget(layer.handle.clone()));
         layers.gc_candidates.clear();

@@ -1,6 +1,6 @@
 //! Volumes: names for [disks](crate::data).
 
-use coppice_api::{Error, ErrorKind, Result, VolumeInfo};
+use coppice_api::{Error, ErrorKind, Result, SandboxId, VolumeInfo};
 use coppice_machine::is_digest;
 use coppice_snapshot::Base;
 use coppice_snapshot::format::Container;
@@ -35,38 +35,71 @@ impl Store {
         self.open_disk(&self.volume_digest(name)?)
     }
 
-    /// Gives a name, which must be safe in a path, to a disk of [`Self::add_disk`]. Unless it is to
-    /// `replace` a volume's contents, the name must be new.
-    pub fn set_volume(&self, name: &str, disk: &Base, replace: bool) -> Result<()> {
-        let record = VolumeRecord { disk: self.config.digests.of(disk)?, bytes: disk.bytes() };
-        // An earlier writer's record must go first, or a crash could bring that one back.
+    /// Whether this is the last sandbox that was given the volume to write.
+    pub fn is_writer(&self, name: &str, sandbox: SandboxId) -> bool {
+        find(&self.data.lock(), name).is_ok_and(|record| record.writer == Some(sandbox))
+    }
+
+    /// Gives a name, which must be safe in a path, to a disk of [`Self::add_disk`].
+    pub fn create_volume(&self, name: &str, disk: &Base) -> Result<()> {
+        let digest = self.config.digests.of(disk)?;
         let _transaction = self.begin()?;
-        if replace {
-            self.volume(name)?;
-        } else if self.folder.path(VOLUMES, &named_record(name)).exists() {
+        if self.has_volume_file(name) {
             let why = format_args!("there is already a volume named {name:?}");
             return Err(ErrorKind::Conflict.because(why));
         }
-        let mut batch = self.folder.batch();
-        batch.write(VOLUMES, named_record(name), |writer| writer.encode(VOLUME, &record))?;
-        // The file may name either disk now.
-        batch.commit().inspect_err(|_| self.layers.lock().keeps_all = true)?;
-        let mut data = self.data.lock();
-        data.volumes.insert(name.into(), record);
-        data.may_have_unused = true;
-        Ok(())
+        self.write_volume(name, VolumeRecord { disk: digest, bytes: disk.bytes(), writer: None })
     }
 
-    /// Deletes a volume, durably.
+    /// Durably.
+    pub fn set_writer(&self, name: &str, sandbox: SandboxId) -> Result<()> {
+        self.change_volume(name, |record| record.writer = Some(sandbox))
+    }
+
+    /// Makes a disk of [`Self::add_disk`] its contents, durably.
+    pub fn set_contents(&self, name: &str, disk: &Base) -> Result<()> {
+        let digest = self.config.digests.of(disk)?;
+        self.change_volume(name, |record| record.disk = digest)
+    }
+
+    /// Deletes a volume, durably, even if it is damaged. Its name must be safe in a path.
     pub fn delete_volume(&self, name: &str) -> Result<()> {
         let _transaction = self.begin()?;
-        self.volume(name)?;
+        if !self.has_volume_file(name) {
+            self.volume(name)?;
+        }
         self.folder.remove(VOLUMES, &[named_record(name)])?;
         let mut data = self.data.lock();
         data.volumes.remove(name);
         data.may_have_unused = true;
         drop(data);
         self.remove_unused_disks()
+    }
+
+    fn has_volume_file(&self, name: &str) -> bool {
+        self.folder.path(VOLUMES, &named_record(name)).exists()
+    }
+
+    fn change_volume(&self, name: &str, change: impl FnOnce(&mut VolumeRecord)) -> Result<()> {
+        let _transaction = self.begin()?;
+        let mut record = find(&self.data.lock(), name)?.clone();
+        change(&mut record);
+        self.write_volume(name, record)
+    }
+
+    fn write_volume(&self, name: &str, record: VolumeRecord) -> Result<()> {
+        let mut batch = self.folder.batch();
+        batch.write(VOLUMES, named_record(name), |writer| writer.encode(VOLUME, &record))?;
+        let committed = batch.commit();
+        let mut data = self.data.lock();
+        if committed.is_ok() {
+            data.volumes.insert(name.into(), record);
+            data.may_have_unused = true;
+        } else {
+            // The file may name it all the same.
+            data.kept.insert(record.disk);
+        }
+        Ok(committed?)
     }
 
     /// Returns those that cannot be used.

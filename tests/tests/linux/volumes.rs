@@ -78,7 +78,7 @@ fn a_volume_is_in_its_writers_transactions_and_outlives_it_and_a_killed_monitor(
     readers[1].assert_quiet_kernel();
     let [disk] = &files_in(&vmm, "disks")[..] else { panic!("an earlier disk has stayed") };
     let report = Ran::from(Command::new("/sbin/e2fsck").arg("-fn").arg(disk).output().unwrap());
-    assert!(report.stdout.matches("? no").count() <= 1, "beyond lost+found: {}", report.stdout);
+    assert!(!report.ends(0, "").stdout.contains("? no"), "{}", report.stdout);
 
     readers.iter().for_each(Sandbox::delete);
     vmm.delete("/v1/volumes/data");
@@ -104,10 +104,18 @@ fn a_volume_is_saved_however_its_writer_ends_and_travels_in_backups_and_exports(
     assert_refused(deleted, "state_lost", "may lack its latest writes");
     assert_eq!(vmm.post("/v1/store/check", json!({}))["damage"], json!([]));
 
+    let later = vmm.create_with(with_data(false));
+    later.run("echo later >d");
+    later.delete();
+    let straying = vmm.create_with(with_data(false));
+    straying.rollback_to("saved");
+    straying.run("echo of an earlier writer >d");
+    straying.delete();
+
     let backup = vmm.folder().join("backup");
     vmm.post("/v1/store/backup", json!({"path": backup}));
     let restored = Vmm::linux().path_flag("--store", backup).start();
-    assert_eq!(restored.create_with(with_data(true)).run("cat *"), "run\nexpired\ncrashed");
+    assert_eq!(restored.create_with(with_data(true)).run("cat *"), "run\nexpired\ncrashed\nlater");
 }
 
 #[test]

@@ -58,6 +58,7 @@ fn a_damaged_volume_is_named_and_is_neither_replaced_nor_collected() {
     );
     vmm.post("/v1/volumes", json!({"name": "other", "size_mib": 1}));
     vmm.delete("/v1/volumes/other");
+    assert_eq!(files(&store.join("disks")).len(), 1);
     let stopped = vmm.stop();
     replace(&record, &whole);
     let vmm = stopped.start();

@@ -49,7 +49,9 @@ impl Narrower {
 /// Whole folders, since a rule for a file ends when another is renamed over it.
 fn resolver_paths() -> Paths {
     let folder_of = |file| Some(Path::new(file).canonicalize().ok()?.parent()?.to_owned());
-    let linked = [crate::host::HOSTS, "/etc/resolv.conf"].into_iter().filter_map(folder_of);
+    let linked = [crate::host::HOSTS, "/etc/resolv.conf", "/etc/ssl/ca-bundle.pem"]
+        .into_iter()
+        .filter_map(folder_of);
     let folders = linked.chain([PathBuf::from("/etc")]).filter(|folder| folder.exists());
     let certificates = std::env::var_os(CERTIFICATES).map(PathBuf::from).filter(|it| it.exists());
     let folders = folders.chain(certificates);

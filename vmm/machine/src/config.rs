@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::path::PathBuf;
 
-use coppice_api::{Error, ErrorKind, Result};
+use coppice_api::{Error, ErrorKind, Result, SandboxId};
 use coppice_devices::layout::MAX_VIRTIO;
 use coppice_devices::{BalloonConfig, DeviceId, Limited, MmdsConfig, RateLimit};
 use coppice_snapshot::Base;
@@ -108,9 +108,18 @@ pub struct DriveConfig {
     /// The size that the guest sees, with zeros after the file. Only an image's root disk has one.
     #[serde(default)]
     pub grown_mib: Option<u64>,
-    /// The volume that it is a writable copy of.
+    /// What it is a writable copy of.
     #[serde(default)]
-    pub volume: Option<String>,
+    pub volume: Option<VolumeCopy>,
+}
+
+/// A volume as it was given to one writer. That one's forks have this too.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct VolumeCopy {
+    /// The volume.
+    pub name: String,
+    /// The only sandbox from which it is saved.
+    pub writer: SandboxId,
 }
 
 /// A virtio network device. Its TAP belongs to the sandbox.
@@ -256,7 +265,11 @@ impl MachineConfig {
     }
 
     /// Makes its first spare drive a copy-on-write drive over a file.
-    pub fn attach_drive(&mut self, path: PathBuf, volume: Option<String>) -> Result<&DriveConfig> {
+    pub fn attach_drive(
+        &mut self,
+        path: PathBuf,
+        volume: Option<VolumeCopy>,
+    ) -> Result<&DriveConfig> {
         let id = self.spare_drive_ids().next();
         let id = id.ok_or_else(|| ErrorKind::BadRequest.because("it has no spare drive"))?;
         self.spare_drives -= 1;

@@ -10,7 +10,7 @@ mod machine;
 mod saved;
 mod snapshot;
 
-pub use config::{DriveConfig, InterfaceConfig, MAX_SHARED_BYTES, MachineConfig};
+pub use config::{DriveConfig, InterfaceConfig, MAX_SHARED_BYTES, MachineConfig, VolumeCopy};
 pub use defaults::{Defaults, check_cwd, check_env};
 pub use digests::{Digests, is_digest};
 pub use drive::Drive;

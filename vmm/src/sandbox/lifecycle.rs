@@ -85,6 +85,7 @@ impl SandboxInner {
         let mut state = self.state.lock();
         state.transition(Lifecycle::Deleted, CallEnd::Deleted);
         state.rollback_target = None;
+        state.latest = None;
         state.saved = None;
         self.forget_record();
         self.resources.unplug();

@@ -8,7 +8,7 @@ use coppice_api::{Error, ErrorKind};
 const LATEST_MS: u64 = 253_402_300_799_999;
 
 pub(super) struct Loss {
-    cause: String,
+    pub cause: String,
     /// The time of the state that it has.
     state_time: Option<SystemTime>,
 }

@@ -58,6 +58,7 @@ pub use options::{CheckpointOptions, Options, RollbackOptions};
 use record::Stored;
 pub(crate) use record::{Running, Unwritten};
 use retirement::Retirement;
+pub(crate) use retirement::{Failures, LastState};
 use state::{Lifecycle, State, StateLock, Summary};
 use terms::Terms;
 pub(crate) use undo::Undoer;
@@ -153,7 +154,8 @@ impl Services {
 
 impl SandboxInner {
     pub fn new(services: &Arc<Services>, options: Options, origin: Origin) -> Result<Arc<Self>> {
-        Self::with_identity(services, SandboxId::random(), random()?, options, origin)
+        let id = options.id.unwrap_or_else(SandboxId::random);
+        Self::with_identity(services, id, random()?, options, origin)
     }
 
     fn with_identity(
@@ -165,10 +167,13 @@ impl SandboxInner {
     ) -> Result<Arc<Self>> {
         let Options { tags, auto_suspend, lease, env, vsock_path, taps, observer, frozen, .. } =
             options;
-        let state = match origin {
+        let mut state = match origin {
             Origin::Boot(machine) => State::new(Lifecycle::Starting, machine),
             Origin::Snapshot(handle) => State::suspended_at(handle),
         };
+        if options.volumes.iter().any(|volume| !volume.read_only) {
+            state.latest = state.rollback_target.clone();
+        }
         let env = env.unwrap_or_default();
         tags.check()?;
         check_env(&env)?;

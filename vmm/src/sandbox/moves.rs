@@ -198,6 +198,11 @@ impl SandboxInner {
                  save all of it",
             ));
         }
+        if snapshot.machine.image.is_some() && snapshot.drives.len() > 1 {
+            return Err(ErrorKind::WrongState.because(
+                "files cannot keep the disks of its volumes and mounts; export a checkpoint instead",
+            ));
+        }
         let endpoints = self.resources.endpoints.clone();
         snapshot.save(paths, since.as_ref(), endpoints, &self.services.digests)?;
         self.mark_saved(snapshot.memory.clone());
@@ -242,7 +247,9 @@ impl SandboxInner {
             // So that a `touch` of a file under a booted machine does not cost its snapshots.
             self.learn_digests(&snapshot);
         }
-        Ok(Present { handle: SnapshotHandle::new(snapshot), pages, since })
+        let handle = SnapshotHandle::new(snapshot);
+        state.note_latest(&handle);
+        Ok(Present { handle, pages, since })
     }
 
     fn learn_digests(&self, snapshot: &Snapshot) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use coppice_api::{FolderMount, LeaseId, OnExpiry, VolumeMount};
+use coppice_api::{FolderMount, LeaseId, OnExpiry, SandboxId, VolumeMount};
 use coppice_machine::HostEndpoints;
 use coppice_store::AutoSuspend;
 use coppice_uplink::Policy;
@@ -52,6 +52,8 @@ pub struct Options {
     pub in_process: bool,
     /// Hears its console and its end.
     pub observer: Option<Observer>,
+    /// Its id, if that was needed ahead.
+    pub(crate) id: Option<SandboxId>,
 }
 
 /// How to take a snapshot. [`Tags`] alone will do.

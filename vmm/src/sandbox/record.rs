@@ -50,7 +50,11 @@ impl SandboxInner {
     /// The sandbox of a record.
     pub fn recover(services: &Arc<Services>, found: FoundSandbox) -> Result<Arc<Self>> {
         let FoundSandbox { record, handle, rollback_target, is_stale } = found;
-        let settings = record.settings;
+        let mut settings = record.settings;
+        // Another may have been given a volume at a start at which this one could not be used.
+        let is_writer = |name| services.store.iter().any(|store| store.is_writer(name, record.id));
+        let held = settings.volumes.iter().filter(|it| it.read_only || is_writer(&it.name));
+        settings.volumes = held.cloned().collect();
         let ttl = time_left(settings.expires_ms);
         let options = Options {
             tags: Tags { name: settings.name, labels: settings.labels, ttl, lease: None },

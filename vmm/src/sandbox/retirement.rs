@@ -1,5 +1,5 @@
-//! The end of a sandbox that writes volumes. To delete it only dooms it: it is then retired, its
-//! volumes are saved, and only after that does it go.
+//! The end of a sandbox that writes volumes. To delete it only retires it, and it goes once its volumes
+//! have been saved.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -17,22 +17,26 @@ use super::state::Lifecycle;
 #[derive(Default)]
 pub(crate) struct Retirement {
     doomed: AtomicBool,
-    /// Held while its volumes are saved. It has when that last failed.
-    pub saving: Mutex<Option<Instant>>,
+    /// Held while its volumes are saved.
+    pub saving: Mutex<Failures>,
+}
+
+/// Those of the attempts to save a sandbox's volumes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Failures {
+    pub last: Option<Instant>,
+    /// How often its guest could not flush them.
+    pub of_flushes: u8,
 }
 
 /// What a retired sandbox's volumes are saved from.
 pub(crate) struct LastState {
-    pub handle: Option<Arc<SnapshotHandle>>,
-    /// Its guest had stopped for this reason, so that this is an earlier state.
-    pub stop_reason: Option<String>,
+    pub handle: Arc<SnapshotHandle>,
+    /// Why it may lack calls that were answered.
+    pub loss: Option<String>,
 }
 
 impl Retirement {
-    pub fn doom(&self) {
-        self.doomed.store(true, SeqCst);
-    }
-
     pub fn is_doomed(&self) -> bool {
         self.doomed.load(SeqCst)
     }
@@ -43,8 +47,9 @@ impl SandboxInner {
         self.volumes.iter().filter(|volume| !volume.read_only).map(|volume| volume.name.as_str())
     }
 
-    /// Ends its calls, undoing an atomic one, and refuses all others. `None` if it has been deleted.
+    /// Dooms it, ends its calls, undoing an atomic one, and refuses all others. `None` if it has gone.
     pub fn retire(&self) -> Result<Option<LastState>> {
+        self.retirement.doomed.store(true, SeqCst);
         let mut state = self.state.lock();
         let stop_reason = state.vm().ok().and_then(|vm| vm.status().stop_reason);
         let next = match (state.before_atomic_call.clone(), stop_reason, state.vm()) {
@@ -62,16 +67,10 @@ impl SandboxInner {
             state.transition(next, CallEnd::Deleted);
         }
         state.retired = true;
-        Ok(match state.lifecycle() {
-            Lifecycle::Suspended(handle) => {
-                Some(LastState { handle: Some(handle.clone()), stop_reason: None })
-            }
-            Lifecycle::Stopped(reason) => {
-                let stored = state.written.and_then(|id| self.services.store.as_ref()?.handle(id));
-                let handle = stored.or_else(|| state.rollback_target.clone());
-                Some(LastState { handle, stop_reason: Some(reason.clone()) })
-            }
-            _ => None,
-        })
+        let loss = match state.lifecycle() {
+            Lifecycle::Stopped(reason) => Some(format!("its guest had stopped: {reason}")),
+            _ => self.state.loss.lock().as_ref().map(|loss| loss.cause.clone()),
+        };
+        Ok(state.latest.clone().map(|handle| LastState { handle, loss }))
     }
 }

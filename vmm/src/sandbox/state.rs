@@ -46,6 +46,8 @@ pub(super) struct State {
     pub written: Option<LayerId>,
     /// Its record is to be written again, once this state is published.
     pub changed: bool,
+    /// Only for one that writes volumes: its last capture, or the last state that it went to.
+    pub latest: Option<Arc<SnapshotHandle>>,
     /// It is kept only until its volumes have been saved, and can change no more.
     pub retired: bool,
     next_transition: Option<CancelToken>,
@@ -105,6 +107,7 @@ impl State {
             expects_atomic_call: false,
             written: None,
             changed: false,
+            latest: None,
             retired: false,
             next_transition: None,
         }
@@ -139,10 +142,15 @@ impl State {
         }
         if let Lifecycle::Suspended(handle) = &self.lifecycle {
             self.machine = handle.machine.clone();
+            self.note_latest(&handle.clone());
         }
         if let Some(waiters) = self.next_transition.take() {
             waiters.cancel();
         }
+    }
+
+    pub fn note_latest(&mut self, handle: &Arc<SnapshotHandle>) {
+        self.latest.iter_mut().for_each(|latest| *latest = handle.clone());
     }
 
     /// A token that is cancelled at its next transition.
@@ -229,6 +237,7 @@ impl StateLock {
     /// Makes the sandbox `target` in place, if it has a VM that can go there. Otherwise this leaves it
     /// suspended there, and returns `None`.
     pub fn revert(&self, state: &mut State, target: &Arc<SnapshotHandle>) -> Option<Moved> {
+        state.note_latest(target);
         if let Ok(vm) = state.vm()
             && let Some(snapshot) = target.resident()
         {

@@ -120,7 +120,7 @@ impl Tenant {
         let Start { mut snapshot, node, paused } = start;
         let timer = self.services.metrics.start(Operation::Create);
         let is_to_run = !options.suspended;
-        let (attachments, versions) = self.volumes.open(&options, &snapshot.machine)?;
+        let (attachments, versions) = self.volumes.open(&mut options, &snapshot.machine)?;
         let is_prepared = !attachments.is_empty() || !options.secrets.is_empty();
         if is_prepared {
             snapshot = self.prepare(snapshot, attachments, &mut options)?;

@@ -133,7 +133,6 @@ impl Tenant {
     /// write-through drive.
     pub fn shut_down(&self) -> Result<()> {
         self.services.budget.lift();
-        self.volumes.save_doomed();
         self.services.shutdown.cancel();
         let mut kept = Ok(());
         for sandbox in self.table.all() {

@@ -29,11 +29,13 @@ impl Tenant {
     }
 
     fn announce_secret(&self, name: &str) {
-        for sandbox in self.table.running() {
-            if sandbox.secrets().iter().any(|secret| secret == name) {
-                // The helper has heard, or has lost its link, even if the VM cannot be reached.
-                let _ = sandbox.change_network(Ok);
-            }
+        let mut sandboxes = self.table.running();
+        sandboxes.retain(|sandbox| sandbox.secrets().iter().any(|secret| secret == name));
+        // So that one which is waiting for a disk keeps no other's old value in use.
+        sandboxes.sort_by_cached_key(|sandbox| sandbox.is_held_up());
+        for sandbox in sandboxes {
+            // The helper has heard, or has lost its link, even if the VM cannot be reached.
+            let _ = sandbox.change_network(Ok);
         }
     }
 }

@@ -11,14 +11,14 @@ use std::collections::HashSet;
 use std::path::{Component, Path};
 use std::sync::Arc;
 
-use coppice_api::{ErrorKind, Result, VolumeInfo, VolumeMount, bad_request};
-use coppice_machine::{Machine, check_cwd};
+use coppice_api::{Error, ErrorKind, Result, SandboxId, VolumeInfo, VolumeMount, bad_request};
+use coppice_machine::{Machine, VolumeCopy, check_cwd};
 use coppice_snapshot::Base;
 use coppice_store::Room;
 use parking_lot::Mutex;
 
 use crate::durability::Durability;
-use crate::sandbox::{Options, Services};
+use crate::sandbox::{Options, SandboxInner, Services};
 use crate::table::SandboxTable;
 use crate::tags::check_name;
 use folders::Folders;
@@ -43,8 +43,8 @@ pub struct Volumes {
 pub struct Attachment {
     pub base: Base,
     pub path: String,
-    /// The volume that the guest is to write, unless it is to have the disk read-only.
-    pub writes: Option<String>,
+    /// What the guest is to write, unless it is to have the disk read-only.
+    pub writes: Option<VolumeCopy>,
 }
 
 /// The contents of the volumes that a new sandbox is being given.
@@ -79,7 +79,7 @@ impl Volumes {
             let written = coppice_rootfs::write_empty_disk(file, (mib << 20).max(128 << 20));
             written.map_err(|error| ErrorKind::Host.because(format_args!("{error:#}")))
         })?;
-        store.set_volume(name, &disk, false)?;
+        store.create_volume(name, &disk)?;
         self.describe(name)
     }
 
@@ -96,6 +96,7 @@ impl Volumes {
     /// A writer that has been deleted, and could not be saved, goes with its last volume.
     pub fn delete(&self, name: &str) -> Result<()> {
         let store = self.durability.store()?;
+        check_name(name).map_err(|_| Error::missing("volume", name))?;
         let doomed = self.doomed_writer(name);
         let saving = doomed.as_ref().map(|sandbox| sandbox.retirement.saving.lock());
         let handover = self.handover.lock();
@@ -111,13 +112,14 @@ impl Volumes {
         Ok(())
     }
 
-    /// The disks that `options` ask for, each before those that go inside it.
+    /// The disks that `options` ask for, each before those that go inside it. It fixes the sandbox's id.
     pub fn open(
         &self,
-        options: &Options,
+        options: &mut Options,
         machine: &Machine,
     ) -> Result<(Vec<Attachment>, Versions)> {
         check(options, machine)?;
+        let writer = *options.id.insert(SandboxId::random());
         let mut attachments = Vec::new();
         let mut versions = Vec::new();
         for VolumeMount { name, path, read_only } in &options.volumes {
@@ -130,7 +132,7 @@ impl Volumes {
                 store.check_has_room()?;
             }
             versions.push((name.clone(), base.known_digest()));
-            let writes = (!read_only).then(|| name.clone());
+            let writes = (!read_only).then(|| VolumeCopy { name: name.clone(), writer });
             attachments.push(Attachment { base, path: path.clone(), writes });
         }
         for mount in &options.mounts {
@@ -142,7 +144,11 @@ impl Volumes {
     }
 
     /// Has `add` enter a sandbox in the catalog, unless its volumes have changed since they were opened.
-    pub fn hand_over<T>(&self, versions: &Versions, add: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn hand_over(
+        &self,
+        versions: &Versions,
+        add: impl FnOnce() -> Result<Arc<SandboxInner>>,
+    ) -> Result<Arc<SandboxInner>> {
         let _handover = (!versions.0.is_empty()).then(|| self.handover.lock());
         for (name, digest) in &versions.0 {
             if Some(self.durability.store()?.volume_digest(name)?) != *digest {
@@ -150,7 +156,13 @@ impl Volumes {
                 return Err(ErrorKind::Conflict.because(why));
             }
         }
-        add()
+        let sandbox = add()?;
+        let claim = |name| self.durability.store()?.set_writer(name, sandbox.id);
+        sandbox
+            .written_volumes()
+            .try_for_each(claim)
+            .inspect_err(|_| self.table.remove(&sandbox))?;
+        Ok(sandbox)
     }
 
     /// One round of background work.

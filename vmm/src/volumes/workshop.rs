@@ -10,7 +10,7 @@ use coppice_store::SnapshotHandle;
 use coppice_vm::{CancelToken, DeviceChange, init_too_old};
 
 use super::Attachment;
-use crate::sandbox::{Call, Options, Origin, SandboxInner};
+use crate::sandbox::{Call, Options, Origin, Outcome, SandboxInner};
 use crate::table::SandboxTable;
 
 /// For each of init's commands, before the tenant's time scale.
@@ -41,9 +41,9 @@ impl<'a> Workshop<'a> {
         self.run(&["volume", "mount", &index.to_string(), &path, mode], None).map(drop)
     }
 
-    /// Has the guest write out all that it holds of a drive.
-    pub fn flush(&self, index: usize) -> Result<()> {
-        self.run(&["volume", "flush", &index.to_string()], None).map(drop)
+    /// Has the guest write out all that it holds of a drive. The inner error is the guest's own.
+    pub fn flush(&self, index: usize) -> Result<Result<()>> {
+        self.call(&["volume", "flush", &index.to_string()], None).map(|it| judge(it).map(drop))
     }
 
     pub fn drive(&self, id: &str) -> Result<Drive> {
@@ -62,21 +62,28 @@ impl<'a> Workshop<'a> {
         Ok(self.sandbox.fork_point(0, None, self.cancel)?.snapshot)
     }
 
-    /// Init's refusal is a bad request, and any other end but success the guest's failure.
     fn run(&self, words: &[&str], stdin: Option<Vec<u8>>) -> Result<Vec<u8>> {
+        judge(self.call(words, stdin)?)
+    }
+
+    fn call(&self, words: &[&str], stdin: Option<Vec<u8>>) -> Result<Outcome> {
         let call = Call::argv([INIT].iter().chain(words).copied()).apart();
         let timeout = Some(self.sandbox.services().scaled(LIMIT));
         let call = Call { stdin, timeout, silence: timeout, output_limit: 4096, ..call };
-        let outcome = self.sandbox.exec(&call, call.to_request(None)?, self.cancel)?;
-        let complaint = String::from_utf8_lossy(&outcome.stderr);
-        match (outcome.exit_code, outcome.guest_failure) {
-            (_, Some(failure)) => Err(ErrorKind::GuestFailed.because(failure)),
-            (0, None) => Ok(outcome.stdout),
-            (1, None) => Err(bad_request(complaint.trim().trim_start_matches("coppice-init: "))),
-            (UNKNOWN, None) => Err(init_too_old("have volumes, mounts or secrets")),
-            (code, None) => {
-                Err(ErrorKind::GuestFailed.because(format_args!("init ended with status {code}")))
-            }
+        self.sandbox.exec(&call, call.to_request(None)?, self.cancel)
+    }
+}
+
+/// Init's refusal is a bad request, and any other end but success the guest's failure.
+fn judge(outcome: Outcome) -> Result<Vec<u8>> {
+    let complaint = String::from_utf8_lossy(&outcome.stderr);
+    match (outcome.exit_code, outcome.guest_failure) {
+        (_, Some(failure)) => Err(ErrorKind::GuestFailed.because(failure)),
+        (0, None) => Ok(outcome.stdout),
+        (1, None) => Err(bad_request(complaint.trim().trim_start_matches("coppice-init: "))),
+        (UNKNOWN, None) => Err(init_too_old("have volumes, mounts or secrets")),
+        (code, None) => {
+            Err(ErrorKind::GuestFailed.because(format_args!("init ended with status {code}")))
         }
     }
 }

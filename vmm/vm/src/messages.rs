@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 use coppice_api::{LayerId, Moved, Result, Verification};
 use coppice_devices::{BalloonConfig, BalloonReport, Limited, RateLimit};
 use coppice_machine::arch::{CpuModel, CpuTemplate};
-use coppice_machine::{Drive, Machine, Pools, Snapshot};
+use coppice_machine::{Drive, Machine, Pools, Snapshot, VolumeCopy};
 use coppice_snapshot::{Base, Placement};
 use coppice_uplink::Policy;
 use serde::{Deserialize, Serialize};
@@ -225,7 +225,7 @@ pub enum DeviceChange {
     /// Another file for the drive with this id.
     Drive(String, PathBuf),
     /// A disk for its first spare drive, and the volume that this is to be a writable copy of.
-    Attach(Base, Option<String>),
+    Attach(Base, Option<VolumeCopy>),
     /// A press of Ctrl-Alt-Del.
     CtrlAltDel,
 }

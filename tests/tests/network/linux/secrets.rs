@@ -57,6 +57,9 @@ fn serve_https(heard: &Heard) -> String {
                 stream.read_line(&mut all)?;
                 return stream.get_mut().write_all(all.as_bytes());
             }
+            if all.starts_with("GET /unsized") {
+                return write!(stream.get_mut(), "HTTP/1.0 200 OK\r\n\r\nit ends in sk-");
+            }
             let head = format!("HTTP/1.1 200 OK\r\nHeard: {all}\r\nContent-Length: {}", all.len());
             write!(stream.get_mut(), "{head}\r\n\r\n{all}")?;
         }
@@ -114,6 +117,9 @@ fn a_secret_reaches_only_its_hosts_headers_and_never_the_guest() {
         let uses = audit(&vmm, &format!("sandbox={}", sandbox.id));
         let uses: Vec<_> = uses.iter().map(|it| json!([it["secret"], it["target"]])).collect();
         assert_eq!(uses, vec![json!(["KEY", "index.test:443"]); 2]);
+
+        assert!(curl(sandbox, "https://index.test/unsized").ends_with("it ends in sk-"));
+        heard.take();
 
         // Only the server's own certificate is trusted here, so this connection has not been opened.
         sandbox.exec(json!({"command": "cat >/tmp/ca", "stdin": ca})).success();

@@ -1,6 +1,9 @@
 //! The two TLS connections of a relay, and the authority that the guest trusts.
 
+use std::io;
+use std::pin::Pin;
 use std::sync::{Arc, LazyLock};
+use std::task::{self, Poll};
 
 use anyhow::{Context, Result, ensure};
 use coppice_uplink::{Authority, HOST_NAME};
@@ -9,8 +12,8 @@ use rcgen::{
     Issuer, KeyPair, KeyUsagePurpose,
 };
 use time::{Duration, OffsetDateTime};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
-use tokio_rustls::client::TlsStream;
 use tokio_rustls::rustls::crypto::{self, CryptoProvider};
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName};
@@ -92,7 +95,7 @@ pub async fn connect(
     name: &str,
     ca: Option<&str>,
     socket: TcpStream,
-) -> Result<TlsStream<TcpStream>> {
+) -> Result<impl AsyncRead + AsyncWrite + use<>> {
     static HOSTS_OWN: LazyLock<Arc<RootCertStore>> =
         LazyLock::new(|| roots(rustls_native_certs::load_native_certs().certs));
     let roots = match ca {
@@ -108,7 +111,25 @@ pub async fn connect(
     config.alpn_protocols = vec![HTTP_1.into()];
     let name = ServerName::try_from(if name == HOST_NAME { "localhost" } else { name })?.to_owned();
     let connector = TlsConnector::from(Arc::new(config));
-    connector.connect(name, socket).await.context("its TLS cannot be trusted")
+    let stream = connector.connect(name, socket).await.context("its TLS cannot be trusted")?;
+    let (reader, writer) = tokio::io::split(stream);
+    Ok(tokio::io::join(Lenient(reader), writer))
+}
+
+/// Many servers close without telling TLS, which clients let pass. HTTP still knows a short body.
+struct Lenient<R>(R);
+
+impl<R: AsyncRead + Unpin> AsyncRead for Lenient<R> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut task::Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_read(context, buffer).map(|read| match read {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(()),
+            other => other,
+        })
+    }
 }
 
 #[allow(deprecated, reason = "the other provider is a far larger body of C to build")]

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use coppice_api::{Error, ErrorKind, Moved, Result, Verification};
 use coppice_devices::{BalloonReport, Counters, DeviceId};
-use coppice_machine::{Drive, HostEndpoints, Machine, Snapshot};
+use coppice_machine::{Drive, HostEndpoints, Machine, Snapshot, VolumeCopy};
 use coppice_snapshot::{Base, PAGE_SIZE};
 
 use super::{Baseline, Driver, Record};
@@ -188,7 +188,7 @@ impl Vm for Driver {
 }
 
 impl Driver {
-    fn attach_drive(&mut self, base: Base, volume: Option<String>) -> Result<()> {
+    fn attach_drive(&mut self, base: Base, volume: Option<VolumeCopy>) -> Result<()> {
         let Self { guest, record, .. } = self;
         let mut config = record.machine.config.clone();
         let drive = config.attach_drive(base.path().into(), volume)?;
