@@ -256,3 +256,35 @@ fn a_registry_that_stays_busy_or_sends_other_bytes_is_a_clear_failure() {
     let pinned = format!("pull {}/team/box@sha256:{}", swapping.host, "0".repeat(64));
     scene.user.try_run(&pinned).ends(1, "another manifest");
 }
+
+#[test]
+fn a_large_blob_goes_in_pieces_of_which_none_is_sent_twice_or_else_whole() {
+    const PIECE: usize = 16 << 20;
+    let mut scene = Scene::new();
+    scene.saved = Saved::persisted(&scene.saved.open(&scene.vmm), 4 * LARGE, 2);
+    let size = scene.saved.layer(&scene.vmm).metadata().unwrap().len() as usize;
+    assert!(size > 2 * PIECE, "its layer has only {size} bytes");
+
+    // The reply to the first piece is lost, and the second is turned away once.
+    let host = scene.registry.host.clone();
+    let mut pieces = 0;
+    let front = scene.front(move |request| {
+        pieces += usize::from(request.method == "PATCH");
+        match (request.method.as_str(), pieces) {
+            ("PATCH", 1) => Some((request.forward(&host), reply(502, "", "")).1),
+            ("PATCH", 2) => Some(reply(503, "Retry-After: 0", "")),
+            _ => None,
+        }
+    });
+    scene.push(&front.host).ends(0, "");
+    let requests = front.take();
+    assert!(requests.iter().all(|request| request.body.len() <= PIECE));
+    let pieces = requests.iter().filter(|request| request.method == "PATCH");
+    assert_eq!(pieces.map(|request| request.body.len()).sum::<usize>(), size + PIECE);
+    scene.pull(&scene.registry.host).ends(0, "");
+
+    scene.registry = Registry::start();
+    let front = scene.front(|request| (request.method == "PATCH").then(|| reply(405, "", "")));
+    scene.push(&front.host).ends(0, "");
+    scene.pull(&scene.registry.host).ends(0, "");
+}

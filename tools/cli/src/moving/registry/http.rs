@@ -31,6 +31,8 @@ pub enum Body<'a> {
     /// With their media type.
     Bytes(&'a str, &'a [u8]),
     File(&'a File),
+    /// Part of a blob, from this offset. It is not empty.
+    Piece(u64, &'a [u8]),
 }
 
 /// A reply, and who gave it.
@@ -44,7 +46,7 @@ impl Reply {
         self.response.status()
     }
 
-    fn header(&self, name: header::HeaderName) -> Option<&str> {
+    pub fn header(&self, name: impl header::AsHeaderName) -> Option<&str> {
         self.response.headers().get(name)?.to_str().ok()
     }
 
@@ -224,6 +226,11 @@ impl Session {
             Body::None => self.run(request.body(())?, proxy),
             Body::Bytes(kind, bytes) => {
                 self.run(request.header(header::CONTENT_TYPE, kind).body(bytes)?, proxy)
+            }
+            Body::Piece(offset, bytes) => {
+                let range = format!("{offset}-{}", offset + bytes.len() as u64 - 1);
+                let request = request.header(header::CONTENT_RANGE, range);
+                self.run(request.header(header::CONTENT_TYPE, super::OCTETS).body(bytes)?, proxy)
             }
             Body::File(mut file) => {
                 file.rewind()?;

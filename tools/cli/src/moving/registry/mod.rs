@@ -6,8 +6,9 @@ mod http;
 mod proxy;
 mod reference;
 mod retry;
+mod upload;
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{Read, Write};
 
 use anyhow::{Context, Result, ensure};
@@ -18,7 +19,7 @@ use ureq::http::{Method, StatusCode, Uri};
 use super::{Sink, Source, manifest};
 use crate::flags::Remote;
 use http::{Body, Session};
-use reference::{Reference, with_query};
+use reference::Reference;
 use retry::retrying;
 
 const OCTETS: &str = "application/octet-stream";
@@ -74,16 +75,6 @@ impl Registry {
             reply => reply.success().map(|_| true),
         })
     }
-
-    fn upload(&mut self, blob: &Blob, file: &File) -> Result<()> {
-        let uploads = self.address("blobs", &"uploads/")?;
-        retrying(|| {
-            let opened = self.session.request(Method::POST, &uploads, Body::Bytes(OCTETS, &[]))?;
-            let place = opened.success()?.location()?;
-            let place = with_query(&place, &[("digest", &blob.digest.to_string())])?;
-            self.session.request(Method::PUT, &place, Body::File(file))?.success().map(drop)
-        })
-    }
 }
 
 impl Sink for Registry {
@@ -95,7 +86,8 @@ impl Sink for Registry {
         let blob = Blob::write(&file, write)?;
         let missing = !self.has(&blob)?;
         if missing {
-            self.upload(&blob, &file)?;
+            let uploads = self.address("blobs", &"uploads/")?;
+            upload::send(&mut self.session, &uploads, &blob, &file)?;
         }
         Ok((blob, missing))
     }

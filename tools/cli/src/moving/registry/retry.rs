@@ -23,7 +23,7 @@ pub struct Transient {
 }
 
 impl Transient {
-    fn within(error: &anyhow::Error) -> Option<&Self> {
+    pub fn within(error: &anyhow::Error) -> Option<&Self> {
         error.chain().find_map(|cause| match cause.downcast_ref::<io::Error>() {
             Some(wrapper) => wrapper.get_ref()?.downcast_ref(),
             None => cause.downcast_ref(),

@@ -1,0 +1,82 @@
+//! Sending a blob. A large one goes in pieces, so that a failure costs only one of them and no proxy's
+//! limit on a request is met.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Result, bail};
+use coppice_rootfs::Blob;
+use ureq::http::{Method, Uri};
+
+use super::OCTETS;
+use super::http::{Body, Reply, Session};
+use super::reference::with_query;
+use super::retry::{Transient, retrying};
+
+/// Within what the large registries take. One may ask for more, up to the second.
+const PIECE: u64 = 16 << 20;
+const LARGEST_PIECE: u64 = 256 << 20;
+
+/// `uploads` is where the repository opens one.
+pub fn send(session: &mut Session, uploads: &Uri, blob: &Blob, file: &File) -> Result<()> {
+    if blob.size > PIECE {
+        match send_in_pieces(session, uploads, blob, file) {
+            // Some registries take a blob only whole, and none says so ahead.
+            Err(error) if Transient::within(&error).is_none() => {}
+            sent => return sent,
+        }
+    }
+    retrying(|| {
+        let place = open(session, uploads)?.location()?;
+        close(session, &place, blob, Body::File(file))
+    })
+}
+
+fn send_in_pieces(session: &mut Session, uploads: &Uri, blob: &Blob, file: &File) -> Result<()> {
+    let opened = retrying(|| open(session, uploads))?;
+    let least = opened.header("oci-chunk-min-length").and_then(|text| text.trim().parse().ok());
+    let size = least.unwrap_or(0).clamp(PIECE, LARGEST_PIECE);
+    let mut place = opened.location()?;
+    let mut piece = Vec::new();
+    let mut offset = 0;
+    while offset < blob.size {
+        let end = blob.size.min(offset + size);
+        let mut is_retry = false;
+        retrying(|| {
+            // The registry may have kept any part of a piece that failed.
+            if std::mem::replace(&mut is_retry, true) {
+                let status = session.request(Method::GET, &place, Body::None)?.success()?;
+                offset = received(&status)?.clamp(offset, end);
+                place = status.location()?;
+            }
+            if offset < end {
+                piece.resize((end - offset) as usize, 0);
+                file.read_exact_at(&mut piece, offset)?;
+                let reply = session.request(Method::PATCH, &place, Body::Piece(offset, &piece))?;
+                place = reply.success()?.location()?;
+            }
+            Ok(())
+        })?;
+        offset = end;
+    }
+    retrying(|| close(session, &place, blob, Body::Bytes(OCTETS, &[])))
+}
+
+fn open(session: &mut Session, uploads: &Uri) -> Result<Reply> {
+    session.request(Method::POST, uploads, Body::Bytes(OCTETS, &[]))?.success()
+}
+
+fn close(session: &mut Session, place: &Uri, blob: &Blob, rest: Body) -> Result<()> {
+    let place = with_query(place, &[("digest", &blob.digest.to_string())])?;
+    session.request(Method::PUT, &place, rest)?.success().map(drop)
+}
+
+/// How many bytes an upload has. Registries write `0-0` for none.
+fn received(status: &Reply) -> Result<u64> {
+    let last = status.header("range").and_then(|range| range.rsplit_once('-')?.1.parse().ok());
+    match last {
+        Some(0) => Ok(0),
+        Some(last) => Ok(u64::saturating_add(last, 1)),
+        None => bail!("the registry does not say how much it has received"),
+    }
+}
