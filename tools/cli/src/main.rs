@@ -23,6 +23,8 @@ mod network;
 mod output;
 mod peer;
 mod processes;
+#[cfg(test)]
+mod reference;
 mod sandbox;
 mod secret;
 mod store;

@@ -72,15 +72,39 @@ def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
             Sandbox.connect(box.id).delete()
 
 
+def blocks_of(page, language):
+    text = CHECKOUT.joinpath(page).read_text()
+    return re.findall(rf"^```{language}\n(.*?)^```$", text, re.DOTALL | re.MULTILINE)
+
+
+def printed_by(script, folder, **variables):
+    environment = os.environ | {"PATH": f"{BUILT}:{os.environ['PATH']}"} | variables
+    shell = ["bash", "-e", "-o", "pipefail", "-c", script]
+    return subprocess.check_output(shell, cwd=folder, env=environment, text=True).splitlines()
+
+
 @pytest.mark.long
 @pytest.mark.timeout(3600)
-def test_the_commands_in_the_guide_to_images_run(tmp_path):
-    text = CHECKOUT.joinpath("docs/guides/your-image.md").read_text()
-    script = "".join(re.findall(r"^```sh\n(.*?)^```$", text, re.DOTALL | re.MULTILINE))
-    environment = os.environ | {"PATH": f"{BUILT}:{os.environ['PATH']}"}
-    shell = ["bash", "-e", "-o", "pipefail", "-c", script]
-    printed = subprocess.check_output(shell, cwd=tmp_path, env=environment, text=True)
-    assert "hello" in printed.splitlines()
+@pytest.mark.parametrize(
+    ("page", "line"), [("docs/guides/your-image.md", "hello"), ("docs/volumes.md", "42")]
+)
+def test_the_commands_in_the_manual_run(page, line, tmp_path):
+    assert line in printed_by("".join(blocks_of(page, "sh")), tmp_path)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3600)
+def test_the_guide_for_a_team_can_be_followed(tmp_path):
+    page = "docs/guides/team.md"
+    home = tmp_path / "home"
+    home.mkdir()
+    home.joinpath("images").symlink_to(f"{os.environ['COPPICE_HOME']}/images")
+    home.joinpath("gateway.toml").write_text(blocks_of(page, "toml")[0])
+    start, use = blocks_of(page, "sh")
+    between = """trap "kill $!; wait; COPPICE_URL= coppice down" EXIT
+        until (: </dev/tcp/127.0.0.1/7780) 2>/dev/null; do kill -0 $!; sleep 0.1; done
+        """
+    assert "hello" in printed_by(start + between + use, tmp_path, COPPICE_HOME=str(home))
 
 
 def test_the_streaming_client_in_the_api_reference_runs(tmp_path):
