@@ -131,6 +131,7 @@ impl Tasks {
             call.freeze(called.contains(&call.id));
             call.settle_logs(channel);
         }
+        self.strays.iter_mut().for_each(|strays| strays.freeze(self.cgroups.in_use()));
         self.frozen = true;
         self.announce(channel);
         channel.send(key, Reply::Frozen);
@@ -138,6 +139,7 @@ impl Tasks {
 
     pub fn thaw(&mut self) {
         self.calls.iter_mut().for_each(Call::thaw);
+        self.strays.iter_mut().for_each(Strays::thaw);
         self.frozen = false;
     }
 

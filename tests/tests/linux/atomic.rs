@@ -150,6 +150,21 @@ fn an_undo_keeps_the_earlier_work_of_a_process_that_has_left_its_cgroup() {
 }
 
 #[test]
+fn a_containers_cgroup_is_frozen_across_a_snapshot_and_one_that_its_user_froze_stays_so() {
+    let vmm = monitor();
+    let sandbox = sandbox(&vmm);
+    sandbox.run(
+        "cd /sys/fs/cgroup; mkdir docker paused; echo 1 >paused/cgroup.freeze
+        sleep 9999 >/dev/null 2>&1 & echo $! >docker/cgroup.procs",
+    );
+    let snapshot = sandbox.checkpoint().id;
+    let states = "cd /sys/fs/cgroup; cat docker/cgroup.freeze paused/cgroup.freeze";
+    assert_eq!(vmm.create_with(json!({"snapshot": snapshot, "frozen": true})).run(states), "1\n1");
+    assert_eq!(vmm.create_with(json!({"snapshot": snapshot})).run(states), "0\n1");
+    assert_eq!(sandbox.run(states), "0\n1");
+}
+
+#[test]
 fn an_undo_keeps_the_work_of_a_call_that_a_snapshot_caught_unfrozen() {
     let vmm = monitor();
     let start = sandbox(&vmm).checkpoint_with(json!({"name": "start"})).id;

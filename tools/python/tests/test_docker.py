@@ -84,14 +84,6 @@ def test_running_containers_are_rolled_back_and_forked(docker, website):
     start = "select pg_postmaster_start_time()"
     started = ask(docker, start)
 
-    # Init freezes only what is in a call's cgroup, until a restored guest has fresh entropy.
-    places = docker.run(
-        "for pid in $(docker inspect -f '{{.State.Pid}}' $(docker ps -q)); do"
-        " cat /proc/$pid/cgroup; done",
-        check=True,
-    )
-    assert len(re.findall(r"^0::/calls/\d+/containers/", places.stdout, re.MULTILINE)) == 2
-
     damage = docker.run(
         """curl -s localhost:8080/cgi-bin/sql -d 'drop table trees; table trees'
         docker rm --force $(docker ps -q --filter name=web) && exit 7""",
