@@ -80,7 +80,9 @@ components:
           - tool
           - dns
           - network
-          type: string
+          type:
+          - string
+          - 'null'
         reason:
           description: Of a network's denial.
           type:
@@ -91,6 +93,11 @@ components:
           description: The sandbox's id.
         sandbox_name:
           description: Its name.
+          type:
+          - string
+          - 'null'
+        secret:
+          description: The secret that it used, if this is no denial.
           type:
           - string
           - 'null'
@@ -118,7 +125,6 @@ components:
       - time_ms
       - sandbox
       - sandbox_name
-      - denied
       - target
       type: object
     BackupRequest:
@@ -545,6 +551,13 @@ components:
           type:
           - integer
           - 'null'
+        mounts:
+          description: Folders of the monitor's host.
+          items:
+            $ref: '#/components/schemas/FolderMount'
+          type:
+          - array
+          - 'null'
         name:
           description: Usable wherever its id is.
           pattern: ^(?!s[bn]-)[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$
@@ -561,6 +574,13 @@ components:
           - $ref: '#/components/schemas/OnExpiry'
           - type: 'null'
           description: By default `delete`.
+        secrets:
+          description: The names of the secrets that it and its forks may use.
+          items:
+            type: string
+          type:
+          - array
+          - 'null'
         snapshot:
           description: An id or a name. It excludes image, vcpus, memory_mib and disk_mib.
           type:
@@ -597,6 +617,13 @@ components:
           minimum: 1
           type:
           - integer
+          - 'null'
+        volumes:
+          description: With `mounts`, up to 8. A fork has private copies.
+          items:
+            $ref: '#/components/schemas/VolumeMount'
+          type:
+          - array
           - 'null'
         vsock_path:
           description: A Unix socket for vsock connections, as Firecracker has them.
@@ -958,6 +985,20 @@ components:
           type: array
       required:
       - files
+      type: object
+    FolderMount:
+      additionalProperties: false
+      description: A folder of the monitor's host in a sandbox, read-only and as it is at the start.
+      properties:
+        folder:
+          description: Its absolute path on the host.
+          type: string
+        path:
+          description: 'Where the guest has it: an absolute path, which is created.'
+          type: string
+      required:
+      - folder
+      - path
       type: object
     Fork:
       description: The children of a fork.
@@ -1598,6 +1639,12 @@ components:
           type:
           - integer
           - 'null'
+        secrets:
+          default: []
+          description: The secrets that it may use.
+          items:
+            type: string
+          type: array
         snapshot:
           anyOf:
           - $ref: '#/components/schemas/SnapshotId'
@@ -1616,6 +1663,12 @@ components:
           format: uint32
           minimum: 0
           type: integer
+        volumes:
+          default: []
+          description: The volumes whose writer or reader it is.
+          items:
+            $ref: '#/components/schemas/VolumeMount'
+          type: array
       required:
       - id
       - name
@@ -1628,6 +1681,8 @@ components:
       - disk_mib
       - cwd
       - network
+      - volumes
+      - secrets
       - leased
       - labels
       - expires_in_ms
@@ -1646,6 +1701,59 @@ components:
           type: array
       required:
       - sandboxes
+      type: object
+    Secret:
+      description: A secret, without its value.
+      properties:
+        hosts:
+          description: Where it may be sent.
+          items:
+            type: string
+          type: array
+        name:
+          description: Its name, and that of the variable which holds its placeholder.
+          type: string
+        placeholder:
+          description: What a guest sends in its place.
+          type: string
+      required:
+      - name
+      - hosts
+      - placeholder
+      type: object
+    SecretRequest:
+      additionalProperties: false
+      description: A secret's value, and where it may be sent.
+      properties:
+        ca:
+          description: The certificates, in PEM, that those hosts' must lead to. By default the host's own.
+          type:
+          - string
+          - 'null'
+        hosts:
+          description: Each is `example.com`, `*.example.com` or `localhost`, with or without `:PORT`.
+          items:
+            type: string
+          maxItems: 32
+          minItems: 1
+          type: array
+        value:
+          description: Up to 8 KiB of what an HTTP header can hold.
+          type: string
+      required:
+      - value
+      - hosts
+      type: object
+    Secrets:
+      description: Every secret.
+      properties:
+        secrets:
+          description: By name.
+          items:
+            $ref: '#/components/schemas/Secret'
+          type: array
+      required:
+      - secrets
       type: object
     SignalRequest:
       additionalProperties: false
@@ -1829,6 +1937,12 @@ components:
           format: uint
           minimum: 0
           type: integer
+        data_bytes:
+          default: 0
+          description: The size of the disks of volumes and mounts, which counts against the layers' budget.
+          format: uint64
+          minimum: 0
+          type: integer
         golden_bytes:
           description: The size of the folder of golden snapshots, which other monitors may share.
           format: uint64
@@ -1865,6 +1979,7 @@ components:
       - max_layer_bytes
       - bases
       - base_bytes
+      - data_bytes
       - golden_bytes
       - memory_bytes
       - max_memory_bytes
@@ -2012,6 +2127,88 @@ components:
       - dirty_pages
       - untracked_pages
       - untracked_blocks
+      type: object
+    Volume:
+      description: A named disk that outlives sandboxes.
+      properties:
+        bytes:
+          description: What it takes of the store's disk.
+          format: uint64
+          minimum: 0
+          type: integer
+        name:
+          description: Its name.
+          type: string
+        readers:
+          description: The sandboxes that were created with it read-only.
+          items:
+            $ref: '#/components/schemas/SandboxId'
+          type: array
+        size_mib:
+          description: The size that a guest sees.
+          format: uint64
+          minimum: 0
+          type: integer
+        writer:
+          anyOf:
+          - $ref: '#/components/schemas/SandboxId'
+          - type: 'null'
+          description: The sandbox whose copy becomes its contents, when that is deleted.
+      required:
+      - name
+      - size_mib
+      - bytes
+      - writer
+      - readers
+      type: object
+    VolumeMount:
+      additionalProperties: false
+      description: A volume in a sandbox.
+      properties:
+        name:
+          description: The volume.
+          type: string
+        path:
+          description: 'Where the guest has it: an absolute path, which is created.'
+          type: string
+        read_only:
+          default: false
+          description: A volume has one writer, or any number of readers.
+          type: boolean
+      required:
+      - name
+      - path
+      - read_only
+      type: object
+    VolumeRequest:
+      additionalProperties: false
+      description: A new, empty volume.
+      properties:
+        name:
+          description: Its name.
+          pattern: ^(?!s[bn]-)[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$
+          type: string
+        size_mib:
+          description: Rounded up to a multiple of 128. By default 8192.
+          format: uint64
+          maximum: 1048576
+          minimum: 1
+          type:
+          - integer
+          - 'null'
+      required:
+      - name
+      type: object
+    Volumes:
+      description: Every volume.
+      properties:
+        volumes:
+          description: By name.
+          items:
+            $ref: '#/components/schemas/Volume'
+          type: array
+      required:
+      - volumes
       type: object
     WaitRequest:
       additionalProperties: false
@@ -2297,6 +2494,7 @@ paths:
       summary: Create a sandbox
   /v1/sandboxes/{id}:
     delete:
+      description: The volumes that it writes take its copies as their contents, durably.
       operationId: deleteSandbox
       parameters:
       - in: path
@@ -3220,6 +3418,58 @@ paths:
         default:
           $ref: '#/components/responses/Error'
       summary: Compare all RAM and disk with the last capture or restore
+  /v1/secrets:
+    get:
+      operationId: listSecrets
+      parameters: []
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Secrets'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: List the secrets, without their values
+  /v1/secrets/{name}:
+    delete:
+      operationId: deleteSecret
+      parameters:
+      - in: path
+        name: name
+        required: true
+        schema:
+          type: string
+      responses:
+        '204':
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Delete a secret. Its sandboxes' next requests carry only the placeholder
+    put:
+      operationId: setSecret
+      parameters:
+      - in: path
+        name: name
+        required: true
+        schema:
+          type: string
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/SecretRequest'
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Secret'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Create or replace a secret. Its sandboxes' next requests carry the new value
   /v1/shutdown:
     post:
       operationId: shutdown
@@ -3380,5 +3630,70 @@ paths:
         default:
           $ref: '#/components/responses/Error'
       summary: Read all of the store, and name what is damaged
+  /v1/volumes:
+    get:
+      operationId: listVolumes
+      parameters: []
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Volumes'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: List the volumes
+    post:
+      operationId: createVolume
+      parameters: []
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/VolumeRequest'
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Volume'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Create an empty volume
+  /v1/volumes/{name}:
+    delete:
+      operationId: deleteVolume
+      parameters:
+      - in: path
+        name: name
+        required: true
+        schema:
+          type: string
+      responses:
+        '204':
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Delete a volume that no sandbox holds. Snapshots and forks keep their copies
+    get:
+      operationId: getVolume
+      parameters:
+      - in: path
+        name: name
+        required: true
+        schema:
+          type: string
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Volume'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: Describe a volume
 servers:
 - url: http://localhost

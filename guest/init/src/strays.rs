@@ -59,7 +59,9 @@ impl Strays {
         let entries = fs::read_dir("/sys/fs/cgroup").into_iter().flatten().flatten();
         for entry in entries.filter(|entry| entry.file_name() != "calls") {
             let switch = entry.path().join("cgroup.freeze");
-            if fs::read(&switch).is_ok_and(|state| state == b"0\n") && fs::write(&switch, "1").is_ok() {
+            if fs::read(&switch).is_ok_and(|state| state == b"0\n")
+                && fs::write(&switch, "1").is_ok()
+            {
                 self.frozen.push(switch);
             }
         }

@@ -309,12 +309,14 @@ pub enum Command {
     /// Serve sandboxes over the network, to Coppice's clients and to E2B's
     #[command(disable_help_flag = true)]
     Gateway {
+        /// Its flags, which `coppice gateway --help` lists
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
     /// Create, list and revoke the gateway's keys
     #[command(disable_help_flag = true)]
     Key {
+        /// `create [--tenant NAME]`, `ls` or `rm ID`
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },

@@ -21,9 +21,12 @@ fn describe(command: &Command, page: &mut String) {
     }
     let usage = command.clone().render_usage().to_string();
     let name = command.get_bin_name().unwrap();
-    let about = command.get_long_about().or(command.get_about()).unwrap();
-    write!(page, "\n## {name}\n\n{about}.\n\n    {}\n", usage.trim_start_matches("Usage: ")).unwrap();
-    let is_its_own = |arg: &&Arg| !arg.is_global_set() && !arg.is_hide_set() && arg.get_id() != "help";
+    let about = command.get_long_about().or(command.get_about()).unwrap().to_string();
+    let about = about.trim_end_matches('.');
+    write!(page, "\n## {name}\n\n{about}.\n\n    {}\n", usage.trim_start_matches("Usage: "))
+        .unwrap();
+    let is_its_own =
+        |arg: &&Arg| !arg.is_global_set() && !arg.is_hide_set() && arg.get_id() != "help";
     let rows: String = command.get_arguments().filter(is_its_own).map(row).collect();
     if !rows.is_empty() {
         write!(page, "\n| argument | meaning |\n|---|---|\n{rows}").unwrap();
@@ -33,7 +36,7 @@ fn describe(command: &Command, page: &mut String) {
 fn row(arg: &Arg) -> String {
     let short = arg.get_short().filter(|_| arg.get_long().is_some());
     let short = short.map(|letter| format!("`-{letter}`, ")).unwrap_or_default();
-    let mut help = arg.get_help().unwrap().to_string();
+    let mut help = arg.get_help().unwrap_or_else(|| panic!("{arg} has no help")).to_string();
     if let ([default], true) = (arg.get_default_values(), arg.get_action().takes_values()) {
         write!(help, " [default: {}]", default.display()).unwrap();
     }
