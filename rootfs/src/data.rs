@@ -72,6 +72,9 @@ impl Listing {
     /// Fills an empty file with a disk that has all of it, unless that takes over `limit` bytes.
     pub fn write_disk(&self, disk: &File, limit: u64) -> Result<()> {
         let (root, entries) = self.entries.split_first().context("it has gone")?;
+        let files = entries.iter().map(|entry| &entry.metadata);
+        let mib = files.map(|file| file.blocks() / file.nlink().max(1)).sum::<u64>() >> 11;
+        ensure!(mib <= limit >> 20, "it holds {mib} MiB, and there is room for {}", limit >> 20);
         let mut blocks = Blocks::new(disk, limit);
         let mut tree = Tree::with_root(root.attributes());
         let mut folders = vec![ROOT];

@@ -178,12 +178,13 @@ fn a_mount_is_its_folder_as_it_was_and_no_sandbox_keeps_a_copy() {
 #[ignore = "takes minutes in the lab"]
 fn twenty_sandboxes_that_read_a_mount_of_1_gib_use_one_copy_of_it() {
     let vmm = Vmm::linux().flag("--store", "store").flag("--idle-suspend-ms", 0).start();
-    let folder = vmm.folder().join("in");
-    fs::create_dir(&folder).unwrap();
+    // The lab's /tmp has room for only one copy.
+    let folder = tempfile::tempdir_in(coppice_tests::folders::home().unwrap()).unwrap();
+    let folder = folder.path();
     random_file(&folder.join("large"), 1024);
     let mut kept_pages = 0;
     for _ in 0..20 {
-        let sandbox = vmm.create_with(with_mount(&folder));
+        let sandbox = vmm.create_with(with_mount(folder));
         assert!(sandbox.run("dd if=/mnt/in/large of=/dev/null bs=4M 2>&1").contains("1073741824"));
         kept_pages += sandbox.checkpoint().pages;
     }

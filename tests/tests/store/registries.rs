@@ -261,7 +261,9 @@ fn a_registry_that_stays_busy_or_sends_other_bytes_is_a_clear_failure() {
 fn a_large_blob_goes_in_pieces_of_which_none_is_sent_twice_or_else_whole() {
     const PIECE: usize = 16 << 20;
     let mut scene = Scene::new();
-    scene.saved = Saved::persisted(&scene.saved.open(&scene.vmm), 4 * LARGE, 2);
+    let sandbox = scene.vmm.create_with(json!({"memory_mib": 48}));
+    sandbox.run("fill");
+    scene.saved = Saved::persisted(&sandbox, SMALL, 2);
     let size = scene.saved.layer(&scene.vmm).metadata().unwrap().len() as usize;
     assert!(size > 2 * PIECE, "its layer has only {size} bytes");
 
