@@ -45,7 +45,7 @@ pub fn serve() -> Result<()> {
 }
 
 /// Programs that were written for E2B count on this.
-fn allow_sudo() -> io::Result<()> {
+pub fn allow_sudo() -> io::Result<()> {
     match File::options().write(true).create_new(true).mode(0o440).open("/etc/sudoers.d/e2b") {
         Ok(mut file) => writeln!(file, "{} ALL=(ALL:ALL) NOPASSWD: ALL", user::USUAL),
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::AlreadyExists) => {

@@ -13,7 +13,7 @@ use crate::error::{Code, Result, cannot, invalid};
 use crate::user::User;
 
 /// As JSON values, they would take more memory than a small guest has.
-const MAX_ENTRIES: usize = 100_000;
+pub const MAX_ENTRIES: usize = 100_000;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]

@@ -17,7 +17,7 @@ use crate::process::Processes;
 use crate::rpc::{self, Messages, Timing};
 use crate::user::User;
 use crate::watch::{self, Watchers};
-use crate::{filesystem, metrics, transfer};
+use crate::{filesystem, metrics, transfer, volume};
 
 #[derive(Default)]
 struct Server {
@@ -68,6 +68,7 @@ impl Server {
             ("GET", ["metrics"]) => Ok(body::json(&metrics::sample().await?)),
             ("GET", ["files"]) => transfer::download(request).await,
             ("POST", ["files"]) => transfer::upload(request).await,
+            (_, ["volume", kind]) => volume::serve(kind.to_string(), request).await,
             ("POST", ["execute"]) => contexts.execute(read_json(request.into_body()).await?),
             ("POST", ["warm"]) => contexts.warm().await.map(|()| body::no_content()),
             ("GET", ["contexts"]) => Ok(body::json(&contexts.list()?)),

@@ -13,8 +13,9 @@ use http::HeaderMap;
 use http::header::AUTHORIZATION;
 
 use crate::error::{Code, Result};
+use crate::template;
 
-/// The default, in an image that has this user.
+/// The default, in an image that has this user, unless a template names another.
 pub const USUAL: &str = "user";
 
 pub struct User(pub Account);
@@ -23,7 +24,10 @@ impl User {
     pub fn named(name: Option<&str>) -> Result<Self> {
         let account = match name.filter(|name| !name.is_empty()) {
             Some(name) => Account::look_up(name),
-            None => Account::look_up(USUAL).or_else(|_| Account::look_up("root")),
+            None => match template::read()?.user {
+                Some(name) => Account::look_up(&name),
+                None => Account::look_up(USUAL).or_else(|_| Account::look_up("root")),
+            },
         };
         account.map(Self).map_err(|error| Code::Unauthenticated.because(error))
     }
@@ -40,6 +44,18 @@ impl User {
     pub fn resolve(&self, path: &str) -> PathBuf {
         let home = Path::new(&self.0.home);
         home.join(expand_home(path.as_ref(), home)).components().collect()
+    }
+
+    /// Where a process or a cell starts. By default that is the template's folder, or the home.
+    pub fn working_folder(&self, cwd: Option<&str>) -> Result<PathBuf> {
+        let cwd = match cwd.filter(|cwd| !cwd.is_empty()) {
+            None => template::read()?.cwd,
+            given => given.map(Into::into),
+        };
+        Ok(match cwd {
+            None if !Path::new(&self.0.home).is_dir() => "/".into(),
+            cwd => self.resolve(&cwd.unwrap_or_default()),
+        })
     }
 
     pub fn take(&self, path: &Path) -> io::Result<()> {

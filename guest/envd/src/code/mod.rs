@@ -115,7 +115,7 @@ impl Contexts {
     }
 
     pub fn create(&self, request: Request) -> Result<Value> {
-        let cwd = User::named(None)?.resolve(request.cwd.as_deref().unwrap_or_default());
+        let cwd = User::named(None)?.working_folder(request.cwd.as_deref())?;
         check_folder(&cwd)?;
         let context = Context::new(None, Language::of(&request)?, cwd);
         let description = context.describe();
@@ -163,7 +163,7 @@ impl Contexts {
 fn add_default(contexts: &mut Vec<Context>, language: Language) -> Result<&'static str> {
     let id = language.name();
     if !contexts.iter().any(|context| context.id == id) {
-        contexts.push(Context::new(Some(id), language, User::named(None)?.resolve("")));
+        contexts.push(Context::new(Some(id), language, User::named(None)?.working_folder(None)?));
     }
     Ok(id)
 }

@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::fchown;
-use std::path::Path;
 use std::sync::Arc;
 
 use rustix::process::{Gid, Uid, ioctl_tiocsctty, setsid};
@@ -29,10 +28,7 @@ pub struct Streams {
 pub fn spawn(request: &Start, user: &User) -> Result<(Child, Streams)> {
     let config = &request.process;
     let account = &user.0;
-    let cwd = match config.cwd.as_deref().filter(|cwd| !cwd.is_empty()) {
-        None if !Path::new(&account.home).is_dir() => "/".into(),
-        cwd => user.resolve(cwd.unwrap_or_default()),
-    };
+    let cwd = user.working_folder(config.cwd.as_deref())?;
     if !cwd.is_dir() {
         return Err(invalid(format_args!("the cwd {cwd:?} is not a folder")));
     }
