@@ -7,6 +7,7 @@ mod guest;
 mod library;
 mod remove;
 mod steps;
+mod template;
 mod undo;
 
 use std::path::PathBuf;
@@ -64,6 +65,9 @@ pub enum Command {
     },
     /// Remove what builds have cached, and the disks that no image, sandbox or snapshot needs
     Prune,
+    /// Build one of E2B's templates, for a gateway
+    #[command(hide = true)]
+    Template,
 }
 
 #[derive(Args, Default)]
@@ -131,6 +135,7 @@ pub fn run(out: Output, command: Command) -> Result<()> {
         Command::Build(request) => build::run(library, &request).map(|()| request.name)?,
         Command::Ls => return list(out, library),
         Command::Rm { names } => return remove::images(out, library, &names),
+        Command::Template => return template::run(library),
         Command::Prune => return remove::unused(out, library),
     };
     out.result(&library.describe(&name), [&name])

@@ -2,14 +2,16 @@
 
 use std::collections::HashMap;
 use std::io::{self, Seek};
+use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use coppice_api::ExecRequest;
+use coppice_archive::top_folder;
 
 use super::cache::Cache;
-use super::context::write_document;
+use super::context::{write_document, write_upload};
 use super::mounts::{Mounts, STAGING};
-use super::stage::{Action, Files, Program, ROOT, Run, Stage};
+use super::stage::{Action, Base, Files, Program, ROOT, Run, Stage, Step};
 use crate::image::guest::{Guest, Guests, Placement};
 use crate::output::{escape, notice};
 
@@ -24,6 +26,11 @@ impl<'a, 'b> Builder<'a, 'b> {
     pub fn new(guests: &'a mut Guests<'b>, no_cache: bool) -> Result<Self> {
         let cache = if no_cache { Cache::default() } else { Cache::of(&mut guests.connect()?)? };
         Ok(Self { guests, cache, sources: HashMap::new() })
+    }
+
+    /// Has these steps carried out again, whatever is cached.
+    pub fn forget(&mut self, steps: &[Rc<Step>]) {
+        steps.iter().for_each(|step| self.cache.forget(&step.key));
     }
 
     /// Returns a guest with the stage's files.
@@ -52,7 +59,10 @@ impl<'a, 'b> Builder<'a, 'b> {
                 None => {}
             }
         }
-        let mut guest = self.guests.boot(&stage.base)?;
+        let mut guest = match &stage.base {
+            Base::Image(image) => self.guests.boot(image)?,
+            Base::Snapshot(snapshot) => return Ok((self.guests.restore(*snapshot)?, 0)),
+        };
         guest.init(&["build", "begin"])?;
         self.cache.keep(&stage.first_key, &mut guest);
         Ok((guest, 0))
@@ -69,8 +79,19 @@ impl<'a, 'b> Builder<'a, 'b> {
         }
     }
 
-    fn install(&mut self, guest: &Guest, files: &Files, placement: Placement) -> Result<()> {
+    fn install(&mut self, guest: &mut Guest, files: &Files, placement: Placement) -> Result<()> {
         match files {
+            Files::None => {
+                guest.install(placement, |archive| Ok(archive.write_all(&top_folder())?))
+            }
+            Files::Upload { archive: upload, pattern } => {
+                guest.install(Placement::at(STAGING), |archive| {
+                    write_upload(&upload.file, archive)
+                })?;
+                let matches = guest.gather(&[format!("{STAGING}/{pattern}")], &[])?;
+                guest.install(placement, |archive| matches.copy_to(archive))?;
+                guest.init(&["build", "remove", STAGING]).map(drop)
+            }
             Files::Bundle(bundle) => guest.install(placement, |archive| {
                 let mut file = &bundle.file;
                 file.rewind()?;

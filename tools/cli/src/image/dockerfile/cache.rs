@@ -30,6 +30,10 @@ impl Cache {
         self.0.get(key).copied()
     }
 
+    pub fn forget(&mut self, key: &str) {
+        self.0.remove(key);
+    }
+
     /// A build goes on without it, as when the store is full.
     pub fn keep(&mut self, key: &str, guest: &mut Guest) {
         let request = CheckpointRequest {

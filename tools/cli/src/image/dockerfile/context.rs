@@ -64,11 +64,6 @@ impl Context {
         Ok(bundles)
     }
 
-    /// With no files, so that only its destination is made.
-    pub fn nothing(&self) -> Result<Bundle> {
-        self.gather(&[], &[])
-    }
-
     /// One file with this text.
     pub fn document(&self, name: &str, text: &str) -> Result<Bundle> {
         self.bundle(|file| write_document(name, text, file))
@@ -118,6 +113,15 @@ pub fn write_document(name: &str, text: &str, out: impl Write) -> Result<()> {
     let mut archive = tar::Builder::new(out);
     archive.append_data(&mut header, name, text.as_bytes())?;
     Ok(archive.finish()?)
+}
+
+/// What an upload holds, as an archive whose destination is a folder. Only a guest reads its entries.
+pub fn write_upload(mut upload: &File, out: &mut dyn Write) -> Result<()> {
+    upload.rewind()?;
+    out.write_all(&top_folder())?;
+    let len = io::copy(&mut decompress(upload)?.take(LARGEST_ARCHIVE), out)?;
+    ensure!(len < LARGEST_ARCHIVE, "the archive unpacks to over 64 GiB");
+    Ok(())
 }
 
 /// The tar stream in a file, if it has one.

@@ -17,8 +17,9 @@ use clap::Args;
 use crate::values;
 pub use builder::Builder;
 pub use cache::clear as clear_cache;
-pub use plan::plan;
-pub use stage::{Stage, key};
+pub use plan::{LARGEST_ENVIRONMENT, LONGEST_LABEL, MAX_INSTRUCTIONS, plan};
+pub use stage::{Action, Bundle, Files, Install, Program, Run, Stage, key};
+pub use words::{Variables, expand_text};
 
 #[derive(Args)]
 pub struct Dockerfile {

@@ -28,7 +28,7 @@ impl<'a> Mounts<'a> {
     pub fn attach(
         guest: &mut Guest,
         mounts: &'a [Mount],
-        mut install: impl FnMut(&Guest, &Files, &str) -> Result<()>,
+        mut install: impl FnMut(&mut Guest, &Files, &str) -> Result<()>,
     ) -> Result<Self> {
         let mut attached = Vec::new();
         for (index, mount) in mounts.iter().enumerate() {

@@ -25,12 +25,12 @@ const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 /// A `RUN` gets these build arguments with no `ARG`, in either case.
 const PROXIES: [&str; 5] = ["http_proxy", "https_proxy", "ftp_proxy", "no_proxy", "all_proxy"];
 const PLATFORM: &str = "linux/amd64";
-const MAX_INSTRUCTIONS: usize = 900;
+pub const MAX_INSTRUCTIONS: usize = 900;
 /// Of variables, outside `RUN`. With the next, it bounds the memory of a plan.
 const MAX_USES: usize = 2048;
 /// As much as a call takes.
-const LARGEST_ENVIRONMENT: usize = 256 << 10;
-const LONGEST_LABEL: usize = 100;
+pub const LARGEST_ENVIRONMENT: usize = 256 << 10;
+pub const LONGEST_LABEL: usize = 100;
 
 /// Gives the stage that is an image and no more.
 pub type FindBase<'a> = &'a dyn Fn(&str) -> Result<Stage>;
@@ -71,7 +71,7 @@ pub fn plan(
         let mut stage = Rc::unwrap_or_clone(planner.stage(target)?);
         if let Some(folder) = workdir {
             let folder = absolute(&stage, folder);
-            stage.push("--workdir".into(), planner.make_folders(&[folder], None)?);
+            stage.push("--workdir".into(), planner.make_folders(&[folder], None));
         }
         anyhow::Ok(stage)
     };
@@ -233,7 +233,7 @@ impl<'a, 'text> Planner<'a, 'text> {
             Instruction::Workdir(it) => {
                 let folder = absolute(&scope.stage, &scope.expand(&it.arguments.value)?);
                 let folder = scope.stage.image.cwd.insert(folder).clone();
-                return self.make_folders(&[folder], scope.stage.image.user.clone()).map(Some);
+                return Ok(Some(self.make_folders(&[folder], scope.stage.image.user.clone())));
             }
             Instruction::Volume(it) => {
                 let words = match &it.arguments {
@@ -243,7 +243,7 @@ impl<'a, 'text> Planner<'a, 'text> {
                 let folder = |word: &str| Ok(absolute(&scope.stage, &scope.expand(word)?));
                 let folders: Vec<_> =
                     words.iter().map(|word| folder(&word.value)).collect::<Result<_>>()?;
-                return self.make_folders(&folders, None).map(Some);
+                return Ok(Some(self.make_folders(&folders, None)));
             }
             Instruction::Arg(it) => {
                 let declared = self.declare(&it.arguments.value, &scope.variables())?;

@@ -4,6 +4,7 @@ use std::fmt::{self, Debug};
 use std::fs::File;
 use std::rc::Rc;
 
+use coppice_api::SnapshotId;
 use sha2::{Digest, Sha256};
 
 use super::words::Variables;
@@ -15,7 +16,7 @@ pub const ROOT: &str = "0:0";
 /// An image and the steps after it. Those of a stage that it starts from are among its own.
 #[derive(Clone)]
 pub struct Stage {
-    pub base: Description,
+    pub base: Base,
     /// The key of the base, booted.
     pub first_key: String,
     pub steps: Vec<Rc<Step>>,
@@ -23,6 +24,13 @@ pub struct Stage {
     pub image: Description,
     /// Its `ARG`s, which a stage that starts from it has too.
     pub arguments: Variables,
+}
+
+#[derive(Clone)]
+pub enum Base {
+    /// It is booted with no warm-up.
+    Image(Box<Description>),
+    Snapshot(SnapshotId),
 }
 
 pub struct Step {
@@ -69,8 +77,15 @@ pub struct Install {
 
 #[derive(Debug)]
 pub enum Files {
+    /// So that only the destination is made.
+    None,
     /// Of the context.
     Bundle(Bundle),
+    /// What the pattern matches in a client's tar archive, which may be compressed.
+    Upload {
+        archive: Bundle,
+        pattern: String,
+    },
     Of {
         stage: Rc<Stage>,
         patterns: Vec<String>,
@@ -104,13 +119,16 @@ pub enum Contents {
 
 impl Stage {
     pub fn new(base: Description, first_key: String) -> Self {
-        Self {
-            image: base.clone(),
-            base,
-            first_key,
-            steps: Vec::new(),
-            arguments: Variables::new(),
-        }
+        Self::on(Base::Image(base.clone().into()), base, first_key)
+    }
+
+    /// It makes no image.
+    pub fn on_snapshot(base: SnapshotId, first_key: String) -> Self {
+        Self::on(Base::Snapshot(base), Description::default(), first_key)
+    }
+
+    fn on(base: Base, image: Description, first_key: String) -> Self {
+        Self { base, image, first_key, steps: Vec::new(), arguments: Variables::new() }
     }
 
     /// That of its last state.

@@ -84,12 +84,14 @@ impl Planner<'_, '_> {
         copying.flags.finish().map(|()| Action::Copy(installs))
     }
 
-    pub(super) fn make_folders(&self, folders: &[String], owner: Option<String>) -> Result<Action> {
-        let install = |folder: &String| {
-            let files = Files::Bundle(self.context.nothing()?);
-            Ok(Install { files, destination: folder.clone(), owner: owner.clone(), mode: None })
+    pub(super) fn make_folders(&self, folders: &[String], owner: Option<String>) -> Action {
+        let install = |folder: &String| Install {
+            files: Files::None,
+            destination: folder.clone(),
+            owner: owner.clone(),
+            mode: None,
         };
-        folders.iter().map(install).collect::<Result<_>>().map(Action::Copy)
+        Action::Copy(folders.iter().map(install).collect())
     }
 
     pub(super) fn mount(&mut self, text: &str, scope: &Scope) -> Result<Mount> {
