@@ -95,7 +95,12 @@ impl Keys {
 
     /// The key that gave this token.
     pub fn check_token(&self, token: &str, sandbox: SandboxId, scope: Scope) -> Option<Key> {
-        self.get(token.get(..ID_DIGITS)?).filter(|key| is_same(&key.token(sandbox, scope), token))
+        self.signer_of(token, &sandbox_subject(sandbox, scope))
+    }
+
+    /// The key that signed this subject.
+    pub fn signer_of(&self, token: &str, subject: &str) -> Option<Key> {
+        self.get(token.get(..ID_DIGITS)?).filter(|key| is_same(&key.sign(subject), token))
     }
 
     /// Whether it is a key, or might be a token of one.
@@ -117,10 +122,19 @@ impl Keys {
 
 impl Key {
     pub fn token(&self, sandbox: SandboxId, scope: Scope) -> String {
+        self.sign(&sandbox_subject(sandbox, scope))
+    }
+
+    /// A token for one thing. Each kind of subject starts with a word of its own.
+    pub fn sign(&self, subject: &str) -> String {
         let signer = hmac::Key::new(hmac::HMAC_SHA256, self.signer.as_bytes());
-        let tag = hmac::sign(&signer, format!("{sandbox} {}", scope as u8).as_bytes());
+        let tag = hmac::sign(&signer, subject.as_bytes());
         format!("{}{}", self.id, hex::encode(tag))
     }
+}
+
+fn sandbox_subject(sandbox: SandboxId, scope: Scope) -> String {
+    format!("{sandbox} {}", scope as u8)
 }
 
 /// Takes a time that says nothing of where they differ.

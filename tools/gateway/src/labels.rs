@@ -18,6 +18,9 @@ pub const AUTO_PAUSE: &str = "coppice.auto-pause";
 pub const AUTO_RESUME: &str = "coppice.auto-resume";
 /// The name that its user gave a snapshot.
 pub const NAME: &str = "coppice.name";
+/// The id of the build that made a snapshot, which is then a template, and its tags, with spaces between.
+pub const BUILD: &str = "coppice.build";
+pub const TAGS: &str = "coppice.tags";
 
 pub fn is_set(sandbox: &SandboxInfo, label: &str) -> bool {
     sandbox.labels.get(label).is_some_and(|value| value.eq_ignore_ascii_case("true"))

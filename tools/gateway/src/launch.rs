@@ -61,6 +61,17 @@ impl Launcher {
         }
     }
 
+    pub fn uploads(&self, tenant: &str) -> PathBuf {
+        self.home.join("uploads").join(tenant)
+    }
+
+    /// The `coppice` command, as a client of this tenant's monitor.
+    pub fn command_for(&self, tenant: &str) -> Command {
+        let mut command = Command::new(&self.command);
+        command.env("COPPICE_SOCKET", self.socket(tenant)).env_remove("COPPICE_URL");
+        command
+    }
+
     /// Returns once the monitor listens.
     pub fn start(&self, tenant: &str, flags: &[String]) -> Result<()> {
         let mut command = Command::new(&self.command);

@@ -7,10 +7,12 @@
 //!                                     └─ ports ─► guest ┘
 //! ```
 //!
-//! Its only state is the files of its keys. Whatever it knows of a sandbox is in that one's labels.
+//! Its only state is the files of its keys, and the builds of templates that are under way, with their
+//! uploads. Whatever it knows of a sandbox or a template is in that one's labels.
 
 mod address;
 mod body;
+mod builds;
 mod config;
 mod connection;
 mod e2b;
@@ -29,8 +31,10 @@ mod ports;
 mod proxy;
 mod router;
 mod tenant;
+mod uploads;
 mod v1;
 mod visit;
+mod volume_locks;
 
 use std::process::ExitCode;
 

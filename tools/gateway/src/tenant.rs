@@ -8,19 +8,25 @@ use coppice_uplink::Policy;
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::builds::Builds;
 use crate::config::Allowance;
 use crate::guest::Guests;
 use crate::launch::Launcher;
 use crate::monitor::Monitor;
+use crate::volume_locks::VolumeLocks;
 
 const USUAL_REQUESTS_PER_SECOND: NonZeroU32 = NonZeroU32::new(10_000).unwrap();
 /// Half of the connections that a monitor takes, and its visitors have the other half.
 const USUAL_MAX_REQUESTS: u32 = 2000;
+const USUAL_MAX_BUILDS: u32 = 4;
+const USUAL_MAX_UPLOAD_MIB: u32 = 2048;
 
 pub struct Tenant {
     pub name: String,
     pub monitor: Monitor,
     pub guests: Guests,
+    pub builds: Builds,
+    pub volumes: VolumeLocks,
     /// The most that its sandboxes may reach.
     pub network: Policy,
     /// For requests with one of its keys, or a token that opens all of a sandbox.
@@ -42,11 +48,16 @@ pub struct Throttle {
 
 impl Tenant {
     pub fn new(name: &str, allowance: &Allowance, launcher: Arc<Launcher>) -> Self {
+        let at_once = allowance.max_builds.map_or(USUAL_MAX_BUILDS, NonZeroU32::get);
+        let upload_mib = allowance.max_upload_mib.map_or(USUAL_MAX_UPLOAD_MIB, NonZeroU32::get);
+        let builds = Builds::new(name, launcher.clone(), at_once, upload_mib);
         let monitor = Monitor::new(launcher, name.into(), allowance.monitor_flags());
         Self {
             name: name.into(),
             guests: Guests::new(&monitor),
             monitor,
+            builds,
+            volumes: VolumeLocks::default(),
             network: allowance.network.clone().unwrap_or_else(Policy::open),
             own: Throttle::new(allowance),
             visitors: Throttle::new(allowance),

@@ -97,12 +97,8 @@ impl Visit {
 
     /// Lets in a request that has a key, in our header or in E2B's.
     pub fn authenticate(&mut self, headers: &HeaderMap) -> Result<Caller> {
-        let bearer = || {
-            let (scheme, key) = header(headers, AUTHORIZATION.as_str())?.split_once(' ')?;
-            scheme.eq_ignore_ascii_case("bearer").then_some(key)
-        };
         let refuse = |why| ErrorKind::Unauthorized.because(why);
-        let text = header(headers, "x-api-key").or_else(bearer);
+        let text = header(headers, "x-api-key").or_else(|| bearer(headers));
         let text =
             text.ok_or_else(|| refuse("this needs a key: `coppice key create` makes one"))?;
         let key = self.gateway().keys.check(text);
@@ -184,6 +180,11 @@ impl Drop for Visit {
             us = took.as_micros(),
         );
     }
+}
+
+pub fn bearer(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = header(headers, AUTHORIZATION.as_str())?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then_some(token)
 }
 
 pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {

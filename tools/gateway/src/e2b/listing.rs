@@ -10,7 +10,7 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Api, parse_query, snapshots, state};
+use super::{Api, built, parse_query, snapshots, state};
 use crate::address::Address;
 use crate::body::{self, Response};
 use crate::labels;
@@ -71,7 +71,8 @@ impl Api {
         let is_wanted = |snapshot: &SnapshotInfo| {
             let tenant = self.tenant.name.clone();
             let taker = snapshot.sandbox.map(|sandbox| Address { sandbox, tenant }.to_string());
-            (query.sandbox.is_none() || query.sandbox == taker)
+            !built::is_build(snapshot)
+                && (query.sandbox.is_none() || query.sandbox == taker)
                 && query.name.iter().all(|name| snapshot.labels.get(labels::NAME) == Some(name))
         };
         let all = self.snapshots().await?;

@@ -1,20 +1,30 @@
 //! E2B's control plane. It knows only the sandboxes and snapshots that were made through it.
 
+mod building;
+mod built;
+mod content;
 mod lifetime;
 mod listing;
 mod network;
 mod sandboxes;
 mod snapshots;
 mod templates;
+mod upload;
+mod volumes;
+
+use std::sync::Arc;
 
 use coppice_api::routes::GET_SANDBOX;
-use coppice_api::{Error, Result, SandboxInfo, bad_request};
+use coppice_api::{Error, Result, SandboxInfo, VolumeMount, bad_request};
 use http::StatusCode;
+use http::request::Parts;
+use hyper::body::Incoming;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::address::Address;
 use crate::body::{self, Request, Response, read_json};
+use crate::gateway::Gateway;
 use crate::keys::{Key, Scope};
 use crate::labels;
 use crate::tenant::Tenant;
@@ -27,17 +37,28 @@ const ENVD_VERSION: &str = "0.6.4";
 /// The routes, for one caller.
 struct Api {
     key: Key,
-    tenant: std::sync::Arc<Tenant>,
-    domain: String,
+    tenant: Arc<Tenant>,
+    gateway: Arc<Gateway>,
 }
 
 pub async fn serve(visit: &mut Visit, path: &[String], request: Request) -> Result<Response> {
+    let segments: Vec<_> = path.iter().map(String::as_str).collect();
+    // These two take tokens of their own.
+    match (request.method().as_str(), &segments[..]) {
+        ("PUT", ["uploads", hash]) => return upload::serve(visit, hash, request).await,
+        (_, ["volumecontent", volume, kind]) => {
+            return content::serve(visit, volume, kind, request).await;
+        }
+        _ => {}
+    }
     let Caller { key, tenant } = visit.authenticate(request.headers())?;
-    let api = Api { key, tenant, domain: visit.gateway().domain.clone() };
+    let api = Api { key, tenant, gateway: visit.gateway().clone() };
     let (head, body) = request.into_parts();
     let query = head.uri.query().unwrap_or_default();
-    let segments: Vec<_> = path.iter().map(String::as_str).collect();
-    let segments = segments.strip_prefix(&["v2"]).unwrap_or(&segments);
+    let segments = match &segments[..] {
+        ["v2" | "v3", rest @ ..] => rest,
+        all => all,
+    };
     let no_route = || Error::missing("route", &format!("{} {}", head.method, head.uri.path()));
     let created = |value: Value| body::json(StatusCode::CREATED, &value);
     let ok = |value: Value| body::json(StatusCode::OK, &value);
@@ -46,13 +67,21 @@ pub async fn serve(visit: &mut Visit, path: &[String], request: Request) -> Resu
     let ["sandboxes", id, action @ ..] = segments else {
         visit.route = "e2b";
         return match (head.method.as_str(), segments) {
+            (_, ["templates", rest @ ..]) => {
+                visit.route = "/templates";
+                serve_templates(api, rest, &head, body).await
+            }
+            ("POST", ["volumes"]) => api.create_volume(read_json(body).await?).await.map(created),
+            ("GET", ["volumes"]) => api.list_volumes().await.map(ok),
+            ("GET", ["volumes", name]) => api.find_volume(name).await.map(ok),
+            ("DELETE", ["volumes", name]) => api.delete_volume(name).await.map(done),
+            (_, ["secrets", ..]) => Err(bad_request("E2B's secrets are not supported")),
             ("POST", ["sandboxes"]) => {
                 visit.route = "/sandboxes";
                 api.create(read_json(body).await?).await.map(created)
             }
             ("GET", ["sandboxes"]) => api.list_sandboxes(query).await,
             ("GET", ["snapshots"]) => api.list_snapshots(query).await,
-            ("DELETE", ["templates", id]) => api.delete_snapshot(id).await.map(done),
             _ => Err(no_route()),
         };
     };
@@ -99,6 +128,33 @@ pub async fn serve(visit: &mut Visit, path: &[String], request: Request) -> Resu
     response
 }
 
+/// `path` is what follows `/templates`.
+async fn serve_templates(
+    api: Api,
+    path: &[&str],
+    head: &Parts,
+    body: Incoming,
+) -> Result<Response> {
+    let query = head.uri.query().unwrap_or_default();
+    let unsupported = |what| Err(bad_request(format_args!("{what} is not supported")));
+    let (status, reply) = match (head.method.as_str(), path) {
+        ("POST", []) => (StatusCode::ACCEPTED, api.announce_build(read_json(body).await?).await?),
+        ("GET", [_, "files", hash]) => (StatusCode::CREATED, api.upload_link(hash, &head.headers)?),
+        ("POST", [name, "builds", id]) => {
+            api.start_build(name, id, read_json(body).await?)?;
+            (StatusCode::ACCEPTED, json!({}))
+        }
+        ("GET", [name, "builds", id, "status"]) => {
+            (StatusCode::OK, api.build_status(name, id, query).await?)
+        }
+        ("GET", ["aliases", name]) => (StatusCode::OK, api.find_alias(name).await?),
+        (_, ["tags"] | [_, "tags"]) => return unsupported("listing or changing a build's tags"),
+        ("DELETE", [name]) => return api.delete_template(name).await.map(|()| body::no_content()),
+        _ => return unsupported("listing, describing or changing templates"),
+    };
+    Ok(body::json(status, &reply))
+}
+
 impl Api {
     async fn find(&self, id: &str) -> Result<SandboxInfo> {
         let missing = || Error::missing("sandbox", id);
@@ -116,7 +172,7 @@ impl Api {
         let mut handle = self.summary(sandbox);
         handle["envdAccessToken"] = self.key.token(sandbox.id, Scope::Everything).into();
         handle["trafficAccessToken"] = self.key.token(sandbox.id, Scope::Traffic).into();
-        handle["domain"] = self.domain.as_str().into();
+        handle["domain"] = self.gateway.domain.as_str().into();
         handle
     }
 
@@ -132,6 +188,7 @@ impl Api {
     fn summary(&self, sandbox: &SandboxInfo) -> Value {
         let address = Address { sandbox: sandbox.id, tenant: self.tenant.name.clone() };
         let label = |name| sandbox.labels.get(name);
+        let mount = |it: &VolumeMount| json!({"name": it.name, "path": it.path});
         let mut metadata = sandbox.labels.clone();
         metadata.retain(|name, _| !name.starts_with(labels::PREFIX));
         json!({
@@ -146,6 +203,7 @@ impl Api {
             "memoryMB": sandbox.memory_mib,
             "diskSizeMB": sandbox.disk_mib.unwrap_or(0),
             "metadata": metadata,
+            "volumeMounts": sandbox.volumes.iter().map(mount).collect::<Value>(),
             "pausedRetentionSeconds": null,
             "expiresAt": null,
         })

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::lifetime::{Timeout, check_runs, on_expiry, run_for};
 use super::templates::{self, Template};
-use super::{Api, check_keeps_memory, network, parse_query, refuse};
+use super::{Api, check_keeps_memory, network, parse_query, refuse, volumes};
 use crate::guest::{self, ENVD_PORT};
 use crate::{body, labels};
 
@@ -40,7 +40,7 @@ pub struct Creation {
     #[serde(rename = "allow_internet_access")]
     allow_internet_access: Option<bool>,
     network: network::Settings,
-    volume_mounts: Value,
+    volume_mounts: Option<Vec<volumes::Mount>>,
     iam: Value,
     paused_retention_seconds: Value,
 }
@@ -90,7 +90,6 @@ fn stamp(all: &mut Labels, timeout: Timeout) {
 
 impl Api {
     pub async fn create(&self, mut creation: Creation) -> Result<Value> {
-        refuse("volumeMounts", &creation.volume_mounts)?;
         refuse("iam", &creation.iam)?;
         refuse("pausedRetentionSeconds", &creation.paused_retention_seconds)?;
         check_keeps_memory(creation.auto_pause_memory)?;
@@ -101,12 +100,16 @@ impl Api {
         let template =
             Template { name, vcpus: creation.cpu_count, memory_mib: creation.memory_mib };
         let env = creation.env_vars.iter().map(|(name, value)| (name.clone(), Some(value.clone())));
+        let source = self.resolve(template).await?;
+        let mounts: Vec<_> = creation.volume_mounts.into_iter().flatten().map(Into::into).collect();
+        let _claims = self.claim(&mounts).await?;
         let request = CreateRequest {
+            volumes: (!mounts.is_empty()).then_some(mounts),
             env: Some(env.collect()),
             network: Some(network),
             labels: Some(labels),
             ttl_ms: Some(UNFINISHED_MS),
-            ..self.resolve(template).await?
+            ..source
         };
 
         let monitor = &self.tenant.monitor;
@@ -129,7 +132,8 @@ impl Api {
     ) -> Result<Value> {
         check_runs(parent)?;
         self.tenant.check_can_fork(parent)?;
-        let mut child = parent.clone();
+        // A fork has private copies, and holds no volume.
+        let mut child = SandboxInfo { volumes: Vec::new(), ..parent.clone() };
         stamp(&mut child.labels, timeout);
         let request = ForkRequest {
             count,

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::lifetime::check_runs;
-use super::{Api, check_keeps_memory};
+use super::{Api, built, check_keeps_memory};
 use crate::keys::random_hex;
 use crate::labels;
 
@@ -67,10 +67,12 @@ impl Api {
         Ok(all.into_iter().rev().filter(is_ours).collect())
     }
 
-    /// The newest that has this name.
+    /// The newest that has this name, be it a template's.
     pub async fn named_snapshot(&self, name: &str) -> Result<Option<SnapshotId>> {
-        let has_name =
-            |it: &SnapshotInfo| it.labels.get(labels::NAME).is_some_and(|own| own == name);
+        let has_name = |it: &SnapshotInfo| {
+            it.labels.get(labels::NAME).is_some_and(|own| own == name)
+                || built::answers_to(it, name)
+        };
         Ok(self.snapshots().await?.into_iter().find(has_name).map(|snapshot| snapshot.id))
     }
 

@@ -1,21 +1,26 @@
-//! What a template's name means: a snapshot, an image, or one of the two that E2B's clients expect.
+//! What a template's name means: a snapshot, a build, an image, or one of the two that E2B's clients expect.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use coppice_api::reference::{in_full, name_after};
 use coppice_api::routes::{CHECKPOINT, CREATE_SANDBOX, DELETE_SANDBOX, GET_SNAPSHOT, LIST_IMAGES};
 use coppice_api::{
-    CheckpointRequest, CreateRequest, Error, ErrorKind, Result, SandboxInfo, SnapshotId,
+    CheckpointRequest, CreateRequest, Error, ErrorKind, ImageInfo, Result, SandboxInfo, SnapshotId,
     bad_request, host,
 };
+use serde_json::{Value, json};
 
 use super::Api;
+use super::built::split_tag;
 use crate::body::Body;
 use crate::guest::{self, ENVD_PORT};
 use crate::tenant::Tenant;
 
 pub const BASE: &str = "base";
 const INTERPRETER: &str = "code-interpreter-v1";
+/// The image that E2B's clients build on unless they are told another.
+const BASE_IMAGE: &str = "e2bdev/base";
 /// Data frames need more than the default image has.
 const INTERPRETER_MIB: u64 = 2048;
 const PREPARATION_MS: u64 = 3_600_000;
@@ -55,6 +60,51 @@ impl Api {
                 Ok(CreateRequest { snapshot: from(id), ..shape })
             }
         }
+    }
+
+    /// The same for a build's `fromImage`. Nothing is pulled, since that would be the host's own request,
+    /// with its credentials, and would give every tenant the result.
+    pub async fn resolve_image(&self, template: Template<'_>) -> Result<CreateRequest> {
+        let Template { name: wanted, vcpus, memory_mib } = template;
+        let source = in_full(wanted);
+        let own_name = wanted.strip_suffix(":latest").unwrap_or(wanted);
+        let is_meant = |image: &ImageInfo| {
+            image.name == own_name
+                || image.name == name_after(&source) && image.source.as_ref() == Some(&source)
+        };
+        let images = self.tenant.monitor.call(LIST_IMAGES.at([]), &()).await?.images;
+        match images.into_iter().find(is_meant) {
+            Some(ImageInfo { name, .. }) => {
+                Ok(CreateRequest { image: Some(name), vcpus, memory_mib, ..Default::default() })
+            }
+            None if source == in_full(BASE_IMAGE) => {
+                self.resolve(Template { name: BASE, ..template }).await
+            }
+            None => Err(ErrorKind::NotFound.because(format_args!(
+                "there is no image {wanted:?}, and pulling one through a gateway is not supported: \
+                 its operator can run `coppice image pull`"
+            ))),
+        }
+    }
+
+    /// Whether the name would mean something else than a template that was built under it.
+    pub async fn is_reserved(&self, name: &str) -> Result<bool> {
+        Ok(name.parse::<SnapshotId>().is_ok() || name == "tags" || self.is_shared(name).await?)
+    }
+
+    pub async fn find_alias(&self, reference: &str) -> Result<Value> {
+        let (name, tag) = split_tag(reference);
+        let is_shared = self.is_shared(reference).await?;
+        let exists = is_shared
+            || self.named_snapshot(reference).await?.is_some()
+            || tag.is_none() && !self.builds_of(name).await?.is_empty();
+        let found = exists.then(|| json!({"templateID": name, "public": is_shared}));
+        found.ok_or_else(|| Error::missing("template", reference))
+    }
+
+    async fn is_shared(&self, name: &str) -> Result<bool> {
+        let images = self.tenant.monitor.call(LIST_IMAGES.at([]), &()).await?.images;
+        Ok([BASE, INTERPRETER].contains(&name) || images.iter().any(|image| image.name == name))
     }
 }
 
