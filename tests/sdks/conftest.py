@@ -45,14 +45,30 @@ class Gateway:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="move 1 GiB, and not 8 MiB")
+    parser.addoption(
+        "--long", action="store_true", help="run the slow tests, and move 1 GiB"
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "long: runs only with --long")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("long"):
+        slow = [item for item in items if item.get_closest_marker("long")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if item not in slow]
 
 
 @pytest.fixture(scope="session", autouse=True)
 def gateway():
     gateway = Gateway()
     os.environ.update(
-        E2B_API_URL=gateway.url, E2B_SANDBOX_URL=gateway.url, E2B_API_KEY=gateway.key
+        E2B_API_URL=gateway.url,
+        E2B_SANDBOX_URL=gateway.url,
+        E2B_VOLUME_API_URL=gateway.url,
+        E2B_API_KEY=gateway.key,
     )
     # The first use boots the image, which takes longer under emulation than some clients wait.
     Sandbox.create(**PATIENT).kill()

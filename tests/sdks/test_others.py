@@ -5,6 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 
+import pytest
 from conftest import PATIENCE
 from mcp import Client
 from mcp.client.streamable_http import create_mcp_http_client, streamable_http_client
@@ -18,6 +19,11 @@ def remote(gateway):
 
 def test_e2bs_javascript_packages():
     subprocess.run(["node", "--test", "e2b.test.js"], cwd=HERE, check=True)
+
+
+@pytest.mark.long
+def test_e2bs_javascript_package_builds_a_template_and_mounts_a_volume():
+    subprocess.run(["node", "--test", "e2b-data.test.js"], cwd=HERE, check=True)
 
 
 def test_our_typescript_sdk(gateway):

@@ -5,9 +5,16 @@ use coppice_api::routes::Operation;
 use crate::support::*;
 
 const SECRET: &str = "only-acme-may-see-this";
-/// What makes a sandbox one of E2B's.
-const LABELS: [(&str, &str); 2] = [("coppice.template", "base"), ("note", SECRET)];
-const E2B_ROUTES: [&str; 16] = [
+/// Of the victim's template, its volume and its secret.
+const NAME: &str = "PRIZE";
+/// What makes a sandbox one of E2B's, and a snapshot a template.
+const LABELS: [(&str, &str); 4] = [
+    ("coppice.template", NAME),
+    ("coppice.build", "1"),
+    ("coppice.tags", "default"),
+    ("note", SECRET),
+];
+const E2B_ROUTES: &[&str] = &[
     "POST /sandboxes",
     "POST /v2/sandboxes",
     "GET /v2/sandboxes",
@@ -24,14 +31,35 @@ const E2B_ROUTES: [&str; 16] = [
     "POST /sandboxes/{address}/rollback",
     "GET /sandboxes/{address}/metrics",
     "GET /v1/sandboxes/{id}/ports/80",
+    "POST /v3/templates",
+    "GET /templates/any/files/{hash}",
+    "PUT /uploads/{hash}",
+    "POST /v2/templates/{name}/builds/{build}",
+    "GET /templates/{name}/builds/{build}/status",
+    "GET /templates/{name}/builds/1/status",
+    "GET /templates/aliases/{name}",
+    "DELETE /templates/{name}",
+    "POST /volumes",
+    "GET /volumes",
+    "GET /volumes/{name}",
+    "DELETE /volumes/{name}",
+    "GET /volumecontent/{name}/file?path=a",
+    "PUT /volumecontent/{name}/file?path=a",
+    "GET /volumecontent/{name}/dir?path=a",
+    "POST /volumecontent/{name}/dir?path=a",
+    "GET /volumecontent/{name}/path?path=a",
+    "PATCH /volumecontent/{name}/path?path=a",
+    "DELETE /volumecontent/{name}/path?path=a",
+    "GET /secrets",
 ];
 
-/// A tenant with a sandbox and a snapshot.
+/// A tenant with a sandbox, a snapshot that is a template, a build, a volume and a secret.
 struct Victim {
     key: String,
     id: String,
     address: String,
     snapshot: String,
+    build: String,
 }
 
 impl Victim {
@@ -43,19 +71,26 @@ impl Victim {
         run(&mut client, &id, "dirty 1 1 7");
         let checkpoint = json!({"name": SECRET, "labels": labels});
         let taken = client.post(&format!("/v1/sandboxes/{id}/checkpoint"), &checkpoint).unwrap();
-        Self { key, address: format!("{id}-acme"), id, snapshot: text(&taken["id"]) }
+        let build = client.post("/v3/templates", &json!({"name": NAME})).unwrap();
+        client.post("/v1/volumes", &json!({"name": NAME, "size_mib": 128})).unwrap();
+        let secret = json!({"value": SECRET, "hosts": ["localhost"]});
+        client.put(&format!("/v1/secrets/{NAME}"), &secret).unwrap();
+        let address = format!("{id}-acme");
+        Self { key, address, id, snapshot: text(&taken["id"]), build: text(&build["buildID"]) }
     }
 
     /// Every route, aimed at what it has, with a body that would be taken.
     fn routes(&self) -> Vec<(String, String)> {
         let ours = Operation::ALL.iter().map(|it| format!("{} {}", it.method(), it.template()));
-        let all = ours.chain(E2B_ROUTES.map(String::from)).chain(["POST /mcp".into()]);
+        let all = ours.chain(E2B_ROUTES.iter().map(|&it| it.into())).chain(["POST /mcp".into()]);
         let aim = |route: String| {
             let body = match route.rsplit('/').next().unwrap() {
                 "exec" | "processes" => json!({"command": "dirty 1 1 8"}),
                 "sandboxes" if route.contains("/v1/") => json!({"snapshot": self.snapshot}),
                 "sandboxes" => json!({"templateID": self.snapshot}),
                 "network" => json!({"network": "none"}),
+                "templates" => json!({"name": "own"}),
+                "{build}" => json!({"fromImage": "default"}),
                 _ => json!({}),
             };
             let route = route
@@ -63,9 +98,15 @@ impl Victim {
                 .replace("{id}", &self.id)
                 .replace("{address}", &self.address)
                 .replace("{snapshot}", &self.snapshot)
-                .replace("/files", "/files?path=a");
-            let others =
-                ["{process}", "{name}", "{port}", "{drive}", "{layer}", "{offset}", "{digest}"];
+                .replace("{name}", NAME)
+                .replace("{build}", &self.build)
+                .replace("{hash}", &"a".repeat(64));
+            let route = if route.contains("/v1/") {
+                route.replace("/files", "/files?path=a")
+            } else {
+                route
+            };
+            let others = ["{process}", "{port}", "{drive}", "{layer}", "{offset}", "{digest}"];
             (others.iter().fold(route, |route, name| route.replace(name, "1")), body.to_string())
         };
         all.map(aim).collect()
@@ -98,6 +139,12 @@ impl Victim {
         assert!(run(&mut client, &self.id, "state").starts_with("7 "));
         assert_eq!(client.get("/v1/sandboxes").unwrap()["sandboxes"].as_array().unwrap().len(), 1);
         assert_eq!(client.get("/v1/snapshots").unwrap()["snapshots"].as_array().unwrap().len(), 2);
+        assert_eq!(client.get("/volumes").unwrap()[0]["name"], NAME);
+        assert_eq!(client.get("/v1/secrets").unwrap()["secrets"][0]["name"], NAME);
+        for (build, status) in [("1", "ready"), (&self.build, "waiting")] {
+            let found = client.get(&format!("/templates/{NAME}/builds/{build}/status")).unwrap();
+            assert_eq!(found["status"], status);
+        }
     }
 }
 
@@ -107,6 +154,8 @@ fn no_key_a_revoked_key_and_another_tenants_key_get_nothing_on_any_route() {
     let victim = Victim::new(&gateway);
     let revoked = gateway.key("acme");
     let revoked_tokens = victim.tokens(&gateway, &revoked);
+    let revoked_upload = gateway.upload_route(&revoked, &"a".repeat(64));
+    let volume = gateway.client(&revoked).get(&format!("/volumes/{NAME}")).unwrap();
     gateway.user.run(&format!("key rm {revoked}"));
     let stranger = gateway.key("rival");
 
@@ -115,10 +164,15 @@ fn no_key_a_revoked_key_and_another_tenants_key_get_nothing_on_any_route() {
             assert_eq!(gateway.request(&route, &headers, &body).status, 401, "{route}");
         }
         let reply = gateway.request(&route, &bearer(&stranger), &body);
-        let is_aimed = [&victim.id, &victim.snapshot].iter().any(|it| route.contains(*it));
+        let is_aimed = [&victim.id, &victim.snapshot, NAME].iter().any(|it| route.contains(*it));
         let is_refused = (400..500).contains(&reply.status);
         assert!(!reply.body.contains(SECRET) && (is_refused || !is_aimed), "{route}: {reply:?}");
+        assert!(is_aimed || !reply.body.contains(NAME), "{route}: {reply:?}");
+        assert_eq!(gateway.request(&route, &bearer(&text(&volume["token"])), &body).status, 401);
     }
+    assert_eq!(gateway.request(&revoked_upload, "", "").status, 401);
+    let with_secret = gateway.client(&stranger).post("/v1/sandboxes", &json!({"secrets": [NAME]}));
+    assert_refused(with_secret, "not_found", NAME);
     for credentials in [String::new(), revoked_tokens, format!("X-API-KEY: {stranger}\r\n")] {
         assert_eq!(victim.knock(&gateway, &credentials), [401, 401, 401, 401, 403, 403]);
     }
@@ -155,6 +209,7 @@ fn no_request_reaches_the_host_or_a_network_beyond_the_allowance() {
     let path = gateway.user.home.join("planted");
     for (route, body) in [
         ("POST /v1/sandboxes", json!({"vsock_path": path})),
+        ("POST /v1/sandboxes", json!({"mounts": [{"folder": gateway.user.home, "path": "/mnt"}]})),
         ("POST /v1/sandboxes", json!({"taps": {"eth0": "tap0"}})),
         ("POST /v1/sandboxes", json!({"network": "open"})),
         ("POST /v1/sandboxes", json!({"network": ["a.example.com"]})),

@@ -6,4 +6,5 @@ mod access;
 mod lifetime;
 mod load;
 mod support;
+mod templates;
 mod tenants;

@@ -71,6 +71,14 @@ impl Gateway {
         Reply { status: reply.status, body: String::from_utf8_lossy(&reply.body).into() }
     }
 
+    /// The method and the signed path with which these files are uploaded.
+    pub fn upload_route(&self, key: &str, hash: &str) -> String {
+        let headers = format!("{}Host: gateway\r\n", bearer(key));
+        let reply = self.request(&format!("GET /templates/any/files/{hash}"), &headers, "");
+        let link: Value = serde_json::from_str(&reply.body).unwrap();
+        text(&link["url"]).replace("http://gateway", "PUT ")
+    }
+
     pub fn log(&self) -> String {
         fs::read_to_string(self.user.home.join("gateway.log")).unwrap()
     }
