@@ -16,7 +16,8 @@ Every command takes `--json`.
 
 fn describe(command: &Command, page: &mut String) {
     if command.has_subcommands() {
-        let own = command.get_subcommands().filter(|command| command.get_name() != "help");
+        let is_shown = |command: &&Command| !command.is_hide_set() && command.get_name() != "help";
+        let own = command.get_subcommands().filter(is_shown);
         return own.for_each(|command| describe(command, page));
     }
     let usage = command.clone().render_usage().to_string();
