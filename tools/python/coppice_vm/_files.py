@@ -9,7 +9,7 @@ from typing import Any
 
 from . import _archive
 from ._connection import Connection
-from ._encoding import AnyPath, Json, exact, flag, patterns, route, to_bytes
+from ._encoding import AnyPath, Json, exact, flag, route, to_bytes, words
 from ._errors import GuestFailed, MonitorUnavailable, TooLarge
 from ._monitor import AsyncMonitor
 from ._selection import Filter, Mirror
@@ -82,7 +82,7 @@ class Files:
         """
         if os.path.isdir(source):
             folder = os.fspath(source)
-            archive = _archive.pack(folder, Filter(folder, patterns(exclude), gitignore))
+            archive = _archive.pack(folder, Filter(folder, words(exclude), gitignore))
             spared = _selection(exclude, gitignore) | {"mirror": "true"} if mirror else {}
             return await self._put(path, archive, user=user, format="tar", **spared)
         with open(source, "rb") as file:
@@ -107,8 +107,8 @@ class Files:
         """
         root = os.path.abspath(destination)
         # The guest is asked to leave out what is excluded, and is not trusted to.
-        filter = Filter(root, patterns(exclude), gitignore=False)
-        deletions = Mirror(root, patterns(exclude), gitignore) if mirror else None
+        filter = Filter(root, words(exclude), gitignore=False)
+        deletions = Mirror(root, words(exclude), gitignore) if mirror else None
         archive = self._get(path, limit, user=user, format="tar", **_selection(exclude, gitignore))
         async with aclosing(archive) as pieces:
             await _archive.unpack(pieces, root, filter, deletions)
@@ -154,7 +154,7 @@ class Files:
 
 
 def _selection(exclude: str | Sequence[str], gitignore: bool) -> Json:
-    return {"exclude": patterns(exclude), "gitignore": flag(gitignore)}
+    return {"exclude": words(exclude), "gitignore": flag(gitignore)}
 
 
 def _file_info(reply: Json) -> FileInfo:

@@ -14,7 +14,17 @@ from ._connection import Connection
 from ._encoding import AnyPath, Json, mebibytes, route, snapshot_id, words
 from ._errors import CoppiceError, MonitorUnavailable, OverBudget, WrongState
 from ._lease import Lease
-from ._values import AuditEntry, Checkpoint, Image, SandboxInfo, Secret, Snapshot, Tree, Volume, load
+from ._values import (
+    AuditEntry,
+    Checkpoint,
+    Image,
+    SandboxInfo,
+    Secret,
+    Snapshot,
+    Tree,
+    Volume,
+    load,
+)
 from ._waiting import Work, block, offload, sleep
 
 # How many seconds a program that has a lease waits for a monitor that is being restarted.
