@@ -1665,7 +1665,7 @@ components:
           type: integer
         volumes:
           default: []
-          description: The volumes whose writer or reader it is.
+          description: The volumes whose reader it is, and those that it writes unless it has gone to a snapshot that lacks them.
           items:
             $ref: '#/components/schemas/VolumeMount'
           type: array
@@ -2153,7 +2153,7 @@ components:
           anyOf:
           - $ref: '#/components/schemas/SandboxId'
           - type: 'null'
-          description: The sandbox whose copy becomes its contents, when that is deleted.
+          description: The sandbox whose copy becomes its contents, when that is deleted. There is none from then on.
       required:
       - name
       - size_mib

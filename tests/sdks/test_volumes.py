@@ -76,3 +76,18 @@ def test_a_fork_has_a_private_copy_and_a_paused_writer_keeps_the_volume():
             volume.read_file("/notes", **WAIT)
     assert volume.read_file("/notes", **WAIT) == "parent"
     assert Volume.destroy("forked", **WAIT)
+
+
+@pytest.mark.long
+def test_a_volumes_token_reaches_only_that_volume_while_it_is_mounted():
+    outer, inner = Volume.create("outer"), Volume.create("inner")
+    mounts = {"/data": outer, "/data/private": inner}
+    with Sandbox.create(volume_mounts=mounts, **PATIENT) as box:
+        inner.write_file("/notes", "inner", **WAIT)
+        assert outer.list("/private", **WAIT) == []
+        assert box.files.read("/data/private/notes") == "inner"
+        box.commands.run("umount /data/private", user="root", timeout=PATIENCE)
+        with pytest.raises(VolumeException, match="unmounted"):
+            inner.write_file("/lost", "nowhere", **WAIT)
+    assert [it.name for it in inner.list("/", **WAIT)] == ["notes"]
+    assert Volume.destroy("outer", **WAIT) and Volume.destroy("inner", **WAIT)

@@ -4,12 +4,16 @@
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, chroot};
 use std::path::{Path, PathBuf};
 
 use http::StatusCode;
 use http_body_util::BodyExt;
 use jiff::Timestamp;
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat};
+use rustix::mount::{OpenTreeFlags, open_tree};
+use rustix::process::fchdir;
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -63,7 +67,8 @@ fn serve_inside(kind: &str, request: Request, runtime: &Handle) -> Result<Respon
     let (head, body) = request.into_parts();
     let query = head.uri.query().unwrap_or_default();
     let query: Query = serde_urlencoded::from_str(query).map_err(invalid)?;
-    enter(&query.root).map_err(|error| Code::Internal.because(error).context("the volume"))?;
+    let _mount =
+        enter(&query.root).map_err(|error| Code::Internal.because(error).context("the volume"))?;
     let path = &Path::new("/").join(coppice_archive::tidy(&query.path));
     let response = match (head.method.as_str(), kind) {
         ("GET", "file") => return read(path),
@@ -92,11 +97,21 @@ fn serve_inside(kind: &str, request: Request, runtime: &Handle) -> Result<Respon
     Ok(response)
 }
 
-fn enter(root: &Path) -> io::Result<()> {
+/// Returns what must be kept open meanwhile.
+fn enter(root: &Path) -> io::Result<OwnedFd> {
     // SAFETY: only unsharing the table of descriptors is unsafe, and this keeps that.
     unsafe { unshare_unsafe(UnshareFlags::FS) }?;
-    chroot(root)?;
-    std::env::set_current_dir("/")
+    let root = root.canonicalize()?;
+    let device = |path: &Path| path.metadata().map(|found| found.dev());
+    if device(&root)? == device(root.parent().unwrap_or(&root))? {
+        return Err(io::Error::other("its sandbox has unmounted it"));
+    }
+    // This copy of the mount has nothing that is mounted inside it, such as another volume.
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let mount = open_tree(CWD, &root, flags)?;
+    fchdir(&mount)?;
+    chroot(".")?;
+    Ok(mount)
 }
 
 impl Change {
@@ -124,7 +139,7 @@ fn read(path: &Path) -> Result<Response> {
     Ok(body::streamed("application/octet-stream", pieces))
 }
 
-/// The file gets its name once it is whole.
+/// The file has no name until it is whole, so a volume that is saved meanwhile does not keep it.
 fn write(path: &Path, query: &Query, mut body: Incoming, runtime: &Handle) -> Result<()> {
     let folder = path.parent().ok_or_else(|| invalid("the path names no file"))?;
     if query.force {
@@ -133,11 +148,15 @@ fn write(path: &Path, query: &Query, mut body: Incoming, runtime: &Handle) -> Re
         check_absent(path)?;
     }
     check_folder(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder).map_err(cannot("write", path))?;
+    let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+    let file = rustix::fs::open(folder, flags, Mode::RUSR).map_err(io::Error::from);
+    let mut file = File::from(file.map_err(cannot("write", path))?);
     while let Some(frame) = runtime.block_on(body.frame()) {
         let bytes = frame.map_err(invalid)?.into_data().unwrap_or_default();
-        file.as_file_mut().write_all(&bytes).map_err(cannot("write", path))?;
+        file.write_all(&bytes).map_err(cannot("write", path))?;
     }
+    let link = |name: &Path| Ok(linkat(&file, "", CWD, name, AtFlags::EMPTY_PATH)?);
+    let file = tempfile::Builder::new().make_in(folder, link).map_err(cannot("write", path))?;
     Change::for_new(query, FILE_MODE).apply(file.path()).map_err(cannot("write", path))?;
     let named = if query.force { file.persist(path) } else { file.persist_noclobber(path) };
     named.map(drop).map_err(|failure| cannot("write", path)(failure.error))

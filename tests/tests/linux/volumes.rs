@@ -109,6 +109,7 @@ fn a_volume_is_saved_however_its_writer_ends_and_travels_in_backups_and_exports(
     later.delete();
     let straying = vmm.create_with(with_data(false));
     straying.rollback_to("saved");
+    assert_eq!(straying.info()["volumes"], json!([]));
     straying.run("echo of an earlier writer >d");
     straying.delete();
 

@@ -8,7 +8,6 @@ use std::time::Duration;
 use coppice_api::{ErrorKind, Result, bad_request, host};
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use serde_json::Value;
 use tokio::io::{self, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::Command;
 use tokio::sync::Semaphore;
@@ -91,8 +90,8 @@ impl Builds {
         self.kept.lock().iter().find(|build| build.id == id && build.name == name).cloned()
     }
 
-    /// Waits for its turn, and carries the order out. Dropping the future ends the build.
-    pub async fn run(&self, build: &Build, order: &Value) -> Result<()> {
+    /// Waits for its turn, and carries out the order, which is a line of JSON. Dropping the future ends the build.
+    pub async fn run(&self, build: &Build, order: &str) -> Result<()> {
         let _place = self.places.acquire().await.map_err(host("wait for a turn"))?;
         build.progress.lock().state = State::Running;
         let ended = tokio::time::timeout(BUILD_LIMIT, self.run_builder(build, order)).await;
@@ -101,7 +100,7 @@ impl Builds {
     }
 
     /// Returns the cause, if it failed.
-    async fn run_builder(&self, build: &Build, order: &Value) -> io::Result<Option<String>> {
+    async fn run_builder(&self, build: &Build, order: &str) -> io::Result<Option<String>> {
         self.uploads.create_folder()?;
         let mut command = Command::from(self.launcher.command_for(&self.tenant));
         command.args(["image", "template"]).current_dir(&self.uploads.folder);

@@ -21,17 +21,21 @@ pub const UPLOAD_LIMIT: Duration = Duration::from_secs(3600);
 const LEAST_CHARGE: u64 = 256 << 10;
 /// Starts the name of one that is arriving.
 const PARTIAL: &str = ".";
+/// A file's time can lag the clock by a tick.
+const CLOCK_SLACK: Duration = Duration::from_millis(20);
 const HASH_DIGITS: usize = 64;
 
 pub struct Uploads {
     pub folder: PathBuf,
     most_mib: u32,
     making_room: Mutex<()>,
+    /// What was arriving before this is a killed gateway's.
+    started: SystemTime,
 }
 
 impl Uploads {
     pub fn new(folder: PathBuf, most_mib: u32) -> Self {
-        Self { folder, most_mib, making_room: Mutex::default() }
+        Self { folder, most_mib, making_room: Mutex::default(), started: SystemTime::now() }
     }
 
     pub fn create_folder(&self) -> io::Result<()> {
@@ -97,9 +101,12 @@ impl Uploads {
             let charge = facts.len().max(LEAST_CHARGE);
             let used = facts.modified()?;
             let is_arriving = entry.file_name().to_string_lossy().starts_with(PARTIAL)
-                && used.elapsed().unwrap_or_default() < UPLOAD_LIMIT;
+                && used + CLOCK_SLACK >= self.started;
             total += charge;
             removable.extend((!is_arriving).then(|| (used, entry.path(), charge)));
+        }
+        if total - removable.iter().map(|(_, _, charge)| charge).sum::<u64>() > most {
+            return Ok(false);
         }
         removable.sort();
         for (_, path, charge) in removable {
@@ -109,7 +116,7 @@ impl Uploads {
             fs::remove_file(path)?;
             total -= charge;
         }
-        Ok(total <= most)
+        Ok(true)
     }
 }
 
@@ -129,6 +136,9 @@ mod tests {
         let _arriving = uploads.reserve(1 << 20).unwrap();
         assert!(!uploads.has(&old).unwrap() && uploads.has(&new).unwrap());
         assert_eq!(uploads.reserve(2 << 20).unwrap_err().kind(), ErrorKind::OverBudget);
+        assert!(uploads.has(&new).unwrap());
+        std::thread::sleep(2 * CLOCK_SLACK);
+        Uploads::new(uploads.folder.clone(), 2).reserve(2 << 20).unwrap();
         assert_eq!(uploads.reserve(3 << 20).unwrap_err().kind(), ErrorKind::BadRequest);
         assert!(uploads.has("../acme").is_err());
     }

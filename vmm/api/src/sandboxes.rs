@@ -156,7 +156,7 @@ pub struct SandboxInfo {
     pub cwd: Option<String>,
     /// Where it may connect.
     pub network: Network,
-    /// The volumes whose writer or reader it is.
+    /// The volumes whose reader it is, and those that it writes unless it has gone to a snapshot that lacks them.
     #[serde(default)]
     pub volumes: Vec<VolumeMount>,
     /// The secrets that it may use.

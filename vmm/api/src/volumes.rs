@@ -30,7 +30,7 @@ pub struct VolumeInfo {
     pub size_mib: u64,
     /// What it takes of the store's disk.
     pub bytes: u64,
-    /// The sandbox whose copy becomes its contents, when that is deleted.
+    /// The sandbox whose copy becomes its contents, when that is deleted. There is none from then on.
     pub writer: Option<SandboxId>,
     /// The sandboxes that were created with it read-only.
     pub readers: Vec<SandboxId>,

@@ -242,6 +242,10 @@ impl SandboxInner {
         let Summary { status, stop_reason, pid, machine, .. } =
             self.state.summary().ok_or_else(Error::deleted)?;
         let network = self.network().into();
+        let is_there = |volume: &&VolumeMount| {
+            let mut copies = machine.config.drives.iter().filter_map(|drive| drive.volume.as_ref());
+            volume.read_only || copies.any(|it| it.name == volume.name && it.writer == self.id)
+        };
         let Terms { labels, expiry, .. } = self.terms.lock().clone();
         let catalog = self.services.catalog.lock();
         Ok(SandboxInfo {
@@ -257,7 +261,7 @@ impl SandboxInner {
             disk_mib: machine.config.disk_mib(),
             cwd: self.cwd.as_deref().map(Into::into),
             network,
-            volumes: self.volumes.to_vec(),
+            volumes: self.volumes.iter().filter(is_there).cloned().collect(),
             secrets: self.secrets().to_vec(),
             leased: catalog.lease_of(self.id).is_some(),
             labels,

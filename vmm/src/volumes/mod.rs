@@ -84,13 +84,20 @@ impl Volumes {
     }
 
     pub fn describe(&self, name: &str) -> Result<VolumeInfo> {
-        let info = self.durability.store()?.volume(name)?;
-        Ok(self.services.catalog.lock().holders.describe(info))
+        Ok(self.with_holders(self.durability.store()?.volume(name)?))
     }
 
     pub fn describe_all(&self) -> Vec<VolumeInfo> {
         let all = self.services.store.iter().flat_map(|store| store.volumes());
-        all.map(|info| self.services.catalog.lock().holders.describe(info)).collect()
+        all.map(|info| self.with_holders(info)).collect()
+    }
+
+    /// A writer that is being saved is left out, since a new sandbox waits for that.
+    fn with_holders(&self, info: VolumeInfo) -> VolumeInfo {
+        if self.doomed_writer(&info.name).is_some() {
+            return info;
+        }
+        self.services.catalog.lock().holders.describe(info)
     }
 
     /// A writer that has been deleted, and could not be saved, goes with its last volume.

@@ -3,8 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use coppice_api::{CreateRequest, Error, ErrorKind, Network, Result, bad_request, host};
+use coppice_api::{
+    CreateRequest, Error, ErrorKind, Network, Result, SnapshotInfo, bad_request, host,
+};
 use serde::Deserialize;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::built::{self, DEFAULT_TAG, check_word, split_tag};
@@ -43,7 +46,7 @@ pub struct Recipe {
     from_image_registry: Value,
     force: bool,
     /// The builder reads these.
-    steps: Vec<Value>,
+    steps: Option<Box<RawValue>>,
     start_cmd: Option<String>,
     ready_cmd: Option<String>,
 }
@@ -73,6 +76,11 @@ impl Api {
         if self.is_reserved(name).await? {
             let why = format_args!("all tenants share the name {name:?}: choose another");
             return Err(ErrorKind::Conflict.because(why));
+        }
+        let is_named =
+            |it: &SnapshotInfo| it.labels.get(labels::NAME).is_some_and(|own| own == name);
+        if self.snapshots().await?.iter().any(is_named) {
+            return Err(ErrorKind::Conflict.because(format_args!("a snapshot is named {name:?}")));
         }
         let id = random_hex().map_err(host("name the build"))?;
         let reply = json!({
@@ -143,6 +151,12 @@ impl Api {
     }
 
     async fn build(&self, build: &Build, recipe: Recipe) -> Result<()> {
+        let order = self.order(build, recipe).await?;
+        self.tenant.builds.run(build, &order).await
+    }
+
+    /// It is text while it waits, since a tree of its steps can take many times the memory.
+    async fn order(&self, build: &Build, recipe: Recipe) -> Result<String> {
         let Build { vcpus, memory_mib, .. } = *build;
         let base = match (&recipe.from_image, &recipe.from_template) {
             (Some(name), None) => self.resolve_image(Template { name, vcpus, memory_mib }).await?,
@@ -159,13 +173,13 @@ impl Api {
             "vcpus": vcpus,
             "memory_mib": memory_mib,
             "network": Network::from(self.tenant.network.clone()),
-            "steps": recipe.steps,
+            "steps": recipe.steps.map_or(json!([]), |steps| json!(steps)),
             "force": recipe.force,
             "start": recipe.start_cmd.filter(|command| !command.is_empty()),
             "ready": recipe.ready_cmd.filter(|command| !command.is_empty()),
             "result": built::checkpoint(build),
         });
-        self.tenant.builds.run(build, &order).await
+        Ok(order.to_string())
     }
 }
 

@@ -85,9 +85,12 @@ impl Api {
 
     /// All of a template's builds, or else a snapshot.
     pub async fn delete_template(&self, name: &str) -> Result<()> {
-        let builds = self.builds_of(name).await?;
+        let (template, tag) = split_tag(name);
+        let builds = self.builds_of(template).await?;
         if builds.is_empty() {
             return self.delete_snapshot(name).await;
+        } else if tag.is_some() {
+            return Err(bad_request("a template is deleted whole: give its name without a tag"));
         }
         for build in &builds {
             self.delete_build(build).await?;

@@ -2,14 +2,17 @@
 //! sandbox that writes the volume, or else in one that is made for the request.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use coppice_api::routes::{CREATE_SANDBOX, DELETE_SANDBOX, GET_SANDBOX, GET_VOLUME};
 use coppice_api::{
-    CreateRequest, Error, ErrorKind, Result, SandboxId, VolumeMount, bad_request, escape,
+    CreateRequest, Error, ErrorKind, Result, SandboxId, VolumeMount, bad_request, escape, host,
 };
 use http::header::{CONTENT_TYPE, HeaderValue};
 use http::{Method, StatusCode};
 use http_body_util::{BodyExt, Limited};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
 
 use super::volumes::subject;
 use crate::body::{self, Request, Response};
@@ -22,6 +25,8 @@ use crate::visit::{Visit, bearer};
 
 /// Where a sandbox that is made for a request has the volume.
 const MOUNT: &str = "/mnt/volume";
+/// How long a request may hold such a sandbox, and so the volume.
+const PASSING_LIMIT: Duration = Duration::from_secs(3600);
 /// Of a reply that describes one file.
 const MAX_REPLY: usize = 64 << 10;
 
@@ -33,11 +38,11 @@ struct Place {
     passing: Option<Passing>,
 }
 
+/// A task that holds the sandbox, its lease and the volume's lock.
 struct Passing {
-    tenant: Arc<Tenant>,
-    /// It ends the sandbox if the gateway ends first.
-    _lease: OwnLease,
-    _lock: Box<dyn Send + Sync>,
+    /// Dropping it ends them.
+    in_use: oneshot::Sender<()>,
+    ended: JoinHandle<Result<()>>,
 }
 
 /// `kind` is the last part of the route.
@@ -104,8 +109,14 @@ impl Place {
             ..CreateRequest::default()
         };
         let sandbox = tenant.monitor.call(CREATE_SANDBOX.at([]), &request).await?.id;
-        let passing = Passing { tenant: tenant.clone(), _lease: lease, _lock: lock };
-        Ok(Self { sandbox, root: MOUNT.into(), passing: Some(passing) })
+        let (in_use, released) = oneshot::channel();
+        let tenant = tenant.clone();
+        let ended = tokio::spawn(async move {
+            let _held = (lease, lock);
+            let _ = tokio::time::timeout(PASSING_LIMIT, released).await;
+            tenant.monitor.call(DELETE_SANDBOX.at([&sandbox.to_string()]), &()).await
+        });
+        Ok(Self { sandbox, root: MOUNT.into(), passing: Some(Passing { in_use, ended }) })
     }
 
     async fn in_writer(tenant: &Tenant, volume: &str, id: SandboxId) -> Result<Self> {
@@ -120,30 +131,14 @@ impl Place {
             return Err(held("is paused: resume it, or kill it"));
         }
         let mount = writer.volumes.into_iter().find(|mount| mount.name == volume);
-        let root = mount.ok_or_else(|| held("has not mounted it yet"))?.path;
+        let root = mount.ok_or_else(|| held("is at a snapshot that has no copy of it"))?.path;
         Ok(Self { sandbox: id, root, passing: None })
     }
 
     /// What a passing sandbox wrote is the volume's when this returns.
-    async fn leave(mut self) -> Result<()> {
-        match self.passing.take() {
-            Some(passing) => passing.end(self.sandbox).await,
-            None => Ok(()),
-        }
-    }
-}
-
-impl Drop for Place {
-    fn drop(&mut self) {
-        if let Some(passing) = self.passing.take() {
-            // Should this fail, the lease's end does the same.
-            tokio::spawn(passing.end(self.sandbox));
-        }
-    }
-}
-
-impl Passing {
-    async fn end(self, sandbox: SandboxId) -> Result<()> {
-        self.tenant.monitor.call(DELETE_SANDBOX.at([&sandbox.to_string()]), &()).await
+    async fn leave(self) -> Result<()> {
+        let Some(Passing { in_use, ended }) = self.passing else { return Ok(()) };
+        drop(in_use);
+        ended.await.map_err(host("save the volume"))?
     }
 }

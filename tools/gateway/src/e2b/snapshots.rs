@@ -2,7 +2,7 @@
 
 use coppice_api::routes::{CHECKPOINT, DELETE_SNAPSHOT, GET_SNAPSHOT, LIST_SNAPSHOTS, ROLLBACK};
 use coppice_api::{
-    CheckpointRequest, Error, Labels, Result, RollbackRequest, SandboxInfo, SnapshotId,
+    CheckpointRequest, Error, ErrorKind, Labels, Result, RollbackRequest, SandboxInfo, SnapshotId,
     SnapshotInfo, host,
 };
 use serde::Deserialize;
@@ -32,6 +32,11 @@ pub fn describe(id: SnapshotId, all: &Labels) -> Value {
 impl Api {
     pub async fn snapshot(&self, sandbox: &SandboxInfo, taking: Taking) -> Result<Value> {
         check_keeps_memory(taking.memory)?;
+        if let Some(name) = &taking.name
+            && !self.builds_of(built::split_tag(name).0).await?.is_empty()
+        {
+            return Err(ErrorKind::Conflict.because(format_args!("{name:?} names a template")));
+        }
         let mut all = sandbox.labels.clone();
         all.retain(|label, _| label == labels::TEMPLATE);
         all.insert(labels::STARTED.into(), format!("{:.6}", jiff::Timestamp::now()));

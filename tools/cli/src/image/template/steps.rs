@@ -15,6 +15,9 @@ use crate::image::dockerfile::{
 };
 
 const ROOT: &str = "root";
+/// Every step has a copy of the settings. This bounds them all, at about what they take in memory.
+const LARGEST_PLAN: usize = 256 << 20;
+const VARIABLE_CHARGE: usize = 128;
 /// With BusyBox's tool if there is no other.
 const ADD_USER: &str = r#"id -u -- "$1" >/dev/null 2>&1 || if command -v useradd >/dev/null
 then useradd --create-home --shell /bin/bash -- "$1"; else adduser -D -- "$1"; fi"#;
@@ -60,7 +63,10 @@ impl Planner {
 
     pub fn follow_all(&mut self, steps: &[Step]) -> Result<()> {
         ensure!(steps.len() <= MAX_INSTRUCTIONS, "it has over {MAX_INSTRUCTIONS} steps");
+        let mut planned = 0;
         for (number, step) in (1..).zip(steps) {
+            planned += self.settings.size();
+            ensure!(planned <= LARGEST_PLAN, "it has too many variables for so many steps");
             let text = format!("{} {}", step.kind, step.args.join(" "));
             let label = format!("step {number}: {:.LONGEST_LABEL$}", text.trim());
             if step.force == Some(true) {
@@ -160,6 +166,12 @@ impl Planner {
 }
 
 impl Settings {
+    fn size(&self) -> usize {
+        let variables =
+            self.env.iter().map(|(name, value)| name.len() + value.len() + VARIABLE_CHARGE);
+        variables.sum::<usize>() + self.user.len() + self.folder().len()
+    }
+
     /// Where commands start.
     pub fn folder(&self) -> String {
         self.cwd.as_deref().unwrap_or("~").into()
@@ -219,6 +231,15 @@ mod tests {
         assert_eq!((&*settings.user, &*settings.folder()), ("root", "/home/user/app"));
         assert_eq!(json!(settings.env), json!({"PATH": "/x:/bin", "B": "'a'\nRUN $(b)"}));
         assert_eq!(stage.steps[first_forced.unwrap()].label, "step 4: RUN true");
+    }
+
+    #[test]
+    fn many_small_variables_cannot_make_a_plan_of_gigabytes() {
+        let pairs: Vec<_> =
+            (0..40_000).flat_map(|name| [name.to_string(), String::new()]).collect();
+        let mut steps = vec![json!({"type": "USER", "args": ["user"]}); 800];
+        steps[0] = json!({"type": "ENV", "args": pairs});
+        assert!(plan(steps.into()).err().unwrap().to_string().contains("too many variables"));
     }
 
     #[test]
