@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use coppice_api::{AuditEntry, ErrorKind, Result, SandboxId, host};
 use coppice_machine::Machine;
 use coppice_uplink::link::{self, Denial, Links, Message, Note, Report};
-use coppice_uplink::{Authority, Policy, Proxy};
+use coppice_uplink::{Authority, CERTIFICATES, Policy, Proxy};
 use coppice_vm::{Spawner, Uplink};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -51,7 +51,8 @@ impl NetworkHelper {
             // Its stdout is a pipe that nobody reads, since a jail has no /dev/null.
             let mut command = Command::new(program);
             command.stdin(theirs).stdout(Stdio::piped());
-            command.env_clear().envs(coppice_uplink::helper_environment()).spawn()?;
+            let certificates = coppice_uplink::certificates();
+            command.env_clear().envs(certificates.map(|file| (CERTIFICATES, file))).spawn()?;
             let running = Running { control: Arc::new(ours), restarted: None };
             io::Result::Ok(Self { running: Arc::new(running.into()), spawner: None, proxy: None })
         };

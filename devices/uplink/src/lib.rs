@@ -28,9 +28,9 @@ pub const MAX_CONNECTIONS: usize = 512;
 /// The variable that names a file of trusted certificates, in place of the system's.
 pub const CERTIFICATES: &str = "SSL_CERT_FILE";
 
-/// All of this process's environment that `coppice-net` gets.
-pub fn helper_environment() -> Option<(&'static str, std::path::PathBuf)> {
-    Some((CERTIFICATES, std::path::absolute(std::env::var_os(CERTIFICATES)?).ok()?))
+/// The file that [`CERTIFICATES`] names. It is all of this process's environment that `coppice-net` gets.
+pub fn certificates() -> Option<std::path::PathBuf> {
+    std::path::absolute(std::env::var_os(CERTIFICATES)?).ok()
 }
 
 #[cfg(test)]

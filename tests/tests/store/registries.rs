@@ -258,7 +258,7 @@ fn a_registry_that_stays_busy_or_sends_other_bytes_is_a_clear_failure() {
 }
 
 #[test]
-fn a_large_blob_goes_in_pieces_of_which_none_is_sent_twice_or_else_whole() {
+fn a_large_blob_goes_in_pieces_that_outlast_a_failure_or_else_whole() {
     const PIECE: usize = 16 << 20;
     let mut scene = Scene::new();
     let sandbox = scene.vmm.create_with(json!({"memory_mib": 48}));
@@ -267,23 +267,26 @@ fn a_large_blob_goes_in_pieces_of_which_none_is_sent_twice_or_else_whole() {
     let size = scene.saved.layer(&scene.vmm).metadata().unwrap().len() as usize;
     assert!(size > 2 * PIECE, "its layer has only {size} bytes");
 
-    // The reply to the first piece is lost, and the second is turned away once.
-    let host = scene.registry.host.clone();
-    let mut pieces = 0;
-    let front = scene.front(move |request| {
-        pieces += usize::from(request.method == "PATCH");
-        match (request.method.as_str(), pieces) {
-            ("PATCH", 1) => Some((request.forward(&host), reply(502, "", "")).1),
-            ("PATCH", 2) => Some(reply(503, "Retry-After: 0", "")),
-            _ => None,
-        }
-    });
-    scene.push(&front.host).ends(0, "");
-    let requests = front.take();
-    assert!(requests.iter().all(|request| request.body.len() <= PIECE));
-    let pieces = requests.iter().filter(|request| request.method == "PATCH");
-    assert_eq!(pieces.map(|request| request.body.len()).sum::<usize>(), size + PIECE);
-    scene.pull(&scene.registry.host).ends(0, "");
+    // The second piece is turned away. Or the reply to the first is lost, and this registry forgets it.
+    for (failing, is_delivered) in [(2, false), (1, true)] {
+        scene.registry = Registry::start();
+        let host = scene.registry.host.clone();
+        let mut pieces = 0;
+        let front = scene.front(move |request| {
+            pieces += usize::from(request.method == "PATCH");
+            let fails = request.method == "PATCH" && pieces == failing;
+            if fails && is_delivered {
+                request.forward(&host);
+            }
+            fails.then(|| reply(503, "Retry-After: 0", ""))
+        });
+        scene.push(&front.host).ends(0, "");
+        let requests = front.take();
+        assert!(requests.iter().all(|request| request.body.len() <= PIECE));
+        let pieces = requests.iter().filter(|request| request.method == "PATCH");
+        assert_eq!(pieces.map(|request| request.body.len()).sum::<usize>(), size + PIECE);
+        scene.pull(&scene.registry.host).ends(0, "");
+    }
 
     scene.registry = Registry::start();
     let front = scene.front(|request| (request.method == "PATCH").then(|| reply(405, "", "")));

@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coppice_api::{Result, host};
+use coppice_uplink::CERTIFICATES;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::net::SocketType;
@@ -46,6 +47,8 @@ struct Server {
     /// It is closed when the standby ends, and tells that of our own end.
     standby: Option<OwnedFd>,
     network_helper: OsString,
+    /// The file of those that the helper trusts, if not the system's.
+    certificates: Option<OsString>,
     seccomp: bool,
 }
 
@@ -61,9 +64,11 @@ impl Spawner {
             set_socket_timeout(&ours, Timeout::Send, Some(SEND_LIMIT))?;
             let mut command = Command::new(program);
             command.arg0(NAME).arg(network_helper.unwrap_or(Path::new("")));
+            // Not a variable, since every worker would inherit that.
+            command.arg(coppice_uplink::certificates().unwrap_or_default());
             command.args((!seccomp).then_some(NO_SECCOMP));
             // Its stdout is a pipe that nobody reads, since a jail has no /dev/null.
-            command.env_clear().envs(coppice_uplink::helper_environment());
+            command.env_clear();
             command.stdin(theirs).stdout(Stdio::piped()).process_group(0).spawn()?;
             io::Result::Ok(Self(Arc::new(ours)))
         };
@@ -77,8 +82,10 @@ impl Spawner {
             return;
         }
         let network_helper = arguments.next().unwrap_or_default();
+        let certificates = arguments.next().filter(|file| !file.is_empty());
         let seccomp = arguments.next().is_none_or(|flag| flag != NO_SECCOMP);
-        let server = |monitor| Server { monitor, standby: None, network_helper, seccomp };
+        let server =
+            |monitor| Server { monitor, standby: None, network_helper, certificates, seccomp };
         let served = take_socket().and_then(|socket| server(Wire::new(socket)).serve());
         if let Err(error) = &served {
             let _ = writeln!(io::stderr(), "{NAME}: {error}");
@@ -187,7 +194,8 @@ impl Server {
 
     fn run_network_helper(&mut self) -> io::Result<()> {
         let control: OwnedFd = self.monitor.take_file()?;
-        Command::new(&self.network_helper).stdin(control).spawn().map(drop)
+        let environment = self.certificates.iter().map(|file| (CERTIFICATES, file));
+        Command::new(&self.network_helper).envs(environment).stdin(control).spawn().map(drop)
     }
 }
 

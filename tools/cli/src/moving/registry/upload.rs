@@ -4,9 +4,9 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use coppice_rootfs::Blob;
-use ureq::http::{Method, Uri};
+use ureq::http::{Method, StatusCode, Uri};
 
 use super::OCTETS;
 use super::http::{Body, Reply, Session};
@@ -16,13 +16,22 @@ use super::retry::{Transient, retrying};
 /// Within what the large registries take. One may ask for more, up to the second.
 const PIECE: u64 = 16 << 20;
 const LARGEST_PIECE: u64 = 256 << 20;
+/// How often an upload in pieces is begun.
+const STARTS: usize = 3;
+
+/// Distribution 2 drops an upload once the reply to a piece has been lost.
+#[derive(Debug, thiserror::Error)]
+#[error("the registry has dropped the upload")]
+struct Dropped;
 
 /// `uploads` is where the repository opens one.
 pub fn send(session: &mut Session, uploads: &Uri, blob: &Blob, file: &File) -> Result<()> {
-    if blob.size > PIECE {
+    let starts = if blob.size > PIECE { STARTS } else { 0 };
+    for _ in 0..starts {
         match send_in_pieces(session, uploads, blob, file) {
+            Err(error) if error.is::<Dropped>() => {}
             // Some registries take a blob only whole, and none says so ahead.
-            Err(error) if Transient::within(&error).is_none() => {}
+            Err(error) if Transient::within(&error).is_none() => break,
             sent => return sent,
         }
     }
@@ -45,7 +54,9 @@ fn send_in_pieces(session: &mut Session, uploads: &Uri, blob: &Blob, file: &File
         retrying(|| {
             // The registry may have kept any part of a piece that failed.
             if std::mem::replace(&mut is_retry, true) {
-                let status = session.request(Method::GET, &place, Body::None)?.success()?;
+                let status = session.request(Method::GET, &place, Body::None)?;
+                ensure!(status.status() != StatusCode::NOT_FOUND, Dropped);
+                let status = status.success()?;
                 offset = received(&status)?.clamp(offset, end);
                 place = status.location()?;
             }
