@@ -4,57 +4,74 @@
 //! then on the disk has it, and every snapshot would hold the cached pages as well. So would every
 //! sandbox that has read a volume or a mount.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
 /// Fewer sectors than this (4 MiB) are not worth reading the rest of the cache again.
 const MANY_SECTORS: u64 = 8192;
-/// Which of the words in a line of `diskstats` are the name, and the sectors read and written.
-const NAME: usize = 2;
-const SECTORS_READ: usize = 5;
-const SECTORS_WRITTEN: usize = 9;
+/// Which of the numbers in a drive's `stat` count the sectors read and written.
+const SECTORS_READ: usize = 2;
+const SECTORS_WRITTEN: usize = 6;
 /// Orders for `drop_caches`.
 const STAY_OUT_OF_THE_LOG: &[u8] = b"4";
 const DROP_CLEAN_PAGES: &[u8] = b"1";
 
 pub struct PageCache {
-    disk_statistics: File,
+    root_statistics: File,
+    /// Of the other drives that are in use. To look at the spare ones would cost every call pages.
+    other_statistics: Vec<File>,
+    /// Polls as urgent, once, after a mount.
+    mounts: File,
     drop_caches: File,
     /// As of the last drop.
     sectors: u64,
 }
 
 impl PageCache {
+    /// Fails on a machine with no disk.
     pub fn open() -> io::Result<Self> {
-        let disk_statistics = File::open("/proc/diskstats")?;
+        let root_statistics = File::open("/sys/block/vda/stat")?;
+        let mounts = File::open("/proc/self/mounts")?;
         let drop_caches = File::options().write(true).open("/proc/sys/vm/drop_caches")?;
         drop_caches.write_at(STAY_OUT_OF_THE_LOG, 0)?;
-        Ok(Self { disk_statistics, drop_caches, sectors: 0 })
+        Ok(Self { root_statistics, other_statistics: Vec::new(), mounts, drop_caches, sectors: 0 })
     }
 
     /// Drops the cached pages that a disk has too, if many have come about.
     pub fn drop_copies(&mut self) {
-        let Some(sectors) = self.count_sectors() else { return };
+        let mounts = &mut [PollFd::new(&self.mounts, PollFlags::PRI)];
+        if poll(mounts, Some(&Timespec::default())) == Ok(1) {
+            self.other_statistics = open_other_statistics();
+        }
+        // The root's image is read in place.
+        let mut sectors = count(&self.root_statistics, &[SECTORS_WRITTEN]);
+        for statistics in &self.other_statistics {
+            sectors += count(statistics, &[SECTORS_READ, SECTORS_WRITTEN]);
+        }
         if sectors.saturating_sub(self.sectors) >= MANY_SECTORS {
             self.sectors = sectors;
             // If this fails, they merely stay.
             let _ = self.drop_caches.write_at(DROP_CLEAN_PAGES, 0);
         }
     }
+}
 
-    /// Those written to any drive, and those read from any but the root, whose image is read in place.
-    fn count_sectors(&self) -> Option<u64> {
-        let mut text = [0; 2048];
-        let len = self.disk_statistics.read_at(&mut text, 0).ok()?;
-        let of_line = |line: &str| {
-            let word = |index| line.split_whitespace().nth(index);
-            let count = |index| word(index)?.parse::<u64>().ok();
-            match word(NAME)?.strip_prefix("vd")? {
-                "a" => count(SECTORS_WRITTEN),
-                _ => Some(count(SECTORS_WRITTEN)? + count(SECTORS_READ)?),
-            }
-        };
-        Some(str::from_utf8(&text[..len]).ok()?.lines().filter_map(of_line).sum())
-    }
+fn open_other_statistics() -> Vec<File> {
+    let drives = ('b'..='z').map(|letter| format!("/sys/block/vd{letter}"));
+    drives
+        .filter(|drive| fs::read(format!("{drive}/size")).is_ok_and(|size| size != b"0\n"))
+        .filter_map(|drive| File::open(format!("{drive}/stat")).ok())
+        .collect()
+}
+
+/// The sum of these columns.
+fn count(statistics: &File, columns: &[usize]) -> u64 {
+    let mut bytes = [0; 256];
+    let len = statistics.read_at(&mut bytes, 0).unwrap_or(0);
+    let text = str::from_utf8(&bytes[..len]).unwrap_or_default();
+    let column = |index: &usize| text.split_whitespace().nth(*index)?.parse::<u64>().ok();
+    columns.iter().filter_map(column).sum()
 }
