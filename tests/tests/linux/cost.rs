@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::thread;
 
-use coppice_tests::{Sandbox, json, scaled};
+use coppice_tests::{Sandbox, Vmm, json, scaled};
 
 use crate::support::{Guest, monitor, sandbox};
 
@@ -12,7 +12,8 @@ const READ_62_MIB: &str =
     "cat $(gcc -print-prog-name=cc1) /usr/lib/*/libnode.so.* | head -c 62M | wc -c";
 
 /// The least of three, since a guest's clearing up may race with the undo.
-fn pages_to_undo(sandbox: &Sandbox, command: &str, stdout: &str) -> u64 {
+fn pages_to_undo(vmm: &Vmm, command: &str, stdout: &str) -> u64 {
+    let sandbox = sandbox(vmm);
     let undo = |_| {
         thread::sleep(scaled(0.05));
         let output = sandbox.atomic(&format!("{command} && false"));
@@ -20,31 +21,38 @@ fn pages_to_undo(sandbox: &Sandbox, command: &str, stdout: &str) -> u64 {
         assert_eq!(output.stderr, "");
         output.pages
     };
-    (0..3).map(undo).min().unwrap()
+    let pages = (0..3).map(undo).min().unwrap();
+    sandbox.verify();
+    pages
+}
+
+/// The count depends on the golden snapshot, so this takes none that was made beside other tests.
+fn monitor_with_new_golden() -> Vmm {
+    let builder = Vmm::linux();
+    let golden = builder.folder().join("golden");
+    builder.path_flag("--golden", golden).start()
 }
 
 #[test]
 fn an_undo_moves_nothing_that_the_call_only_read_or_has_freed() {
-    let vmm = monitor();
-    let mut guest = sandbox(&vmm);
+    let mut vmm = monitor_with_new_golden();
     for (command, stdout, limit) in [
         ("true", "", 250),
         ("python3 -c pass", "", 900),
         (READ_62_MIB, "65011712\n", 1000),
         ("echo 'int main(void) {}' | gcc -x c -o /tmp/empty -", "", 3500),
     ] {
-        let mut pages = pages_to_undo(&guest, command, stdout);
-        // On a busy host a call lasts longer, and the guest's timers dirty pages of their own.
-        for _ in 0..5 {
+        let mut pages = pages_to_undo(&vmm, command, stdout);
+        // The host may be busy with something else.
+        for _ in 0..4 {
             if pages > limit {
-                guest = sandbox(&vmm);
-                pages = pages_to_undo(&guest, command, stdout);
+                vmm = monitor_with_new_golden();
+                pages = pages_to_undo(&vmm, command, stdout);
             }
         }
         println!("{pages} pages to undo {command}");
         assert!((1..=limit).contains(&pages), "{pages} pages to undo {command}");
     }
-    guest.verify();
 }
 
 #[test]
