@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -97,8 +98,8 @@ def test_the_commands_in_the_manual_run(page, line, tmp_path):
 def test_the_guide_for_a_team_can_be_followed(tmp_path):
     page = "docs/guides/team.md"
     home = tmp_path / "home"
-    home.mkdir()
-    home.joinpath("images").symlink_to(f"{os.environ['COPPICE_HOME']}/images")
+    # Not a link, since a lab sees only its own home.
+    shutil.copytree(f"{os.environ['COPPICE_HOME']}/images", home / "images")
     home.joinpath("gateway.toml").write_text(blocks_of(page, "toml")[0])
     start, use = blocks_of(page, "sh")
     between = """trap "kill $!; wait; COPPICE_URL= coppice down" EXIT
