@@ -32,7 +32,7 @@ pub use descriptors::held_descriptors;
 pub use disk::Disk;
 pub use holes::HoleGuard;
 pub use mapping::{LINE, Mapping, memfd, prefetch};
-pub use memory::lazy::{External, Faults, Pager, Paging, check_userfaultfd};
+pub use memory::lazy::{External, Faults, Pager, Paging, Waiters, check_userfaultfd};
 pub use memory::{Load, Memory};
 pub use pool::{Kept, Pool};
 pub use seal::Seal;
@@ -128,6 +128,12 @@ pub enum Error {
         /// The system's answer.
         cause: io::Error,
     },
+    /// A stub's pages have not come yet. They may at another try.
+    #[error("the registry has not given the pages of {origin} yet")]
+    NotFetched {
+        /// The stub's origin.
+        origin: String,
+    },
     /// Lazy memory could not be filled.
     #[error("{0}")]
     Paging(String),
@@ -154,6 +160,7 @@ impl From<Error> for coppice_api::Error {
         let kind = match &error {
             Error::Full { .. } => ErrorKind::OverBudget,
             Error::BaseChanged { .. } => ErrorKind::WrongState,
+            Error::NotFetched { .. } => ErrorKind::Unavailable,
             Error::File { cause, .. } => ErrorKind::blame(cause),
             Error::Invalid { .. } => ErrorKind::BadRequest,
             Error::Allocate(_) | Error::Damaged { .. } | Error::Paging(_) => ErrorKind::Host,

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use coppice_api::{LeaseId, SandboxId, SnapshotId};
+use coppice_api::{LeaseId, Numbering, SandboxId, SnapshotId};
 
 /// How long a node stays.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -132,21 +132,28 @@ pub struct Tree<T> {
     leases: HashMap<LeaseId, BTreeSet<SnapshotId>>,
     cursors: HashMap<SandboxId, Cursor>,
     inserted: u64,
+    numbering: Numbering,
 }
 
 impl<T> Default for Tree<T> {
     fn default() -> Self {
+        Self::new(Numbering::default())
+    }
+}
+
+impl<T> Tree<T> {
+    /// An empty one.
+    pub fn new(numbering: Numbering) -> Self {
         Self {
             nodes: HashMap::new(),
             names: HashMap::new(),
             leases: HashMap::new(),
             cursors: HashMap::new(),
             inserted: 0,
+            numbering,
         }
     }
-}
 
-impl<T> Tree<T> {
     /// How many nodes there are.
     pub fn count(&self) -> usize {
         self.nodes.len()
@@ -204,7 +211,7 @@ impl<T> Tree<T> {
     ) -> Result<SnapshotId, T> {
         let parent = under.and_then(|sandbox| self.cursors.get(&sandbox)?.at);
         self.insert_at(
-            Place { id: SnapshotId::random(), parent, order: self.inserted + 1, owner: under },
+            Place { id: self.numbering.snapshot_id(), parent, order: 0, owner: under },
             lifetime,
             value,
         )
@@ -231,7 +238,7 @@ impl<T> Tree<T> {
             parent.children.ids.insert(id);
             parent.children.parent.clone()
         });
-        let order = if order == 0 { self.inserted + 1 } else { order };
+        let order = if order == 0 { self.numbering.order_after(self.inserted) } else { order };
         self.inserted = self.inserted.max(order);
         let node = Node {
             value,

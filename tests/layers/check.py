@@ -27,8 +27,10 @@ LAYERS = [
     ["vmm/vm", "snapshot/store"],
     ["vmm"],
     ["vmm/server", "tools/client"],
-    ["tools/mcp", "tools/net", "tools/jail"],
-    ["tools/cli", "tools/gateway", "tools/benchmark"],
+    ["tools/mcp", "tools/net", "tools/jail", "tools/registry"],
+    ["tools/cli", "tools/gateway"],
+    ["tools/fleet"],
+    ["tools/benchmark"],
     ["tests", "tests/clients", "tests/fuzz"],
 ]
 # The monitor's own crates. What users run reaches them only through the socket.

@@ -5,9 +5,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use coppice_api::{Error, ErrorKind, LeaseId, Result, SandboxId, SnapshotId, VolumeMount};
+use coppice_api::{
+    Error, ErrorKind, LeaseId, Numbering, Result, SandboxId, SnapshotId, VolumeMount,
+};
 use coppice_snapshot::{Cursor, Lifetime, Node, Place, Tree};
-use coppice_store::{Receipt, SnapshotHandle};
+use coppice_store::{Receipt, SnapshotHandle, SnapshotRecord, time_left};
 
 use crate::config::Limits;
 use crate::holders::Holders;
@@ -45,6 +47,17 @@ impl Entry {
             receipt: None,
         }
     }
+
+    /// As a record has it, but not durable.
+    pub fn of_record(handle: Arc<SnapshotHandle>, record: &SnapshotRecord) -> Self {
+        let tags = Tags {
+            name: None,
+            labels: record.labels.clone(),
+            ttl: time_left(record.expires_ms),
+            lease: record.lease,
+        };
+        Self { golden: record.golden, ..Self::new(handle, &tags) }
+    }
 }
 
 /// What the catalog knows of a sandbox.
@@ -65,6 +78,7 @@ pub enum Expiring {
 
 pub struct Catalog {
     pub tree: Tree<Entry>,
+    pub numbering: Numbering,
     /// By id and name, what the store has but cannot give back, and why.
     pub damaged: HashMap<String, String>,
     /// Those of them, by id, whose records cannot be read, so that their names are unknown.
@@ -87,9 +101,10 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    pub fn new(limits: Limits, has_store: bool) -> Self {
+    pub fn new(limits: Limits, has_store: bool, numbering: Numbering) -> Self {
         Self {
-            tree: Tree::default(),
+            tree: Tree::new(numbering),
+            numbering,
             damaged: HashMap::new(),
             unreadable: BTreeMap::new(),
             leases: Leases::default(),
@@ -143,6 +158,11 @@ impl Catalog {
 
     pub fn sandbox_order(&self, id: SandboxId) -> Option<u64> {
         self.sandboxes.get(&id).map(|(order, _)| *order)
+    }
+
+    /// When something of this order was made, if orders are times.
+    pub fn created_us(&self, order: u64) -> Option<u64> {
+        self.numbering.0.map(|_| order)
     }
 
     pub fn missing(&self, thing: &str, id_or_name: &str) -> Error {
@@ -244,7 +264,7 @@ impl Catalog {
     /// Adds a sandbox that has passed [`Self::check_new_sandboxes`].
     pub fn add_sandbox(&mut self, member: Member, at: Option<SnapshotId>) {
         let id = member.id;
-        self.put_sandbox(member, self.added + 1, Cursor::default());
+        self.put_sandbox(member, self.numbering.order_after(self.added), Cursor::default());
         if let Some(snapshot) = at {
             self.tree.stand(id, snapshot);
         }

@@ -2,9 +2,11 @@
 
 use std::env;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use coppice_machine::arch::CpuBaseline;
+use coppice_snapshot::format::Supplier;
 use coppice_vm::{Spawner, WORKER_BYTES};
 
 use crate::network::NetworkHelper;
@@ -33,6 +35,10 @@ pub struct Config {
     /// With one, each running sandbox has a confined process of its own. Without, which is the
     /// default, they all run in this one.
     pub workers: Option<Spawner>,
+    /// Its node's name, if it is part of a fleet.
+    pub node: Option<String>,
+    /// Fetches the pages of stored layers that are stubs, which only a fleet's nodes have.
+    pub supplier: Option<Arc<dyn Supplier>>,
     /// How many bytes the program's heap has, which then counts against the memory budget.
     pub heap_bytes: Option<fn() -> u64>,
     /// Read stored memory as guests touch it, if the host allows userfaultfd. On by default.
@@ -90,6 +96,8 @@ impl Default for Config {
             audit_log: None,
             network_helper: None,
             workers: None,
+            node: None,
+            supplier: None,
             heap_bytes: None,
             lazy_loading: true,
             cpu_baseline: CpuBaseline::default(),

@@ -57,6 +57,7 @@ pub use coppice_devices::{
 pub use coppice_machine::arch::{CpuBaseline, CpuTemplate};
 pub use coppice_machine::{DriveConfig, InterfaceConfig, MachineConfig};
 pub use coppice_protocol::{Process, Resource, Selection, Size};
+pub use coppice_snapshot::format::Supplier;
 pub use coppice_store::AutoSuspend;
 pub use coppice_uplink::{
     Policy as NetworkPolicy, PolicyError as NetworkPolicyError, Proxy, ProxyError,

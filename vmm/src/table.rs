@@ -8,7 +8,7 @@ use coppice_api::{Error, LeaseId, Result, SandboxId, SnapshotId, bad_request};
 use coppice_store::{FoundSandbox, SnapshotHandle};
 use parking_lot::Mutex;
 
-use crate::sandbox::{Options, Origin, SandboxInner, Services};
+use crate::sandbox::{Options, Origin, Provenance, SandboxInner, Services};
 use crate::tags::Tags;
 
 pub struct SandboxTable {
@@ -100,11 +100,15 @@ impl SandboxTable {
         Ok((id, children))
     }
 
-    /// Adds a sandbox of the store, whatever the limits.
-    pub fn recover(&self, found: FoundSandbox) -> Result<Arc<SandboxInner>> {
+    /// Adds a sandbox of the store or of a bundle, whatever the limits.
+    pub fn recover(
+        &self,
+        found: FoundSandbox,
+        provenance: Provenance,
+    ) -> Result<Arc<SandboxInner>> {
         let order = found.record.order;
         let cursor = found.record.cursor.clone();
-        let sandbox = SandboxInner::recover(&self.services, found)?;
+        let sandbox = SandboxInner::recover(&self.services, found, provenance)?;
         let mut sandboxes = self.sandboxes.lock();
         self.services.catalog.lock().put_sandbox(sandbox.member(), order, cursor);
         sandboxes.insert(sandbox.id, sandbox.clone());

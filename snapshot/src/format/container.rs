@@ -5,12 +5,14 @@ use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
+use super::remote::{Remote, Supplier};
 use crate::descriptors::Held;
 use crate::{Base, Error};
 
@@ -21,6 +23,9 @@ const SECTION_VERSION: u32 = 1;
 const MAX_SECTIONS: u32 = 256;
 /// The largest section that is read whole: the chunk table of a TiB.
 const MAX_SECTION: u64 = 256 << 20;
+/// Only a stub has it.
+pub(super) const ORIGIN: Tag = Tag(*b"orig", 0);
+const LONGEST_ORIGIN: usize = 256;
 const HEADER: u64 = size_of::<Header>() as u64;
 
 /// A section's kind, and which of that kind it is.
@@ -104,6 +109,16 @@ impl<'a> Writer<'a> {
         self.out.write_all(bytes).map_err(Error::file("write", self.path))
     }
 
+    /// Adds a section as a hole, with the size and the checksum that it has in another file.
+    pub(super) fn skip(&mut self, tag: Tag, (range, crc): (Range<u64>, u32)) -> Result<(), Error> {
+        self.bytes = range.end - range.start;
+        self.crc = crc32fast::Hasher::new_with_initial(crc);
+        let hole = SeekFrom::Current(self.bytes.cast_signed());
+        self.out.seek(hole).map_err(Error::file("write", self.path))?;
+        self.end_section(tag);
+        Ok(())
+    }
+
     pub(super) fn end_section(&mut self, Tag(kind, number): Tag) {
         let crc = std::mem::take(&mut self.crc).finalize().into();
         let bytes = std::mem::take(&mut self.bytes).into();
@@ -135,6 +150,8 @@ pub struct Container {
     path: PathBuf,
     bytes: u64,
     table: Vec<Section>,
+    /// Only a stub has one.
+    pub(super) remote: Option<Remote>,
     _held: Held,
 }
 
@@ -142,8 +159,9 @@ impl Container {
     /// Checks the magic, the version, the size and the table's checksum, in that order.
     pub fn open(path: &Path) -> Result<Self, Error> {
         let (file, bytes) = Base::open_seekable(path, false)?;
+        let _held = Held::new(1);
         let mut this =
-            Self { file, path: path.into(), bytes, table: Vec::new(), _held: Held::new(1) };
+            Self { file, path: path.into(), bytes, table: Vec::new(), remote: None, _held };
         let mut header = Header::new_zeroed();
         if this.file.read_exact_at(header.as_mut_bytes(), 0).is_err() || header.magic != MAGIC {
             return Err(this.damaged("it does not start as a file of a Coppice store does"));
@@ -166,7 +184,45 @@ impl Container {
             return Err(this.damaged("the checksum of its table of sections is wrong"));
         }
         this.table = table;
+        if this.tags().any(|tag| tag == ORIGIN) {
+            let origin = String::from_utf8(this.get(ORIGIN)?).ok();
+            let origin = origin.filter(|origin| origin.len() <= LONGEST_ORIGIN);
+            let origin = origin.ok_or_else(|| this.damaged("its origin is malformed"))?;
+            this.remote = Some(Remote { origin, supplier: None });
+        }
         Ok(this)
+    }
+
+    /// Writes a new file outside a store, and does not sync it.
+    pub fn create(
+        path: &Path,
+        fill: impl FnOnce(&mut Writer<'_>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let file = File::create_new(path).map_err(Error::file("create", path))?;
+        let mut writer = Writer::new(&file, path)?;
+        fill(&mut writer)?;
+        writer.finish().map(drop)
+    }
+
+    /// Where its chunks are, if it is a stub.
+    pub fn origin(&self) -> Option<&str> {
+        self.remote.as_ref().map(|remote| remote.origin.as_str())
+    }
+
+    /// The same file, whose chunks can be read even if it is a stub.
+    pub fn supplied_by(mut self, supplier: Option<Arc<dyn Supplier>>) -> Self {
+        if let Some(remote) = &mut self.remote {
+            remote.supplier = supplier;
+        }
+        self
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(super) fn tags(&self) -> impl Iterator<Item = Tag> {
+        self.table.iter().map(|section| Tag(section.kind, section.number.get()))
     }
 
     /// The file's size.

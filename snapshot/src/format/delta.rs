@@ -8,6 +8,7 @@ use std::sync::Arc;
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use super::remote::{Remote, patiently};
 use super::{Container, Tag, Writer};
 use crate::index::Index;
 use crate::{Error, PAGE_SIZE, Page, PageNumber, ZERO_PAGE};
@@ -15,7 +16,11 @@ use crate::{Error, PAGE_SIZE, Page, PageNumber, ZERO_PAGE};
 /// The pages in a window.
 pub(crate) const WINDOW: u32 = u16::BITS;
 const TABLE: [u8; 4] = *b"chnk";
-const DATA: [u8; 4] = *b"data";
+pub(super) const DATA: [u8; 4] = *b"data";
+/// Only in a stub.
+pub(super) const HASHES: [u8; 4] = *b"hash";
+
+type Hash = [u8; blake3::OUT_LEN];
 
 /// A window's pages, as far as they have been gathered.
 pub(crate) struct Window {
@@ -76,6 +81,8 @@ pub struct Delta {
     container: Arc<Container>,
     /// By window, each with its offset in the file.
     chunks: Vec<(Chunk, u64)>,
+    /// In a stub, one for each chunk.
+    hashes: Vec<Hash>,
 }
 
 impl Delta {
@@ -105,7 +112,38 @@ impl Delta {
         if offset != data.end || !table.is_sorted_by(|a, b| a.window.get() < b.window.get()) {
             return Err(malformed());
         }
-        Ok(Self { container: container.clone(), chunks })
+        let mut hashes = Vec::new();
+        if container.origin().is_some() {
+            hashes = container.get(Tag(HASHES, number))?.as_chunks().0.into();
+            if hashes.len() != chunks.len() {
+                return Err(malformed());
+            }
+        }
+        Ok(Self { container: container.clone(), chunks, hashes })
+    }
+
+    /// Whether it is in a stub.
+    pub(crate) fn is_remote(&self) -> bool {
+        self.container.remote.is_some()
+    }
+
+    /// Has a stub's chunks of these windows fetched ahead of need.
+    pub(crate) fn expect(&self, windows: impl Iterator<Item = u32>) {
+        if let Some(Remote { origin, supplier: Some(supplier) }) = &self.container.remote {
+            let chunks = windows.filter_map(|window| Some(self.chunks[self.position(window)?]));
+            let ranges =
+                chunks.map(|(chunk, offset)| offset..offset + u64::from(chunk.bytes.get()));
+            supplier.expect(origin, ranges.collect());
+        }
+    }
+
+    /// Checks every chunk, and hashes it.
+    pub(super) fn hash_chunks(&self) -> Result<Vec<Hash>, Error> {
+        let mut packed = Vec::new();
+        let hash = |position| {
+            self.read_chunk(position, &mut packed).map(|()| blake3::hash(&packed).into())
+        };
+        (0..self.chunks.len()).map(hash).collect()
     }
 
     /// How many pages it has.
@@ -138,22 +176,24 @@ impl Delta {
         let mut windows: Vec<_> = chunks.map(|(chunk, _)| chunk.window.get()).collect();
         windows.sort();
         windows.dedup();
+        deltas.iter().for_each(|delta| delta.expect(windows.iter().copied()));
         let mut buffer = Window::new();
         for window in windows {
             buffer.present = 0;
-            deltas.iter().try_for_each(|delta| delta.gather(window, &mut buffer))?;
+            deltas.iter().try_for_each(|delta| patiently(|| delta.gather(window, &mut buffer)))?;
             buffer.gathered(window).try_for_each(|(page, contents)| visit(page, contents))?;
         }
         Ok(())
     }
 
     pub(crate) fn touches(&self, window: u32) -> bool {
-        self.chunk(window).is_some()
+        self.position(window).is_some()
     }
 
     /// Offers `into` its pages of this window.
     pub(crate) fn gather(&self, window: u32, into: &mut Window) -> Result<(), Error> {
-        let Some((chunk, offset)) = self.chunk(window) else { return Ok(()) };
+        let Some(position) = self.position(window) else { return Ok(()) };
+        let (chunk, offset) = self.chunks[position];
         bits(chunk.zero.get()).for_each(|index| into.offer(index, &ZERO_PAGE));
         if chunk.stored.get() & !into.present == 0 {
             return Ok(());
@@ -161,17 +201,12 @@ impl Delta {
 
         let mut packed = std::mem::take(&mut into.packed);
         let mut unpacked = std::mem::take(&mut into.unpacked);
-        packed.resize(chunk.bytes.get() as usize, 0);
-        self.container.read_at(&mut packed, offset)?;
-        let damaged = |why| self.container.damaged(format!("the chunk at byte {offset} {why}"));
-        if crc32fast::hash(&packed) != chunk.crc.get() {
-            return Err(damaged("has the wrong checksum"));
-        }
+        self.read_chunk(position, &mut packed)?;
         let mut pages = &packed;
         if packed.len() < chunk.unpacked_bytes() {
             unpacked.resize(chunk.unpacked_bytes(), 0);
             if lz4_flex::decompress_into(&packed, &mut unpacked).ok() != Some(unpacked.len()) {
-                return Err(damaged("cannot be decompressed"));
+                return Err(self.damaged(offset, "cannot be decompressed"));
             }
             pages = &unpacked;
         }
@@ -183,9 +218,28 @@ impl Delta {
         Ok(())
     }
 
-    fn chunk(&self, window: u32) -> Option<(Chunk, u64)> {
-        let found = self.chunks.binary_search_by_key(&window, |(chunk, _)| chunk.window.get());
-        found.ok().map(|index| self.chunks[index])
+    fn read_chunk(&self, position: usize, packed: &mut Vec<u8>) -> Result<(), Error> {
+        let (chunk, offset) = self.chunks[position];
+        packed.resize(chunk.bytes.get() as usize, 0);
+        if let Some(remote) = self.container.remote.as_ref().filter(|_| !packed.is_empty()) {
+            let range = offset..offset + packed.len() as u64;
+            *packed = remote.fetch(self.container.path(), range, &self.hashes[position])?;
+        } else {
+            self.container.read_at(packed, offset)?;
+        }
+        if packed.len() != chunk.bytes.get() as usize || crc32fast::hash(packed) != chunk.crc.get()
+        {
+            return Err(self.damaged(offset, "has the wrong checksum"));
+        }
+        Ok(())
+    }
+
+    fn damaged(&self, offset: u64, why: &str) -> Error {
+        self.container.damaged(format!("the chunk at byte {offset} {why}"))
+    }
+
+    fn position(&self, window: u32) -> Option<usize> {
+        self.chunks.binary_search_by_key(&window, |(chunk, _)| chunk.window.get()).ok()
     }
 }
 

@@ -5,8 +5,13 @@
 mod container;
 mod delta;
 mod folder;
+mod remote;
+mod stub;
 
 pub use container::{Container, Tag, Writer};
 pub use delta::Delta;
 pub(crate) use delta::{DeltaWriter, WINDOW, Window};
 pub use folder::{Batch, Folder};
+pub use remote::Supplier;
+pub(crate) use remote::patiently;
+pub use stub::write_stub;

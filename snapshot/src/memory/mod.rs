@@ -8,12 +8,12 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use crate::descriptors::Held;
-use crate::format::{Delta, DeltaWriter, WINDOW, Window, Writer};
+use crate::format::{Delta, DeltaWriter, WINDOW, Window, Writer, patiently};
 use crate::index::Index;
 use crate::mapping::Mapping;
 use crate::sparse::Sparse;
 use crate::{Base, Error, Kept, PAGE_SIZE, Page, PageNumber, Pool, View, ZERO_PAGE, memfd};
-use lazy::{External, Lazy, Level, Source};
+use lazy::{External, Lazy, Level, Source, Waiters};
 use lineage::Lineage;
 
 /// Memory that would keep more files open to be paged in from is read whole.
@@ -98,8 +98,9 @@ impl Memory {
         let pages = bytes as usize / PAGE_SIZE;
         let Load::Lazily(working_set) = how else {
             let mut buffer = Window::new();
+            source.expect(0..pages as u32 / WINDOW);
             for window in (0..pages as u32 / WINDOW).filter(|&window| !source.is_blank(window)) {
-                source.read(window, &mut buffer)?;
+                patiently(|| source.read(window, &mut buffer))?;
                 if buffer.pages.iter().any(|page| *page != ZERO_PAGE) {
                     let offset = PageNumber(window * WINDOW).offset();
                     file.write_all_at(buffer.pages.as_flattened(), offset)
@@ -140,7 +141,7 @@ impl Memory {
             if lazy.source.is_blank(page.0 / WINDOW) {
                 return Ok(&ZERO_PAGE);
             }
-            lazy.fill(mapping, page.0 / WINDOW)?;
+            patiently(|| lazy.fill(mapping, page.0 / WINDOW))?;
         }
         Ok(self.golden.view.page(page))
     }
@@ -161,6 +162,11 @@ impl Memory {
     /// Whether its base is filled as it is touched.
     pub fn is_lazy(&self) -> bool {
         self.golden.lazy.is_some()
+    }
+
+    /// Tells when guests wait for its pages, if those come from stubs.
+    pub fn waiters(&self) -> Option<Waiters> {
+        self.golden.lazy.as_ref()?.waiters.clone()
     }
 
     /// Whether the page is the base's own.

@@ -66,7 +66,7 @@ impl Store {
         digests: &mut HashMap<PathBuf, String>,
     ) -> Result<()> {
         let file = LayerFile::open(&self.layer_path(layer.id), layer.id)?;
-        file.check(&layer.machine)?;
+        file.check_what_is_here(&layer.machine)?;
         for (drive, wanted) in &file.new_drives()? {
             let base = match self.own_copy(&wanted.digest) {
                 Some(path) => Base::open(&path)?,

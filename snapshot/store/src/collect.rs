@@ -19,7 +19,7 @@ impl Layer {
     fn is_paged_from(&self) -> bool {
         let others = self.live.strong_count() > usize::from(self.handle.resident().is_some());
         others
-            && self.base.is_some()
+            && (self.base.is_some() || self.origin.is_some())
             && self.live.upgrade().is_some_and(|snapshot| snapshot.origin.is_none())
     }
 }

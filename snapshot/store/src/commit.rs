@@ -62,7 +62,7 @@ pub struct Committed {
 /// The right to change the store. What is to be written is gathered after this is had, so that no
 /// older state can overwrite a newer.
 pub struct Transaction<'a> {
-    store: &'a Store,
+    pub(crate) store: &'a Store,
     records: MutexGuard<'a, Records>,
 }
 
@@ -80,29 +80,16 @@ impl Transaction<'_> {
     /// Writes the layers that are missing, and then the records. After an error no record has changed.
     pub fn commit(&mut self, set: &WriteSet) -> Result<Committed> {
         let store = self.store;
-        let mut layers = NewLayers::new(store);
         let mut batch = store.folder.batch();
-        let mut needs = Vec::new();
-        for SnapshotWrite { record, handle, parent } in &set.snapshots {
-            let key = Key::Snapshot(record.place.id);
-            needs.push((key, vec![layers.add(handle, parent.as_ref())?]));
-            let (shelf, name) = key.file();
+        for SnapshotWrite { record, .. } in &set.snapshots {
+            let (shelf, name) = Key::Snapshot(record.place.id).file();
             batch.write(shelf, name, |writer| writer.encode(SNAPSHOT, record))?;
         }
-        for SandboxWrite { record, handle, rollback_target, stands_on, previous } in &set.sandboxes
-        {
-            let key = Key::Sandbox(record.id);
-            let target = rollback_target.as_ref().map(|it| layers.add(it, stands_on.as_ref()));
-            let target = target.transpose()?;
-            let previous = previous.and_then(|id| store.handle(id));
-            let previous =
-                previous.filter(|previous| is_nearer(handle, previous, target.as_deref()));
-            let state = layers.add(handle, previous.as_ref().or(target.as_ref()))?;
-            needs.push((key, [state].into_iter().chain(target).collect()));
-            let (shelf, name) = key.file();
+        for SandboxWrite { record, .. } in &set.sandboxes {
+            let (shelf, name) = Key::Sandbox(record.id).file();
             batch.write(shelf, name, |writer| writer.encode(SANDBOX, record))?;
         }
-        layers.commit(set.room)?;
+        let needs = self.write_layers(set)?;
 
         // Even if this fails, some of the records may be in place: so they hold their layers, old
         // and new.
@@ -114,6 +101,31 @@ impl Transaction<'_> {
             self.records.hold(key, layers);
         }
         Ok(Committed { durable })
+    }
+
+    /// Writes the layers that are missing, and returns those that each record needs.
+    pub(crate) fn write_layers(
+        &mut self,
+        set: &WriteSet,
+    ) -> Result<Vec<(Key, Vec<Arc<SnapshotHandle>>)>> {
+        let store = self.store;
+        let mut layers = NewLayers::new(store);
+        let mut needs = Vec::new();
+        for SnapshotWrite { record, handle, parent } in &set.snapshots {
+            let key = Key::Snapshot(record.place.id);
+            needs.push((key, vec![layers.add(handle, parent.as_ref())?]));
+        }
+        for SandboxWrite { record, handle, rollback_target, stands_on, previous } in &set.sandboxes
+        {
+            let target = rollback_target.as_ref().map(|it| layers.add(it, stands_on.as_ref()));
+            let target = target.transpose()?;
+            let previous = previous.and_then(|id| store.handle(id));
+            let previous =
+                previous.filter(|previous| is_nearer(handle, previous, target.as_deref()));
+            let state = layers.add(handle, previous.as_ref().or(target.as_ref()))?;
+            needs.push((Key::Sandbox(record.id), [state].into_iter().chain(target).collect()));
+        }
+        layers.commit(set.room).map(|()| needs)
     }
 
     /// Changes nothing but the settings in a sandbox's record, if it has one.

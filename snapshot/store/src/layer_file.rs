@@ -176,6 +176,15 @@ impl LayerFile {
         Ok(self.deltas(machine, machine.config.drives.len())?.iter().try_for_each(Delta::check)?)
     }
 
+    /// The same, but for the pages of a stub, which are checked as they come.
+    pub fn check_what_is_here(&self, machine: &Machine) -> Result<()> {
+        if self.container.origin().is_none() {
+            return self.check(machine);
+        }
+        self.state()?;
+        self.deltas(machine, machine.config.drives.len()).map(drop)
+    }
+
     /// Writes this layer again with the `older` ones under it, which are newest first and bring no
     /// drive.
     pub fn absorb(

@@ -38,6 +38,8 @@ pub struct Layer {
     pub hinted: usize,
     /// The digests of the files under the drives that it brings.
     pub base_images: Vec<String>,
+    /// Where its pages are, if it is a stub.
+    pub origin: Option<String>,
 }
 
 impl Layer {
@@ -54,6 +56,7 @@ impl Layer {
             live,
             file: Weak::new(),
             hinted: 0,
+            origin: None,
             base_images: bases.map(|base| base.digest.clone()).collect(),
         }
     }

@@ -10,6 +10,7 @@
 mod backup;
 mod bases;
 mod budget;
+mod bundle;
 mod check;
 mod collect;
 mod commit;
@@ -38,10 +39,11 @@ use coppice_api::{LayerId, Moved, Result};
 use coppice_machine::arch::CpuModel;
 use coppice_machine::{Digests, Pools};
 use coppice_snapshot::Base;
-use coppice_snapshot::format::Folder;
+use coppice_snapshot::format::{Folder, Supplier};
 use parking_lot::Mutex;
 
 pub use budget::Room;
+pub use bundle::{BundleRecords, OpenBundle, ToldLoss};
 pub use commit::{Committed, SandboxWrite, SnapshotWrite, Transaction, WriteSet};
 use data::Data;
 use folder::LAYERS;
@@ -77,6 +79,8 @@ pub struct StoreConfig {
     pub host: Arc<dyn StoreHost>,
     /// The budget for its layers, if that is not to follow from the size of its disk.
     pub max_bytes: Option<u64>,
+    /// Fetches the pages of layers that are stubs.
+    pub supplier: Option<Arc<dyn Supplier>>,
 }
 
 /// A store, for any number of threads.

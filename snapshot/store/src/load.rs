@@ -77,7 +77,10 @@ impl Store {
         let open = self.layers.lock().all.get(&layer.id).and_then(|known| known.file.upgrade());
         let file = match open {
             Some(container) => LayerFile::of(container, layer.id)?,
-            None => LayerFile::open(&self.layer_path(layer.id), layer.id)?,
+            None => {
+                let container = Container::open(&self.layer_path(layer.id))?;
+                LayerFile::of(container.supplied_by(self.config.supplier.clone()).into(), layer.id)?
+            }
         };
         let snapshot = Arc::new(self.read(&file, base)?);
         if let Some(known) = self.layers.lock().all.get_mut(&layer.id) {
@@ -155,7 +158,7 @@ impl Store {
         Ok((Machine::described(config, root.cpu, machine.image.clone())?, drives))
     }
 
-    fn working_set(&self, id: LayerId) -> Vec<u32> {
+    pub(crate) fn working_set(&self, id: LayerId) -> Vec<u32> {
         let path = self.folder.path(HINTS, &id.to_string());
         let read = path.exists().then(|| Container::open(&path)?.decode(WORKING_SET));
         let read =

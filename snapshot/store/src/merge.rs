@@ -25,11 +25,17 @@ impl Layers {
         id: LayerId,
         unused: impl Fn(&Layer) -> bool,
     ) -> Option<Vec<LayerId>> {
-        let is_plain = |layer: &Layer| layer.base.is_some() && layer.base_images.is_empty();
+        let is_plain = |layer: &Layer| {
+            layer.base.is_some() && layer.base_images.is_empty() && layer.origin.is_none()
+        };
         let can_go = |layer: &Layer| is_plain(layer) && layer.children.len() == 1 && unused(layer);
         let mut top = self.all.get(&id).filter(|layer| can_go(layer))?;
         while can_go(top) {
             top = self.all.get(top.children.first()?)?;
+        }
+        // A merge holds up every write, and so is not to wait for a registry.
+        if top.origin.is_some() {
+            return None;
         }
         let below = self.chain(top.base?).take_while(|layer| can_go(layer));
         let run: Vec<_> = [top].into_iter().chain(below).collect();

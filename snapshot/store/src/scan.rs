@@ -100,10 +100,12 @@ impl Store {
 impl Scanner<'_> {
     fn layers(&mut self) -> Result<()> {
         let mut waiting = HashMap::<LayerId, Vec<(Head, u64)>>::new();
+        let mut origins = HashMap::new();
         let mut ready = Vec::new();
         for id in self.store.folder.list(LAYERS)?.iter().filter_map(|name| name.parse().ok()) {
             let read = LayerFile::open(&self.store.layer_path(id), id).and_then(|file| {
                 let found = (file.head.clone(), file.container.bytes());
+                origins.extend(file.container.origin().map(|origin| (id, origin.to_owned())));
                 match file.head.base {
                     Some(base) => waiting.entry(base).or_default().push(found),
                     None => {
@@ -130,7 +132,8 @@ impl Scanner<'_> {
                 }
             }
             let handle = SnapshotHandle::stored(head.id, machine);
-            layers.add(Layer::new(handle, &head, root.as_ref(), bytes));
+            let origin = origins.remove(&head.id);
+            layers.add(Layer { origin, ..Layer::new(handle, &head, root.as_ref(), bytes) });
         }
 
         // The rest lie over something that is damaged or missing, which is the file to name.

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use coppice_api::{BaseImage, Error, ErrorKind, LayerId, LayerInfo, Result, host};
-use coppice_machine::is_digest;
+use coppice_machine::{Machine, is_digest};
 
 use crate::Store;
 use crate::bases::PATH;
@@ -77,6 +77,16 @@ impl Store {
         &self,
         layers: &[LayerId],
         bases: &BTreeMap<String, PathBuf>,
+        staged: StagedLayers,
+    ) -> Result<Arc<SnapshotHandle>> {
+        self.adopt_checked_by(LayerFile::check, layers, bases, staged)
+    }
+
+    pub(crate) fn adopt_checked_by(
+        &self,
+        check: fn(&LayerFile, &Machine) -> Result<()>,
+        layers: &[LayerId],
+        bases: &BTreeMap<String, PathBuf>,
         StagedLayers(mut copies): StagedLayers,
     ) -> Result<Arc<SnapshotHandle>> {
         let _writing = self.writing.lock();
@@ -116,10 +126,11 @@ impl Store {
                     (self.equip(&file)?.0, Some(root))
                 }
             };
-            file.check(&machine).map_err(unusable)?;
+            check(&file, &machine).map_err(unusable)?;
             batch.adopt(path, LAYERS, id.to_string());
             let handle = top.insert(SnapshotHandle::stored(id, machine)).clone();
-            new.insert(id, Layer::new(handle, &file.head, root.as_ref(), file.container.bytes()));
+            let layer = Layer::new(handle, &file.head, root.as_ref(), file.container.bytes());
+            new.insert(id, Layer { origin: file.container.origin().map(Into::into), ..layer });
         }
         self.check_room(new.values().map(|layer| layer.bytes).sum(), Room::ForSnapshots)?;
         batch.commit()?;

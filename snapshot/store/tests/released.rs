@@ -52,6 +52,7 @@ fn a_store_of_version_1_opens_whole() {
     unpack(include_str!("released/v1.txt"), folder.path());
     let pool = Pool::new("test", 1 << 20).unwrap();
     let config = StoreConfig {
+        supplier: None,
         lazy: false,
         pools: Pools { memory: pool.clone(), disk: pool },
         digests: Arc::new(Digests::new(folder.path().into())),

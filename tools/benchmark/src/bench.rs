@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
@@ -82,6 +82,17 @@ impl Bench {
         let (process, client) = VmmProcess::spawn(command, &socket, PATIENCE)?;
         client.set_timeout(Some(PATIENCE))?;
         Ok((process, client))
+    }
+}
+
+/// A process that ends when this is dropped.
+pub struct Running(pub Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        // These fail only if it has ended.
+        let _ = self.0.kill();
+        let _ = self.0.wait();
     }
 }
 

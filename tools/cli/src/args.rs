@@ -320,6 +320,13 @@ pub enum Command {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
+    /// List and drain the nodes of a fleet
+    #[command(disable_help_flag = true)]
+    Node {
+        /// `ls`, `drain NAME` or `uncordon NAME`
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
     /// Write every sandbox and snapshot to the store, and stop the monitor
     Down,
     /// Print a script that completes these commands in a shell

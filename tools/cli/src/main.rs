@@ -9,7 +9,6 @@ mod doctor;
 mod files;
 mod flags;
 mod forward;
-mod gateway;
 mod helper;
 mod image;
 mod input;
@@ -27,6 +26,7 @@ mod processes;
 mod reference;
 mod sandbox;
 mod secret;
+mod sibling;
 mod store;
 mod throwaway;
 mod tool;
@@ -130,8 +130,11 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Command::Check => return store::check(out),
         Command::Backup { folder } => store::back_up(out, &folder),
         Command::Serve { flags } => monitor::serve(out, &flags),
-        Command::Gateway { arguments } => gateway::run(out, "gateway", &arguments),
-        Command::Key { arguments } => gateway::run(out, "key", &arguments),
+        Command::Gateway { arguments } => {
+            sibling::run(out, "coppice-gateway", "gateway", &arguments)
+        }
+        Command::Key { arguments } => sibling::run(out, "coppice-gateway", "key", &arguments),
+        Command::Node { arguments } => sibling::run(out, "coppice-fleet", "node", &arguments),
         Command::Down => monitor::down(out),
         Command::Completions { shell } => completions(shell),
     }?;

@@ -16,11 +16,16 @@ use serde::de::DeserializeOwned;
 const MAX_READ: usize = 1 << 20;
 const READ_LIMIT: Duration = Duration::from_secs(60);
 
+/// Why a body broke off.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+/// Any body that is sent.
 pub type Body = UnsyncBoxBody<Bytes, BoxError>;
+/// One that has come in.
 pub type Request = http::Request<Incoming>;
+/// One that goes out.
 pub type Response = http::Response<Body>;
 
+/// The same body, as a [`Body`].
 pub fn boxed<B>(body: B) -> Body
 where
     B: hyper::body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
@@ -28,6 +33,7 @@ where
     body.map_err(Into::into).boxed_unsync()
 }
 
+/// A body of these bytes.
 pub fn whole(bytes: impl Into<Bytes>) -> Body {
     boxed(Full::new(bytes.into()))
 }
@@ -40,6 +46,7 @@ pub fn holding(body: Body, guard: impl Send + 'static) -> Body {
     }))
 }
 
+/// Reads a small body, within a limit of time.
 pub async fn read_json<T: DeserializeOwned>(body: Incoming) -> Result<T> {
     let read = tokio::time::timeout(READ_LIMIT, Limited::new(body, MAX_READ).collect()).await;
     let read = read.map_err(|_| bad_request("the body did not arrive in time"))?;
@@ -47,6 +54,7 @@ pub async fn read_json<T: DeserializeOwned>(body: Incoming) -> Result<T> {
     coppice_api::json::parse(&read.map_err(too_long)?.to_bytes()).map_err(bad_request)
 }
 
+/// A reply of JSON.
 pub fn json(status: StatusCode, value: &impl Serialize) -> Response {
     let mut response = Response::new(whole(serde_json::to_vec(value).unwrap_or_default()));
     *response.status_mut() = status;
@@ -54,6 +62,7 @@ pub fn json(status: StatusCode, value: &impl Serialize) -> Response {
     response
 }
 
+/// A reply with no body.
 pub fn no_content() -> Response {
     let mut response = Response::default();
     *response.status_mut() = StatusCode::NO_CONTENT;

@@ -134,7 +134,7 @@ impl Builds {
 
     /// The builder's words, without the host's path.
     fn for_tenant(&self, bytes: &[u8]) -> String {
-        let socket = self.launcher.socket(&self.tenant);
+        let socket = self.launcher.monitors.socket(&self.tenant);
         let text = String::from_utf8_lossy(bytes);
         let text = text.trim_end().trim_start_matches("coppice: ");
         text.replace(&*socket.to_string_lossy(), "its socket")

@@ -9,10 +9,12 @@ use anyhow::{Context, Result};
 use coppice_uplink::Policy;
 use serde::Deserialize;
 
+/// The tenant of a key that names none.
 pub const DEFAULT_TENANT: &str = "default";
 /// With a port and a sandbox's id, it fits one label of a host name.
 const MAX_TENANT_NAME: usize = 32;
 
+/// The whole file.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
@@ -24,11 +26,11 @@ pub struct Config {
 #[derive(Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Allowance {
-    pub network: Option<Policy>,
-    pub requests_per_second: Option<NonZeroU32>,
-    pub max_requests: Option<NonZeroU32>,
-    pub max_builds: Option<NonZeroU32>,
-    pub max_upload_mib: Option<NonZeroU32>,
+    pub(crate) network: Option<Policy>,
+    pub(crate) requests_per_second: Option<NonZeroU32>,
+    pub(crate) max_requests: Option<NonZeroU32>,
+    pub(crate) max_builds: Option<NonZeroU32>,
+    pub(crate) max_upload_mib: Option<NonZeroU32>,
     max_sandboxes: Option<NonZeroU32>,
     max_running: Option<NonZeroU32>,
     max_snapshots: Option<NonZeroU32>,
@@ -37,6 +39,7 @@ pub struct Allowance {
 }
 
 impl Config {
+    /// Reads the one in `home`, if there is one.
     pub fn read(home: &Path) -> Result<Self> {
         let path = home.join("gateway.toml");
         let config = match std::fs::read_to_string(&path) {
@@ -56,6 +59,7 @@ impl Config {
         Ok(Self { defaults, tenants })
     }
 
+    /// What this tenant may have.
     pub fn allowance(&self, tenant: &str) -> Allowance {
         let own = self.tenants.get(tenant).cloned().unwrap_or_default();
         let usual = self.defaults.clone();

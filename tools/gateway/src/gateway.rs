@@ -9,7 +9,7 @@ use coppice_api::SandboxId;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::config::{Config, DEFAULT_TENANT};
+use crate::config::Config;
 use crate::keys::Keys;
 use crate::launch::Launcher;
 use crate::metrics::Metrics;
@@ -36,11 +36,14 @@ pub struct Gateway {
 }
 
 impl Gateway {
-    /// Starts the default tenant's monitor. The others start at their first request.
-    pub fn new(home: &Path, domain: String, is_https: bool) -> anyhow::Result<Self> {
-        let config = Config::read(home)?;
-        let launcher = Launcher::new(home, &config.allowance(DEFAULT_TENANT).monitor_flags())?;
-        Ok(Self {
+    pub fn new(
+        home: &Path,
+        config: Config,
+        launcher: Launcher,
+        domain: String,
+        is_https: bool,
+    ) -> Self {
+        Self {
             keys: Keys::of(home),
             metrics: Metrics::new(),
             domain,
@@ -50,7 +53,7 @@ impl Gateway {
             config,
             launcher: Arc::new(launcher),
             tenants: Mutex::default(),
-        })
+        }
     }
 
     /// The name must be that of a key's tenant.
@@ -61,6 +64,6 @@ impl Gateway {
 
     /// The tenant that someone with no key has named, if it has ever had a monitor.
     pub fn visited_tenant(&self, name: &str) -> Option<Arc<Tenant>> {
-        self.launcher.socket(name).parent()?.is_dir().then(|| self.tenant(name))
+        self.launcher.monitors.exists(name).then(|| self.tenant(name))
     }
 }

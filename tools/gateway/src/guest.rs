@@ -37,13 +37,13 @@ pub struct Guests {
 }
 
 impl Guests {
-    pub fn new(monitor: &Monitor) -> Self {
+    pub fn new(monitor: &Monitor, keeps_connections: bool) -> Self {
         let pool = |most_idle| {
             let monitor = monitor.clone();
             let connect = move |uri| Box::pin(connect(monitor.clone(), uri)) as _;
             Pool::new(most_idle, (ErrorKind::GuestFailed, NOT_OPEN), connect)
         };
-        Self { envd: pool(MOST_IDLE), servers: pool(0) }
+        Self { envd: pool(if keeps_connections { MOST_IDLE } else { 0 }), servers: pool(0) }
     }
 }
 

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use crate::config::{DEFAULT_TENANT, tenant_name};
 use crate::keys::{Key, Keys};
 
+/// Create, list and revoke the gateway's keys
 #[derive(Subcommand)]
 pub enum Command {
     /// Make a key and print it. It is not shown again
@@ -26,6 +27,7 @@ pub enum Command {
     },
 }
 
+/// Carries it out, and prints the result.
 pub fn run(keys: &Keys, command: Command, as_json: bool) -> Result<()> {
     let (json, text) = match command {
         Command::Create { tenant } => {

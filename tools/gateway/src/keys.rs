@@ -18,6 +18,7 @@ use subtle::ConstantTimeEq;
 const PREFIX: &str = "e2b_";
 const ID_DIGITS: usize = 12;
 
+/// The keys of one home.
 pub struct Keys(PathBuf);
 
 #[derive(Serialize, Deserialize)]
@@ -41,12 +42,13 @@ pub enum Scope {
 }
 
 impl Keys {
+    /// Those in its folder `keys`.
     pub fn of(home: &Path) -> Self {
         Self(home.join("keys"))
     }
 
     /// Returns the key's text too, which is kept nowhere.
-    pub fn create(&self, tenant: &str) -> io::Result<(Key, String)> {
+    pub(crate) fn create(&self, tenant: &str) -> io::Result<(Key, String)> {
         let text = format!("{PREFIX}{}", random_hex()?);
         let sha256 = hash(&text);
         let key = Key {
@@ -66,7 +68,7 @@ impl Keys {
     }
 
     /// Oldest first.
-    pub fn list(&self) -> io::Result<Vec<Key>> {
+    pub(crate) fn list(&self) -> io::Result<Vec<Key>> {
         let files = match fs::read_dir(&self.0) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
             files => files?,
@@ -79,32 +81,37 @@ impl Keys {
         Ok(keys)
     }
 
-    pub fn revoke(&self, id: &str) -> io::Result<()> {
+    /// Whether any key is this tenant's.
+    pub fn has_tenant(&self, tenant: &str) -> bool {
+        self.list().is_ok_and(|keys| keys.iter().any(|key| key.tenant == tenant))
+    }
+
+    pub(crate) fn revoke(&self, id: &str) -> io::Result<()> {
         fs::remove_file(self.path(id)?)?;
         File::open(&self.0)?.sync_all()
     }
 
-    pub fn is_revoked(&self, id: &str) -> bool {
+    pub(crate) fn is_revoked(&self, id: &str) -> bool {
         self.path(id).and_then(|path| path.try_exists()).is_ok_and(|exists| !exists)
     }
 
-    pub fn check(&self, text: &str) -> Option<Key> {
+    pub(crate) fn check(&self, text: &str) -> Option<Key> {
         let sha256 = hash(text.trim());
         self.get(&sha256[..ID_DIGITS]).filter(|key| is_same(&key.sha256, &sha256))
     }
 
     /// The key that gave this token.
-    pub fn check_token(&self, token: &str, sandbox: SandboxId, scope: Scope) -> Option<Key> {
+    pub(crate) fn check_token(&self, token: &str, sandbox: SandboxId, scope: Scope) -> Option<Key> {
         self.signer_of(token, &sandbox_subject(sandbox, scope))
     }
 
     /// The key that signed this subject.
-    pub fn signer_of(&self, token: &str, subject: &str) -> Option<Key> {
+    pub(crate) fn signer_of(&self, token: &str, subject: &str) -> Option<Key> {
         self.get(token.get(..ID_DIGITS)?).filter(|key| is_same(&key.sign(subject), token))
     }
 
     /// Whether it is a key, or might be a token of one.
-    pub fn is_ours(&self, text: &str) -> bool {
+    pub(crate) fn is_ours(&self, text: &str) -> bool {
         self.check(text).or_else(|| self.get(text.get(..ID_DIGITS)?)).is_some()
     }
 

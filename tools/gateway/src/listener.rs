@@ -22,15 +22,19 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{ServerConfig, crypto};
 use tokio_util::task::TaskTracker;
 
+use crate::config::Config;
 use crate::gateway::Gateway;
+use crate::launch::{Launcher, Monitors};
 use crate::{body, connection, router};
 
 const BACKLOG: u32 = 4096;
 const MOST_CONNECTIONS: u64 = 16_384;
 /// Two for the client, one for the monitor, and a pair for a guest's port.
 const DESCRIPTORS_PER_CONNECTION: u64 = 5;
-const METRICS_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+/// The media type of metrics.
+pub const METRICS_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
+/// Serve sandboxes over the network, to Coppice's clients and to E2B's
 #[derive(clap::Args)]
 pub struct Flags {
     /// Where to listen
@@ -56,7 +60,13 @@ pub struct Flags {
     drain: u32,
 }
 
-pub fn run(home: &Path, flags: Flags, as_json: bool) -> Result<()> {
+/// Serves until a signal, and then until the requests under way have ended.
+pub fn run<M: Monitors + 'static>(
+    home: &Path,
+    flags: Flags,
+    as_json: bool,
+    monitors: impl AsyncFnOnce(&Config) -> Result<M>,
+) -> Result<()> {
     let tls = flags.tls_cert.as_deref().zip(flags.tls_key.as_deref());
     let tls = tls.map(|(chain, key)| acceptor(chain, key)).transpose()?;
     ensure!(
@@ -64,29 +74,40 @@ pub fn run(home: &Path, flags: Flags, as_json: bool) -> Result<()> {
         "keys would cross the network in plain text: give --tls-cert and --tls-key, or \
          --behind-proxy if a proxy does the TLS"
     );
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
+    log_to_stderr();
     // An MCP call takes such a thread for as long as it runs, and must leave others for the rest.
     let threads = MOST_CONNECTIONS as usize;
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .enable_all()
         .max_blocking_threads(threads)
         .build()?;
-    let served = runtime.block_on(serve(home, flags, tls, as_json));
+    let served = runtime.block_on(serve(home, flags, tls, as_json, monitors));
     runtime.shutdown_background();
     served
 }
 
-async fn serve(home: &Path, flags: Flags, tls: Option<TlsAcceptor>, as_json: bool) -> Result<()> {
+/// Sends this process's log there.
+pub fn log_to_stderr() {
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
+    log.log_internal_errors(false).init();
+}
+
+async fn serve<M: Monitors + 'static>(
+    home: &Path,
+    flags: Flags,
+    tls: Option<TlsAcceptor>,
+    as_json: bool,
+    monitors: impl AsyncFnOnce(&Config) -> Result<M>,
+) -> Result<()> {
     let places = Arc::new(Semaphore::new(most_connections()));
     let listener = listen(flags.listen)?;
     let metrics = flags.metrics_listen.map(listen).transpose()?;
     let address = listener.local_addr()?;
     let domain = flags.domain.unwrap_or_else(|| format!("localhost:{}", address.port()));
-    let gateway = Arc::new(Gateway::new(home, domain, tls.is_some() || flags.behind_proxy)?);
+    let config = Config::read(home)?;
+    let launcher = Launcher::new(home, monitors(&config).await?)?;
+    let is_https = tls.is_some() || flags.behind_proxy;
+    let gateway = Arc::new(Gateway::new(home, config, launcher, domain, is_https));
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
 
@@ -145,7 +166,8 @@ async fn serve_metrics(listener: TcpListener, gateway: Arc<Gateway>) {
     }
 }
 
-fn listen(address: SocketAddr) -> Result<TcpListener> {
+/// Listens, with room for a burst of clients.
+pub fn listen(address: SocketAddr) -> Result<TcpListener> {
     let listen = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
@@ -155,7 +177,8 @@ fn listen(address: SocketAddr) -> Result<TcpListener> {
     listen().with_context(|| format!("cannot listen on {address}"))
 }
 
-async fn accept(listener: &TcpListener) -> (tokio::net::TcpStream, SocketAddr) {
+/// The next connection, whatever fails meanwhile.
+pub async fn accept(listener: &TcpListener) -> (tokio::net::TcpStream, SocketAddr) {
     loop {
         match listener.accept().await {
             Ok(accepted) => return accepted,
@@ -165,12 +188,16 @@ async fn accept(listener: &TcpListener) -> (tokio::net::TcpStream, SocketAddr) {
     }
 }
 
-fn most_connections() -> usize {
+/// Raises the limit on descriptors as far as it goes, and returns it.
+pub fn raise_descriptor_limit() -> u64 {
     let maximum = getrlimit(Resource::Nofile).maximum;
     // If this is refused, the lower limit is the one that counts.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    (descriptors / DESCRIPTORS_PER_CONNECTION).min(MOST_CONNECTIONS) as usize
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
+fn most_connections() -> usize {
+    (raise_descriptor_limit() / DESCRIPTORS_PER_CONNECTION).min(MOST_CONNECTIONS) as usize
 }
 
 fn acceptor(chain: &Path, key: &Path) -> Result<TlsAcceptor> {

@@ -1,45 +1,10 @@
-//! The gateway: it maps a key to a tenant, and offers the safe operations of that tenant's monitor.
-//!
-//! ```text
-//!   listener ─► connection ─► router ─┬─ v1 ──────────┐
-//!                                     ├─ mcp ─────────┤
-//!                                     ├─ e2b ─────────┼─► tenant ─► monitor
-//!                                     └─ ports ─► guest ┘
-//! ```
-//!
-//! Its only state is the files of its keys, and the builds of templates that are under way, with their
-//! uploads. Whatever it knows of a sandbox or a template is in that one's labels.
-
-mod address;
-mod body;
-mod builds;
-mod config;
-mod connection;
-mod e2b;
-mod gateway;
-mod guest;
-mod key_commands;
-mod keys;
-mod labels;
-mod launch;
-mod lease;
-mod listener;
-mod mcp;
-mod metrics;
-mod monitor;
-mod ports;
-mod proxy;
-mod router;
-mod tenant;
-mod uploads;
-mod v1;
-mod visit;
-mod volume_locks;
+//! `coppice gateway` and `coppice key`.
 
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
+use coppice_gateway::{Config, Jailing, Keys, LocalMonitors, key_commands, listener};
 
 #[derive(Parser)]
 #[command(name = "coppice", bin_name = "coppice", version)]
@@ -69,7 +34,13 @@ fn main() -> ExitCode {
 fn run(cli: Cli) -> Result<()> {
     let home = coppice_client::folders::home()?;
     match cli.command {
-        Command::Key(command) => key_commands::run(&keys::Keys::of(&home), command, cli.json),
-        Command::Gateway(flags) => listener::run(&home, flags, cli.json),
+        Command::Key(command) => key_commands::run(&Keys::of(&home), command, cli.json),
+        Command::Gateway(flags) => {
+            let monitors = async |config: &Config| {
+                let flags = config.allowance(coppice_gateway::DEFAULT_TENANT).monitor_flags();
+                LocalMonitors::start(&home, &flags, Jailing::WherePossible)
+            };
+            listener::run(&home, flags, cli.json, monitors)
+        }
     }
 }

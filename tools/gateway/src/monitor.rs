@@ -27,9 +27,12 @@ const MAX_REPLY: usize = 256 << 20;
 const BROKEN: &str =
     "the monitor ended during this request, which may have been carried out in part";
 
+/// A client of it.
 #[derive(Clone)]
 pub struct Monitor {
+    /// For requests that are passed on as they are.
     pub pool: Pool,
+    /// For a connection of one's own.
     pub process: Arc<Process>,
 }
 
@@ -41,13 +44,14 @@ pub struct Process {
 }
 
 impl Monitor {
+    /// It is started with `flags` at the first request that finds none.
     pub fn new(launcher: Arc<Launcher>, tenant: String, flags: Vec<String>) -> Self {
         let process = Arc::new(Process {
-            socket: launcher.socket(&tenant),
+            socket: launcher.monitors.socket(&tenant),
             start: Box::new(move || {
                 let failed =
                     |error: &_| tracing::error!(tenant, "cannot start the monitor: {error:#}");
-                launcher.start(&tenant, &flags).inspect_err(failed)
+                launcher.monitors.start(&tenant, &flags).inspect_err(failed)
             }),
             starting: Arc::default(),
         });
@@ -59,6 +63,7 @@ impl Monitor {
         Self { pool, process }
     }
 
+    /// Sends a request, and waits for its reply.
     pub async fn call<Q: Serialize, R: DeserializeOwned>(
         &self,
         target: Target<Q, R>,
@@ -68,7 +73,7 @@ impl Monitor {
     }
 
     /// Sends a request that has only the streaming form.
-    pub async fn open(&self, target: Target<Empty, Frames>) -> Result<TokioIo<Upgraded>> {
+    pub(crate) async fn open(&self, target: Target<Empty, Frames>) -> Result<TokioIo<Upgraded>> {
         let request = request(target.method, &target.path)
             .header(CONNECTION, "Upgrade")
             .header(UPGRADE, PROTOCOL)
@@ -82,10 +87,12 @@ impl Monitor {
 }
 
 impl Process {
+    /// Where it listens.
     pub fn socket(&self) -> &std::path::Path {
         &self.socket
     }
 
+    /// Connects, after starting it if need be.
     pub async fn connect(self: &Arc<Self>) -> Result<UnixStream> {
         if let Ok(stream) = self.connect_if_running().await {
             return Ok(stream);
@@ -106,7 +113,7 @@ impl Process {
         }
     }
 
-    pub async fn connect_if_running(&self) -> std::io::Result<UnixStream> {
+    pub(crate) async fn connect_if_running(&self) -> std::io::Result<UnixStream> {
         let socket = self.socket.clone();
         // It blocks while the monitor's backlog is full.
         let stream =
@@ -116,10 +123,12 @@ impl Process {
     }
 }
 
+/// The head of a request.
 pub fn request(method: &str, path: &str) -> http::request::Builder {
     http::Request::builder().method(method).uri(format!("http://localhost{path}"))
 }
 
+/// A request of JSON, or with `&()` of nothing.
 pub fn encode<Q: Serialize, R>(target: &Target<Q, R>, body: &Q) -> Result<http::Request<Body>> {
     let json = serde_json::to_vec(body).map_err(host("encode a request"))?;
     let json = if json == b"null" { Vec::new() } else { json };
@@ -127,6 +136,7 @@ pub fn encode<Q: Serialize, R>(target: &Target<Q, R>, body: &Q) -> Result<http::
     request.body(body::whole(json)).map_err(bad_request)
 }
 
+/// What a reply says, or else its error.
 pub async fn decode<R: DeserializeOwned>(response: http::Response<Incoming>) -> Result<R> {
     let is_success = response.status().is_success();
     let json = read(response).await?;
@@ -137,15 +147,17 @@ pub async fn decode<R: DeserializeOwned>(response: http::Response<Incoming>) -> 
     serde_json::from_slice(json).map_err(host("read the monitor's reply"))
 }
 
-async fn read(response: http::Response<Incoming>) -> Result<Bytes> {
+/// A whole reply, within a limit.
+pub async fn read(response: http::Response<Incoming>) -> Result<Bytes> {
     let body = Limited::new(response.into_body(), MAX_REPLY).collect().await;
     Ok(body.map_err(unavailable)?.to_bytes())
 }
 
-fn refusal(json: &[u8]) -> Error {
+/// The error that a reply holds.
+pub fn refusal(json: &[u8]) -> Error {
     serde_json::from_slice::<Fault>(json).map_or_else(host("read the monitor's reply"), Into::into)
 }
 
-pub fn unavailable(cause: impl std::fmt::Display) -> Error {
+pub(crate) fn unavailable(cause: impl std::fmt::Display) -> Error {
     ErrorKind::Unavailable.because(format_args!("the monitor does not answer: {cause}"))
 }

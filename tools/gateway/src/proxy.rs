@@ -34,7 +34,7 @@ const HOP_BY_HOP: [&str; 7] = [
     "expect",
 ];
 
-pub type Connecting = Pin<Box<dyn Future<Output = Result<TokioIo<UnixStream>>> + Send>>;
+pub(crate) type Connecting = Pin<Box<dyn Future<Output = Result<TokioIo<UnixStream>>> + Send>>;
 
 /// Sends requests on connections that it makes as it needs them, and keeps for each host.
 #[derive(Clone)]
@@ -49,12 +49,14 @@ struct Connector(Arc<dyn Fn(Uri) -> Connecting + Send + Sync>);
 
 /// The two sides of a request that has been upgraded.
 pub struct Tunnel {
-    client: OnUpgrade,
-    server: OnUpgrade,
+    /// The side that asked.
+    pub client: OnUpgrade,
+    /// The side that agreed.
+    pub server: OnUpgrade,
 }
 
 impl Pool {
-    pub fn new(
+    pub(crate) fn new(
         most_idle: usize,
         broken: (ErrorKind, &'static str),
         connect: impl Fn(Uri) -> Connecting + Send + Sync + 'static,
@@ -141,7 +143,8 @@ impl Tunnel {
     }
 }
 
-fn remove_hop_by_hop(headers: &mut HeaderMap, is_upgrade: bool) {
+/// Leaves only the headers that are about the message, and those of an upgrade.
+pub fn remove_hop_by_hop(headers: &mut HeaderMap, is_upgrade: bool) {
     let protocol = headers.get(UPGRADE).filter(|_| is_upgrade).cloned();
     for name in HOP_BY_HOP {
         headers.remove(name);

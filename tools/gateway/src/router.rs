@@ -2,7 +2,7 @@
 
 use coppice_api::{Error, ErrorKind, Fault};
 use http::header::{HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
-use http::{Method, StatusCode};
+use http::{Method, StatusCode, Uri};
 use percent_encoding::percent_decode_str;
 use serde_json::json;
 
@@ -11,9 +11,7 @@ use crate::visit::Visit;
 use crate::{e2b, mcp, ports, v1};
 
 pub async fn route(mut visit: Visit, request: Request) -> Response {
-    let decode = |segment| percent_decode_str(segment).decode_utf8_lossy().into_owned();
-    let segments = request.uri().path().split('/').filter(|segment| !segment.is_empty());
-    let path: Vec<String> = segments.map(decode).collect();
+    let path = segments(request.uri());
     let response = match path.first().map(String::as_str) {
         _ if ports::is_for_a_sandbox(&request) => {
             ports::serve(&mut visit, request).await.unwrap_or_else(|error| ports_refusal(&error))
@@ -33,7 +31,14 @@ pub async fn route(mut visit: Visit, request: Request) -> Response {
     visit.finish(response)
 }
 
-fn fault(error: &Error) -> Response {
+/// Those of its path, decoded.
+pub fn segments(uri: &Uri) -> Vec<String> {
+    let decode = |segment| percent_decode_str(segment).decode_utf8_lossy().into_owned();
+    uri.path().split('/').filter(|segment| !segment.is_empty()).map(decode).collect()
+}
+
+/// A refusal, as a monitor would word it.
+pub fn fault(error: &Error) -> Response {
     refusal(error.kind().http_status(), &json!(Fault::from(error)))
 }
 

@@ -51,10 +51,11 @@ impl Tenant {
         let at_once = allowance.max_builds.map_or(USUAL_MAX_BUILDS, NonZeroU32::get);
         let upload_mib = allowance.max_upload_mib.map_or(USUAL_MAX_UPLOAD_MIB, NonZeroU32::get);
         let builds = Builds::new(name, launcher.clone(), at_once, upload_mib);
+        let keeps_connections = !launcher.monitors.moves_sandboxes();
         let monitor = Monitor::new(launcher, name.into(), allowance.monitor_flags());
         Self {
             name: name.into(),
-            guests: Guests::new(&monitor),
+            guests: Guests::new(&monitor, keeps_connections),
             monitor,
             builds,
             volumes: VolumeLocks::default(),

@@ -63,7 +63,8 @@ pub async fn serve(visit: &mut Visit, path: &[String], request: Request) -> Resu
         }
 
         ExportDrive | ImportSnapshot | ListLayers | GetLayer | ReadLayer | StageLayer
-        | ListBases | FindBase | CheckStore | BackUp | Shutdown => {
+        | ListBases | FindBase | CheckStore | BackUp | Shutdown | Inventory | Bundle | Unbundle
+        | Wake | Supply => {
             let why = "this reaches the monitor's host, and is done only there";
             return Err(ErrorKind::Forbidden.because(why));
         }

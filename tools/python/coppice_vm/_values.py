@@ -188,6 +188,7 @@ class SandboxInfo:
     state: Literal["running", "paused", "suspended", "stopped"]
     stop_reason: str | None
     pid: int | None = None
+    node: str | None = None
     snapshot: str | None
     image: str | None
     vcpus: int

@@ -6,6 +6,9 @@ from coppice_vm import Sandbox
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the slow tests too")
+    parser.addoption(
+        "--gateway", action="store_true", help="use COPPICE_URL, and start no monitor"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
@@ -14,9 +17,14 @@ def pytest_collection_modifyitems(config, items):
         listed = item.originalname in getattr(item.module, "LONG", ())
         return listed or item.get_closest_marker("long")
 
-    if not config.getoption("long"):
-        config.hook.pytest_deselected(items=[item for item in items if is_long(item)])
-        items[:] = [item for item in items if not is_long(item)]
+    def is_left_out(item):
+        needs_monitor = "probe" in item.fixturenames
+        return (is_long(item) and not config.getoption("long")) or (
+            needs_monitor and config.getoption("gateway")
+        )
+
+    config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 @pytest.fixture

@@ -28,6 +28,11 @@ macro_rules! id {
                 Self(bits)
             }
 
+            /// Its 64 bits.
+            pub fn bits(self) -> u64 {
+                self.0
+            }
+
             /// A new id. They are random, so that those of different processes do not clash.
             pub fn random() -> Self {
                 Self(RandomState::new().hash_one(()))

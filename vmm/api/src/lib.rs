@@ -4,6 +4,7 @@
 //! [`routes`] lists every route. `docs/openapi.yaml` is generated from that list and from these
 //! types, whose comments become its descriptions. In a request, `None` means the default.
 
+mod bundles;
 mod calls;
 mod cells;
 mod error;
@@ -12,6 +13,7 @@ pub mod frames;
 mod id;
 pub mod json;
 mod layer_id;
+mod node;
 mod processes;
 mod query;
 pub mod reference;
@@ -23,12 +25,14 @@ mod store;
 mod tools;
 mod volumes;
 
+pub use bundles::*;
 pub use calls::*;
 pub use cells::*;
 pub use error::*;
 pub use files::*;
 pub use id::*;
 pub use layer_id::*;
+pub use node::*;
 pub use processes::*;
 pub use query::*;
 pub use sandboxes::*;

@@ -10,6 +10,7 @@ use std::sync::LazyLock;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Serialize};
 
+use crate::bundles::*;
 use crate::calls::*;
 use crate::cells::*;
 use crate::files::*;
@@ -321,6 +322,28 @@ routes! {
     /// Succeed if the monitor has the disk image with this digest.
     FIND_BASE = FindBase: GET "/v1/bases/{digest}",
         () => ();
+    /// For a fleet's node: list what the monitor has.
+    INVENTORY = Inventory: GET "/v1/node/inventory",
+        () => Inventory;
+
+    /// For a fleet's node: put a sandbox or a snapshot in a bundle. It stays here too.
+    BUNDLE = Bundle: POST "/v1/node/bundle",
+        BundleRequest => Bundle;
+
+    /// For a fleet's node: add what a bundle has, with its ids. What is here already stays as it is.
+    UNBUNDLE = Unbundle: POST "/v1/node/unbundle",
+        UnbundleRequest => ();
+
+    /// For a fleet's node: give a suspended sandbox a VM, if there is room.
+    WAKE = Wake: POST "/v1/node/wake/{id}",
+        Empty => ();
+
+    /// For a fleet's node: offer to fetch the pages of stubs.
+    ///
+    /// It has only the streaming form, in which the monitor asks and the client answers.
+    SUPPLY = Supply: POST "/v1/node/supply",
+        Empty => Frames;
+
     /// Say how much the store and the golden snapshots take.
     STORE_USAGE = StoreUsage: GET "/v1/store",
         () => StoreUsage;
@@ -361,7 +384,7 @@ impl Operation {
 
     /// Whether it has the [streaming form](crate::frames).
     pub fn streams(self) -> bool {
-        matches!(self, Self::Exec | Self::Attach | Self::RunCode | Self::Connect)
+        matches!(self, Self::Exec | Self::Attach | Self::RunCode | Self::Connect | Self::Supply)
     }
 
     fn patterns(self) -> Copied<slice::Iter<'static, &'static str>> {

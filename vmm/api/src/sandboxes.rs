@@ -142,6 +142,12 @@ pub struct SandboxInfo {
     /// The process id of its worker, while it has one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pid: Option<u32>,
+    /// In a fleet, the node that it is on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+    /// In a fleet, when it was made, in microseconds since 1970.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub created_us: Option<u64>,
     /// The snapshot that it stands on, unless there is none yet or that was deleted.
     pub snapshot: Option<SnapshotId>,
     /// The image that it descends from.

@@ -36,6 +36,9 @@ pub struct SnapshotInfo {
     pub name: Option<String>,
     /// The sandbox that took it, among whose names its own is.
     pub sandbox: Option<SandboxId>,
+    /// In a fleet, when it was taken, in microseconds since 1970.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub created_us: Option<u64>,
     /// How much it differs from its parent.
     #[serde(flatten)]
     pub own: Moved,

@@ -27,6 +27,9 @@ pub struct StoreUsage {
     pub memory_bytes: u64,
     /// That budget.
     pub max_memory_bytes: u64,
+    /// How many sandboxes have a VM.
+    #[serde(default)]
+    pub running: usize,
 }
 
 /// What a check of the whole store found.

@@ -82,6 +82,10 @@ pub struct Flags {
     /// The folder in which snapshots and sandboxes outlive this process
     #[arg(long, value_name = "DIR")]
     store: Option<PathBuf>,
+    /// Its node's name, in a fleet
+    #[arg(long, value_name = "NAME", requires = "store")]
+    node: Option<String>,
+
     /// The TOML file that says which tools there are [default: policy.toml in COPPICE_HOME, if any]
     #[arg(long, value_name = "PATH")]
     pub policy: Option<PathBuf>,
@@ -187,6 +191,7 @@ impl Flags {
     pub fn config(&self) -> Config {
         let mut config = Config::default();
         config.store = self.store.clone();
+        config.node.clone_from(&self.node);
         config.lazy_loading = !self.no_uffd;
         config.audit_log.clone_from(&self.audit_log);
         config.cpu_baseline = self.cpu_baseline;

@@ -13,6 +13,7 @@ mod line_writer;
 mod log;
 mod run;
 mod socket;
+mod suppliers;
 mod terminal;
 
 pub use heap::CountedHeap;

@@ -16,6 +16,7 @@ use crate::exit::{Exit, forward_signals};
 use crate::flags::Flags;
 use crate::hangups::Hangups;
 use crate::socket::Socket;
+use crate::suppliers::Suppliers;
 use crate::{DEFAULT, log, terminal};
 
 // Firecracker's exit codes.
@@ -74,6 +75,10 @@ fn run(flags: &Flags) -> anyhow::Result<ExitCode> {
     let mut config = flags.config();
     config.network_helper = network_helper;
     config.workers = spawner.filter(|_| !flags.no_workers);
+    let suppliers = Arc::new(Suppliers::default());
+    if config.node.is_some() {
+        config.supplier = Some(suppliers.clone());
+    }
     let tools = Dispatcher::new(&config, flags.policy.as_deref(), None)?;
     let tenant = Tenant::new(config)?;
     let firecracker = Firecracker::new(tenant.clone(), flags, exit.clone())?;
@@ -92,7 +97,7 @@ fn run(flags: &Flags) -> anyhow::Result<ExitCode> {
     let connections = Arc::new(Connections::within_limits());
     let hangups = Hangups::start().context("cannot watch for clients that hang up")?;
     if let Some(socket) = &socket {
-        let v1 = V1 { tenant: tenant.clone(), tools, hangups: hangups.clone() };
+        let v1 = V1 { tenant: tenant.clone(), tools, hangups: hangups.clone(), suppliers };
         socket.serve(
             connections.clone(),
             ControlSocket { v1, firecracker: firecracker.clone(), exit },

@@ -71,6 +71,7 @@ impl Unmeasured {
             parent: node.parent(),
             name: node.name().map(String::from),
             sandbox: node.owner(),
+            created_us: catalog.created_us(node.order()),
             own: Moved::default(),
             durable: *durable,
             own_bytes: 0,

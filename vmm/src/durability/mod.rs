@@ -1,6 +1,7 @@
 //! What the store is given to keep, and when. The store itself is passive.
 
 mod bases;
+mod bundle;
 mod describe;
 mod recover;
 mod transfer;
@@ -20,7 +21,7 @@ use coppice_store::{
 use parking_lot::Mutex;
 
 use crate::budget::Budget;
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, Entry};
 use crate::sandbox::{Running, SandboxInner, Unwritten};
 use crate::table::SandboxTable;
 pub use transfer::Import;
@@ -157,7 +158,8 @@ impl Durability {
             return Err(Error::missing("snapshot", &id.to_string()));
         }
         let held = sandboxes.iter().flat_map(|sandbox| sandbox.record.cursor.nodes());
-        let snapshots = unwritten(&catalog, wanted.nodes.iter().copied().chain(held), wanted.pin);
+        let nodes = wanted.nodes.iter().copied().chain(held);
+        let snapshots = with_ancestors(&catalog, nodes, wanted.pin, |entry| entry.durable);
         drop(catalog);
 
         let room = match wanted.pin {
@@ -221,11 +223,12 @@ fn gather<'a>(
     Ok(writes)
 }
 
-/// These nodes and their ancestors, as far as they are not durable, parents first.
-fn unwritten(
+/// These nodes and their ancestors, up to one that `is_written` already, parents first.
+fn with_ancestors(
     catalog: &Catalog,
     nodes: impl Iterator<Item = SnapshotId>,
     pin: Option<SnapshotId>,
+    is_written: fn(&Entry) -> bool,
 ) -> Vec<SnapshotWrite> {
     let mut pending = BTreeMap::new();
     for id in nodes {
@@ -233,7 +236,7 @@ fn unwritten(
         for (id, node) in std::iter::successors(node(id), |(_, child)| node(child.parent()?)) {
             let entry = &node.value;
             let pinned = pin == Some(id);
-            if (entry.durable && !pinned) || pending.contains_key(&(node.order(), id)) {
+            if (is_written(entry) && !pinned) || pending.contains_key(&(node.order(), id)) {
                 break;
             }
             let record = SnapshotRecord {

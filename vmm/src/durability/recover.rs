@@ -1,12 +1,11 @@
 //! Filling the catalog from the store, at start.
 
-use std::time::Instant;
-
 use coppice_api::{Result, SnapshotId, StoreDamage};
-use coppice_store::{Damage, FoundSnapshot, Key, Scan, SnapshotRecord, Store, time_left};
+use coppice_store::{Damage, FoundSnapshot, Key, Scan, Store};
 
 use super::Durability;
 use crate::catalog::Entry;
+use crate::sandbox::Provenance;
 
 impl Durability {
     /// What is damaged is reported, and left as it is.
@@ -18,7 +17,7 @@ impl Durability {
         for found in sandboxes {
             let id = found.record.id;
             let names = [id.to_string()].into_iter().chain(found.record.settings.name.clone());
-            match self.table.recover(found) {
+            match self.table.recover(found, Provenance::Store) {
                 Ok(sandbox) => sandbox.keep_record(store),
                 // If its TAP is gone, it stays in the store for a start at which that is back.
                 Err(error) => {
@@ -54,11 +53,9 @@ impl Durability {
         store: &Store,
         FoundSnapshot { record, handle }: FoundSnapshot,
     ) -> SnapshotId {
-        let SnapshotRecord { place, lifetime, labels, expires_ms, golden, lease, .. } = record;
-        let expiry = time_left(expires_ms).and_then(|left| Instant::now().checked_add(left));
-        let receipt = Some(store.receipt(Key::Snapshot(place.id)));
-        let entry = Entry { handle, labels, expiry, lease, golden, durable: true, receipt };
-        self.catalog.lock().put_snapshot(place, lifetime, entry)
+        let receipt = Some(store.receipt(Key::Snapshot(record.place.id)));
+        let entry = Entry { durable: true, receipt, ..Entry::of_record(handle, &record) };
+        self.catalog.lock().put_snapshot(record.place, record.lifetime, entry)
     }
 
     /// Says what is wrong, now and to whoever asks for one of its ids or names.

@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use coppice_api::{Error, ErrorKind};
+use coppice_store::ToldLoss;
 
 /// The last that RFC 3339 can show.
 const LATEST_MS: u64 = 253_402_300_799_999;
@@ -15,14 +16,27 @@ pub(super) struct Loss {
 
 impl Loss {
     pub fn of_monitor(written_ms: Option<u64>) -> Self {
-        let time = |ms: u64| SystemTime::UNIX_EPOCH + Duration::from_millis(ms.min(LATEST_MS));
         let cause = "the monitor ended before it had stored this sandbox's latest work".into();
-        Self { cause, state_time: written_ms.map(time) }
+        ToldLoss { cause, state_ms: written_ms }.into()
     }
 
     pub fn of_worker(reason: &str, state_time: SystemTime) -> Self {
         let cause = format!("this sandbox's latest work was lost when {reason}");
         Self { cause, state_time: Some(state_time) }
+    }
+}
+
+impl From<ToldLoss> for Loss {
+    fn from(ToldLoss { cause, state_ms }: ToldLoss) -> Self {
+        let time = |ms: u64| SystemTime::UNIX_EPOCH + Duration::from_millis(ms.min(LATEST_MS));
+        Self { cause, state_time: state_ms.map(time) }
+    }
+}
+
+impl From<&Loss> for ToldLoss {
+    fn from(loss: &Loss) -> Self {
+        let since = loss.state_time.and_then(|it| it.duration_since(SystemTime::UNIX_EPOCH).ok());
+        Self { cause: loss.cause.clone(), state_ms: since.map(|since| since.as_millis() as u64) }
     }
 }
 

@@ -14,6 +14,7 @@
 //! of locks.
 
 mod backlog;
+mod bundle;
 mod call;
 mod call_gate;
 mod devices;
@@ -33,7 +34,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use coppice_api::{Error, ErrorKind, LeaseId, Result, SandboxId, SandboxInfo, VolumeMount};
+use coppice_api::{
+    Error, ErrorKind, LeaseId, Numbering, Result, SandboxId, SandboxInfo, VolumeMount,
+};
 use coppice_confine::monitor::Role;
 use coppice_devices::Metadata;
 use coppice_machine::{Digests, HostEndpoints, Loader, Machine, Snapshot, check_cwd, check_env};
@@ -56,7 +59,7 @@ pub(crate) use call::{Work, milliseconds};
 use call_gate::{CallGate, Claim, GatePass};
 pub use options::{CheckpointOptions, Options, RollbackOptions};
 use record::Stored;
-pub(crate) use record::{Running, Unwritten};
+pub(crate) use record::{Provenance, Running, Unwritten};
 use retirement::Retirement;
 pub(crate) use retirement::{Failures, LastState};
 use state::{Lifecycle, State, StateLock, Summary};
@@ -66,6 +69,9 @@ pub(crate) use undo::Undoer;
 /// All that a sandbox uses of its tenant.
 pub(crate) struct Services {
     pub catalog: Arc<Mutex<Catalog>>,
+    /// Its name in a fleet.
+    pub node: Option<String>,
+    pub numbering: Numbering,
     pub hypervisor: Arc<dyn Hypervisor>,
     pub budget: Arc<Budget>,
     pub run_slots: Arc<RunSlots<SandboxInner>>,
@@ -154,7 +160,7 @@ impl Services {
 
 impl SandboxInner {
     pub fn new(services: &Arc<Services>, options: Options, origin: Origin) -> Result<Arc<Self>> {
-        let id = options.id.unwrap_or_else(SandboxId::random);
+        let id = options.id.unwrap_or_else(|| services.numbering.sandbox_id());
         Self::with_identity(services, id, random()?, options, origin)
     }
 
@@ -254,6 +260,8 @@ impl SandboxInner {
             state: status,
             stop_reason,
             pid,
+            node: self.services.node.clone(),
+            created_us: catalog.sandbox_order(self.id).and_then(|order| catalog.created_us(order)),
             snapshot: catalog.tree.position(self.id),
             image: machine.image.clone(),
             vcpus: machine.config.vcpus,

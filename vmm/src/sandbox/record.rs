@@ -6,7 +6,7 @@ use std::time::Instant;
 use coppice_api::{ErrorKind, Result};
 use coppice_store::{
     FoundSandbox, Key, Receipt, SandboxRecord, SandboxWrite, Settings, SnapshotHandle, Store,
-    time_left, wall_ms,
+    ToldLoss, time_left, wall_ms,
 };
 use coppice_vm::CallEnd;
 
@@ -46,9 +46,19 @@ pub(crate) struct Unwritten {
     pub is_last: bool,
 }
 
+/// Where a sandbox's record has come from.
+pub(crate) enum Provenance {
+    Store,
+    Bundle { ephemeral: bool, loss: Option<ToldLoss> },
+}
+
 impl SandboxInner {
     /// The sandbox of a record.
-    pub fn recover(services: &Arc<Services>, found: FoundSandbox) -> Result<Arc<Self>> {
+    pub fn recover(
+        services: &Arc<Services>,
+        found: FoundSandbox,
+        provenance: Provenance,
+    ) -> Result<Arc<Self>> {
         let FoundSandbox { record, handle, rollback_target, is_stale } = found;
         let mut settings = record.settings;
         // Another may have been given a volume at a start at which this one could not be used.
@@ -69,6 +79,7 @@ impl SandboxInner {
             auto_suspend: settings.auto_suspend,
             vsock_path: settings.vsock_path,
             taps: settings.taps,
+            ephemeral: matches!(provenance, Provenance::Bundle { ephemeral: true, .. }),
             ..Options::default()
         };
         let origin = Origin::Snapshot(handle);
@@ -81,8 +92,13 @@ impl SandboxInner {
         state.rollback_target = rollback_target;
         state.written = Some(record.layer);
         drop(state);
-        *this.backlog.lock() = Backlog::recovered(is_stale);
-        *this.state.loss.lock() = is_stale.then(|| Loss::of_monitor(record.written_ms));
+        *this.state.loss.lock() = match provenance {
+            Provenance::Store => {
+                *this.backlog.lock() = Backlog::recovered(is_stale);
+                is_stale.then(|| Loss::of_monitor(record.written_ms))
+            }
+            Provenance::Bundle { loss, .. } => loss.map(Into::into),
+        };
         Ok(this)
     }
 
@@ -134,7 +150,7 @@ impl SandboxInner {
         matches!(*self.stored.lock(), Stored::Yes { .. })
     }
 
-    fn describe(
+    pub(super) fn describe(
         &self,
         state: &mut State,
         handle: Arc<SnapshotHandle>,

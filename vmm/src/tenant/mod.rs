@@ -1,5 +1,6 @@
 //! A tenant: one snapshot tree and the sandboxes on it. This is where the parts are put together.
 
+mod bundles;
 mod create;
 mod diff;
 mod lease;
@@ -12,7 +13,7 @@ mod volumes;
 
 use std::sync::Arc;
 
-use coppice_api::{AuditEntry, ErrorKind, ImageInfo, Result};
+use coppice_api::{AuditEntry, ErrorKind, ImageInfo, NodeNumber, Numbering, Result};
 use coppice_devices::Metadata;
 use coppice_machine::Digests;
 use coppice_store::{Store, StoreConfig, StoreFolder};
@@ -185,12 +186,16 @@ fn open_services(
             digests: digests.clone(),
             host: images.clone(),
             max_bytes: limits.max_store_bytes,
+            supplier: config.supplier.clone(),
         };
         Arc::new(Store::new(folder, config))
     });
     let secrets = Secrets::read(store.as_ref())?;
+    let numbering = Numbering(config.node.as_deref().map(NodeNumber::of_name));
     Ok(Services {
-        catalog: Arc::new(Mutex::new(Catalog::new(limits, store.is_some()))),
+        catalog: Arc::new(Mutex::new(Catalog::new(limits, store.is_some(), numbering))),
+        node: config.node.clone(),
+        numbering,
         hypervisor,
         budget,
         run_slots: Arc::new(RunSlots::new(limits.max_running, has_room)),

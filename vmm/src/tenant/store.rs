@@ -14,6 +14,7 @@ impl Tenant {
             golden_bytes: self.goldens.bytes(),
             memory_bytes: self.services.budget.used_bytes(),
             max_memory_bytes: self.services.budget.max_bytes,
+            running: self.table.running().len(),
             ..of_store.unwrap_or_default()
         })
     }

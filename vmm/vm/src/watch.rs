@@ -103,7 +103,7 @@ impl PendingCall for WatchedCall {
 
 impl Silence {
     fn tick(&mut self, Line { bus, attendant }: &Line, frames_heard: u64) {
-        if frames_heard != self.frames_heard || attendant.disks.is_stalled() {
+        if frames_heard != self.frames_heard || attendant.is_stalled() {
             *self = Self { frames_heard, ..Self::default() };
         } else if self.length < PING_AFTER {
             self.length += TICK;

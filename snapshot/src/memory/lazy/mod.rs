@@ -9,7 +9,7 @@ mod pager;
 use std::ops::Range;
 use std::os::fd::{FromRawFd, IntoRawFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
@@ -33,6 +33,24 @@ pub struct Paging {
     pub faulted: AtomicU64,
     /// Ahead of need.
     pub prefetched: AtomicU64,
+}
+
+/// Counts the guests of one base that are waiting for a stub's pages.
+#[derive(Clone, Default)]
+pub struct Waiters(Arc<AtomicUsize>);
+
+impl Waiters {
+    /// Whether there are any.
+    pub fn any(&self) -> bool {
+        self.0.load(Ordering::Relaxed) > 0
+    }
+
+    fn count_during<T>(&self, wait: impl FnOnce() -> T) -> T {
+        self.0.fetch_add(1, Ordering::Relaxed);
+        let outcome = wait();
+        self.0.fetch_sub(1, Ordering::Relaxed);
+        outcome
+    }
 }
 
 /// Whether this process may handle the kernel's page faults, and if not, why.
@@ -112,6 +130,18 @@ impl Source {
         })
     }
 
+    /// Has the stubs among its levels fetch these windows ahead of need.
+    pub fn expect(&self, windows: impl Iterator<Item = u32> + Clone) {
+        self.stubs().for_each(|delta| delta.expect(windows.clone()));
+    }
+
+    fn stubs(&self) -> impl Iterator<Item = &Arc<Delta>> {
+        self.0.iter().filter_map(|level| match level {
+            Level::Stored(delta) if delta.is_remote() => Some(delta),
+            _ => None,
+        })
+    }
+
     pub fn read(&self, window: u32, into: &mut Window) -> Result<(), Error> {
         into.present = 0;
         for level in &self.0 {
@@ -150,6 +180,8 @@ fn pages(window: u32) -> impl Iterator<Item = (u32, PageNumber)> {
 /// The part of a lazy base that fills it.
 pub(crate) struct Lazy {
     pub source: Source,
+    /// Only if that has stubs.
+    pub waiters: Option<Waiters>,
     /// A bit for each window.
     filled: Box<[AtomicU64]>,
     /// Filling goes through `UFFDIO_COPY`, which shows a page only once it is whole.
@@ -171,8 +203,11 @@ impl Lazy {
         working_set.retain(|&window| (window as usize) < windows);
         working_set.truncate(MAX_WORKING_SET);
         let filled = (0..windows.div_ceil(64)).map(|_| AtomicU64::new(0)).collect();
+        source.expect(working_set.iter().copied());
+        let waiters = source.stubs().next().map(|_| Waiters::default());
         Ok(Self {
             source,
+            waiters,
             filled,
             filler: Mutex::new((uffd, Window::new())),
             working_set: working_set.into(),
@@ -185,11 +220,19 @@ impl Lazy {
 
     /// Makes sure that the window is filled. Returns whether this call did it.
     pub fn fill(&self, mapping: &Mapping, window: u32) -> Result<bool, Error> {
+        // A stub is read before the lock is taken, so that no guest waits for another's pages.
+        let mut fetched = None;
+        if self.waiters.is_some() && !self.is_filled(window) {
+            self.source.read(window, fetched.insert(Window::new()))?;
+        }
         let (uffd, buffer) = &mut *self.filler.lock();
         if self.is_filled(window) {
             return Ok(false);
         }
-        self.source.read(window, buffer)?;
+        match fetched {
+            Some(fetched) => *buffer = fetched,
+            None => self.source.read(window, buffer)?,
+        }
         let mut done = 0;
         while let rest @ [_, ..] = &buffer.pages[done..] {
             let to = mapping.page(window * WINDOW + done as u32);

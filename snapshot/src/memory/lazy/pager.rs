@@ -82,15 +82,15 @@ impl Pager {
             match self.faults.0.read_event() {
                 Ok(Some(Event::Pagefault { addr, .. })) => self.resolve(addr.addr(), paging, &fail),
                 Err(error) => fail(&failed(error)),
-                // A window that cannot be read is reported if it is really needed.
-                Ok(_)
-                    if ahead
-                        .next()
-                        .is_some_and(|window| lazy.fill(mapping, window).unwrap_or(false)) =>
-                {
-                    paging.prefetched.fetch_add(WINDOW.into(), Ordering::Relaxed);
-                }
-                Ok(_) => {}
+                Ok(_) => match ahead.next().map(|window| lazy.fill(mapping, window)) {
+                    Some(Ok(true)) => {
+                        paging.prefetched.fetch_add(WINDOW.into(), Ordering::Relaxed);
+                    }
+                    // Faults would wait behind each of the rest.
+                    Some(Err(Error::NotFetched { .. })) => ahead = Vec::new().into_iter(),
+                    // A window that cannot be read is reported if it is really needed.
+                    _ => {}
+                },
             }
         }
     }
@@ -104,7 +104,13 @@ impl Pager {
         let address = std::ptr::without_provenance_mut(address / PAGE_SIZE * PAGE_SIZE);
         lazy.note_needed(page / WINDOW);
         // Two vCPUs can wait on one window: the second finds it filled, and is only woken.
-        match lazy.fill(mapping, page / WINDOW) {
+        let fill = || loop {
+            match lazy.fill(mapping, page / WINDOW) {
+                Err(Error::NotFetched { .. }) if !self.is_stopped() => {}
+                done => break done,
+            }
+        };
+        match lazy.waiters.as_ref().map_or_else(fill, |waiters| waiters.count_during(fill)) {
             Ok(filled) => drop(
                 paging.faulted.fetch_add(u64::from(filled) * u64::from(WINDOW), Ordering::Relaxed),
             ),
@@ -115,6 +121,10 @@ impl Pager {
             }
         }
         let _ = self.faults.0.wake(address, PAGE_SIZE);
+    }
+
+    fn is_stopped(&self) -> bool {
+        poll(&mut [PollFd::new(&self.quit, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
     }
 
     /// Makes [`Self::serve`] return.

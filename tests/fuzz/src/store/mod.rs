@@ -4,12 +4,8 @@
 
 #[path = "../../../../tools/cli/src/moving/archive.rs"]
 mod archive;
-#[path = "../../../../tools/cli/src/moving/base.rs"]
-mod base;
 #[path = "../../../../tools/cli/src/moving/manifest.rs"]
 mod manifest;
-#[path = "../../../../tools/cli/src/moving/staged.rs"]
-mod staged;
 
 use std::fs;
 use std::io::Write;
@@ -17,6 +13,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use ciborium::Value;
+use coppice_registry::sparse;
 use coppice_rootfs::{Blob, Blobs};
 use coppice_snapshot::file::{self, Paths};
 use coppice_snapshot::format::{Container, Delta, Folder, Tag};
@@ -43,7 +40,9 @@ pub fn run(input: &[u8]) -> bool {
         [1, bytes @ ..] => state(bytes),
         [2, bytes @ ..] => export(bytes),
         [3, bytes @ ..] => Manifest::decode(bytes).map(drop),
-        [4, bytes @ ..] => base::unpack(&mut &*bytes, &tempfile::tempfile_in("/dev/shm").unwrap()),
+        [4, bytes @ ..] => {
+            sparse::unpack(&mut &*bytes, &tempfile::tempfile_in("/dev/shm").unwrap())
+        }
         _ => return false,
     };
     read.is_ok()
@@ -118,7 +117,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         let manifest = Manifest { config: blob, bases: Vec::new(), layers }.encode()?;
         writer.finish(&manifest)?;
         let mut packed = Vec::new();
-        base::pack(&fs::File::open(&state)?, &mut packed, drop)?;
+        sparse::pack(&fs::File::open(&state)?, &mut packed, drop)?;
 
         let head = [1, 0, 0, 0, 3, 0, 4, 0];
         anyhow::Ok(vec![

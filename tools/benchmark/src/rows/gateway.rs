@@ -1,29 +1,19 @@
 //! What the gateway adds to a call.
 
 use std::io::{BufRead, BufReader};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 use coppice_client::{Client, Gateway};
 use serde_json::json;
 
 use super::alternate;
-use crate::bench::{Bench, time};
+use crate::bench::{Bench, Running, time};
 use crate::monitor::{expect, string};
 use crate::probe::{self, PROBE};
 use crate::report::{Baseline, Measured, Sample};
 
 const ROUNDS: u64 = 2000;
-
-struct Running(Child);
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        // These fail only if it has ended.
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
 
 pub fn call(bench: &Bench) -> Result<Measured> {
     let images = probe::images(bench)?;

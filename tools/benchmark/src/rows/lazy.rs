@@ -16,15 +16,15 @@ use crate::report::{Baseline, Measured, Sample};
 const ROUNDS: u64 = 10;
 
 /// A store with one snapshot of the probe.
-struct Stored<'a> {
-    images: Images<'a>,
-    folder: TempDir,
-    snapshot: String,
-    state: String,
+pub struct Stored<'a> {
+    pub images: Images<'a>,
+    pub folder: TempDir,
+    pub snapshot: String,
+    pub state: String,
 }
 
 impl<'a> Stored<'a> {
-    fn new(bench: &'a Bench) -> Result<Self> {
+    pub fn new(bench: &'a Bench) -> Result<Self> {
         let images = probe::images(bench)?;
         let folder = bench.folder()?;
         let monitor = images.serve_with(&["--store", text(folder.path())?])?;

@@ -8,6 +8,7 @@ mod gateway;
 mod io;
 mod lazy;
 mod linux;
+mod remote;
 mod replay;
 mod rollback;
 mod wasm;
@@ -83,6 +84,8 @@ pub static ROWS: &[Spec] = &[
         "a named checkpoint of 10 MiB of random bytes, with older ones deleted between rounds"),
     row("gateway_call", 2.0, gateway::call,
         "a call through the gateway, on a kept connection"),
+    row("remote_load", 0.15, remote::load,
+        "the first answer of lazy_load's snapshot, from a registry 30 ms away, with nothing cached"),
     row("worker_rollback_1m", 1.15, workers::rollback_1m,
         "rollback_1m, against itself with no workers"),
     row("worker_rollback_10m", 1.15, workers::rollback_10m,

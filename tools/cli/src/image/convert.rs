@@ -8,12 +8,13 @@ use std::path::{self, Path};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use coppice_api::reference::{in_full, is_reference, name_after};
+use coppice_registry::Staged;
 use coppice_rootfs::{Archive, Blobs, Image};
 use serde_json::{Value, json};
 
 use super::library::{self, Description, Library};
 use super::{Naming, Settings};
-use crate::moving::{Registry, Staged};
+use crate::moving::Registry;
 use crate::output::{notice, with_meter, with_progress};
 
 const DISK_MIB: u64 = 8192;

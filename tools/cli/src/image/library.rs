@@ -12,11 +12,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use coppice_api::reference::{LONGEST_NAME, fits_in_name};
 use coppice_client::{Error, folders};
+use coppice_registry::Staged;
 use coppice_rootfs::read_document;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::moving::Staged;
 use crate::output::with_progress;
 
 /// It has the kernel and init that the others boot with.

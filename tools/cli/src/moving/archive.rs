@@ -11,6 +11,7 @@ use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use coppice_client::folders;
+use coppice_registry::Staged;
 use coppice_rootfs::{Blob, Blobs, Digest, decompress, is_compressed, read_document};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -18,7 +19,6 @@ use serde_json::{Value, json};
 use tar::{EntryType, Header};
 
 use super::manifest::{self, Descriptor};
-use super::staged::Staged;
 use super::{Sink, Source};
 use crate::output::{escape, with_progress};
 

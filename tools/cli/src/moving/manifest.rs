@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use coppice_rootfs::{Blob, is_hex};
 use serde::{Deserialize, Serialize};
 
-pub const MEDIA_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
+pub const MEDIA_TYPE: &str = coppice_registry::MANIFEST_TYPE;
 const CONFIG: &str = "application/vnd.coppice.snapshot.v1+json";
 const LAYER: &str = "application/vnd.coppice.layer.v1";
 const BASE: &str = "application/vnd.coppice.base.v1+lz4";

@@ -4,14 +4,12 @@
 //! the same blobs.
 
 mod archive;
-mod base;
 mod manifest;
 mod receive;
 mod registry;
 #[cfg(test)]
 mod released;
 mod send;
-mod staged;
 
 use std::io::Write;
 use std::path::Path;
@@ -26,7 +24,6 @@ use crate::monitor;
 use crate::output::{Output, notice};
 use crate::values::size;
 pub use registry::Registry;
-pub use staged::Staged;
 
 /// Where a snapshot goes.
 trait Sink {

@@ -10,12 +10,12 @@ use anyhow::{Context, Result, anyhow, ensure};
 use coppice_api::routes::{self, Target};
 use coppice_api::{ErrorKind, ImportRequest};
 use coppice_client::{Client, Error, folders};
+use coppice_registry::{Staged, sparse};
 use coppice_rootfs::{Blob, read_document};
 use serde::de::DeserializeOwned;
 
 use super::manifest::{Config, Manifest, Part};
-use super::staged::Staged;
-use super::{Moved, Source, Tally, base};
+use super::{Moved, Source, Tally};
 use crate::flags::Arrival;
 use crate::monitor;
 use crate::output::{with_meter, with_progress};
@@ -148,7 +148,7 @@ fn unpack(source: &mut impl Source, blob: &Blob, unclaimed: &mut Unclaimed) -> R
     let staged = with_meter("receiving a base image", blob.size, |meter| {
         source.get(blob, |from| {
             let staged = Staged::new(&folder)?;
-            base::unpack(&mut meter.watch(from), &staged.file)?;
+            sparse::unpack(&mut meter.watch(from), &staged.file)?;
             Ok(staged)
         })
     })?;

@@ -9,7 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use coppice_rootfs::{Blobs, decompress, read_document};
 
 use super::manifest::{Config, Manifest};
-use super::{Source, archive, base};
+use super::{Source, archive};
 
 #[test]
 fn an_export_of_version_1_opens_whole() {
@@ -26,7 +26,9 @@ fn an_export_of_version_1_opens_whole() {
     assert_eq!(config.labels.unwrap()["colour"], "green");
 
     let mut drive = tempfile::tempfile().unwrap();
-    reader.get(&manifest.bases[0].blob, |from| base::unpack(from, &drive)).unwrap();
+    reader
+        .get(&manifest.bases[0].blob, |from| coppice_registry::sparse::unpack(from, &drive))
+        .unwrap();
     let mut contents = Vec::new();
     drive.read_to_end(&mut contents).unwrap();
     assert!(contents == [7; 16 << 10]);

@@ -6,10 +6,11 @@ use std::io::Write;
 use anyhow::{Context, Result, bail, ensure};
 use coppice_api::{BaseImage, LayerInfo, routes};
 use coppice_client::Client;
+use coppice_registry::sparse;
 use coppice_rootfs::{Blob, MAX_DOCUMENT};
 
 use super::manifest::{Config, Manifest, Part};
-use super::{Moved, Sink, Tally, base};
+use super::{Moved, Sink, Tally};
 use crate::flags::Departure;
 use crate::output::with_meter;
 use crate::sandbox;
@@ -56,7 +57,7 @@ fn send_base(base: &BaseImage, sink: &mut impl Sink) -> Result<(Blob, bool)> {
         .with_context(|| format!("cannot open the base image {path} (--no-base leaves it out)"))?;
     with_meter("sending a base image", base.bytes, |meter| {
         sink.put(|to| {
-            let packed = base::pack(&image, to, |offset| meter.set(offset));
+            let packed = sparse::pack(&image, to, |offset| meter.set(offset));
             packed.with_context(|| format!("cannot pack the base image {path}"))
         })
     })

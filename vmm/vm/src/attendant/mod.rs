@@ -5,13 +5,14 @@ mod disks;
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use coppice_api::{ErrorKind, Result};
 use coppice_devices::{Metadata, dial_beside};
 use coppice_machine::MachineConfig;
+use coppice_snapshot::Waiters;
 use coppice_uplink::Policy;
 use coppice_uplink::link::{Link, Links, Message, Note};
 use parking_lot::Mutex;
@@ -29,6 +30,8 @@ pub struct Attendant {
     pub resources: Arc<HostResources>,
     pub calls: Mutex<CallTable>,
     pub disks: Disks,
+    /// Only for a guest whose memory comes from a registry.
+    pub page_waiters: OnceLock<Waiters>,
     state: Mutex<State>,
     frames_heard: AtomicU64,
     network: Mutex<Network>,
@@ -61,12 +64,18 @@ impl Attendant {
         Arc::new(Self {
             calls: Mutex::default(),
             disks: Disks::default(),
+            page_waiters: OnceLock::new(),
             state: Mutex::default(),
             frames_heard: AtomicU64::new(0),
             network: Mutex::new(Network { policy: resources.uplink.policy(), rules: None }),
             metadata: metadata.unwrap_or_default(),
             resources,
         })
+    }
+
+    /// Whether it is the host that keeps the guest waiting, for a disk or for a registry.
+    pub fn is_stalled(&self) -> bool {
+        self.disks.is_stalled() || self.page_waiters.get().is_some_and(Waiters::any)
     }
 
     pub fn condition(&self) -> Condition {

@@ -38,7 +38,7 @@ impl Vm for Driver {
     }
 
     fn is_stalled(&self) -> bool {
-        self.record.attendant.disks.is_stalled() || self.line.bus.is_stalled()
+        self.record.attendant.is_stalled() || self.line.bus.is_stalled()
     }
 
     fn unchanged_since(&self) -> Option<Arc<Snapshot>> {

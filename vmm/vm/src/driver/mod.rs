@@ -117,6 +117,9 @@ impl Record {
         let is_plain = placement.slab.is_none() && !memory.base().is_in_memory();
         self.golden = is_plain.then(|| memory.base_alone());
         self.slab.clone_from(&placement.slab);
+        if let Some(waiters) = memory.waiters() {
+            self.attendant.page_waiters.get_or_init(|| waiters);
+        }
         let is_prefaulted = is_plain && spare.prefaulted.is_some_and(|it| it.shares_base(memory));
         let restore = self.begin_timeline(snapshot);
         let start = Start { memory, placement, is_prefaulted, restore, paused: *paused };

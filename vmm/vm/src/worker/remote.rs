@@ -168,7 +168,7 @@ impl Remote {
         let mut last = began;
         move || {
             let waited = std::mem::replace(&mut last, Instant::now()).elapsed();
-            if !self.attendant.get().is_some_and(|attendant| attendant.disks.is_stalled()) {
+            if !self.attendant.get().is_some_and(|attendant| attendant.is_stalled()) {
                 *silence += waited.min(2 * TICK);
             }
             *silence <= self.hang_limit() && began.elapsed() < limit

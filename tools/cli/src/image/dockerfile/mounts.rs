@@ -7,12 +7,12 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use coppice_archive::top_folder;
+use coppice_registry::Staged;
 use tar::{EntryType, Header};
 
 use super::cache::mounts_folder;
 use super::stage::{Contents, Files, Mount, key};
 use crate::image::guest::{Guest, Placement};
-use crate::moving::Staged;
 
 /// In the guest. It holds what one command needs, and the image is not to have.
 pub const STAGING: &str = "/.coppice-build";

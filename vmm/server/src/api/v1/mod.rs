@@ -19,6 +19,7 @@ use coppice_vmm::{Dispatcher, Lease, Sandbox, Tenant};
 
 use crate::hangups::{HalfClose, Hangups};
 use crate::http::{Extras, Reader, Request, Response};
+use crate::suppliers::Suppliers;
 
 const DEFAULT_AUDIT_LINES: usize = 1000;
 
@@ -26,6 +27,7 @@ pub struct V1 {
     pub tenant: Tenant,
     pub tools: Dispatcher,
     pub hangups: Arc<Hangups>,
+    pub suppliers: Arc<Suppliers>,
 }
 
 /// A request, and the connection that it came on.
@@ -141,8 +143,8 @@ impl V1 {
             StatFile => Response::json(&files::stat(&watched(Probe)?, &extras.query.parse()?)?)?,
             Diff => Response::json(&self.diff(exchange)?)?,
             Patch => return self.patch(exchange),
-            Connect => {
-                let why = "a connection to a port needs the header `Upgrade: coppice-stream`";
+            Connect | Supply => {
+                let why = "this route needs the header `Upgrade: coppice-stream`";
                 return Err(bad_request(why));
             }
 
@@ -172,6 +174,14 @@ impl V1 {
                 let why = format_args!("there is no base image with the digest {id:?}");
                 return Err(ErrorKind::NotFound.because(why));
             }
+
+            Inventory => Response::json(&tenant.inventory()?)?,
+            Bundle => {
+                let watch = self.hangups.watch(socket, Ignore)?;
+                Response::json(&tenant.with_cancel(&watch.cancel).bundle(&request.json()?)?)?
+            }
+            Unbundle => done(tenant.unbundle(request.json()?)?),
+            Wake => done(no_fields().and_then(|_| tenant.wake(id))?),
 
             StoreUsage => Response::json(&tenant.usage()?)?,
             CheckStore => {

@@ -26,6 +26,11 @@ impl V1 {
     /// Serves a request for the streaming form, which takes over its connection.
     pub fn stream(&self, operation: Option<Operation>, exchange: Exchange<'_>) -> io::Result<()> {
         let Exchange { request, socket, reader, .. } = exchange;
+        if operation == Some(Operation::Supply) {
+            (&**socket).write_all(SWITCHING)?;
+            self.suppliers.add(socket.clone());
+            return Ok(());
+        }
         let started = self.hangups.watch(socket, HalfClose::Cancel).and_then(|watch| {
             let call = self.start_stream(operation, request, &watch.cancel)?;
             Ok((call, watch))

@@ -58,7 +58,7 @@ impl Guest for Worker {
     }
 
     fn retire(self: Box<Self>, dispose: Dispose) {
-        let is_stuck = self.remote.attendant.get().is_some_and(|it| it.disks.is_stalled());
+        let is_stuck = self.remote.attendant.get().is_some_and(|it| it.is_stalled());
         let counters =
             (!is_stuck).then(|| self.remote.ask_briefly(&ToGuest::Retire).ok()).flatten();
         if counters.is_none() {

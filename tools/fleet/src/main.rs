@@ -1,0 +1,5 @@
+//! `coppice node`.
+
+fn main() -> std::process::ExitCode {
+    coppice_fleet::main()
+}
