@@ -19,7 +19,8 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session")
 def probe_fleet():
-    values = ["capacity=8", "lostAfterSeconds=8", "drainPatienceSeconds=10"]
+    # With this cache, a guest's whole memory is not fetched unasked.
+    values = ["capacity=8", "cacheMib=128", "lostAfterSeconds=8", "drainPatienceSeconds=10"]
     with Fleet("--probe", *(f"--set=node.{value}" for value in values)) as fleet:
         yield fleet
 

@@ -138,20 +138,24 @@ def test_a_fault_in_the_middle_of_a_drain_loses_nothing(fleet, seed):
     leaving, other = choose.sample(NODES, 2)
     victim = [leaving, other, "registry", "apiserver"][seed % 4]
     how = "cut" if seed % 3 == 0 else "kill"
+    parent = fleet.on(leaving)
     states = {}
-    for number in range(8):
-        box = fleet.on(leaving) if number == 0 else box.fork(suspended=True, detached=True)[0]
-        say(box, f"dirty 1500 {number} {number + 1}")
-        states[box.id] = say(box, "sum")
+    for number, box in enumerate(parent.fork(150, suspended=True, detached=True)):
+        say(box, f"dirty 50 {number} {number + 1}")
+        states[box.id] = say(box, "state")
         box.suspend()
     busy = [fleet.on(leaving), fleet.on(other)]
     for box in busy:
         box.suspend()
     fleet.await_copies()
 
+    def left():
+        return sum(info.node == leaving for info in fleet.monitor.sandboxes())
+
     with Load(busy) as load:
         fleet.cordon(leaving)
-        eventually(lambda: any(Sandbox.connect(id).info().node != leaving for id in states))
+        eventually(lambda: left() < len(states) - choose.randrange(1, 30))
+        assert left() > len(states) // 3
         fleet.break_(how, victim)
         time.sleep(choose.choice([1, 30]))
         fleet.mend(victim)
@@ -161,10 +165,10 @@ def test_a_fault_in_the_middle_of_a_drain_loses_nothing(fleet, seed):
     for id, state in states.items():
         box = Sandbox.connect(id)
         try:
-            assert say(box, "sum") == state
+            assert say(box, "state") == state
         except StateLost:
             # A node was lost with the sandbox on its way, and could not know that nothing had changed.
             assert victim in NODES
-            assert say(box, "sum") == state
+            assert say(box, "state") == state
     count = len(fleet.monitor.sandboxes())
     eventually(lambda: sum(node["sandboxes"] for node in fleet.nodes()) == count)

@@ -6,6 +6,7 @@ mod disk;
 mod files;
 mod memory;
 mod slabs;
+mod stubs;
 mod tree;
 
 use std::os::unix::fs::FileExt;

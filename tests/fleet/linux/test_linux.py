@@ -5,7 +5,8 @@ import re
 import subprocess
 import sys
 
-from fleets import run, sandbox, say
+import tiny
+from fleets import NODES, run, sandbox, say
 from support import CHECKOUT, PACKAGE, eventually
 
 GUIDE = CHECKOUT.joinpath("docs/guides/fleet.md").read_text()
@@ -55,7 +56,26 @@ def test_a_running_process_and_an_interpreter_survive_a_drain(fleet):
     box.delete()
 
 
+def test_an_image_is_pulled_and_booted_once_for_all_nodes(fleet):
+    tiny.push(os.environ["COPPICE_CLUSTER_REGISTRY"])
+    assert "tiny" in [image.name for image in fleet.monitor.images()]
+    for node in NODES:
+        box = fleet.on(node, image="tiny", memory=128)
+        assert "KIND=tiny" in box.run(["/bin/busybox", "env"]).stdout
+    boxes = [info for info in fleet.monitor.sandboxes() if info.image == "tiny"]
+    assert len({info.snapshot for info in boxes}) == 1
+    assert len(list(fleet.folder.glob("claims/*/images/tiny.json"))) == 1
+    run("coppice", "rm", *(info.id for info in boxes))
+
+
 def test_the_sdks_tests_pass(fleet):
     files = [f"tests/test_{name}.py" for name in SDK_TESTS]
     command = [sys.executable, "-B", "-m", "pytest", "-p", "no:cacheprovider", "--gateway", *files]
     assert subprocess.run(command, cwd=PACKAGE, env=os.environ).returncode == 0
+
+
+def test_e2bs_client_sees_no_drain(fleet):
+    variables = {"E2B_API_KEY": os.environ["COPPICE_API_KEY"]}
+    variables |= {"E2B_API_URL": fleet.url, "E2B_SANDBOX_URL": fleet.url}
+    program = CHECKOUT / "tests/fleet/linux/with_e2b.py"
+    run(run(CHECKOUT / "tests/sdks/python").strip(), program, env=os.environ | variables)

@@ -151,9 +151,7 @@ impl Peers {
             self.fence(member.store);
         }
         let mut state = self.state.lock();
-        for (_, peer) in state.nodes.extract_if(|store, _| members.get(*store).is_none()) {
-            peer.cut.cancel();
-        }
+        state.nodes.retain(|store, _| members.get(*store).is_some());
         state.gateways.retain(|ip, _| members.gateways.contains(ip));
     }
 

@@ -12,7 +12,7 @@ use coppice_fleet::placement::{self, FEW, Offer};
 const CAPACITY: usize = 256;
 /// The share of all places to run that is in use.
 const BUSY: f64 = 0.7;
-const SNAPSHOTS: f64 = 100_000.0;
+const SNAPSHOTS: u32 = 100_000;
 /// How many creates are under way at once, for each node.
 const IN_FLIGHT: f64 = 0.25;
 
@@ -68,7 +68,7 @@ impl Fleet {
             snapshots: HashSet::new(),
         };
         let mut nodes: Vec<_> = (0..size).map(node).collect();
-        let holders: Vec<_> = (0..SNAPSHOTS as u32).map(|_| random.usize(..size)).collect();
+        let holders: Vec<_> = (0..SNAPSHOTS).map(|_| random.usize(..size)).collect();
         for (snapshot, &holder) in (0..).zip(&holders) {
             nodes[holder].snapshots.insert(snapshot);
         }
@@ -93,11 +93,12 @@ impl Fleet {
     fn create(&mut self) {
         // The first is far the most popular, as in Zipf's law.
         #[allow(clippy::cast_sign_loss, reason = "it is at least 1")]
-        let snapshot = SNAPSHOTS.powf(self.random.f64()) as u32 - 1;
+        let snapshot = f64::from(SNAPSHOTS).powf(self.random.f64()) as u32 - 1;
         let mut asked = placement::sample(&self.open, FEW, &mut self.random);
         asked.push(self.holders[snapshot as usize]);
         let offers: Vec<_> = asked.iter().map(|&node| self.offer(node, Some(snapshot))).collect();
-        let (node, offer) = *placement::best(&offers).unwrap_or_else(|| unreachable!("it has asked"));
+        let (node, offer) =
+            *placement::best(&offers).unwrap_or_else(|| unreachable!("it has asked"));
         self.counts.creates += 1;
         self.counts.offers += offers.len() as u64;
         self.counts.snapshot_copies += u64::from(!offer.has_snapshot);
@@ -116,7 +117,9 @@ impl Fleet {
         for index in 0..count {
             let child = self.add(node);
             self.counts.forks += 1;
-            if index >= room && let Some(other) = self.find_room(child, true) {
+            if index >= room
+                && let Some(other) = self.find_room(child, true)
+            {
                 self.counts.spills += 1;
                 self.nodes[node].sandboxes.pop();
                 self.put(child, other);
@@ -130,7 +133,11 @@ impl Fleet {
         let number = self.nodes[node].number;
         assert_eq!(NodeNumber::of_id(Numbering(Some(number)).sandbox_id().bits()), number);
         let sandbox = self.sandboxes.len() as u32;
-        self.sandboxes.push(Sandbox { id: number.stamp(self.random.u64(..)), node: 0, runs: false });
+        self.sandboxes.push(Sandbox {
+            id: number.stamp(self.random.u64(..)),
+            node: 0,
+            runs: false,
+        });
         self.put(sandbox, node);
         sandbox
     }
@@ -158,7 +165,9 @@ impl Fleet {
 
     fn ranked(&self, sandbox: u32) -> Vec<usize> {
         let mut ranked = self.open.clone();
-        placement::rank(self.sandboxes[sandbox as usize].id, &mut ranked, |&node| self.nodes[node].store);
+        placement::rank(self.sandboxes[sandbox as usize].id, &mut ranked, |&node| {
+            self.nodes[node].store
+        });
         ranked
     }
 
@@ -194,7 +203,8 @@ impl Fleet {
     /// How many nodes a gateway that has cached nothing asks, with every forwarding record gone.
     fn questions_to_find(&self, sandbox: u32) -> usize {
         let Sandbox { id, node, .. } = self.sandboxes[sandbox as usize];
-        let guess = self.nodes.iter().position(|it| it.number == NodeNumber::of_id(id) && it.is_open);
+        let guess =
+            self.nodes.iter().position(|it| it.number == NodeNumber::of_id(id) && it.is_open);
         if guess == Some(node.into()) {
             1
         } else if self.ranked(sandbox)[..FEW].contains(&node.into()) {
@@ -207,10 +217,14 @@ impl Fleet {
     /// The mean number of questions, and the share of searches that ask every node.
     fn search(&mut self, among: &[u32]) -> (f64, f64) {
         const SEARCHES: usize = 5000;
-        let sought: Vec<_> = (0..SEARCHES).map(|_| among[self.random.usize(..among.len())]).collect();
+        let sought: Vec<_> =
+            (0..SEARCHES).map(|_| among[self.random.usize(..among.len())]).collect();
         let questions: Vec<_> = sought.into_iter().map(|it| self.questions_to_find(it)).collect();
         let everywhere = questions.iter().filter(|&&count| count > 1 + FEW).count();
-        (questions.iter().sum::<usize>() as f64 / SEARCHES as f64, everywhere as f64 / SEARCHES as f64)
+        (
+            questions.iter().sum::<usize>() as f64 / SEARCHES as f64,
+            everywhere as f64 / SEARCHES as f64,
+        )
     }
 }
 
@@ -253,8 +267,13 @@ fn simulate(nodes: usize, sandboxes: usize) {
         fleet.reopen(node);
     }
     let (questions, everywhere) = fleet.search(&moved);
-    println!("{upgraded} drains: {} moves, of which a node gets at most {worst:.1} times its share", moved.len());
-    println!("questions to find a moved sandbox: {questions:.2}; {everywhere:.4} of searches ask all");
+    println!(
+        "{upgraded} drains: {} moves, of which a node gets at most {worst:.1} times its share",
+        moved.len()
+    );
+    println!(
+        "questions to find a moved sandbox: {questions:.2}; {everywhere:.4} of searches ask all"
+    );
     assert!(worst < 4.0);
     assert!(everywhere < 0.01);
 

@@ -38,7 +38,8 @@ pub fn load(bench: &Bench) -> Result<Measured> {
     let coppice = |monitor: &Monitor, words: &[&str]| {
         let mut command = Command::new(bench.program("coppice"));
         command.env("COPPICE_HOME", scratch.path()).env("COPPICE_CACHE", scratch.path());
-        let output = command.env("COPPICE_SOCKET", monitor.process.socket()).args(words).output()?;
+        let output =
+            command.env("COPPICE_SOCKET", monitor.process.socket()).args(words).output()?;
         ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         Ok(())
     };
@@ -54,7 +55,8 @@ pub fn load(bench: &Bench) -> Result<Measured> {
     alternate_after(1, Baseline::new("pulling it whole first"), ROUNDS, |round| {
         let folder = bench.folder()?;
         let monitor = serve(&folder.path().join("lazy"))?;
-        let (depot, store) = open_depot(start_relay(near)?, &format!("node-{round}"), folder.path(), &monitor)?;
+        let (depot, store) =
+            open_depot(start_relay(near)?, &format!("node-{round}"), folder.path(), &monitor)?;
         depot.supply(&store)?;
         settle();
         let (value, ()) = time(|| {
@@ -68,12 +70,18 @@ pub fn load(bench: &Bench) -> Result<Measured> {
         let monitor = serve(&folder.path().join("whole"))?;
         let reference = format!("{}/whole:{TAG}", start_relay(near)?);
         settle();
-        let (whole, ()) = time(|| coppice(&monitor, &["pull", &reference]).and_then(|()| answer(&monitor)))?;
+        let (whole, ()) =
+            time(|| coppice(&monitor, &["pull", &reference]).and_then(|()| answer(&monitor)))?;
         Ok((Sample { value, pages: None }, whole))
     })
 }
 
-fn open_depot(registry: SocketAddr, node: &str, folder: &Path, monitor: &Monitor) -> Result<(Depot, LocalStore)> {
+fn open_depot(
+    registry: SocketAddr,
+    node: &str,
+    folder: &Path,
+    monitor: &Monitor,
+) -> Result<(Depot, LocalStore)> {
     let depot = Depot::open(Settings {
         registry: format!("{registry}/fleet"),
         plain_http: true,
@@ -81,7 +89,10 @@ fn open_depot(registry: SocketAddr, node: &str, folder: &Path, monitor: &Monitor
         folder: folder.join("depot"),
         cache_bytes: 8 << 30,
     })?;
-    Ok((depot, LocalStore { socket: monitor.process.socket().into(), scratch: folder.join("bundles") }))
+    Ok((
+        depot,
+        LocalStore { socket: monitor.process.socket().into(), scratch: folder.join("bundles") },
+    ))
 }
 
 fn start_registry(bench: &Bench, folder: &Path) -> Result<(Running, SocketAddr)> {
@@ -96,7 +107,11 @@ fn start_registry(bench: &Bench, folder: &Path) -> Result<(Running, SocketAddr)>
     });
     fs::write(folder.join("registry.yaml"), config.to_string())?;
     let mut command = Command::new(String::from_utf8(found.stdout)?.trim());
-    command.arg("serve").arg(folder.join("registry.yaml")).stdout(Stdio::null()).stderr(Stdio::null());
+    command
+        .arg("serve")
+        .arg(folder.join("registry.yaml"))
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
     let registry = Running(command.spawn()?);
     let began = Instant::now();
     while TcpStream::connect(address).is_err() {
@@ -132,7 +147,8 @@ fn delay(mut from: TcpStream, mut to: TcpStream) -> io::Result<()> {
         let mut buffer = vec![0; 256 << 10];
         while let Ok(len @ 1..) = from.read(&mut buffer)
             && sender.send((Instant::now() + ROUND_TRIP / 2, buffer[..len].to_vec())).is_ok()
-        {}
+        {
+        }
     });
     thread::spawn(move || {
         for (arrival, bytes) in in_flight {

@@ -19,7 +19,7 @@ const LONGEST_HOLD: Duration = Duration::from_secs(5);
 const OVERTIME: Duration = Duration::from_secs(120);
 /// How long it then has to copy what is left to the registry.
 const LAST_COPIES: Duration = Duration::from_secs(120);
-/// Gateways hear where the last sandboxes have gone meanwhile.
+/// Long enough for gateways to hear of a change, and stop asking here.
 const LINGER: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(200);
 
@@ -105,6 +105,7 @@ impl Node {
     async fn is_empty(&self) -> Result<bool> {
         let Ok(_nothing_comes) = self.admissions.try_write() else { return Ok(false) };
         for tenant in self.tenants() {
+            tenant.measure().await?;
             let inventory = tenant.inventory().await?;
             if tenant::sandboxes(&inventory).chain(tenant::snapshots(&inventory)).next().is_some() {
                 return Ok(false);
@@ -137,7 +138,9 @@ impl Node {
             for tenant in self.tenants() {
                 self.withdraw_unwanted(&tenant, &*tenant.inventory().await?).await?;
             }
-            return self.cluster.leave(self.store).await.map_err(super::explain);
+            self.cluster.leave(self.store).await.map_err(super::explain)?;
+            tokio::time::sleep(LINGER).await;
+            return Ok(());
         }
         for tenant in self.tenants() {
             let inventory = tenant.inventory().await?;

@@ -17,9 +17,10 @@ pub struct Folder(PathBuf);
 
 impl Folder {
     pub fn open(path: PathBuf) -> Result<Self> {
-        let sync = |folder: &Path| File::open(folder)?.sync_all();
-        let made = fs::create_dir_all(&path)
-            .and_then(|()| path.ancestors().skip(1).take(3).try_for_each(sync));
+        let missing = path.ancestors().take_while(|folder| !folder.exists()).count();
+        let mut parents = path.ancestors().skip(1).take(missing);
+        let sync = |folder| File::open(folder)?.sync_all();
+        let made = fs::create_dir_all(&path).and_then(|()| parents.try_for_each(sync));
         made.with_context(|| format!("cannot create {path:?}"))?;
         Ok(Self(path))
     }
