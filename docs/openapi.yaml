@@ -203,6 +203,48 @@ components:
       - drive
       - block
       type: object
+    Bundle:
+      description: What has been put in a bundle.
+      properties:
+        bases:
+          description: The disk images under their drives, which it does not contain.
+          items:
+            $ref: '#/components/schemas/BaseImage'
+          type: array
+        lasting:
+          description: Those of its snapshots that stay until they are deleted.
+          items:
+            $ref: '#/components/schemas/SnapshotId'
+          type: array
+        layers:
+          description: Its layers.
+          items:
+            $ref: '#/components/schemas/LayerId'
+          type: array
+      required:
+      - layers
+      - bases
+      - lasting
+      type: object
+    BundleRequest:
+      additionalProperties: false
+      description: What to put in a bundle.
+      properties:
+        folder:
+          description: An empty folder on the store's file system.
+          type: string
+        subject:
+          $ref: '#/components/schemas/Subject'
+          description: It comes with the snapshots that it holds, has named or descends from.
+        suspend:
+          description: Suspend a sandbox that runs. Otherwise that is refused.
+          type:
+          - boolean
+          - 'null'
+      required:
+      - subject
+      - folder
+      type: object
     CallLimits:
       additionalProperties: false
       description: Limits on all of a call's processes together. Passing any but cpus ends the call.
@@ -1229,6 +1271,47 @@ components:
       required:
       - layers
       type: object
+    Inventory:
+      description: All that a monitor has, in brief.
+      properties:
+        active:
+          description: Sandboxes that have a VM, or are ephemeral.
+          items:
+            $ref: '#/components/schemas/SandboxId'
+          type: array
+        lasting:
+          description: Snapshots that stay until they are deleted.
+          items:
+            $ref: '#/components/schemas/SnapshotId'
+          type: array
+        leased:
+          description: Those that stay for a lease.
+          items:
+            $ref: '#/components/schemas/SnapshotId'
+          type: array
+        leases:
+          description: The leases that anything is under.
+          items:
+            $ref: '#/components/schemas/LeaseId'
+          type: array
+        origins:
+          description: The origins of the store's stubs.
+          items:
+            type: string
+          type: array
+        resting:
+          description: The other sandboxes.
+          items:
+            $ref: '#/components/schemas/SandboxId'
+          type: array
+      required:
+      - active
+      - resting
+      - lasting
+      - leased
+      - leases
+      - origins
+      type: object
     Layer:
       description: A layer in a store.
       properties:
@@ -1584,6 +1667,13 @@ components:
     Sandbox:
       description: A description of a sandbox.
       properties:
+        created_us:
+          description: In a fleet, when it was made, in microseconds since 1970.
+          format: uint64
+          minimum: 0
+          type:
+          - integer
+          - 'null'
         cwd:
           description: Where its calls start, if its creator said.
           type:
@@ -1632,6 +1722,11 @@ components:
         network:
           $ref: '#/components/schemas/Network'
           description: Where it may connect.
+        node:
+          description: In a fleet, the node that it is on.
+          type:
+          - string
+          - 'null'
         pid:
           description: The process id of its worker, while it has one.
           format: uint32
@@ -1778,6 +1873,13 @@ components:
           format: uint
           minimum: 0
           type: integer
+        created_us:
+          description: In a fleet, when it was taken, in microseconds since 1970.
+          format: uint64
+          minimum: 0
+          type:
+          - integer
+          - 'null'
         durable:
           description: Whether it would survive power loss.
           type: boolean
@@ -1973,6 +2075,12 @@ components:
           format: uint64
           minimum: 0
           type: integer
+        running:
+          default: 0
+          description: How many sandboxes have a VM.
+          format: uint
+          minimum: 0
+          type: integer
       required:
       - layers
       - layer_bytes
@@ -1983,7 +2091,15 @@ components:
       - golden_bytes
       - memory_bytes
       - max_memory_bytes
+      - running
       type: object
+    Subject:
+      anyOf:
+      - $ref: '#/components/schemas/SnapshotId'
+        description: A snapshot's.
+      - $ref: '#/components/schemas/SandboxId'
+        description: A sandbox's.
+      description: The id of a sandbox or of a snapshot.
     Tier:
       description: Where a tool runs.
       oneOf:
@@ -2055,6 +2171,35 @@ components:
           type:
           - integer
           - 'null'
+      type: object
+    UnbundleRequest:
+      additionalProperties: false
+      description: A bundle to add to the store.
+      properties:
+        bases:
+          additionalProperties:
+            type: string
+          description: The absolute path of each disk image that the monitor lacks, by digest.
+          type:
+          - object
+          - 'null'
+        except:
+          description: Snapshots to leave out, since they have been deleted.
+          items:
+            $ref: '#/components/schemas/SnapshotId'
+          type:
+          - array
+          - 'null'
+        folder:
+          description: On the store's file system.
+          type: string
+        stale:
+          description: Its sandbox may have gone on since, and so is to report state_lost.
+          type:
+          - boolean
+          - 'null'
+      required:
+      - folder
       type: object
     UpdateRequest:
       additionalProperties: false
@@ -2431,6 +2576,86 @@ paths:
         default:
           $ref: '#/components/responses/Error'
       summary: Read the metrics, in Prometheus's text format
+  /v1/node/bundle:
+    post:
+      operationId: bundle
+      parameters: []
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/BundleRequest'
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Bundle'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: 'For a fleet''s node: put a sandbox or a snapshot in a bundle. It stays here too'
+  /v1/node/inventory:
+    get:
+      operationId: inventory
+      parameters: []
+      responses:
+        '200':
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Inventory'
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: 'For a fleet''s node: list what the monitor has'
+  /v1/node/supply:
+    post:
+      description: It has only the streaming form, in which the monitor asks and the client answers.
+      operationId: supply
+      parameters:
+      - in: header
+        name: Upgrade
+        schema:
+          const: coppice-stream
+          description: Asks for the streaming form.
+      responses:
+        '101':
+          $ref: '#/components/responses/Stream'
+        default:
+          $ref: '#/components/responses/Error'
+      summary: 'For a fleet''s node: offer to fetch the pages of stubs'
+  /v1/node/unbundle:
+    post:
+      operationId: unbundle
+      parameters: []
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/UnbundleRequest'
+      responses:
+        '204':
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: 'For a fleet''s node: add what a bundle has, with its ids. What is here already stays as it is'
+  /v1/node/wake/{id}:
+    post:
+      operationId: wake
+      parameters:
+      - in: path
+        name: id
+        required: true
+        schema:
+          description: An id or a name.
+          type: string
+      responses:
+        '204':
+          description: Done.
+        default:
+          $ref: '#/components/responses/Error'
+      summary: 'For a fleet''s node: give a suspended sandbox a VM, if there is room'
   /v1/patch:
     post:
       description: It is UTF-8. A reply of over 1 MiB comes in chunks. A failure after that leaves out the last chunk.
