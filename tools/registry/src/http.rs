@@ -144,6 +144,12 @@ impl Session {
         retrying(self.console, attempt)
     }
 
+    /// Leaves a connection open for a later request. What the registry answers does not matter.
+    pub fn connect(&self) -> Result<()> {
+        let address = format!("{}v2/", self.origin).parse()?;
+        self.exchange(&Method::GET, &address, Body::None, None)?.document().map(drop)
+    }
+
     /// Logs in when the registry asks, which it does again whenever a token runs out.
     pub fn request(&self, method: Method, address: &Uri, body: Body) -> Result<Reply> {
         self.request_also(None, method, address, body)

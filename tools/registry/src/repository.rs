@@ -58,6 +58,11 @@ impl Repository {
         Self { origin: origin.clone(), name: repository.clone(), session }
     }
 
+    /// Opens a connection, unless one is idle, so that a later request need not wait for the handshake.
+    pub fn connect(&self) -> Result<()> {
+        self.session.connect()
+    }
+
     /// The manifest with this tag or digest, unchecked.
     pub fn manifest(&self, name: &str) -> Result<Vec<u8>> {
         let address = self.address("manifests", name)?;

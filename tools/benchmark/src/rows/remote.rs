@@ -12,7 +12,7 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use coppice_fleet::depot::{Depot, LocalStore, Published, Settings};
 use serde_json::json;
 
@@ -47,8 +47,8 @@ pub fn load(bench: &Bench) -> Result<Measured> {
     let publisher = serve(stored.folder.path())?;
     answer(&publisher)?;
     let (depot, store) = open_depot(near, "publisher", scratch.path(), &publisher)?;
-    let parcel = depot.pack(&store, stored.snapshot.parse()?, false, &depot.own)?;
-    depot.own.publish(TAG, &Published { parcel, current: true })?;
+    let parcel = depot.pack(&store, stored.snapshot.parse()?, false, &depot.shared)?;
+    let digest = depot.shared.publish(TAG, &Published { parcel, current: true })?;
     coppice(&publisher, &["push", &stored.snapshot, &format!("{near}/whole:{TAG}")])?;
     drop(publisher);
 
@@ -60,9 +60,8 @@ pub fn load(bench: &Bench) -> Result<Measured> {
         depot.supply(&store)?;
         settle();
         let (value, ()) = time(|| {
-            let shelf = depot.shelf("publisher")?;
-            let published = shelf.published(TAG)?.context("the registry has lost the snapshot")?;
-            depot.fetch(&store, &published.parcel, &shelf)?.unbundle()?;
+            let parcel = depot.shared_parcel(&digest)?;
+            depot.fetch(&store, &parcel, &depot.shared)?.unbundle()?;
             answer(&monitor)
         })?;
         drop(depot);

@@ -16,6 +16,7 @@ use std::num::NonZeroUsize;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use anyhow::{Context, Result};
@@ -39,6 +40,8 @@ use pieces::Pieces;
 /// The repository for golden snapshots and disk images.
 pub const SHARED: &str = "images";
 const AT_ONCE: usize = 16;
+/// Connections to the registry stay open for about this long without a request.
+const KEPT_OPEN: Duration = Duration::from_secs(15);
 const LAYERS_REMEMBERED: NonZeroUsize = NonZeroUsize::new(1 << 16).unwrap();
 
 /// Which registry, and where to keep what comes from it.
@@ -87,6 +90,7 @@ pub struct Depot {
     bases: Bases,
     /// By id, size and inode, since a merge writes another file under the same id.
     hashed: Mutex<LruCache<(LayerId, u64, u64), ParcelLayer>>,
+    last_fetch: Mutex<Option<Instant>>,
 }
 
 impl Depot {
@@ -101,6 +105,7 @@ impl Depot {
             pieces: pieces.context("cannot open the cache of pages")?,
             bases: Bases::open(settings.folder.join("bases"), shared.clone())?,
             hashed: LruCache::new(LAYERS_REMEMBERED).into(),
+            last_fetch: Mutex::default(),
             own,
             shared,
             traffic,
@@ -176,6 +181,7 @@ impl Depot {
 
     /// Fetches what the store lacks of a parcel in `from`, but for its pages.
     pub fn fetch(&self, store: &LocalStore, parcel: &Parcel, from: &Shelf) -> Result<Fetched> {
+        self.connect_ahead();
         let folder = store.new_bundle()?;
         let mut client = Client::connect(&store.socket)?;
         let mut jobs = vec![Job::Records];
@@ -205,6 +211,7 @@ impl Depot {
 
     /// The parcel in [`SHARED`] whose manifest has this digest.
     pub fn shared_parcel(&self, digest: &Digest) -> Result<Parcel> {
+        self.connect_ahead();
         let document = self.shared.repository.manifest(&digest.to_string())?;
         anyhow::ensure!(
             Blob::of(&document).digest == *digest,
@@ -222,6 +229,20 @@ impl Depot {
     /// Removes the disk images that no store has taken up.
     pub fn tidy(&self) -> io::Result<()> {
         self.bases.remove_unused()
+    }
+
+    /// After a quiet spell, opens the connections that a guest's first pages will need. Their handshakes
+    /// then overlap the requests for the manifest and the stubs.
+    fn connect_ahead(&self) {
+        let last = self.last_fetch.lock().replace(Instant::now());
+        if last.is_some_and(|when| when.elapsed() < KEPT_OPEN) {
+            return;
+        }
+        for _ in 0..pieces::THREADS {
+            let shelf = self.own.clone();
+            // The requests that follow report any failure.
+            let _ = thread::Builder::new().spawn(move || shelf.repository.connect());
+        }
     }
 }
 

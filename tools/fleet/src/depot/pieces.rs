@@ -20,7 +20,7 @@ use parking_lot::{Condvar, Mutex};
 use super::blobs::Shelf;
 
 const PIECE: u64 = 256 << 10;
-const THREADS: usize = 24;
+pub const THREADS: usize = 24;
 /// How many of those fetch what nobody has asked for.
 const IDLE_THREADS: usize = 2;
 /// Those leave a guest's start alone for this long.
