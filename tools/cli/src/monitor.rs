@@ -101,7 +101,7 @@ pub fn down(out: Output) -> Result<()> {
     let client = find()?;
     let running = client.is_some();
     // A monitor that could not write may hold the only copy, so its lab stays.
-    client.map(shut_down).transpose().context("the monitor did not stop cleanly")?;
+    client.map(shut_down).transpose().context("cannot stop the monitor")?;
     if let Some(home) = home.as_ref().filter(|home| in_lab(home)) {
         installation::run(Installation::find()?.tool("lab")?.arg("down"))?;
         remove_stale(&home.join(SOCKET))?;

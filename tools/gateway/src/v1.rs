@@ -65,7 +65,7 @@ pub async fn serve(visit: &mut Visit, path: &[String], request: Request) -> Resu
         ExportDrive | ImportSnapshot | ListLayers | GetLayer | ReadLayer | StageLayer
         | ListBases | FindBase | CheckStore | BackUp | Shutdown | Inventory | Bundle | Unbundle
         | Wake | Supply => {
-            let why = "this reaches the monitor's host, and is done only there";
+            let why = "a gateway does not do this: run it on the host, with COPPICE_URL unset";
             return Err(ErrorKind::Forbidden.because(why));
         }
     };

@@ -101,11 +101,14 @@ def test_the_guide_for_a_team_can_be_followed(tmp_path):
     # Not a link, since a lab sees only its own home.
     shutil.copytree(f"{os.environ['COPPICE_HOME']}/images", home / "images")
     home.joinpath("gateway.toml").write_text(blocks_of(page, "toml")[0])
-    start, use = blocks_of(page, "sh")
+    start, use, back_up = blocks_of(page, "sh")
     between = """trap "kill $!; wait; COPPICE_URL= coppice down" EXIT
         until (: </dev/tcp/127.0.0.1/7780) 2>/dev/null; do kill -0 $!; sleep 0.1; done
         """
-    assert "hello" in printed_by(start + between + use, tmp_path, COPPICE_HOME=str(home))
+    script = start + between + use + back_up
+    assert "hello" in printed_by(script, tmp_path, COPPICE_HOME=str(home))
+    assert tmp_path.joinpath("acme.key").stat().st_mode & 0o077 == 0
+    assert any(home.rglob("monday/*"))
 
 
 def test_the_streaming_client_in_the_api_reference_runs(tmp_path):
