@@ -105,6 +105,9 @@ def test_the_guide_for_a_team_can_be_followed(tmp_path):
     between = """trap "kill $!; wait; COPPICE_URL= coppice down" EXIT
         until (: </dev/tcp/127.0.0.1/7780) 2>/dev/null; do kill -0 $!; sleep 0.1; done
         """
+    is_emulated = subprocess.run([CHECKOUT / "tools/lab", "needed"]).returncode == 0
+    if os.geteuid() == 0 and not is_emulated:
+        back_up = back_up.replace("$tenant/monday", "/monday")
     script = start + between + use + back_up
     assert "hello" in printed_by(script, tmp_path, COPPICE_HOME=str(home))
     assert tmp_path.joinpath("acme.key").stat().st_mode & 0o077 == 0
