@@ -20,7 +20,12 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def probe_fleet():
     # With this cache, a guest's whole memory is not fetched unasked.
-    values = ["capacity=8", "cacheMib=128", "lostAfterSeconds=8", "drainPatienceSeconds=10"]
+    values = [
+        "capacity=8",
+        "cacheMib=128",
+        "lostAfterSeconds=8",
+        "drainPatienceSeconds=10",
+    ]
     with Fleet("--probe", *(f"--set=node.{value}" for value in values)) as fleet:
         yield fleet
 

@@ -118,7 +118,9 @@ class Fleet:
         for node in NODES:
             path = f"/api/v1/namespaces/coppice/pods/{node}:7782/proxy/metrics"
             lines = run("kubectl", "get", f"--raw={path}").splitlines()
-            total += sum(float(line.split()[-1]) for line in lines if line.startswith(name))
+            total += sum(
+                float(line.split()[-1]) for line in lines if line.startswith(name)
+            )
         return total
 
     def requests_to_api_server(self):

@@ -24,7 +24,9 @@ class Counter:
     def step(self):
         self.sent += 1
         try:
-            reply = self.box.run(f"peek {ADDRESS}; poke {ADDRESS} {self.sent}", check=True)
+            reply = self.box.run(
+                f"peek {ADDRESS}; poke {ADDRESS} {self.sent}", check=True
+            )
         except (Unavailable, MonitorUnavailable, StateLost, NotFound) as error:
             self.errors.append(error)
             self.may_have_lost |= isinstance(error, StateLost)
@@ -47,7 +49,9 @@ class Load:
         self.counters = [Counter(box) for box in boxes]
         self.is_over = False
         self.failures = []
-        self.threads = [threading.Thread(target=self.run, args=(it,)) for it in self.counters]
+        self.threads = [
+            threading.Thread(target=self.run, args=(it,)) for it in self.counters
+        ]
 
     def __enter__(self):
         for counter in self.counters:
@@ -61,7 +65,10 @@ class Load:
         for thread in self.threads:
             thread.join()
         if kind is None:
-            assert self.failures + [fault for it in self.counters for fault in it.faults] == []
+            assert (
+                self.failures + [fault for it in self.counters for fault in it.faults]
+                == []
+            )
 
     def run(self, counter):
         try:

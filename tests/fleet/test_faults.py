@@ -15,7 +15,9 @@ LONG = pytest.mark.long
 
 def await_progress(load):
     before = load.progress()
-    eventually(lambda: all(now > then + 3 for now, then in zip(load.progress(), before)))
+    eventually(
+        lambda: all(now > then + 3 for now, then in zip(load.progress(), before))
+    )
 
 
 @pytest.mark.parametrize("how", ["kill", pytest.param("cut", marks=LONG)])
@@ -160,7 +162,10 @@ def test_a_fault_in_the_middle_of_a_drain_loses_nothing(fleet, seed):
         time.sleep(choose.choice([1, 30]))
         fleet.mend(victim)
         eventually(fleet.answers)
-        eventually(lambda: fleet.state_of(leaving) == "drained" and fleet.state_of(other) == "ready")
+        eventually(
+            lambda: fleet.state_of(leaving) == "drained"
+            and fleet.state_of(other) == "ready"
+        )
     assert load.gone == []
     for id, state in states.items():
         box = Sandbox.connect(id)

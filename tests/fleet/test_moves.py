@@ -61,7 +61,9 @@ def test_moving_a_sandbox_10_mib_from_a_shared_snapshot_sends_under_15_mib(fleet
     state = say(box, "sum")
 
     def traffic():
-        return [fleet.metric(f"coppice_node_registry_{way}") for way in ["sent", "received"]]
+        return [
+            fleet.metric(f"coppice_node_registry_{way}") for way in ["sent", "received"]
+        ]
 
     before = traffic()
     fleet.drain(box.info().node)

@@ -90,12 +90,21 @@ def test_any_node_resumes_any_snapshot_until_it_is_deleted(fleet):
 def test_a_tenant_sees_only_its_own_and_a_new_key_works_at_every_gateway(fleet):
     home = {"COPPICE_HOME": str(fleet.folder / "operator"), "PATH": os.environ["PATH"]}
     key = run("coppice", "key", "create", "--tenant=other", env=home).strip()
-    create = ["create", "secret", "generic", "coppice-keys", "--dry-run=client", "--output=json"]
+    create = [
+        "create",
+        "secret",
+        "generic",
+        "coppice-keys",
+        "--dry-run=client",
+        "--output=json",
+    ]
     secret = run("kubectl", *create, f"--from-file={fleet.folder}/operator/keys")
     run("kubectl", "replace", "--filename=-", input=secret)
 
     def is_known():
-        request = urllib.request.Request(f"{fleet.url}/v1/images", headers={"X-API-Key": key})
+        request = urllib.request.Request(
+            f"{fleet.url}/v1/images", headers={"X-API-Key": key}
+        )
         try:
             return json.load(urllib.request.urlopen(request))
         except urllib.error.HTTPError:
@@ -104,7 +113,9 @@ def test_a_tenant_sees_only_its_own_and_a_new_key_works_at_every_gateway(fleet):
     eventually(lambda: all(is_known() for _ in range(10)))
     ours = sandbox(name="same")
     theirs = sandbox(name="same", url=fleet.url, api_key=key)
-    assert [it.id for it in Monitor(url=fleet.url, api_key=key).sandboxes()] == [theirs.id]
+    assert [it.id for it in Monitor(url=fleet.url, api_key=key).sandboxes()] == [
+        theirs.id
+    ]
     with pytest.raises(NotFound):
         Sandbox.connect(ours.id, url=fleet.url, api_key=key)
     node = theirs.info().node

@@ -70,7 +70,16 @@ def test_an_image_is_pulled_and_booted_once_for_all_nodes(fleet):
 
 def test_the_sdks_tests_pass(fleet):
     files = [f"tests/test_{name}.py" for name in SDK_TESTS]
-    command = [sys.executable, "-B", "-m", "pytest", "-p", "no:cacheprovider", "--gateway", *files]
+    command = [
+        sys.executable,
+        "-B",
+        "-m",
+        "pytest",
+        "-p",
+        "no:cacheprovider",
+        "--gateway",
+        *files,
+    ]
     assert subprocess.run(command, cwd=PACKAGE, env=os.environ).returncode == 0
 
 
@@ -78,4 +87,6 @@ def test_e2bs_client_sees_no_drain(fleet):
     variables = {"E2B_API_KEY": os.environ["COPPICE_API_KEY"]}
     variables |= {"E2B_API_URL": fleet.url, "E2B_SANDBOX_URL": fleet.url}
     program = CHECKOUT / "tests/fleet/linux/with_e2b.py"
-    run(run(CHECKOUT / "tests/sdks/python").strip(), program, env=os.environ | variables)
+    run(
+        run(CHECKOUT / "tests/sdks/python").strip(), program, env=os.environ | variables
+    )

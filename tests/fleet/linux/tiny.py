@@ -16,7 +16,9 @@ def push(registry):
     """As tiny:1."""
 
     def send(method, url, body, kind="application/octet-stream"):
-        request = urllib.request.Request(url, body, {"Content-Type": kind}, method=method)
+        request = urllib.request.Request(
+            url, body, {"Content-Type": kind}, method=method
+        )
         return urllib.request.urlopen(request).headers["Location"]
 
     def add(kind, blob):
@@ -27,7 +29,9 @@ def push(registry):
 
     files = io.BytesIO()
     with tarfile.open(fileobj=files, mode="w") as archive:
-        archive.add(f"{run(CHECKOUT / 'tools/lib/containers').strip()}/busybox", "bin/busybox")
+        archive.add(
+            f"{run(CHECKOUT / 'tools/lib/containers').strip()}/busybox", "bin/busybox"
+        )
     layer = add("layer.v1.tar", files.getvalue())
     config = {
         "architecture": "amd64",

@@ -13,7 +13,9 @@ def coppice(*words):
 
 
 def node_of(sandbox):
-    (found,) = [it for it in coppice("ls")["sandboxes"] if it["id"] == sandbox.sandbox_id]
+    (found,) = [
+        it for it in coppice("ls")["sandboxes"] if it["id"] == sandbox.sandbox_id
+    ]
     return found["node"]
 
 

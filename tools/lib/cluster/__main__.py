@@ -55,7 +55,9 @@ def is_up(folder: Path) -> bool:
 def start_supervisor(folder: Path, options: argparse.Namespace) -> dict[str, int]:
     """Returns the host's port for each relay."""
     names = ["gateway", "apiserver", "registry"]
-    listeners = {name: socket.create_server(("127.0.0.1", 0), backlog=1024) for name in names}
+    listeners = {
+        name: socket.create_server(("127.0.0.1", 0), backlog=1024) for name in names
+    }
     ports = {name: listener.getsockname()[1] for name, listener in listeners.items()}
     image = Path(options.home, "images/default.json")
     settings = Settings(
@@ -68,10 +70,15 @@ def start_supervisor(folder: Path, options: argparse.Namespace) -> dict[str, int
         listeners={name: listener.fileno() for name, listener in listeners.items()},
     )
     settings.save(folder)
-    config = layout.kubeconfig(folder, f"127.0.0.1:{ports['apiserver']}", settings.token)
+    config = layout.kubeconfig(
+        folder, f"127.0.0.1:{ports['apiserver']}", settings.token
+    )
     (folder / "kubeconfig").write_text(config)
     namespaces = ["unshare", "--net", "--pid", "--mount-proc", "--kill-child"]
-    with open(folder / "pid", "w") as lock, open(folder / "logs/supervisor.log", "w") as log:
+    with (
+        open(folder / "pid", "w") as lock,
+        open(folder / "logs/supervisor.log", "w") as log,
+    ):
         fcntl.flock(lock, fcntl.LOCK_EX)
         supervisor = subprocess.Popen(
             [*namespaces, sys.executable, "-B", "-m", "cluster.supervisor", folder],
@@ -107,21 +114,48 @@ def install(folder: Path, options: argparse.Namespace, gateway_port: int) -> str
 
     def ready_pods() -> int:
         conditions = "{.items[*].status.conditions[?(@.type=='Ready')].status}"
-        return run("kubectl", "get", "pods", f"--output=jsonpath={conditions}").count("True")
+        return run("kubectl", "get", "pods", f"--output=jsonpath={conditions}").count(
+            "True"
+        )
 
-    wait_for("the API server", lambda: attempt("kubectl", "get", "--raw=/readyz").returncode == 0)
+    wait_for(
+        "the API server",
+        lambda: attempt("kubectl", "get", "--raw=/readyz").returncode == 0,
+    )
     run("kubectl", "create", "namespace", NAMESPACE)
-    run("kubectl", "label", "namespace", NAMESPACE, "pod-security.kubernetes.io/enforce=restricted")
+    run(
+        "kubectl",
+        "label",
+        "namespace",
+        NAMESPACE,
+        "pod-security.kubernetes.io/enforce=restricted",
+    )
     key = run("coppice", "key", "create").strip()
-    run("kubectl", "create", "secret", "generic", "coppice-keys", f"--from-file={folder}/operator/keys")
+    run(
+        "kubectl",
+        "create",
+        "secret",
+        "generic",
+        "coppice-keys",
+        f"--from-file={folder}/operator/keys",
+    )
     values = [
         *CHART_VALUES,
         f"gateway.domain=localhost:{gateway_port}",
         f"node.replicas={options.nodes}",
         *options.set,
     ]
-    run("helm", "install", "coppice", CHECKOUT / "tools/helm/coppice", *(f"--set={it}" for it in values))
-    wait_for(f"the pods, whose logs are in {folder}/logs", lambda: ready_pods() >= options.nodes + 2)
+    run(
+        "helm",
+        "install",
+        "coppice",
+        CHECKOUT / "tools/helm/coppice",
+        *(f"--set={it}" for it in values),
+    )
+    wait_for(
+        f"the pods, whose logs are in {folder}/logs",
+        lambda: ready_pods() >= options.nodes + 2,
+    )
     return key
 
 
@@ -201,7 +235,9 @@ def main() -> None:
     elif options.command == "erase":
         erase(folder, options.name)
     else:
-        set_fault(folder, options.name, "" if options.command == "mend" else options.command)
+        set_fault(
+            folder, options.name, "" if options.command == "mend" else options.command
+        )
 
 
 main()

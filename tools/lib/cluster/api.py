@@ -21,7 +21,9 @@ class Api:
 
     def request(self, method: str, path: str, body: Object | None = None) -> Object:
         """The path is under the fleet's namespace. Any failure is an OSError."""
-        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        kind = (
+            "application/merge-patch+json" if method == "PATCH" else "application/json"
+        )
         headers = {"Authorization": f"Bearer {self.token}", "Content-Type": kind}
         if self.connection is None:
             context = ssl.create_default_context(cafile=self.authority)
@@ -30,7 +32,9 @@ class Api:
             )
         try:
             url = f"/api/v1/namespaces/{layout.NAMESPACE}/{path}"
-            self.connection.request(method, url, json.dumps(body) if body else None, headers)
+            self.connection.request(
+                method, url, json.dumps(body) if body else None, headers
+            )
             reply = self.connection.getresponse()
             text = reply.read()
         except (OSError, http.client.HTTPException) as error:

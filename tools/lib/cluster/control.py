@@ -11,7 +11,9 @@ from .layout import Settings
 from .machine import Machine
 
 # Those that would look for machines are left out, since the cluster has none.
-CONTROLLERS = "deployment,replicaset,statefulset,disruption,garbagecollector,serviceaccount"
+CONTROLLERS = (
+    "deployment,replicaset,statefulset,disruption,garbagecollector,serviceaccount"
+)
 
 
 class ControlPlane:
@@ -23,25 +25,40 @@ class ControlPlane:
         self.registry = Machine(folder, "registry", layout.REGISTRY)
         self.controllers: subprocess.Popen[bytes] | None = None
         self.write_files()
-        etcd = [self.programs / "etcd", f"--data-dir={folder}/etcd"]
+        etcd = [str(self.programs / "etcd"), f"--data-dir={folder}/etcd"]
         self.api_server.spawn("etcd", etcd)
 
     def write_files(self) -> None:
         folder = self.folder
-        subprocess.run(["openssl", "genrsa", "-out", folder / "accounts.key", "2048"], check=True)
-        (folder / "tokens.csv").write_text(f"{self.settings.token},admin,admin,system:masters\n")
-        inside = layout.kubeconfig(folder, f"127.0.0.1:{layout.API_PORT}", self.settings.token)
+        subprocess.run(
+            ["openssl", "genrsa", "-out", folder / "accounts.key", "2048"], check=True
+        )
+        (folder / "tokens.csv").write_text(
+            f"{self.settings.token},admin,admin,system:masters\n"
+        )
+        inside = layout.kubeconfig(
+            folder, f"127.0.0.1:{layout.API_PORT}", self.settings.token
+        )
         (folder / "controllers.kubeconfig").write_text(inside)
-        storage = {"filesystem": {"rootdirectory": str(folder / "registry")}, "delete": {"enabled": True}}
+        storage = {
+            "filesystem": {"rootdirectory": str(folder / "registry")},
+            "delete": {"enabled": True},
+        }
         registry = {
             "version": "0.1",
             "log": {"level": "error"},
             "storage": storage,
-            "http": {"addr": f"{layout.REGISTRY}:{layout.REGISTRY_PORT}", "secret": "local"},
+            "http": {
+                "addr": f"{layout.REGISTRY}:{layout.REGISTRY_PORT}",
+                "secret": "local",
+            },
         }
         (folder / "registry.yaml").write_text(json.dumps(registry))
         # Each request of the fleet's own accounts is logged, for tests to count.
-        accounts = {"level": "Metadata", "userGroups": [f"system:serviceaccounts:{layout.NAMESPACE}"]}
+        accounts = {
+            "level": "Metadata",
+            "userGroups": [f"system:serviceaccounts:{layout.NAMESPACE}"],
+        }
         audit = {
             "apiVersion": "audit.k8s.io/v1",
             "kind": "Policy",
@@ -57,7 +74,9 @@ class ControlPlane:
         if self.api_server.is_due():
             self.api_server.start(self.api_server_command())
         if self.registry.is_due():
-            self.registry.start([self.settings.registry, "serve", self.folder / "registry.yaml"])
+            self.registry.start(
+                [self.settings.registry, "serve", self.folder / "registry.yaml"]
+            )
 
     def start_controllers(self) -> None:
         """For when the API server answers."""

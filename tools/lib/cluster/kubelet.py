@@ -21,7 +21,9 @@ class Kubelet:
         # By uid.
         self.pods: dict[str, Pod] = {}
         self.rounds = itertools.count()
-        self.addresses = itertools.cycle(f"{layout.SUBNET}.{number}" for number in range(10, 255))
+        self.addresses = itertools.cycle(
+            f"{layout.SUBNET}.{number}" for number in range(10, 255)
+        )
 
     def tend(self) -> None:
         """Goes on without the API server."""
@@ -30,7 +32,10 @@ class Kubelet:
 
     def synchronize(self) -> None:
         """Fails with an OSError while the API server is away."""
-        specs = {spec["metadata"]["uid"]: spec for spec in self.api.request("GET", "pods")["items"]}
+        specs = {
+            spec["metadata"]["uid"]: spec
+            for spec in self.api.request("GET", "pods")["items"]
+        }
         refreshes = next(self.rounds) % ROUNDS_BETWEEN_VOLUMES == 0
         for uid, pod in list(self.pods.items()):
             if uid not in specs:
@@ -49,12 +54,16 @@ class Kubelet:
                     self.pods[uid].fill_volumes(self.api)
                 self.report(spec, self.pods[uid])
             elif all(pod.name != name for pod in self.pods.values()):
-                self.pods[uid] = Pod(self.folder, self.settings, spec, self.free_address())
+                self.pods[uid] = Pod(
+                    self.folder, self.settings, spec, self.free_address()
+                )
 
     def gateways(self) -> list[str]:
         """The addresses that their Service leads to."""
         pods = [pod for pod in list(self.pods.values()) if pod.is_gateway]
-        return [pod.machine.address for pod in pods if pod.is_ready and pod.deadline is None]
+        return [
+            pod.machine.address for pod in pods if pod.is_ready and pod.deadline is None
+        ]
 
     def free_address(self) -> str:
         taken = {pod.machine.address for pod in self.pods.values()}
@@ -62,7 +71,9 @@ class Kubelet:
 
     def report(self, spec: Object, pod: Pod) -> None:
         ready = str(pod.is_ready)
-        known = {it["type"]: it["status"] for it in spec["status"].get("conditions", [])}
+        known = {
+            it["type"]: it["status"] for it in spec["status"].get("conditions", [])
+        }
         if known.get("Ready") != ready:
             status = {
                 "phase": "Running",

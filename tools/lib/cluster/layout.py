@@ -59,7 +59,11 @@ def read_word(path: Path) -> str:
 
 def kubeconfig(folder: Path, server: str, token: str) -> str:
     authority = str(folder / "certificates/apiserver.crt")
-    cluster = {"server": f"https://{server}", "certificate-authority": authority, "tls-server-name": "localhost"}
+    cluster = {
+        "server": f"https://{server}",
+        "certificate-authority": authority,
+        "tls-server-name": "localhost",
+    }
     context = {"cluster": "local", "user": "admin", "namespace": NAMESPACE}
     return json.dumps(
         {

@@ -36,7 +36,18 @@ class Machine:
         self.started = 0.0
         self.fault = ""
         ip("netns", "add", self.link)
-        ip("link", "add", self.link, "type", "veth", "peer", "name", "eth0", "netns", self.link)
+        ip(
+            "link",
+            "add",
+            self.link,
+            "type",
+            "veth",
+            "peer",
+            "name",
+            "eth0",
+            "netns",
+            self.link,
+        )
         ip("link", "set", self.link, "master", "hub", "up")
         ip("-netns", self.link, "address", "add", f"{address}/24", "dev", "eth0")
         ip("-netns", self.link, "link", "set", "eth0", "up")
@@ -44,13 +55,28 @@ class Machine:
         layout.state_file(folder, name).write_text("")
 
     def spawn(
-        self, log_name: str, command: Sequence[str | Path], environment: Mapping[str, str] | None = None
+        self,
+        log_name: str,
+        command: Sequence[str | Path],
+        environment: Mapping[str, str] | None = None,
     ) -> subprocess.Popen[bytes]:
-        enter = [f"--net=/run/netns/{self.link}", "unshare", "--pid", "--mount-proc", "--kill-child"]
+        enter = [
+            f"--net=/run/netns/{self.link}",
+            "unshare",
+            "--pid",
+            "--mount-proc",
+            "--kill-child",
+        ]
         with open(self.folder / "logs" / f"{log_name}.log", "a") as log:
-            return subprocess.Popen(["nsenter", *enter, *command], env=environment, stdout=log, stderr=log)
+            return subprocess.Popen(
+                ["nsenter", *enter, *command], env=environment, stdout=log, stderr=log
+            )
 
-    def start(self, command: Sequence[str | Path], environment: Mapping[str, str] | None = None) -> None:
+    def start(
+        self,
+        command: Sequence[str | Path],
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
         self.started = time.monotonic()
         self.process = self.spawn(self.name, command, environment)
 
@@ -66,7 +92,9 @@ class Machine:
         """To the first process of its namespace."""
         if self.process is not None and self.is_running():
             pid = self.process.pid
-            for child in layout.read_word(Path(f"/proc/{pid}/task/{pid}/children")).split():
+            for child in layout.read_word(
+                Path(f"/proc/{pid}/task/{pid}/children")
+            ).split():
                 os.kill(int(child), number)
 
     def follow_faults(self) -> None:
@@ -76,7 +104,12 @@ class Machine:
         if wanted == self.fault or (wanted == "kill" and self.is_running()):
             return
         # Its packets vanish, as when a switch fails.
-        ip("link", "set", self.link, *(["nomaster"] if wanted == "cut" else ["master", "hub"]))
+        ip(
+            "link",
+            "set",
+            self.link,
+            *(["nomaster"] if wanted == "cut" else ["master", "hub"]),
+        )
         self.fault = wanted
         layout.state_file(self.folder, self.name).write_text(wanted)
 

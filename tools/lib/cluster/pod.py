@@ -28,7 +28,9 @@ TOKEN_SECONDS = 30 * 24 * 3600
 
 
 class Pod:
-    def __init__(self, folder: Path, settings: Settings, spec: Object, address: str) -> None:
+    def __init__(
+        self, folder: Path, settings: Settings, spec: Object, address: str
+    ) -> None:
         self.folder = folder
         self.settings = settings
         self.spec: Object = spec["spec"]
@@ -49,14 +51,23 @@ class Pod:
         for volume in self.spec["volumes"]:
             folder = self.volume_folder(volume["name"])
             if "secret" in volume:
-                data = api.request("GET", f"secrets/{volume['secret']['secretName']}").get("data", {})
-                project(folder, {name: base64.b64decode(text) for name, text in data.items()})
+                data = api.request(
+                    "GET", f"secrets/{volume['secret']['secretName']}"
+                ).get("data", {})
+                project(
+                    folder,
+                    {name: base64.b64decode(text) for name, text in data.items()},
+                )
             elif "configMap" in volume and not self.has_volumes:
-                data = api.request("GET", f"configmaps/{volume['configMap']['name']}")["data"]
+                data = api.request("GET", f"configmaps/{volume['configMap']['name']}")[
+                    "data"
+                ]
                 project(folder, {name: text.encode() for name, text in data.items()})
             elif "projected" in volume and not self.has_volumes:
                 account = f"serviceaccounts/{self.spec['serviceAccountName']}/token"
-                granted = api.request("POST", account, {"spec": {"expirationSeconds": TOKEN_SECONDS}})
+                granted = api.request(
+                    "POST", account, {"spec": {"expirationSeconds": TOKEN_SECONDS}}
+                )
                 files = {
                     "token": granted["status"]["token"].encode(),
                     "ca.crt": api.authority.read_bytes(),
@@ -66,9 +77,15 @@ class Pod:
         self.has_volumes = True
 
     def volume_folder(self, name: str) -> Path:
-        volume = next(volume for volume in self.spec["volumes"] if volume["name"] == name)
+        volume = next(
+            volume for volume in self.spec["volumes"] if volume["name"] == name
+        )
         claim = volume.get("persistentVolumeClaim")
-        return self.folder / "claims" / str(claim["claimName"]) if claim else self.own / name
+        return (
+            self.folder / "claims" / str(claim["claimName"])
+            if claim
+            else self.own / name
+        )
 
     def tend(self) -> None:
         self.machine.follow_faults()
@@ -97,19 +114,25 @@ class Pod:
             "PATH": f"{self.image()}/target/release:/usr/bin:/usr/sbin:/bin:/sbin",
             "HOME": HOME,
             "COPPICE_HOME": HOME,
-            "COPPICE_CACHE": f"{HOME}/cache" if self.settings.probe else self.settings.cache,
+            "COPPICE_CACHE": f"{HOME}/cache"
+            if self.settings.probe
+            else self.settings.cache,
             "COPPICE_LAB": "never" if self.settings.probe else "auto",
             "KUBERNETES_SERVICE_HOST": layout.API_SERVER,
             "KUBERNETES_SERVICE_PORT": str(layout.API_PORT),
         }
         for variable in self.container["env"]:
             field = variable.get("valueFrom", {}).get("fieldRef")
-            variables[variable["name"]] = fields[field["fieldPath"]] if field else variable["value"]
+            variables[variable["name"]] = (
+                fields[field["fieldPath"]] if field else variable["value"]
+            )
         return variables
 
     def script(self) -> str:
         """Mounts its volumes, and becomes the image's entry point."""
-        user = self.container["securityContext"]["runAsUser"] if self.settings.probe else 0
+        user = (
+            self.container["securityContext"]["runAsUser"] if self.settings.probe else 0
+        )
         commands = [
             ["mount", "-t", "tmpfs", "-o", "mode=755", "run", "/run"],
             ["mount", "--bind", "--mkdir", str(CHECKOUT), "/run/image"],
@@ -125,19 +148,39 @@ class Pod:
                 self.make_volume(source, user)
             if "subPath" in mount:
                 commands += [["touch", mount["mountPath"]]]
-            commands += [["mount", "--bind", "--mkdir", str(source / mount.get("subPath", "")), mount["mountPath"]]]
+            commands += [
+                [
+                    "mount",
+                    "--bind",
+                    "--mkdir",
+                    str(source / mount.get("subPath", "")),
+                    mount["mountPath"],
+                ]
+            ]
         for resource in self.container["resources"].get("limits", {}):
             device = Path("/dev", resource.rsplit("/", 1)[-1])
             if user and "/" in resource and device.is_char_device():
                 number = device.stat().st_rdev
                 copy = f"/run/{device.name}"
                 commands += [
-                    ["mknod", "-m", "666", copy, "c", str(os.major(number)), str(os.minor(number))],
+                    [
+                        "mknod",
+                        "-m",
+                        "666",
+                        copy,
+                        "c",
+                        str(os.major(number)),
+                        str(os.minor(number)),
+                    ],
                     ["mount", "--bind", copy, str(device)],
                 ]
         drop = ["setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups"]
         drop += ["--no-new-privs", "--bounding-set=-all"]
-        entry = ["sh", f"{self.image()}/tools/lib/container/entrypoint", *self.container["args"]]
+        entry = [
+            "sh",
+            f"{self.image()}/tools/lib/container/entrypoint",
+            *self.container["args"],
+        ]
         commands += [["cd", HOME], ["exec", *(drop if user else []), *entry]]
         return "\n".join(map(shlex.join, commands))
 
@@ -153,7 +196,9 @@ class Pod:
         failures = 0
         while not self.is_gone:
             port = probe["httpGet"]["port"]
-            connection = http.client.HTTPConnection(self.machine.address, port, probe["timeoutSeconds"])
+            connection = http.client.HTTPConnection(
+                self.machine.address, port, probe["timeoutSeconds"]
+            )
             try:
                 connection.request("GET", probe["httpGet"]["path"])
                 has_passed = connection.getresponse().status == 200
@@ -161,7 +206,9 @@ class Pod:
                 has_passed = False
             connection.close()
             failures = 0 if has_passed else failures + 1
-            may_recover = failures < probe["failureThreshold"] and self.machine.is_running()
+            may_recover = (
+                failures < probe["failureThreshold"] and self.machine.is_running()
+            )
             self.is_ready = has_passed or (self.is_ready and may_recover)
             time.sleep(probe["periodSeconds"] if self.is_ready else 0.5)
 

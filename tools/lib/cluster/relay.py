@@ -19,7 +19,9 @@ def start(descriptor: int, addresses: Callable[[], list[str]], port: int) -> Non
     def accept() -> None:
         while True:
             client, _ = listener.accept()
-            threading.Thread(target=serve, args=(client, addresses(), port), daemon=True).start()
+            threading.Thread(
+                target=serve, args=(client, addresses(), port), daemon=True
+            ).start()
 
     threading.Thread(target=accept, daemon=True).start()
 

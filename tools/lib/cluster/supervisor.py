@@ -22,8 +22,12 @@ def main(folder: Path) -> None:
     control = ControlPlane(folder, settings)
     kubelet = Kubelet(folder, settings)
     relay.start(settings.listeners["gateway"], kubelet.gateways, layout.GATEWAY_PORT)
-    relay.start(settings.listeners["apiserver"], lambda: [layout.API_SERVER], layout.API_PORT)
-    relay.start(settings.listeners["registry"], lambda: [layout.REGISTRY], layout.REGISTRY_PORT)
+    relay.start(
+        settings.listeners["apiserver"], lambda: [layout.API_SERVER], layout.API_PORT
+    )
+    relay.start(
+        settings.listeners["registry"], lambda: [layout.REGISTRY], layout.REGISTRY_PORT
+    )
     last_trouble = ""
     while True:
         control.tend()

@@ -6,9 +6,7 @@ from coppice_vm import Sandbox
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the slow tests too")
-    parser.addoption(
-        "--gateway", action="store_true", help="use COPPICE_URL, and start no monitor"
-    )
+    parser.addoption("--gateway", action="store_true", help="use COPPICE_URL, and start no monitor")
 
 
 def pytest_collection_modifyitems(config, items):
