@@ -19,7 +19,7 @@ use userfaultfd::{Uffd, UffdBuilder};
 use crate::format::{Delta, WINDOW, Window};
 use crate::index::Index;
 use crate::mapping::Mapping;
-use crate::{Error, Memory, PAGE_SIZE, PageNumber, ZERO_PAGE, covers};
+use crate::{Error, Memory, PAGE_SIZE, Page, PageNumber, ZERO_PAGE, covers};
 pub use external::External;
 pub use pager::{Faults, Pager};
 
@@ -220,6 +220,18 @@ impl Lazy {
 
     /// Makes sure that the window is filled. Returns whether this call did it.
     pub fn fill(&self, mapping: &Mapping, window: u32) -> Result<bool, Error> {
+        self.fill_around(mapping, PageNumber(window * WINDOW), || ())
+    }
+
+    /// The same for the window of `page`. That page comes first, and `arrived` is called before the
+    /// rest, which take most of the time. It is not called if the window was filled already.
+    fn fill_around(
+        &self,
+        mapping: &Mapping,
+        page: PageNumber,
+        arrived: impl FnOnce(),
+    ) -> Result<bool, Error> {
+        let window = page.0 / WINDOW;
         // A stub is read before the lock is taken, so that no guest waits for another's pages.
         let mut fetched = None;
         if self.waiters.is_some() && !self.is_filled(window) {
@@ -233,26 +245,12 @@ impl Lazy {
             Some(fetched) => *buffer = fetched,
             None => self.source.read(window, buffer)?,
         }
-        let mut done = 0;
-        while let rest @ [_, ..] = &buffer.pages[done..] {
-            let to = mapping.page(window * WINDOW + done as u32);
-            // SAFETY: both ranges are ours, and nothing refers to a window before it is filled.
-            done += match unsafe {
-                uffd.copy(rest.as_ptr().cast(), to.cast(), size_of_val(rest), false)
-            } {
-                Ok(bytes) => bytes / PAGE_SIZE,
-                // It is a negative errno if nothing was copied.
-                Err(userfaultfd::Error::PartiallyCopied(bytes)) if bytes > size_of_val(rest) => 0,
-                Err(userfaultfd::Error::PartiallyCopied(bytes)) => bytes / PAGE_SIZE,
-                // An earlier attempt got this far.
-                Err(userfaultfd::Error::CopyFailed(errno))
-                    if errno as i32 == rustix::io::Errno::EXIST.raw_os_error() =>
-                {
-                    1
-                }
-                Err(error) => return Err(failed(error)),
-            };
-        }
+        let (before, rest) = buffer.pages.split_at((page.0 % WINDOW) as usize);
+        let (wanted, after) = rest.split_at(1);
+        copy(uffd, mapping, page.0, wanted)?;
+        arrived();
+        copy(uffd, mapping, page.0 + 1, after)?;
+        copy(uffd, mapping, window * WINDOW, before)?;
         self.filled[window as usize / 64].fetch_or(1 << (window % 64), Ordering::Release);
         Ok(true)
     }
@@ -267,4 +265,25 @@ impl Lazy {
             working_set.push(window);
         }
     }
+}
+
+/// Fills the holes among the pages of `mapping` from `first` on.
+fn copy(uffd: &Uffd, mapping: &Mapping, first: u32, pages: &[Page]) -> Result<(), Error> {
+    use userfaultfd::Error::{CopyFailed, PartiallyCopied};
+    let mut done = 0;
+    while let rest @ [_, ..] = &pages[done..] {
+        let to = mapping.page(first + done as u32);
+        let len = size_of_val(rest);
+        // SAFETY: both ranges are ours, and only holes are written, to which nothing refers.
+        done += match unsafe { uffd.copy(rest.as_ptr().cast(), to.cast(), len, false) } {
+            Ok(bytes) => bytes / PAGE_SIZE,
+            // It is a negative errno if nothing was copied.
+            Err(PartiallyCopied(bytes)) if bytes > len => 0,
+            Err(PartiallyCopied(bytes)) => bytes / PAGE_SIZE,
+            // An earlier attempt got this far.
+            Err(CopyFailed(errno)) if errno as i32 == rustix::io::Errno::EXIST.raw_os_error() => 1,
+            Err(error) => return Err(failed(error)),
+        };
+    }
+    Ok(())
 }

@@ -3,13 +3,17 @@
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use userfaultfd::{Event, Uffd};
 
 use super::{Paging, failed, new_uffd, watch};
 use crate::format::WINDOW;
-use crate::{Error, Memory, PAGE_SIZE};
+use crate::{Error, Memory, PAGE_SIZE, PageNumber};
+
+/// Faults come in bursts, and the next is often sooner than this thread could sleep and be woken.
+const SPIN: Duration = Duration::from_micros(100);
 
 /// The page faults of the process that made this. It can be passed to another.
 pub struct Faults(Uffd);
@@ -72,15 +76,20 @@ impl Pager {
     pub fn serve(&self, paging: &Paging, fail: impl Fn(&Error)) {
         let Some((lazy, mapping)) = self.memory.lazy() else { return };
         let mut ahead = lazy.working_set().into_iter();
+        let mut awake_until = Instant::now();
         loop {
+            let stays_awake = ahead.len() > 0 || Instant::now() < awake_until;
             let mut sources =
                 [PollFd::new(&self.faults, PollFlags::IN), PollFd::new(&self.quit, PollFlags::IN)];
-            let _ = poll(&mut sources, (ahead.len() > 0).then_some(&Timespec::default()));
+            let _ = poll(&mut sources, stays_awake.then_some(&Timespec::default()));
             if !sources[1].revents().is_empty() {
                 return;
             }
             match self.faults.0.read_event() {
-                Ok(Some(Event::Pagefault { addr, .. })) => self.resolve(addr.addr(), paging, &fail),
+                Ok(Some(Event::Pagefault { addr, .. })) => {
+                    self.resolve(addr.addr(), paging, &fail);
+                    awake_until = Instant::now() + SPIN;
+                }
                 Err(error) => fail(&failed(error)),
                 Ok(_) => match ahead.next().map(|window| lazy.fill(mapping, window)) {
                     Some(Ok(true)) => {
@@ -89,7 +98,8 @@ impl Pager {
                     // Faults would wait behind each of the rest.
                     Some(Err(Error::NotFetched { .. })) => ahead = Vec::new().into_iter(),
                     // A window that cannot be read is reported if it is really needed.
-                    _ => {}
+                    Some(_) => {}
+                    None => std::thread::yield_now(),
                 },
             }
         }
@@ -103,24 +113,24 @@ impl Pager {
         let (Some(page), Some((lazy, mapping))) = (page, self.memory.lazy()) else { return };
         let address = std::ptr::without_provenance_mut(address / PAGE_SIZE * PAGE_SIZE);
         lazy.note_needed(page / WINDOW);
-        // Two vCPUs can wait on one window: the second finds it filled, and is only woken.
+        let wake = || drop(self.faults.0.wake(address, PAGE_SIZE));
         let fill = || loop {
-            match lazy.fill(mapping, page / WINDOW) {
+            match lazy.fill_around(mapping, PageNumber(page), wake) {
                 Err(Error::NotFetched { .. }) if !self.is_stopped() => {}
                 done => break done,
             }
         };
         match lazy.waiters.as_ref().map_or_else(fill, |waiters| waiters.count_during(fill)) {
-            Ok(filled) => drop(
-                paging.faulted.fetch_add(u64::from(filled) * u64::from(WINDOW), Ordering::Relaxed),
-            ),
+            Ok(true) => drop(paging.faulted.fetch_add(WINDOW.into(), Ordering::Relaxed)),
+            // Two vCPUs can wait on one window: the second finds it filled, and is only woken.
+            Ok(false) => wake(),
             Err(error) => {
                 fail(&error);
                 // SAFETY: the page is in a private mapping, whose guest is finished.
                 let _ = unsafe { self.faults.0.zeropage(address, PAGE_SIZE, false) };
+                wake();
             }
         }
-        let _ = self.faults.0.wake(address, PAGE_SIZE);
     }
 
     fn is_stopped(&self) -> bool {

@@ -53,6 +53,8 @@ impl Window {
 
     /// Takes its faults ahead, while neither side uses it.
     pub fn prefault(&mut self) {
+        // The counters' page is written too, without changing them.
+        self.counters()[0].value.fetch_add(0, Ordering::SeqCst);
         for page in 1..PAGES as u32 {
             // SAFETY: the page is mapped, and holds nothing that is still to be read.
             unsafe { self.mapping.page(page).cast::<u8>().write_volatile(0) };
