@@ -111,8 +111,10 @@ def test_every_operation_answers_as_it_is_described(box, tmp_path, request):
     api.call("findBase", status=404, digest="0" * 64)
     for name in "listSandboxes listSnapshots listImages readAudit lease metrics".split():
         api.call(name)
-    for name in "storeUsage checkStore".split():
+    for name in "storeUsage checkStore inventory".split():
         api.call(name)
+    api.call("wake", **on)
+    api.call("supply", status=400)
 
     api.call("createVolume", {"name": "data"})
     api.call("setSecret", {"value": "a", "hosts": ["a.example"]}, name="data")
