@@ -68,7 +68,7 @@ fn the_command_needs_only_a_url_and_a_key() {
     assert_eq!(remote.run("run -- echo throwaway"), "throwaway");
     assert_eq!(remote.json("ls")["sandboxes"].as_array().unwrap().len(), 2);
     assert!(remote.run("doctor").contains(&url));
-    remote.try_run("down").ends(1, "only there");
+    remote.try_run("down").ends(1, "run it on the host");
     remote.try_run("image rm other").ends(1, "its own host");
     assert_eq!(std::fs::read_dir(&remote.home).unwrap().count(), 0);
 
