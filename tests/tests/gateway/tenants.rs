@@ -41,6 +41,19 @@ fn as_root_each_tenant_is_jailed_as_a_user_of_its_own_and_keeps_its_sandboxes() 
 }
 
 #[test]
+fn a_jailed_tenant_is_backed_up_from_the_host_to_a_path_in_its_jail() {
+    let gateway = Gateway::start();
+    let mut client = gateway.client(&gateway.key("acme"));
+    user_of_monitor(&mut client, &gateway, "acme");
+    let tenant = gateway.user.home.join("tenants/acme");
+    let operator = User::new("operator").with("COPPICE_SOCKET", tenant.join("api.sock"));
+    operator.run("checkpoint box --name kept");
+    operator.run("backup /monday");
+    let snapshots = tenant.join("coppice-vmm/acme/root/monday/snapshots");
+    assert_ne!(fs::read_dir(snapshots).unwrap().count(), 0);
+}
+
+#[test]
 fn a_tenant_that_began_without_a_jail_goes_on_without() {
     let gateway = Gateway::start();
     let home = gateway.user.home.join("tenants/acme");
