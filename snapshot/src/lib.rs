@@ -31,7 +31,7 @@ pub use base::Base;
 pub use descriptors::held_descriptors;
 pub use disk::Disk;
 pub use holes::HoleGuard;
-pub use mapping::{LINE, Mapping, memfd, prefetch};
+pub use mapping::{HUGE_PAGE_PAGES, LINE, Mapping, make_huge_page, memfd, prefetch};
 pub use memory::lazy::{External, Faults, Pager, Paging, Waiters, check_userfaultfd};
 pub use memory::{Load, Memory};
 pub use pool::{Kept, Pool};

@@ -5,12 +5,14 @@ use std::io;
 use std::ptr::{self, NonNull};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::{Error, PAGE_SIZE, Page};
 
 /// The size of a cache line.
 pub const LINE: usize = 64;
+/// How many pages make a huge one.
+pub const HUGE_PAGE_PAGES: u32 = 512;
 
 /// A sparse file of `bytes` zeros in memory, whose size can never change.
 pub fn memfd(name: &str, bytes: u64) -> Result<File, Error> {
@@ -41,6 +43,16 @@ impl Mapping {
     /// What is written to it is written to the file.
     pub fn writable(file: &File, pages: usize) -> io::Result<Self> {
         Self::new(file, pages, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED)
+    }
+
+    /// The same, where the kernel would put anonymous memory, which Linux aligns for huge pages from 6.7.
+    pub(crate) fn aligned(file: &File, pages: usize) -> io::Result<Self> {
+        let this = Self::anonymous(pages)?;
+        let prot = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = MapFlags::SHARED | MapFlags::FIXED;
+        // SAFETY: it replaces only our new mapping, into which nothing refers.
+        unsafe { mm::mmap(this.page(0).cast(), pages * PAGE_SIZE, prot, flags, file, 0) }?;
+        Ok(this)
     }
 
     pub(crate) fn anonymous(pages: usize) -> io::Result<Self> {
@@ -81,6 +93,20 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the range is ours, and every reference into it borrows from our owner.
         let _ = unsafe { mm::munmap(self.pages.as_ptr().cast(), self.len() * PAGE_SIZE) };
+    }
+}
+
+/// Puts a huge page under a memfd at `start`, whatever the host's `shmem_enabled` says. Returns false
+/// if the host has none, or the mapping is not aligned for one.
+///
+/// # Safety
+/// A shared, writable mapping must have a huge page's length from there.
+pub unsafe fn make_huge_page(start: *mut Page) -> bool {
+    let len = HUGE_PAGE_PAGES as usize * PAGE_SIZE;
+    // SAFETY: neither changes a byte. The kernel makes a huge page only where there is a page already.
+    unsafe {
+        mm::madvise(start.cast(), PAGE_SIZE, Advice::LinuxPopulateWrite).is_ok()
+            && libc::madvise(start.cast(), len, libc::MADV_COLLAPSE) == 0
     }
 }
 

@@ -14,13 +14,15 @@ use std::sync::{Arc, Weak};
 use parking_lot::{Condvar, Mutex};
 
 use crate::index::{Index, WeakIndex};
+use crate::mapping::{HUGE_PAGE_PAGES, Mapping, make_huge_page};
 use crate::sparse::Sparse;
-use crate::{Error, Memory, PAGE_SIZE, PageNumber, covers, memfd, union};
+use crate::{Error, Memory, PAGE_SIZE, Page, PageNumber, covers, memfd, union};
 
 /// Fewer pages than this are always copied.
 const SMALL: usize = 1024;
 /// A slab is made of chunks of 2 MiB.
-const CHUNK: u32 = 512;
+const CHUNK: u32 = HUGE_PAGE_PAGES;
+const NEARLY_FULL: u32 = CHUNK / 8 * 7;
 /// A chunk with fewer changed pages than this is not worth its size.
 const DENSE: usize = 32;
 /// Runs this close are joined, to save mappings.
@@ -75,6 +77,13 @@ pub struct Placement {
     pub copy: Vec<PageNumber>,
 }
 
+impl Placement {
+    /// Whether `memory` has too few pages of its own ever to get a slab.
+    pub fn is_always_copied(memory: &Memory) -> bool {
+        memory.index.len() < SMALL
+    }
+}
+
 /// The slabs in use. Each lasts while a VM maps it, and a moment longer.
 #[derive(Default)]
 pub struct Slabs {
@@ -104,7 +113,7 @@ impl Slabs {
     /// never pays for one, and one that is placed often pays at most twice. It takes at most `room`
     /// bytes.
     pub fn place(&self, memory: &Memory, count: usize, room: u64) -> Result<Placement, Error> {
-        if memory.index.len() < SMALL {
+        if Placement::is_always_copied(memory) {
             return Ok(Placement { slab: None, copy: memory.index.pages() });
         }
         let mut state = self.state.lock();
@@ -161,6 +170,7 @@ impl Slabs {
         let source = memory.index.downgrade();
         let total = self.total.clone();
         let slab = Slab { file, runs, rest, source, total };
+        make_huge_pages(memory, &slab)?;
         memory.write_ranges(&slab.runs, &mut Sparse::new(&slab.file, "a memfd".as_ref()))?;
         // That may have read all of the base, which the VMs that map the slab will not need.
         memory.release_base();
@@ -180,6 +190,23 @@ impl Slabs {
         }
         state.live.retain(|slab| slab.strong_count() > 0);
     }
+}
+
+/// Puts a huge page under each chunk that will be nearly full, while the host has any. Each VM that
+/// only reads such a chunk is spared a page table, and its faults.
+fn make_huge_pages(memory: &Memory, slab: &Slab) -> Result<(), Error> {
+    let chunks = memory.base().pages() / CHUNK;
+    let mut filled = vec![0; chunks as usize + 1];
+    memory.for_each_in(&slab.runs, |page: PageNumber, _: &Page| {
+        filled[(page.0 / CHUNK) as usize] += 1;
+        Ok(())
+    })?;
+    let mapping = Mapping::aligned(&slab.file, memory.base().pages() as usize);
+    let mapping = mapping.map_err(Error::Allocate)?;
+    let mut full = (0..chunks).filter(|&chunk| filled[chunk as usize] >= NEARLY_FULL);
+    // SAFETY: each chunk lies in the mapping.
+    full.all(|chunk| unsafe { make_huge_page(mapping.page(chunk * CHUNK)) });
+    Ok(())
 }
 
 /// The placement of `memory` over `slab`, if it descends from its source and that still exists.

@@ -118,6 +118,12 @@ impl<T: Occupant> RunSlots<T> {
         self.state.lock().taken.values().map(|slot| slot.memory_bytes).sum()
     }
 
+    /// Whether a slot is free at this moment.
+    pub fn has_vacancy(&self) -> bool {
+        let cap = self.present_cap();
+        self.state.lock().taken.len() < cap
+    }
+
     /// A permit, if a slot is free and nobody is waiting for it.
     pub fn try_acquire(self: &Arc<Self>, occupant: &Arc<T>) -> Option<RunPermit<T>> {
         let permit = self.join_queue();

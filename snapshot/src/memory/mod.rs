@@ -229,7 +229,11 @@ impl Memory {
     }
 
     /// Visits the pages of these ascending ranges that are not zeros.
-    fn for_each_in(&self, ranges: &[Range<u32>], mut visit: impl Visitor) -> Result<(), Error> {
+    pub(crate) fn for_each_in(
+        &self,
+        ranges: &[Range<u32>],
+        mut visit: impl Visitor,
+    ) -> Result<(), Error> {
         let mut is_blank = self.blanks();
         for page in ranges.iter().cloned().flatten().map(PageNumber).filter(|&page| !is_blank(page))
         {
@@ -287,5 +291,5 @@ impl Memory {
     }
 }
 
-trait Visitor: FnMut(PageNumber, &Page) -> Result<(), Error> {}
+pub(crate) trait Visitor: FnMut(PageNumber, &Page) -> Result<(), Error> {}
 impl<F: FnMut(PageNumber, &Page) -> Result<(), Error>> Visitor for F {}

@@ -70,7 +70,7 @@ fn vm(filter: &mut Filter) {
 #[rustfmt::skip]
 fn devices(filter: &mut Filter) {
     filter.allow(&[
-        readv, writev, accept4, sendto, recvfrom, sendmsg, recvmsg, shutdown,
+        readv, writev, accept4, sendto, recvfrom, sendmsg, recvmsg, shutdown, ppoll,
         epoll_create1, epoll_ctl, epoll_wait, epoll_pwait, eventfd2, timerfd_create, timerfd_settime,
     ]);
     filter.allow_values(fcntl, 1, &[libc::F_GETFD, libc::F_DUPFD_CLOEXEC]);

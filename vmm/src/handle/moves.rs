@@ -68,7 +68,9 @@ impl Sandbox {
         let services = self.inner.services();
         let timer = services.metrics.start(Operation::Fork);
         self.durability.make_room();
-        let point = self.inner.fork_point(children.len(), None, &self.cancel)?;
+        let mut children = children.peekable();
+        let first_runs = children.peek().is_some_and(|child| !child.suspended);
+        let point = self.inner.fork_point(children.len(), first_runs, None, &self.cancel)?;
         let mut is_to_run = Vec::new();
         let children = children.inspect(|child| is_to_run.push(!child.suspended));
         let (snapshot, children) = self.table.add_fork(&self.inner, &point.snapshot, children)?;
@@ -104,7 +106,7 @@ impl Sandbox {
     pub(crate) fn present_state(&self) -> Result<Arc<SnapshotHandle>> {
         self.inner.report_loss()?;
         self.durability.make_room();
-        Ok(self.inner.fork_point(0, None, &self.cancel)?.snapshot)
+        Ok(self.inner.fork_point(0, false, None, &self.cancel)?.snapshot)
     }
 
     /// Runs a call in a fork that lasts no longer than the call.
@@ -114,7 +116,7 @@ impl Sandbox {
 
         self.inner.report_loss()?;
         self.durability.make_room();
-        let point = self.inner.fork_point(1, call.timeout, &self.cancel)?;
+        let point = self.inner.fork_point(1, true, call.timeout, &self.cancel)?;
         let (_, children) =
             self.table.add_fork(&self.inner, &point.snapshot, [options].into_iter())?;
         drop(point);

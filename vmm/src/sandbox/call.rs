@@ -283,6 +283,7 @@ impl Outcome {
             CallEnd::GuestFailed(why) => {
                 (Exit { code: GUEST_FAILED, ..Exit::default() }, None, Some(why))
             }
+            CallEnd::NotStarted(fault) => return Err(fault.into()),
             CallEnd::Refused(why) => return Err(ErrorKind::BadRequest.because(why)),
             CallEnd::Unknown => return Err(ErrorKind::NotFound.because("there is no such process")),
             CallEnd::RolledBack => return Err(Error::interrupted()),

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use coppice_api::{Error, ErrorKind, Result};
 use coppice_store::SnapshotHandle;
-use coppice_vm::{BootSource, CallEnd, CancelToken, Capture, Launch, Resume, Vm};
+use coppice_vm::{BootSource, CallEnd, CancelToken, Capture, Launch, Resume, Then, Vm};
 
 use super::SandboxInner;
 use super::call_gate::{Access, Claim};
@@ -200,7 +200,7 @@ impl SandboxInner {
         let vm = state.vm()?;
         // The VM's own copies are about to go, which makes room for the stored ones.
         let room = self.services.budget.room_without(vm.measure()?);
-        let captured = vm.capture(Capture { room, last: true })?;
+        let captured = vm.capture(Capture { room, then: Then::End })?;
         let handle = SnapshotHandle::new(captured.snapshot);
         state.transition(Lifecycle::Suspended(handle), CallEnd::Cancelled);
         timer.finish(captured.pages);

@@ -8,7 +8,7 @@ use coppice_machine::{Drive, Snapshot};
 use coppice_snapshot::Memory;
 use coppice_snapshot::file::Paths;
 use coppice_store::SnapshotHandle;
-use coppice_vm::{CancelToken, Capture, Captured};
+use coppice_vm::{CancelToken, Capture, Captured, Then};
 
 use super::SandboxInner;
 use super::call_gate::{Access, Claim, GatePass};
@@ -149,10 +149,12 @@ impl SandboxInner {
         Ok(Moved { pages, blocks: 0 })
     }
 
-    /// Takes the snapshot for `count` children, waiting at most `limit` for an atomic call.
+    /// Takes the snapshot for `count` children, waiting at most `limit` for an atomic call. The first
+    /// `is_to_run` at once, or not.
     pub fn fork_point(
         &self,
         count: usize,
+        is_to_run: bool,
         limit: Option<Duration>,
         cancel: &CancelToken,
     ) -> Result<ForkPoint<'_>> {
@@ -161,8 +163,13 @@ impl SandboxInner {
         let mut state = self.state.lock();
         state.machine.check_can_roll_back()?;
         self.services.catalog.lock().check_sandboxes_fit(count)?;
+        let then = if is_to_run && self.services.run_slots.has_vacancy() {
+            Then::Fork
+        } else {
+            Then::GoOn
+        };
         let Present { handle, pages, .. } =
-            self.with_locked_state(&mut state, |state| self.capture(state))?;
+            self.with_locked_state(&mut state, |state| self.capture_then(state, then))?;
         Ok(ForkPoint { snapshot: handle, pages, _state: state, _pass: pass })
     }
 
@@ -238,10 +245,14 @@ impl SandboxInner {
     }
 
     pub(super) fn capture(&self, state: &mut State) -> Result<Present> {
+        self.capture_then(state, Then::GoOn)
+    }
+
+    fn capture_then(&self, state: &mut State, then: Then) -> Result<Present> {
         if let Lifecycle::Suspended(handle) = state.lifecycle() {
             return Ok(Present { handle: handle.clone(), pages: 0, since: None });
         }
-        let capture = Capture { room: self.services.budget.room(), last: false };
+        let capture = Capture { room: self.services.budget.room(), then };
         let Captured { snapshot, since, pages } = state.vm()?.capture(capture)?;
         if since.is_none() {
             // So that a `touch` of a file under a booted machine does not cost its snapshots.

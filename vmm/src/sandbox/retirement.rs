@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use coppice_api::Result;
 use coppice_store::SnapshotHandle;
-use coppice_vm::{CallEnd, Capture};
+use coppice_vm::{CallEnd, Capture, Then};
 use parking_lot::Mutex;
 
 use super::SandboxInner;
@@ -57,7 +57,7 @@ impl SandboxInner {
             (None, Some(reason), _) => Some(Lifecycle::Stopped(reason)),
             (None, None, Ok(vm)) => {
                 // No budget is a reason to lose a volume's writes, and the VM's own copies go.
-                let captured = vm.capture(Capture { room: u64::MAX, last: true })?;
+                let captured = vm.capture(Capture { room: u64::MAX, then: Then::End })?;
                 Some(Lifecycle::Suspended(SnapshotHandle::new(captured.snapshot)))
             }
             (None, None, Err(_)) => None,

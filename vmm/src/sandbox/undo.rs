@@ -11,7 +11,7 @@ use std::time::Duration;
 use coppice_api::{Result, host};
 use coppice_confine::monitor::Role;
 use coppice_store::SnapshotHandle;
-use coppice_vm::Capture;
+use coppice_vm::{Capture, Then};
 use parking_lot::Mutex;
 
 use super::SandboxInner;
@@ -122,7 +122,7 @@ impl SandboxInner {
         {
             let room = (self.services.budget.room() / AHEAD_SHARE).min(AHEAD_BYTES);
             // The VM keeps it as its baseline. If this fails, that call tries again.
-            let _ = vm.capture(Capture { room, last: false });
+            let _ = vm.capture(Capture { room, then: Then::GoOn });
         }
     }
 }

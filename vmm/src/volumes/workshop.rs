@@ -59,7 +59,7 @@ impl<'a> Workshop<'a> {
     }
 
     pub fn finish(self) -> Result<Arc<SnapshotHandle>> {
-        Ok(self.sandbox.fork_point(0, None, self.cancel)?.snapshot)
+        Ok(self.sandbox.fork_point(0, false, None, self.cancel)?.snapshot)
     }
 
     fn run(&self, words: &[&str], stdin: Option<Vec<u8>>) -> Result<Vec<u8>> {

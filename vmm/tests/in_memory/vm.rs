@@ -12,7 +12,7 @@ use coppice_protocol::{Exec, Program, Task};
 use coppice_snapshot::{Base, Memory, memfd};
 use coppice_vm::{
     Activity, BootSource, CallEnd, CallRequest, Capture, Captured, DeviceChange, Hypervisor,
-    Launch, Loss, PendingCall, Readiness, Resume, Statistics, Vm, VmStatus,
+    Launch, Loss, PendingCall, Readiness, Resume, Statistics, Then, Vm, VmStatus,
 };
 use parking_lot::Mutex;
 
@@ -142,7 +142,7 @@ impl Vm for InMemoryVm {
     fn capture(&mut self, capture: Capture) -> Result<Captured> {
         self.faults.pass(Step::Capture)?;
         let (memory, pages) = self.guest.lock().capture()?;
-        self.paused |= capture.last;
+        self.paused |= capture.then == Then::End;
         self.has_worked = !self.is_unobserved();
         let snapshot = Arc::new(Snapshot {
             id: LayerId::random(),

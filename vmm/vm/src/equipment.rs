@@ -38,7 +38,8 @@ pub struct Endpoints {
 pub struct Restore<'a> {
     /// Higher than any before.
     pub timeline: u64,
-    pub kvm: Cow<'a, KvmState>,
+    /// `None` for a spare that has been given it.
+    pub kvm: Option<Cow<'a, KvmState>>,
     pub devices: Cow<'a, coppice_devices::State>,
     pub disks: Vec<DiskInfo>,
     /// Empty if they are as they were.

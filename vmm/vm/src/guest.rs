@@ -38,6 +38,14 @@ pub trait Spare: Send {
     /// Takes the faults of a guest on `base` that is expected to write these ascending pages.
     fn prefault(&mut self, base: &Base, pages: &[PageNumber]) -> Result<()>;
 
+    /// Gives it these ascending pages of `memory`, which is not lazy. It then counts as prefaulted on
+    /// that base.
+    fn preload(&mut self, memory: &Memory, pages: &[PageNumber], is_prefaulted: bool)
+    -> Result<()>;
+
+    /// After all of a snapshot's pages: the state that KVM has of it.
+    fn preload_cpus(&mut self, kvm: &KvmState) -> Result<()>;
+
     /// Starts a kernel, in the zeros of the memfd `ram`.
     fn boot(self: Box<Self>, outfit: Outfit, ram: File, files: BootFiles)
     -> Result<Box<dyn Guest>>;
@@ -51,8 +59,9 @@ pub trait Guest: Send {
 
     fn bus(&self) -> Arc<dyn Bus>;
 
-    /// Holds it still, after init has frozen its users' processes if they are to `freeze`.
-    fn pause(&mut self, freeze: bool) -> Result<Box<dyn Still + '_>>;
+    /// Holds it still. If that is `to_save` it, init first freezes its users' processes, and
+    /// [`Still::save`] must come next. A worker does all of that while its caller goes on.
+    fn pause(&mut self, to_save: bool) -> Result<Box<dyn Still + '_>>;
 
     /// Goes from `since`, its last capture or revert, to `target`. Returns how many pages changed.
     fn revert(&mut self, since: &Memory, target: &Memory, restore: Restore<'_>) -> Result<usize>;

@@ -67,7 +67,7 @@ impl Kvm {
 
     fn take(&self, launch: &Launch, shape: &Shape) -> Result<Unused> {
         if launch.in_process && self.builder.workers.is_some() {
-            return Ok(Unused { vm: self.builder.build_here(shape)?, prefaulted: None });
+            return self.builder.build_here(shape).map(Unused::new);
         }
         self.pool.take(shape, launch.expect_more)
     }
@@ -116,13 +116,20 @@ impl Hypervisor for Kvm {
 
     fn resume(&self, launch: Launch, resume: Resume) -> Result<Box<dyn Vm>> {
         let machine = &resume.snapshot.machine;
+        let mut reserved =
+            (!launch.in_process).then(|| self.pool.claim(resume.snapshot.id)).flatten();
         // Every spare may have been killed while it waited, and so may the next.
         let mut attempts_left = self.spares + 2;
         loop {
             let record = self.record(&launch, machine)?;
             let attendant = record.attendant();
             attempts_left -= 1;
-            match record.resume(self.take(&launch, &machine.shape)?, &resume) {
+            let driver = if let Some(spare) = reserved.take() {
+                record.resume(spare, &resume).inspect(|_| self.pool.refill())
+            } else {
+                record.resume(self.take(&launch, &machine.shape)?, &resume)
+            };
+            match driver {
                 Err(_) if attendant.loss().is_some() && attempts_left > 0 => {}
                 driver => return Ok(Box::new(driver?)),
             }

@@ -18,9 +18,33 @@ use crate::instance::{BareVm, DeviceBus, Instance, Paused};
 use crate::messages::Activity;
 use crate::ram::{Phase, Stored};
 
+impl BareVm {
+    fn lie_over(&mut self, memory: &Memory, is_prefaulted: bool) -> Result<()> {
+        if !is_prefaulted {
+            return self.ram.map_base(memory.base().file());
+        }
+        self.ram.keep_prefaulted();
+        Ok(())
+    }
+}
+
 impl Spare for BareVm {
     fn prefault(&mut self, base: &Base, pages: &[PageNumber]) -> Result<()> {
         Self::prefault(self, base.file(), pages)
+    }
+
+    fn preload(
+        &mut self,
+        memory: &Memory,
+        pages: &[PageNumber],
+        is_prefaulted: bool,
+    ) -> Result<()> {
+        self.lie_over(memory, is_prefaulted)?;
+        self.ram.fill(pages, memory)
+    }
+
+    fn preload_cpus(&mut self, kvm: &KvmState) -> Result<()> {
+        Self::preload_cpus(self, kvm)
     }
 
     fn boot(
@@ -36,7 +60,7 @@ impl Spare for BareVm {
         let Start { memory, placement, .. } = start;
         let common = self.ram.common().clone();
         let mut timer = common.phases.start();
-        self.ram.map_base(memory.base().file(), start.is_prefaulted)?;
+        self.lie_over(memory, start.is_prefaulted)?;
         if memory.is_lazy() {
             self.page_in(memory)?;
         }
@@ -47,7 +71,7 @@ impl Spare for BareVm {
         self.ram.fill(&placement.copy, memory)?;
         timer.end(Phase::Copy);
         let mut instance = self.equip(outfit.attendant, &outfit.equipment, outfit.endpoints)?;
-        instance.start(&start.restore, start.paused)?;
+        instance.start(&start.restore, start.paused)?.restore_cpus(&start.restore)?;
         Ok(Box::new(instance))
     }
 }
@@ -67,15 +91,16 @@ impl Guest for Instance {
         Self::bus(self).clone()
     }
 
-    fn pause(&mut self, freeze: bool) -> Result<Box<dyn Still + '_>> {
-        if freeze {
+    fn pause(&mut self, to_save: bool) -> Result<Box<dyn Still + '_>> {
+        if to_save {
             Self::bus(self).freeze()?;
         }
         Ok(Box::new(Self::pause(self)?))
     }
 
     fn revert(&mut self, since: &Memory, target: &Memory, restore: Restore<'_>) -> Result<usize> {
-        Self::revert(self, since.diff(target), target, &restore).map(|(pages, _)| pages)
+        let (pages, mut paused) = Self::revert(self, since.diff(target), target, &restore)?;
+        paused.restore_cpus(&restore).map(|()| pages)
     }
 
     fn set_paused(&mut self, paused: bool) -> Result<()> {

@@ -91,7 +91,7 @@ pub trait Vm: Send {
     /// Whether it can take calls yet. Fails if the guest is not running.
     fn readiness(&self) -> Result<Readiness>;
 
-    /// Hands a call to init.
+    /// Hands a call to init. If it cannot, this fails or the call ends as not started.
     fn start_call(&mut self, request: CallRequest) -> Result<Box<dyn PendingCall>>;
 
     /// Whether calls have left processes running.
@@ -180,8 +180,19 @@ pub struct Loss {
 pub struct Capture {
     /// The most bytes of pages to store.
     pub room: u64,
-    /// The guest takes no step after it, which would be lost.
-    pub last: bool,
+    /// What comes next.
+    pub then: Then,
+}
+
+/// What follows a capture.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Then {
+    /// The guest goes on.
+    GoOn,
+    /// So it does, and a new VM starts from the snapshot at once.
+    Fork,
+    /// The guest takes no further step, which would be lost.
+    End,
 }
 
 /// A new snapshot.

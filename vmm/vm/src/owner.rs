@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use coppice_api::{Error, ErrorKind, Result};
+use coppice_api::{Error, ErrorKind, Fault, Result};
 use coppice_devices::{Disk, Metadata};
 use coppice_protocol::{Logged, Reply};
 use coppice_uplink::link::Report;
@@ -47,6 +47,7 @@ pub enum Notice {
     Forgotten(u64),
     /// Init has said something else.
     Heard,
+    CallNotStarted(u64, Fault),
     /// A call cannot go on, for this reason.
     CallFailed(u64, String),
     Audit(Report),

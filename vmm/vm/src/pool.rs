@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use coppice_api::{Result, host};
+use coppice_api::{LayerId, Result, host};
 use coppice_confine::monitor::Role;
 use coppice_machine::Shape;
 use coppice_snapshot::{Memory, PageNumber, Slab};
@@ -25,6 +25,8 @@ const DESTROY_LIMIT: Duration = Duration::from_secs(2);
 const HEAD_START: Duration = Duration::from_millis(3);
 /// How long a footprint is kept, and with it prefaulted memory and the file under that.
 const FOOTPRINTS_LAST: Duration = Duration::from_secs(60);
+/// Far longer than a fork takes from its capture to its first child.
+const RESERVATIONS_LAST: Duration = Duration::from_secs(1);
 
 pub type Build = Box<dyn Fn(&Shape) -> Result<Box<dyn Spare>> + Send + Sync>;
 
@@ -35,6 +37,8 @@ pub struct Unused {
     pub vm: Box<dyn Spare>,
     /// The base on which it is prefaulted.
     pub prefaulted: Option<Memory>,
+    /// It has the memory and the vCPUs of the snapshot that it is reserved for.
+    pub is_loaded: bool,
 }
 
 /// A VM to destroy.
@@ -50,6 +54,13 @@ pub struct Used {
 enum Garbage {
     Unused { _spare: Unused },
     Used(Used),
+}
+
+/// A spare that has a sandbox's pages, and so serves one snapshot of that or nothing.
+struct Reserved {
+    spare: Unused,
+    snapshot: LayerId,
+    since: Instant,
 }
 
 /// Some ascending pages of a golden file.
@@ -71,6 +82,7 @@ struct PoolInner {
 struct State {
     /// The shape last asked for is first.
     pools: VecDeque<ShapePool>,
+    reserved: Vec<Reserved>,
     to_destroy: VecDeque<Garbage>,
     destroying: usize,
     closed: bool,
@@ -88,6 +100,10 @@ struct ShapePool {
 }
 
 impl Unused {
+    pub fn new(vm: Box<dyn Spare>) -> Self {
+        Self { vm, prefaulted: None, is_loaded: false }
+    }
+
     fn is_prefaulted(&self) -> bool {
         self.prefaulted.is_some()
     }
@@ -166,6 +182,17 @@ impl VmPool {
 
     /// A VM of this shape: a spare if there is one. With `restock`, more are built behind it.
     pub fn take(&self, shape: &Shape, restock: bool) -> Result<Unused> {
+        let spare = self.take_spare(shape, restock);
+        self.refill();
+        spare.map_or_else(|| self.0.new_spare(shape), Ok)
+    }
+
+    /// A spare, if one is ready, which is to be [reserved](Self::reserve). It is replaced at the next [`Self::refill`].
+    pub fn borrow(&self, shape: &Shape) -> Option<Unused> {
+        self.take_spare(shape, false)
+    }
+
+    fn take_spare(&self, shape: &Shape, restock: bool) -> Option<Unused> {
         let mut state = self.0.state.lock();
         let found = state.pools.iter().position(|pool| pool.shape == *shape);
         let pool = found.and_then(|index| state.pools.remove(index));
@@ -180,9 +207,24 @@ impl VmPool {
             state.clear(oldest);
             self.0.retired.notify_all();
         }
+        spare
+    }
+
+    /// Keeps a spare for one snapshot, for a moment.
+    pub fn reserve(&self, spare: Unused, snapshot: LayerId) {
+        self.0.state.lock().reserved.push(Reserved { spare, snapshot, since: Instant::now() });
+    }
+
+    /// The spare that is reserved for this snapshot.
+    pub fn claim(&self, snapshot: LayerId) -> Option<Unused> {
+        let mut state = self.0.state.lock();
+        let index = state.reserved.iter().position(|it| it.snapshot == snapshot)?;
+        Some(state.reserved.swap_remove(index).spare)
+    }
+
+    /// Has the spares that are missing built.
+    pub fn refill(&self) {
         self.0.wanted.notify_one();
-        drop(state);
-        spare.map_or_else(|| self.0.new_spare(shape), Ok)
     }
 
     /// Has a used VM destroyed.
@@ -206,9 +248,16 @@ impl VmPool {
         }
     }
 
-    /// Lets go of a footprint that has lapsed, and replaces the spares that it may have prefaulted.
+    /// Replaces the spares that nobody has claimed. Lets go of a footprint that has lapsed, and
+    /// replaces the spares that it may have prefaulted.
     pub fn trim(&self) {
         let mut state = self.0.state.lock();
+        let State { reserved, to_destroy, .. } = &mut *state;
+        for unclaimed in reserved.extract_if(.., |it| it.since.elapsed() > RESERVATIONS_LAST) {
+            to_destroy.push_back(Garbage::Unused { _spare: unclaimed.spare });
+            self.0.retired.notify_one();
+            self.refill();
+        }
         let is_stale = |(_, since): &(_, Instant)| since.elapsed() > FOOTPRINTS_LAST;
         let has_lapsed = |pool: &&mut ShapePool| pool.footprint.as_ref().is_some_and(is_stale);
         let renew = |pool: &mut ShapePool| std::mem::replace(pool, ShapePool::new(&pool.shape));
@@ -237,7 +286,7 @@ impl Drop for VmPool {
 
 impl PoolInner {
     fn new_spare(&self, shape: &Shape) -> Result<Unused> {
-        Ok(Unused { vm: (self.build)(shape)?, prefaulted: None })
+        (self.build)(shape).map(Unused::new)
     }
 
     fn build(&self) {

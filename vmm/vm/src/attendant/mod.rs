@@ -188,6 +188,9 @@ impl Owner for Attendant {
             Notice::Logged(piece) => self.resources.journal.lock().add(piece),
             Notice::Forgotten(process) => self.resources.journal.lock().forget(process),
             Notice::Heard => drop(self.frames_heard.fetch_add(1, Relaxed)),
+            Notice::CallNotStarted(id, fault) => {
+                self.calls.lock().end(id, CallEnd::NotStarted(fault))
+            }
             Notice::CallFailed(id, why) => {
                 self.calls.lock().end(id, CallEnd::GuestFailed(clip(why)));
             }

@@ -1,5 +1,6 @@
 //! How a call ends.
 
+use coppice_api::Fault;
 use coppice_protocol::{Exit, Resource};
 
 /// How a call ended.
@@ -7,6 +8,8 @@ use coppice_protocol::{Exit, Resource};
 pub enum CallEnd {
     /// Its first process did, perhaps after running out of something.
     Exited(Exit, Option<Resource>),
+    /// It could not be handed to init.
+    NotStarted(Fault),
     /// Init would not start it.
     Refused(String),
     /// It names a process that does not exist.

@@ -1,6 +1,7 @@
 //! The monitor's side of a running VM. It keeps the snapshots and the drives, and gives the VM only
 //! the pages and the state that it needs.
 
+mod first_child;
 mod messages;
 mod release;
 mod snapshots;
@@ -13,7 +14,7 @@ use std::time::{Duration, SystemTime};
 
 use coppice_api::{ErrorKind, Result, host};
 use coppice_machine::{Drive, Machine, Pools, Snapshot};
-use coppice_snapshot::{Disk, Memory, Slab, memfd};
+use coppice_snapshot::{Disk, Memory, Placement, Slab, memfd};
 
 use crate::arch::BootSource;
 use crate::attendant::{Attendant, LentDrive};
@@ -120,8 +121,12 @@ impl Record {
         if let Some(waiters) = memory.waiters() {
             self.attendant.page_waiters.get_or_init(|| waiters);
         }
-        let is_prefaulted = is_plain && spare.prefaulted.is_some_and(|it| it.shares_base(memory));
-        let restore = self.begin_timeline(snapshot);
+        let is_prefaulted = spare.is_loaded
+            || is_plain && spare.prefaulted.is_some_and(|it| it.shares_base(memory));
+        let nothing = Placement { slab: None, copy: Vec::new() };
+        let placement = if spare.is_loaded { &nothing } else { placement };
+        let mut restore = self.begin_timeline(snapshot);
+        restore.kvm.take_if(|_| spare.is_loaded);
         let start = Start { memory, placement, is_prefaulted, restore, paused: *paused };
         let guest = spare.vm.resume(self.outfit()?, start)?;
         self.set_baseline(snapshot);
@@ -169,7 +174,7 @@ impl Record {
         self.release.note_restore();
         Restore {
             timeline: self.attendant.end_timeline(),
-            kvm: Cow::Borrowed(&snapshot.kvm),
+            kvm: Some(Cow::Borrowed(&snapshot.kvm)),
             devices: Cow::Borrowed(&snapshot.devices),
             disks: self.drives.iter().map(|drive| drive.info).collect(),
             limits: Vec::new(),

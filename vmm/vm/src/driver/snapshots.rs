@@ -7,21 +7,25 @@ use coppice_machine::Snapshot;
 use coppice_snapshot::{Base, Memory, PAGE_SIZE, PageNumber};
 use rustix::fs::{FsWord, fstatfs};
 
+use super::first_child::FirstChild;
 use super::{Driver, Record};
 use crate::equipment::Restore;
-use crate::messages::{Capture, Captured};
+use crate::messages::{Capture, Captured, Then};
 use crate::ram::Phase;
 
 /// The most differences of each kind that a [`Verification`] lists.
 const MAX_LISTED: usize = 1000;
 
 impl Driver {
-    pub(super) fn take_snapshot(&mut self, Capture { room, last }: Capture) -> Result<Captured> {
+    pub(super) fn take_snapshot(&mut self, capture: Capture) -> Result<Captured> {
+        let Capture { room, then } = capture;
         let Self { guest, record, .. } = self;
         record.attendant.condition().check_alive()?;
         record.machine.check_can_be_saved()?;
         let is_in_worker = guest.pid().is_some();
         let mut still = guest.pause(true)?;
+        let child =
+            (is_in_worker && then == Then::Fork).then(|| FirstChild::begin(record)).flatten();
         let (kvm, mut devices) = still.save()?;
         if !record.attendant.calls.lock().is_empty() {
             devices.assume_processes();
@@ -33,7 +37,7 @@ impl Driver {
         let since = since?;
         let stored = still.store_dirty(&since, room)?;
         let drives = record.drives.iter().map(|lent| lent.drive.lock().seal()).collect();
-        if last {
+        if then == Then::End {
             still.stay_paused();
         }
         // A worker protects its pages and goes on, while they are entered here.
@@ -53,6 +57,9 @@ impl Driver {
             kvm,
             devices,
         });
+        if let Some(child) = child {
+            child.finish(&snapshot, &record.vm_pool);
+        }
         let since = record.set_baseline(&snapshot);
         record.first_base = None;
         Ok(Captured { snapshot, since: since.map(|since| since.id), pages })

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use coppice_api::{Error, ErrorKind, Result};
+use coppice_api::{Error, ErrorKind, Fault, Result};
 use coppice_devices::{Power, layout};
 use parking_lot::{Mutex, MutexGuard};
 
@@ -124,9 +124,9 @@ impl DeviceBus {
         untold.into_iter().for_each(|tell| channel.tell(devices, tell));
     }
 
-    pub(super) fn publish(&self, bus_state: &BusState) {
+    pub(super) fn publish(&self, condition: Condition) {
         let mut published = self.published.lock();
-        let condition = Condition { number: published.number, ..bus_state.condition() };
+        let condition = Condition { number: published.number, ..condition };
         if condition != *published {
             *published = Condition { number: condition.number + 1, ..condition };
             let notice = Notice::Condition(published.clone());
@@ -153,7 +153,7 @@ impl DeviceBus {
             self.stop_locked(bus_state, Stop::failed(error));
         }
         self.pay_debts(bus_state);
-        self.publish(bus_state);
+        self.publish(bus_state.condition());
     }
 
     /// Lets the devices finish what the guest has asked of them, and holds back the rest.
@@ -180,7 +180,7 @@ impl DeviceBus {
         }
         bus_state.devices.pause();
         bus_state.stopped = Some(reason.clone());
-        self.publish(bus_state);
+        self.publish(bus_state.condition());
         // A pause that gave up may have let the vCPUs go on, not having heard yet.
         self.gate.kick();
         bus_state.channel.forget_calls();
@@ -214,6 +214,14 @@ impl DeviceBus {
         let bus_state = &mut *self.enter()?;
         bus_state.condition().check_running()?;
         bus_state.channel.start(&mut bus_state.devices, opening)
+    }
+
+    /// The same for a caller that does not wait to hear.
+    pub fn start_call_or_notify(&self, opening: Opening) {
+        let id = opening.id;
+        if let Err(error) = self.start_call(opening) {
+            self.owner.notify(Notice::CallNotStarted(id, Fault::from(&error)));
+        }
     }
 
     /// This never waits for long. A device that holds the bus passes it on when it is done.

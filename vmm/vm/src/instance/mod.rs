@@ -1,6 +1,7 @@
 //! A KVM VM: the vehicle that a sandbox borrows while it runs. It holds no snapshot, and reaches
 //! the host only through its [`Owner`](crate::owner::Owner), so it is the same in a worker.
 
+mod bell;
 mod channel;
 mod console;
 mod device_bus;
@@ -17,14 +18,16 @@ use std::time::{Duration, Instant};
 
 use coppice_api::{ErrorKind, Result};
 use coppice_devices::RateLimit;
+use coppice_machine::arch::KvmState;
 use coppice_machine::{Machine, Shape};
 use coppice_snapshot::{Memory, PageNumber};
-use kvm_ioctls::{Kvm, VmFd};
+use kvm_ioctls::{Kvm, VcpuFd, VmFd};
+use parking_lot::MutexGuard;
 
 use crate::arch::{self, BootFiles, Facts};
 use crate::equipment::{Endpoints, Equipment, Restore};
 use crate::owner::Owner;
-use crate::ram::{self, GuestRam, ImageSlot, Source};
+use crate::ram::{self, GuestRam, ImageSlot, Phase, Source};
 pub use device_bus::{DeviceBus, PAUSE_LIMIT};
 use events::EventThread;
 pub use paused::Paused;
@@ -68,9 +71,17 @@ impl BareVm {
 
     /// Takes the faults of a guest on `base` that is expected to write these pages.
     pub fn prefault(&mut self, base: &File, pages: &[PageNumber]) -> Result<()> {
-        let vcpus = self.vcpus.stop(Instant::now() + RETIRE_LIMIT);
-        let vcpus = vcpus.ok_or_else(|| ErrorKind::Host.because("a spare's vCPU does not stop"))?;
-        self.ram.prefault(base, pages, &vcpus[0])
+        self.ram.prefault(base, pages, &idle(&self.vcpus)?[0])
+    }
+
+    /// Gives it a snapshot's state ahead of its devices, whose restore raises no interrupt.
+    pub fn preload_cpus(&mut self, kvm: &KvmState) -> Result<()> {
+        let mut timer = self.ram.common().phases.start();
+        let vcpus = idle(&self.vcpus)?;
+        let vcpus: Vec<_> = vcpus.iter().map(|vcpu| &**vcpu).collect();
+        arch::restore(kvm, &self.facts, &self.fd, &vcpus)?;
+        timer.end(Phase::Kvm);
+        Ok(())
     }
 
     /// What the guest of a retired VM wrote over `base`.
@@ -103,25 +114,36 @@ impl BareVm {
     }
 }
 
+fn idle(vcpus: &Vcpus) -> Result<Vec<MutexGuard<'_, VcpuFd>>> {
+    let stopped = vcpus.stop(Instant::now() + RETIRE_LIMIT);
+    stopped.ok_or_else(|| ErrorKind::Host.because("a spare's vCPU does not stop"))
+}
+
 impl Instance {
     /// Stops the vCPUs and the devices until the guard is dropped.
     pub fn pause(&mut self) -> Result<Paused<'_>> {
         Paused::new(self)
     }
 
+    /// Has the vCPUs begin to stop, for a revert that must come next.
+    pub fn expect_revert(&self) {
+        self.bus.gate.kick();
+    }
+
     pub fn bus(&self) -> &Arc<DeviceBus> {
         &self.bus
     }
 
-    /// Goes on from the snapshot whose memory it has been given, once the guard is dropped.
+    /// Goes on from the snapshot whose memory it has been given, once the guard has
+    /// [restored its vCPUs](Paused::restore_cpus) and is dropped.
     pub fn start(&mut self, restore: &Restore<'_>, user_paused: bool) -> Result<Paused<'_>> {
         let mut paused = self.pause()?;
         paused.set_user_paused(user_paused);
-        paused.restore(restore).map(|()| paused)
+        paused.restore_devices(restore).map(|()| paused)
     }
 
     /// Becomes another snapshot, whose memory is that of its last capture or revert but for the
-    /// `differing` pages. Returns how many pages changed. The guest goes on once the guard is dropped,
+    /// `differing` pages. Returns how many pages changed. The guest goes on as after [`Self::start`],
     /// and never if this fails.
     pub fn revert(
         &mut self,
@@ -135,7 +157,7 @@ impl Instance {
         let mut paused = self.pause()?;
         // Setting KVM's state writes guest RAM, so memory comes first.
         let pages = paused.revert_memory(differing, memory)?;
-        paused.restore(restore).map(|()| (pages, paused))
+        paused.restore_devices(restore).map(|()| (pages, paused))
     }
 
     pub fn set_paused(&mut self, paused: bool) -> Result<()> {

@@ -14,7 +14,7 @@ use super::device_bus::{BusState, DeviceBus};
 use super::{BareVm, Instance};
 use crate::arch::{self, Facts};
 use crate::equipment::Restore;
-use crate::owner::DiskInfo;
+use crate::owner::{Condition, DiskInfo};
 use crate::ram::{GuestRam, Phase, Source};
 
 /// After a pause this long the guest is told of it, so that it does not suspect a lockup.
@@ -74,7 +74,7 @@ impl<'a> Paused<'a> {
         self.bus.check_memory()
     }
 
-    /// The guest does not run again until [`Self::restore`] has worked too.
+    /// The guest does not run again until [`Self::restore_cpus`] has worked too.
     pub(super) fn revert_memory(
         &mut self,
         differing: Vec<PageNumber>,
@@ -85,7 +85,9 @@ impl<'a> Paused<'a> {
         self.ram.revert(differing, target, &vcpus)
     }
 
-    pub(super) fn restore(&mut self, target: &Restore<'_>) -> Result<()> {
+    /// It publishes the condition that the guest will have. That stays stopped until
+    /// [`Self::restore_cpus`].
+    pub(super) fn restore_devices(&mut self, target: &Restore<'_>) -> Result<()> {
         let common = self.ram.common().clone();
         let timer = &mut common.phases.start();
         let BusState { devices, timeline, .. } = &mut *self.bus_state;
@@ -96,13 +98,22 @@ impl<'a> Paused<'a> {
         for (limited, limit) in &target.limits {
             devices.set_limit(limited, *limit)?;
         }
+        self.bus.publish(Condition { stop_reason: None, ..self.bus_state.condition() });
         timer.end(Phase::Devices);
-        arch::restore(&target.kvm, self.facts, self.fd, &self.vcpus())?;
+        Ok(())
+    }
+
+    /// The last step of a start or a revert, and one that nobody outside the VM can see.
+    pub fn restore_cpus(&mut self, target: &Restore<'_>) -> Result<()> {
+        let common = self.ram.common().clone();
+        let timer = &mut common.phases.start();
+        if let Some(kvm) = &target.kvm {
+            arch::restore(kvm, self.facts, self.fd, &self.vcpus())?;
+        }
         // The snapshot may be from the middle of a long pause, through which its clocks ran.
         self.announce_pause();
         timer.end(Phase::Kvm);
         self.begin_timeline()?;
-        self.bus.publish(&self.bus_state);
         timer.end(Phase::Resume);
         Ok(())
     }
@@ -141,7 +152,7 @@ impl<'a> Paused<'a> {
 
 impl Drop for Paused<'_> {
     fn drop(&mut self) {
-        self.bus.publish(&self.bus_state);
+        self.bus.publish(self.bus_state.condition());
         if self.bus_state.stopped.is_some() || self.bus_state.user_paused {
             return;
         }

@@ -1,5 +1,6 @@
 //! The threads that run a VM's vCPUs, and how they are stopped.
 
+use std::io;
 use std::os::unix::thread::JoinHandleExt;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Once, OnceLock};
@@ -9,8 +10,9 @@ use std::time::{Duration, Instant};
 use coppice_api::{Result, host};
 use coppice_confine::monitor::Role;
 use kvm_ioctls::{VcpuExit, VcpuFd};
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard};
 
+use super::bell::Bell;
 use super::guest_time::VcpuClock;
 
 const SPIN: Duration = Duration::from_micros(200);
@@ -51,7 +53,6 @@ pub struct Vcpus {
 pub struct VcpuGate {
     vcpus: Vec<Vcpu>,
     command: Mutex<Command>,
-    changed: Condvar,
     /// Why the guest must never run again.
     poison: OnceLock<String>,
 }
@@ -68,22 +69,25 @@ struct Vcpu {
     immediate_exit: usize,
     thread: OnceLock<libc::pthread_t>,
     clock: VcpuClock,
+    bell: Bell,
 }
 
 impl Vcpus {
     /// Starts the threads, which wait.
     pub fn spawn(fds: Vec<VcpuFd>) -> Result<Self> {
         install_kick_handler();
-        let vcpus = fds.into_iter().map(|mut fd| Vcpu {
-            immediate_exit: (&raw mut fd.get_kvm_run().immediate_exit).expose_provenance(),
-            fd: Mutex::new(fd),
-            thread: OnceLock::new(),
-            clock: VcpuClock::default(),
+        let vcpus = fds.into_iter().map(|mut fd| {
+            Ok(Vcpu {
+                immediate_exit: (&raw mut fd.get_kvm_run().immediate_exit).expose_provenance(),
+                fd: Mutex::new(fd),
+                thread: OnceLock::new(),
+                clock: VcpuClock::default(),
+                bell: Bell::new()?,
+            })
         });
         let gate = VcpuGate {
-            vcpus: vcpus.collect(),
+            vcpus: vcpus.collect::<io::Result<_>>().map_err(host("create a socket for a vCPU"))?,
             command: Command::Wait.into(),
-            changed: Condvar::new(),
             poison: OnceLock::new(),
         };
         let mut this = Self { gate: Arc::new(gate), threads: Vec::new() };
@@ -118,7 +122,7 @@ impl Drop for Vcpus {
     fn drop(&mut self) {
         self.gate.kick();
         *self.gate.command.lock() = Command::Exit;
-        self.gate.changed.notify_all();
+        self.gate.vcpus.iter().for_each(|vcpu| vcpu.bell.ring());
         for thread in self.threads.drain(..) {
             let _ = thread.join();
         }
@@ -132,7 +136,8 @@ impl VcpuGate {
         if matches!(*command, Command::Wait) {
             self.vcpus.iter().for_each(|vcpu| vcpu.set_immediate_exit(self.poisoned().is_some()));
             *command = Command::Run(bus);
-            self.changed.notify_all();
+            // Under the lock, so that a vCPU which takes this thread's core gives it back at once.
+            self.vcpus.iter().for_each(|vcpu| vcpu.bell.ring());
         }
     }
 
@@ -171,9 +176,9 @@ impl VcpuGate {
 
     fn serve(&self, index: usize) {
         unblock_kicks();
-        self.warm_up(&self.vcpus[index]);
-        while let Some(bus) = self.wait_to_run() {
-            let vcpu = &self.vcpus[index];
+        let vcpu = &self.vcpus[index];
+        self.warm_up(vcpu);
+        while let Some(bus) = self.wait_to_run(vcpu) {
             run(&mut vcpu.fd.lock(), &*bus, &vcpu.clock);
             if let Some(reason) = self.poisoned() {
                 bus.stop(Stop::failed(reason));
@@ -192,11 +197,11 @@ impl VcpuGate {
         }
     }
 
-    fn wait_to_run(&self) -> Option<Arc<dyn ExitHandler>> {
+    fn wait_to_run(&self, vcpu: &Vcpu) -> Option<Arc<dyn ExitHandler>> {
         let mut command = self.command.lock();
         loop {
             match &*command {
-                Command::Wait => self.changed.wait(&mut command),
+                Command::Wait => MutexGuard::unlocked(&mut command, || vcpu.bell.wait()),
                 Command::Run(bus) => return Some(bus.clone()),
                 Command::Exit => return None,
             }

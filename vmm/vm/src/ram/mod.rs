@@ -137,16 +137,12 @@ impl GuestRam {
         self.slots.log_writes(false)
     }
 
-    /// Backs new RAM with a snapshot's base, which `is_prefaulted` if it is mapped already.
-    pub fn map_base(&mut self, file: &File, is_prefaulted: bool) -> Result<()> {
-        match self.prefaulted.take() {
-            Some(pages) if is_prefaulted => {
-                self.private.add(&pages);
-                return Ok(());
-            }
+    /// Backs new RAM with a snapshot's base, in place of anything that a spare was given.
+    pub fn map_base(&mut self, file: &File) -> Result<()> {
+        if self.prefaulted.take().is_some() || self.private_bytes() > 0 {
+            self.private.remove(&self.private.set.pages());
             // KVM logs a page that it maps writable.
-            Some(_) => drop(self.log.read().and_then(|_| self.log.clear([].into_iter()))?),
-            None => {}
+            self.log.read().and_then(|_| self.log.clear([].into_iter()))?;
         }
         self.slots.map(file, 0..self.slots.pages(), MapFlags::PRIVATE)
     }

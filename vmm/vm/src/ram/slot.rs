@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use coppice_api::{ErrorKind, Result, host};
 use coppice_devices::{Ram, WriteLog};
-use coppice_snapshot::{HoleGuard, PAGE_SIZE, Page, PageNumber};
+use coppice_snapshot::{HUGE_PAGE_PAGES, HoleGuard, PAGE_SIZE, Page, PageNumber, make_huge_page};
 use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, KVM_MEM_READONLY, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
@@ -125,15 +125,12 @@ impl Slots {
     /// Puts huge pages under these bytes whatever that says, if the host has any and has
     /// aligned the region for them, as Linux does from 6.7.
     pub fn make_huge_pages(&mut self, bytes: &Range<u64>) {
-        const HUGE: u64 = 2 << 20;
-        const PAGES: u32 = (HUGE / PAGE_SIZE as u64) as u32;
-        let _ = (bytes.start / HUGE..bytes.end / HUGE).try_for_each(|index| {
-            let first = index as u32 * PAGES;
-            // The kernel makes one only where there is a page already.
-            self.advise(first..first + 1, Advice::LinuxPopulateWrite).ok()?;
-            let (start, len, _) = self.stretches(first..first + PAGES).next()?;
-            // SAFETY: the range lies in a region of ours, and its contents do not change.
-            (unsafe { libc::madvise(start.cast(), len, libc::MADV_COLLAPSE) } == 0).then_some(())
+        const HUGE: u64 = HUGE_PAGE_PAGES as u64 * PAGE_SIZE as u64;
+        (bytes.start / HUGE..bytes.end / HUGE).all(|index| {
+            let first = index as u32 * HUGE_PAGE_PAGES;
+            let stretch = self.stretches(first..first + HUGE_PAGE_PAGES).next();
+            // SAFETY: the range lies in a region of ours.
+            stretch.is_some_and(|(start, ..)| unsafe { make_huge_page(start) })
         });
     }
 

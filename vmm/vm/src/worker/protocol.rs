@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use coppice_api::Fault;
 use coppice_machine::Shape;
+use coppice_machine::arch::KvmState;
 use coppice_snapshot::PageNumber;
 use serde::{Deserialize, Serialize};
 
@@ -44,9 +45,13 @@ pub struct Built {
 pub enum ToSpare<'a> {
     /// With the base.
     Prefault(Cow<'a, [PageNumber]>),
+    /// With the base, unless it is prefaulted on that. These pages follow through the window. It has no answer, and a worker that fails ends.
+    Preload { is_prefaulted: bool, pages: Cow<'a, [PageNumber]> },
+    /// Likewise.
+    PreloadCpus(Box<Cow<'a, KvmState>>),
     /// With the fittings', the RAM, the kernel, and any initrd.
     Boot(Fittings, BootSource),
-    /// With the fittings', the base, and any slab. The pages to copy follow through the window.
+    /// With the fittings', the base unless it is prefaulted on that, and any slab. The pages to copy follow through the window.
     Resume(Fittings, Box<Resume<'a>>),
 }
 
@@ -70,23 +75,21 @@ pub struct Resume<'a> {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum ToGuest<'a> {
+pub enum ToGuest {
     /// It has no answer. [`ToPaused`] follows, and hears of any failure.
-    Pause {
-        freeze: bool,
-    },
-    /// With the pages that differ from the last capture or revert: those that the target has of its
-    /// own, and those that are its base's.
-    Revert {
-        own: Vec<PageNumber>,
-        base: Vec<PageNumber>,
-        restore: Box<Restore<'a>>,
-    },
+    Pause,
+    /// The same after a freeze, but it is answered: with KVM's state, the devices', and the dirty pages,
+    /// which follow through the window.
+    PauseAndSave,
+    /// A [`Target`] follows, which is worked out while the vCPUs stop. It is answered before they are
+    /// restored, and a worker that fails at that ends.
+    Revert,
     SetPaused(bool),
     Update(Update),
     Measure,
     ReleaseCleanPages,
     IsStalled,
+    /// It has no answer, but a refusal is a notice.
     StartCall(Box<Opening>),
     /// It has no answer.
     Tell(Tell),
@@ -101,9 +104,16 @@ pub enum ToGuest<'a> {
 }
 
 #[derive(Serialize, Deserialize)]
+pub struct Target<'a> {
+    /// The pages that differ from the last capture or revert: those that it has of its own, and those
+    /// that are its base's.
+    pub own: Vec<PageNumber>,
+    pub base: Vec<PageNumber>,
+    pub restore: Restore<'a>,
+}
+
+#[derive(Serialize, Deserialize)]
 pub enum ToPaused {
-    /// Answered with KVM's state, the devices', and the dirty pages, which follow through the window.
-    Save,
     Dirty,
     /// These follow through the window, after an empty answer.
     Send(Vec<PageNumber>),

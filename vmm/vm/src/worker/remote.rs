@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 use coppice_api::{Error, ErrorKind, Result};
 use coppice_snapshot::{Memory, PAGE_SIZE, Page, PageNumber, prefetch};
 use parking_lot::{Mutex, MutexGuard};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -26,7 +25,7 @@ use crate::ram::{self, Share};
 /// What a worker counts against the memory budget besides its guest's pages: its own memory, and
 /// the kernel's for its threads and its VM.
 pub const WORKER_BYTES: u64 = 2 << 20;
-/// The control socket's own timeout.
+/// How often a wait on the control socket looks at the time.
 pub const TICK: Duration = Duration::from_millis(50);
 /// A worker gives up on a pause by itself, so one that takes this much longer hangs.
 const HANG_MARGIN: Duration = Duration::from_secs(10);
@@ -227,13 +226,13 @@ impl Turn<'_> {
             batch.iter_mut().zip(pages).for_each(|(to, from)| to.copy_from_slice(from));
             Ok(())
         };
-        let sent = window.send(pages.len(), &mut || !has_spoken(wire) && is_patient(), fill);
+        let sent = window.send(pages.len(), &mut || !wire.has_spoken() && is_patient(), fill);
         match sent.map_err(io::Error::downcast::<coppice_snapshot::Error>) {
             Err(Ok(unreadable)) => {
                 self.remote.stop(format!("its memory could not be read: {unreadable}"));
                 Err(unreadable.into())
             }
-            Err(Err(timeout)) if !has_spoken(wire) => Err(self.remote.lose(&timeout)),
+            Err(Err(timeout)) if !wire.has_spoken() => Err(self.remote.lose(&timeout)),
             _ => Ok(()),
         }
     }
@@ -246,9 +245,9 @@ impl Turn<'_> {
     ) -> Result<()> {
         let Control { wire, window, silence, .. } = &mut *self.control;
         let mut is_patient = self.remote.patience(silence, Duration::MAX);
-        let patience = &mut || !has_spoken(wire) && is_patient();
+        let patience = &mut || !wire.has_spoken() && is_patient();
         let received = window.receive(pages.len(), patience, |at, batch| take(&pages[at], batch));
-        received.map_err(|timeout| match has_spoken(wire) {
+        received.map_err(|timeout| match wire.has_spoken() {
             true => self.remote.lose(&io::ErrorKind::UnexpectedEof.into()),
             false => self.remote.lose(&timeout),
         })
@@ -274,9 +273,4 @@ impl Turn<'_> {
         self.remote.take_report(report);
         Ok(result?)
     }
-}
-
-/// Whether a worker has answered, or ended.
-fn has_spoken(wire: &Wire) -> bool {
-    poll(&mut [PollFd::new(wire, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
 }

@@ -10,19 +10,17 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use coppice_snapshot::{LINE, Mapping, PAGE_SIZE, Page, memfd};
 use rustix::thread::futex;
 
-use super::wire::Patience;
+use super::wire::{Patience, SPIN};
 
 const BATCH: usize = 16;
 const BATCHES: u32 = 4;
 /// The counters come first.
 const PAGES: usize = 1 + BATCH * BATCHES as usize;
-/// A peer that has a core does a batch sooner than this thread could be put to sleep and woken.
-const SPIN: Duration = Duration::from_micros(100);
 const NAP: futex::Timespec = futex::Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
 pub struct Window {

@@ -4,8 +4,11 @@ use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
@@ -19,6 +22,8 @@ const FIRST_BUFFER: usize = 16 << 10;
 const LARGEST_BUFFER: usize = 256 << 10;
 /// More than a machine has TAPs and files.
 const MAX_FILES: usize = 32;
+/// A peer that is at work has done its part sooner than this thread could be put to sleep and woken.
+pub const SPIN: Duration = Duration::from_micros(300);
 
 /// Asked whenever a message is held up. It says whether to wait on.
 pub type Patience<'a> = &'a mut dyn FnMut() -> bool;
@@ -27,6 +32,8 @@ pub struct Wire {
     socket: OwnedFd,
     /// The longest message that is taken.
     limit: usize,
+    /// How often patience is asked for, while nothing comes.
+    tick: Option<Timespec>,
     /// Its unread part is `unread`.
     buffer: Vec<u8>,
     unread: std::ops::Range<usize>,
@@ -74,7 +81,13 @@ impl Wire {
     /// One to a peer that is trusted.
     pub fn new(socket: OwnedFd) -> Self {
         let files = Some(VecDeque::new());
-        Self { socket, limit: usize::MAX, buffer: Vec::new(), unread: 0..0, files }
+        Self { socket, limit: usize::MAX, tick: None, buffer: Vec::new(), unread: 0..0, files }
+    }
+
+    /// One whose waits ask for patience every `tick`.
+    pub fn ticking(socket: OwnedFd, tick: Duration) -> io::Result<Self> {
+        set_socket_timeout(&socket, Timeout::Send, Some(tick))?;
+        Ok(Self { tick: Some(tick.try_into().map_err(invalid)?), ..Self::new(socket) })
     }
 
     /// From now on it takes no descriptor, and no message of more than `limit` bytes.
@@ -114,10 +127,27 @@ impl Wire {
         postcard::from_bytes(&self.buffer[start..start + len]).map_err(invalid)
     }
 
+    /// Whether the peer has sent something, or ended.
+    pub fn has_spoken(&self) -> bool {
+        !self.unread.is_empty() || self.poll(Some(&Timespec::default())) == Ok(1)
+    }
+
+    /// Waits a moment for that, without letting this core go idle.
+    pub fn linger(&self) {
+        let since = Instant::now();
+        while !self.has_spoken() && since.elapsed() < SPIN {
+            std::thread::yield_now();
+        }
+    }
+
     /// The next of the descriptors that have come with messages.
     pub fn take_file<T: From<OwnedFd>>(&mut self) -> io::Result<T> {
         let file = self.files.as_mut().and_then(VecDeque::pop_front);
         file.map(T::from).ok_or_else(|| Errno::MFILE.into())
+    }
+
+    fn poll(&self, limit: Option<&Timespec>) -> rustix::io::Result<usize> {
+        poll(&mut [PollFd::new(self, PollFlags::IN)], limit)
     }
 
     /// Reads once, on the way to having `wanted` bytes unread.
@@ -130,6 +160,11 @@ impl Wire {
         }
         self.buffer.resize(self.buffer.len().max(wanted).max(FIRST_BUFFER), 0);
 
+        // A wait in `recvmsg` would also be woken whenever the peer reads, at the peer's cost.
+        match self.poll(self.tick.as_ref()) {
+            Ok(0) | Err(Errno::INTR) => return Ok(()),
+            polled => polled?,
+        };
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
         let space = if self.files.is_some() { &mut space[..] } else { &mut [] };
         let mut rights = RecvAncillaryBuffer::new(space);

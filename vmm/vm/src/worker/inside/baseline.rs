@@ -36,6 +36,10 @@ impl Baseline {
         Ok(())
     }
 
+    pub fn forget_base(&mut self) {
+        self.base = None;
+    }
+
     pub fn base(&self) -> Option<&File> {
         self.base.as_ref().map(|(file, _)| file)
     }

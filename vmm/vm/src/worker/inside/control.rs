@@ -9,7 +9,7 @@ use coppice_api::{Fault, Result};
 use coppice_snapshot::{Page, PageNumber, prefetch};
 use serde::Serialize;
 
-use crate::instance::{DeviceBus, Paused};
+use crate::instance::DeviceBus;
 use crate::ram::{self, GuestRam};
 use crate::worker::protocol::{Answer, Report};
 use crate::worker::window::Window;
@@ -27,11 +27,6 @@ pub struct Control {
 impl Control {
     pub fn answer<T: Serialize>(&self, result: Result<T>) -> io::Result<()> {
         self.answer_with_files(result, &[])
-    }
-
-    /// In that order, since a vCPU that wakes often takes this thread's core until its guest idles.
-    pub fn answer_and_resume(&self, answer: impl Serialize, paused: Paused<'_>) -> io::Result<()> {
-        self.answer(Ok(answer)).map(|()| drop(paused))
     }
 
     pub fn answer_with_files<T: Serialize>(
@@ -53,6 +48,16 @@ impl Control {
             pages.clone().for_each(|page| prefetch(page.as_ptr()));
             batch.iter_mut().zip(pages).for_each(|(to, from)| to.copy_from_slice(from));
             Ok(())
+        })
+    }
+
+    pub fn fill_pages<'a>(
+        &mut self,
+        count: usize,
+        mut room: impl Iterator<Item = &'a mut Page>,
+    ) -> io::Result<()> {
+        self.receive_pages(count, |batch| {
+            batch.iter().zip(room.by_ref()).for_each(|(from, to)| *to = *from);
         })
     }
 

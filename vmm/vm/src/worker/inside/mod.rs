@@ -31,6 +31,8 @@ use owner::RemoteOwner;
 
 /// The addresses that it may use besides its guest's RAM, a view of that RAM's base, and its image.
 const OWN_ADDRESSES: u64 = 1 << 30;
+/// What starting a guest takes of the heap, whose faults a spare takes ahead too.
+const FIRST_HEAP_BYTES: usize = 96 << 10;
 
 /// A worker whose VM has no guest yet.
 struct Spare {
@@ -119,7 +121,15 @@ impl Spare {
                     let base = control.wire.take_file()?;
                     control.window.prefault();
                     prefault_code();
-                    control.answer(self.vm.prefault(&base, &pages))?;
+                    drop(std::hint::black_box(vec![1_u8; FIRST_HEAP_BYTES]));
+                    let prefaulted = self.vm.prefault(&base, &pages);
+                    control.answer(prefaulted.and_then(|()| baseline.set_base(base)))?;
+                }
+                ToSpare::Preload { is_prefaulted, pages } => {
+                    self.preload(control, baseline, &pages, is_prefaulted)?;
+                }
+                ToSpare::PreloadCpus(kvm) => {
+                    self.vm.preload_cpus(&kvm).map_err(io::Error::other)?
                 }
                 ToSpare::Boot(fittings, source) => return self.boot(control, fittings, source),
                 ToSpare::Resume(fittings, resume) => {
@@ -127,6 +137,25 @@ impl Spare {
                 }
             }
         }
+    }
+
+    fn preload(
+        &mut self,
+        control: &mut Control,
+        baseline: &mut Baseline,
+        pages: &[PageNumber],
+        is_prefaulted: bool,
+    ) -> io::Result<()> {
+        self.faults = None;
+        if is_prefaulted {
+            self.vm.ram.keep_prefaulted();
+        } else {
+            let base = control.wire.take_file()?;
+            let mapped = self.vm.ram.map_base(&base).and_then(|()| baseline.set_base(base));
+            mapped.map_err(io::Error::other)?;
+        }
+        baseline.set_own(pages.iter().copied(), true);
+        control.fill_pages(pages.len(), self.vm.ram.pages_to_fill(pages))
     }
 
     fn boot(
@@ -161,12 +190,18 @@ impl Spare {
         let mut timer = common.phases.start();
         let lacking = || host("take the monitor's descriptors");
         let endpoints = take_endpoints(&mut control.wire, &fittings).map_err(lacking())?;
-        let base: File = control.wire.take_file().map_err(lacking())?;
-        vm.ram.map_base(&base, resume.is_prefaulted)?;
         // Neither the faults nor a lazy base's descriptor outlast this.
-        match faults.filter(|_| resume.is_lazy) {
-            Some(faults) => faults.watch(&vm.ram.regions()).map(|()| drop(base))?,
-            None => baseline.set_base(base)?,
+        let faults = faults.filter(|_| resume.is_lazy);
+        if resume.is_prefaulted {
+            vm.ram.keep_prefaulted();
+        } else {
+            let base: File = control.wire.take_file().map_err(lacking())?;
+            vm.ram.map_base(&base)?;
+            baseline.forget_base();
+            match faults {
+                Some(faults) => faults.watch(&vm.ram.regions())?,
+                None => baseline.set_base(base)?,
+            }
         }
         if let Some(runs) = &resume.slab_runs {
             vm.ram.map_slab(&control.wire.take_file().map_err(lacking())?, runs)?;
@@ -175,16 +210,16 @@ impl Spare {
         baseline.set_own(resume.copy.iter().copied(), true);
         timer.end(Phase::Map);
 
-        let mut pages = vm.ram.pages_to_fill(&resume.copy);
-        let fill =
-            |batch: &[_]| batch.iter().zip(pages.by_ref()).for_each(|(from, to)| *to = *from);
-        control.receive_pages(resume.copy.len(), fill).map_err(host("receive pages"))?;
-        drop(pages);
+        let room = vm.ram.pages_to_fill(&resume.copy);
+        control.fill_pages(resume.copy.len(), room).map_err(host("receive pages"))?;
         timer.end(Phase::Copy);
         let mut instance = vm.equip(owner, &fittings.equipment, endpoints)?;
         control.bus = Some(instance.bus().clone());
-        let paused = instance.start(&resume.restore, resume.paused)?;
-        control.answer_and_resume((), paused).map_err(host("answer the monitor"))?;
+        let mut paused = instance.start(&resume.restore, resume.paused)?;
+        paused.restore_cpus(&resume.restore)?;
+        // Before the guest goes on, since its vCPU may take this thread's core.
+        control.answer(Ok(())).map_err(host("answer the monitor"))?;
+        drop(paused);
         Ok(instance)
     }
 }

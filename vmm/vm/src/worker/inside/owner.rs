@@ -7,7 +7,7 @@ use std::sync::Arc;
 use coppice_devices::Metadata;
 use parking_lot::Mutex;
 
-use crate::owner::{DiskChange, DiskId, Notice, Owner};
+use crate::owner::{Condition, DiskChange, DiskId, Notice, Owner};
 use crate::worker::protocol::{Served, ToOwner};
 use crate::worker::wire::Wire;
 
@@ -28,6 +28,10 @@ fn ask<'a>(wire: &'a mut Wire, request: &ToOwner<'_>) -> io::Result<&'a [u8]> {
 
 impl Owner for RemoteOwner {
     fn notify(&self, notice: Notice) {
+        // The answer to the guest's start has that one.
+        if matches!(notice, Notice::Condition(Condition { number: 1, .. })) {
+            return;
+        }
         // This fails only if the monitor has let go, and then we are about to be killed.
         let _ = self.0.lock().send(&ToOwner::Notice(notice), &[]);
     }

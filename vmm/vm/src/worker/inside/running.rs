@@ -4,12 +4,14 @@ use std::cell::RefCell;
 use std::io;
 
 use coppice_api::{Error, Fault, Result};
-use coppice_snapshot::union;
+use coppice_snapshot::{PageNumber, union};
 
 use super::baseline::{Baseline, Fetcher};
 use super::control::Control;
+use crate::equipment::Restore;
 use crate::instance::{Instance, Paused};
-use crate::worker::protocol::{ToGuest, ToPaused};
+use crate::worker::protocol::{Target, ToGuest, ToPaused};
+use crate::worker::wire::Wire;
 
 /// Carries out commands until the guest is retired.
 pub fn serve(
@@ -20,19 +22,31 @@ pub fn serve(
     let bus = instance.bus().clone();
     loop {
         match control.wire.receive()? {
-            ToGuest::Pause { freeze } => {
-                let frozen = if freeze { bus.freeze() } else { Ok(()) };
-                match frozen.and_then(|()| instance.pause()) {
-                    Ok(paused) => serve_paused(paused, &mut control, &mut baseline)?,
-                    Err(error) => refuse_while_paused(&error, &mut control)?,
+            ToGuest::Pause => match instance.pause() {
+                Ok(paused) => serve_paused(paused, &[], &mut control, &mut baseline)?,
+                Err(error) => refuse_while_paused(&error, &mut control)?,
+            },
+            ToGuest::PauseAndSave => match bus.freeze().and_then(|()| instance.pause()) {
+                Ok(mut paused) => {
+                    let dirty = save(&mut paused, &mut control, &mut baseline)?;
+                    serve_paused(paused, &dirty, &mut control, &mut baseline)?;
                 }
-            }
-            ToGuest::Revert { own, base, restore } => {
+                Err(error) => {
+                    control.answer::<()>(Err(Fault::from(&error).into()))?;
+                    refuse_while_paused(&error, &mut control)?;
+                }
+            },
+            ToGuest::Revert => {
+                instance.expect_revert();
+                let Target { own, base, restore } = control.wire.receive()?;
                 baseline.set_own(own.iter().copied(), true);
                 baseline.set_own(base.iter().copied(), false);
                 let target = Fetcher { baseline: &baseline, control: RefCell::new(&mut control) };
                 match instance.revert(union(own, &base), &target, &restore) {
-                    Ok((pages, paused)) => control.answer_and_resume(pages, paused)?,
+                    Ok((pages, paused)) => {
+                        control.answer(Ok(pages))?;
+                        finish_revert(paused, &restore, &control.wire)?;
+                    }
                     Err(error) => control.answer::<()>(Err(error))?,
                 }
             }
@@ -48,7 +62,7 @@ pub fn serve(
             ToGuest::Update(update) => control.answer(instance.update(update))?,
             ToGuest::Measure => control.answer(instance.measure().map(drop))?,
             ToGuest::IsStalled => control.answer(Ok(bus.is_stalled()))?,
-            ToGuest::StartCall(opening) => control.answer(bus.start_call(*opening))?,
+            ToGuest::StartCall(opening) => bus.start_call_or_notify(*opening),
             ToGuest::Tell(tell) => bus.tell(tell),
             ToGuest::GuestTime => control.answer(Ok(bus.guest_time()))?,
             ToGuest::Activity => control.answer(bus.activity())?,
@@ -73,28 +87,46 @@ pub fn serve(
     }
 }
 
+/// Ends a revert while its answer travels.
+fn finish_revert(mut paused: Paused<'_>, restore: &Restore<'_>, wire: &Wire) -> io::Result<()> {
+    if let Err(error) = paused.restore_cpus(restore) {
+        // Dropping it would report a guest that has stopped, which the monitor would not replace.
+        std::mem::forget(paused);
+        return Err(io::Error::other(error));
+    }
+    // A call often follows at once, and a guest that finds it as it starts need not be woken twice.
+    wire.linger();
+    Ok(())
+}
+
+/// Answers with the guest's state, and sends the dirty pages, which it returns.
+fn save(
+    paused: &mut Paused<'_>,
+    control: &mut Control,
+    baseline: &mut Baseline,
+) -> io::Result<Vec<PageNumber>> {
+    let mut save = || -> Result<_> {
+        let (kvm, devices) = paused.save()?;
+        paused.ram.leave_boot_file()?.map_or(Ok(()), |file| baseline.set_base(file))?;
+        Ok((kvm, devices, paused.ram.dirty()?))
+    };
+    match save() {
+        Ok((kvm, devices, dirty)) => {
+            control.answer(Ok((kvm, devices, &dirty)))?;
+            control.send_pages(&dirty, paused.ram).map(|()| dirty)
+        }
+        Err(error) => control.answer::<()>(Err(error)).map(|()| Vec::new()),
+    }
+}
+
 fn serve_paused(
     mut paused: Paused<'_>,
+    dirty: &[PageNumber],
     control: &mut Control,
     baseline: &mut Baseline,
 ) -> io::Result<()> {
-    let mut dirty = Vec::new();
     loop {
         match control.wire.receive()? {
-            ToPaused::Save => {
-                let mut save = || -> Result<_> {
-                    let saved = paused.save()?;
-                    paused.ram.leave_boot_file()?.map_or(Ok(()), |file| baseline.set_base(file))?;
-                    dirty = paused.ram.dirty()?;
-                    Ok(saved)
-                };
-                let saved = save();
-                let is_saved = saved.is_ok();
-                control.answer(saved.map(|(kvm, devices)| (kvm, devices, &dirty)))?;
-                if is_saved {
-                    control.send_pages(&dirty, paused.ram)?;
-                }
-            }
             ToPaused::Dirty => control.answer(paused.ram.dirty())?,
             ToPaused::Send(pages) => {
                 control.answer(Ok(()))?;
@@ -103,7 +135,7 @@ fn serve_paused(
             ToPaused::Release { captured, stay_paused } => {
                 if let Some(changed) = captured {
                     baseline.set_own(changed.iter().copied(), true);
-                    paused.ram.mark_captured(&dirty, changed);
+                    paused.ram.mark_captured(dirty, changed);
                 }
                 if stay_paused {
                     paused.set_user_paused(true);

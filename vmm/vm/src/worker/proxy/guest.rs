@@ -13,7 +13,7 @@ use crate::call::{Opening, Tell};
 use crate::equipment::{Restore, Update};
 use crate::guest::{Bus, Dispose, Guest, Still};
 use crate::messages::Activity;
-use crate::worker::protocol::ToGuest;
+use crate::worker::protocol::{Target, ToGuest};
 use crate::worker::remote::Remote;
 
 impl Guest for Worker {
@@ -25,16 +25,17 @@ impl Guest for Worker {
         self.remote.clone()
     }
 
-    fn pause(&mut self, freeze: bool) -> Result<Box<dyn Still + '_>> {
+    fn pause(&mut self, to_save: bool) -> Result<Box<dyn Still + '_>> {
         let mut turn = self.remote.turn()?;
-        turn.tell(&ToGuest::Pause { freeze }, &[])?;
+        turn.tell(if to_save { &ToGuest::PauseAndSave } else { &ToGuest::Pause }, &[])?;
         Ok(Box::new(StillWorker::new(turn)))
     }
 
     fn revert(&mut self, since: &Memory, target: &Memory, restore: Restore<'_>) -> Result<usize> {
-        let (base, own) = since.diff(target).into_iter().partition(|&page| target.is_base(page));
         let mut turn = self.remote.turn()?;
-        turn.tell(&ToGuest::Revert { own, base, restore: restore.into() }, &[])?;
+        turn.tell(&ToGuest::Revert, &[])?;
+        let (base, own) = since.diff(target).into_iter().partition(|&page| target.is_base(page));
+        turn.tell(&Target { own, base, restore }, &[])?;
         let pages: usize = turn.answer(Some(target))?;
         Ok(pages.min(self.remote.pages as usize))
     }
@@ -74,7 +75,7 @@ impl Bus for Remote {
     }
 
     fn start_call(&self, opening: Opening) -> Result<()> {
-        self.ask(&ToGuest::StartCall(opening.into()))
+        Self::tell(self, &ToGuest::StartCall(opening.into()))
     }
 
     fn tell(&self, tell: Tell) {

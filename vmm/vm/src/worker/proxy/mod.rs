@@ -3,6 +3,7 @@
 mod guest;
 mod still;
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -13,10 +14,10 @@ use std::sync::Arc;
 use coppice_api::{ErrorKind, Result, host};
 use coppice_confine::monitor::Role;
 use coppice_machine::Shape;
+use coppice_machine::arch::KvmState;
 use coppice_snapshot::{Base, Faults, Memory, PageNumber};
 use rustix::event::Timespec;
 use rustix::net::SocketType;
-use rustix::net::sockopt::{Timeout, set_socket_timeout};
 
 use super::process::{Lifeline, wait_for_end};
 use super::protocol::{Build, Built, Fittings, Purpose, Resume, ToGuest, ToSpare};
@@ -61,10 +62,8 @@ impl Worker {
             let (control, their_control) = wire::pair(SocketType::STREAM)?;
             let (service, their_service) = wire::pair(SocketType::STREAM)?;
             let (lifeline, their_lifeline) = Lifeline::new()?;
-            set_socket_timeout(&control, Timeout::Recv, Some(TICK))?;
-            set_socket_timeout(&control, Timeout::Send, Some(TICK))?;
+            let wire = Wire::ticking(control, TICK)?;
             spawner.start_worker([their_control, their_service, their_lifeline])?;
-            let wire = Wire::new(control);
             let remote =
                 Remote::new(wire, window, lifeline, common.clone(), shape.pages(), time_scale);
             io::Result::Ok((Arc::new(remote), service))
@@ -132,6 +131,23 @@ impl Spare for Worker {
         turn.ask(&ToSpare::Prefault(pages.into()), &[base.file().as_fd()])
     }
 
+    fn preload(
+        &mut self,
+        memory: &Memory,
+        pages: &[PageNumber],
+        is_prefaulted: bool,
+    ) -> Result<()> {
+        let mut turn = self.remote.turn()?;
+        let preload = ToSpare::Preload { is_prefaulted, pages: pages.into() };
+        let base = (!is_prefaulted).then(|| memory.base().file().as_fd());
+        turn.tell(&preload, base.as_slice())?;
+        turn.give_pages(pages, memory)
+    }
+
+    fn preload_cpus(&mut self, kvm: &KvmState) -> Result<()> {
+        self.remote.tell(&ToSpare::PreloadCpus(Cow::Borrowed(kvm).into()))
+    }
+
     fn boot(
         mut self: Box<Self>,
         outfit: Outfit,
@@ -160,7 +176,7 @@ impl Spare for Worker {
         }
         let slab = placement.slab.as_deref();
         let mut files: Vec<_> = own_files.iter().map(AsFd::as_fd).collect();
-        files.push(memory.base().file().as_fd());
+        files.extend((!is_prefaulted).then(|| memory.base().file().as_fd()));
         files.extend(slab.map(|slab| slab.file().as_fd()));
         let resume = Resume {
             is_prefaulted,
@@ -175,6 +191,8 @@ impl Spare for Worker {
         turn.give_pages(&placement.copy, memory)?;
         // Closing it takes a while, which the worker now spends on its VM's state.
         self.faults = None;
+        // Its guest would otherwise start on this core, and keep the answer waiting.
+        turn.control.wire.linger();
         turn.answer::<()>(None)?;
         drop(turn);
         Ok(self)

@@ -31,7 +31,7 @@ impl<'a> StillWorker<'a> {
 
 impl Still for StillWorker<'_> {
     fn save(&mut self) -> Result<(KvmState, coppice_devices::State)> {
-        let (kvm, devices, dirty): (_, _, Vec<_>) = self.turn.ask(&ToPaused::Save, &[])?;
+        let (kvm, devices, dirty): (_, _, Vec<_>) = self.turn.answer(None)?;
         self.turn.remote().check_pages(&dirty)?;
         self.dirty = dirty;
         Ok((kvm, devices))
