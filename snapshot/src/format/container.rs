@@ -1,7 +1,7 @@
 //! The shape of every file in a store: a header, tagged sections, and a table of them.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Seek, SeekFrom, Write};
+use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
+use super::output::Output;
 use super::remote::{Remote, Supplier};
 use crate::descriptors::Held;
 use crate::{Base, Error};
@@ -71,7 +72,7 @@ struct Section {
 
 /// Writes one file.
 pub struct Writer<'a> {
-    out: BufWriter<&'a File>,
+    out: Output<'a>,
     path: &'a Path,
     table: Vec<Section>,
     /// The section under way.
@@ -81,9 +82,9 @@ pub struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     /// Errors name `path`, where the file is going to be.
-    pub(super) fn new(mut file: &'a File, path: &'a Path) -> Result<Self, Error> {
-        file.seek(SeekFrom::Start(HEADER)).map_err(Error::file("write", path))?;
-        let out = BufWriter::with_capacity(256 << 10, file);
+    pub(super) fn new(file: &'a File, path: &'a Path) -> Result<Self, Error> {
+        let mut out = Output::new(file);
+        out.append(Header::new_zeroed().as_bytes()).map_err(Error::file("write", path))?;
         Ok(Self { out, path, table: Vec::new(), crc: crc32fast::Hasher::new(), bytes: 0 })
     }
 
@@ -106,15 +107,14 @@ impl<'a> Writer<'a> {
     pub(super) fn append(&mut self, bytes: &[u8]) -> Result<(), Error> {
         self.crc.update(bytes);
         self.bytes += bytes.len() as u64;
-        self.out.write_all(bytes).map_err(Error::file("write", self.path))
+        self.out.append(bytes).map_err(Error::file("write", self.path))
     }
 
     /// Adds a section as a hole, with the size and the checksum that it has in another file.
     pub(super) fn skip(&mut self, tag: Tag, (range, crc): (Range<u64>, u32)) -> Result<(), Error> {
         self.bytes = range.end - range.start;
         self.crc = crc32fast::Hasher::new_with_initial(crc);
-        let hole = SeekFrom::Current(self.bytes.cast_signed());
-        self.out.seek(hole).map_err(Error::file("write", self.path))?;
+        self.out.skip(self.bytes).map_err(Error::file("write", self.path))?;
         self.end_section(tag);
         Ok(())
     }
@@ -138,8 +138,7 @@ impl<'a> Writer<'a> {
             crc: 0.into(),
         };
         header.crc = header.checksum(table).into();
-        let written = self.out.write_all(table).and_then(|()| self.out.flush());
-        let written = written.and_then(|()| self.out.get_ref().write_all_at(header.as_bytes(), 0));
+        let written = self.out.append(table).and_then(|()| self.out.finish(header.as_bytes()));
         written.map_err(Error::file("write", self.path)).map(|()| header.file_bytes.get())
     }
 }

@@ -251,11 +251,13 @@ pub(crate) struct DeltaWriter<'a, 'b> {
     /// The chunk under way, and its stored pages.
     chunk: Chunk,
     pages: Vec<u8>,
+    /// How many chunks in a row have not been made smaller.
+    incompressible: usize,
 }
 
 impl<'a, 'b> DeltaWriter<'a, 'b> {
     pub fn new(writer: &'a mut Writer<'b>, number: u32) -> Self {
-        Self { writer, number, table: Vec::new(), chunk: Chunk::default(), pages: Vec::new() }
+        Self { writer, number, table: Vec::new(), chunk: Chunk::default(), pages: Vec::new(), incompressible: 0 }
     }
 
     /// Pages must come in ascending order.
@@ -277,9 +279,8 @@ impl<'a, 'b> DeltaWriter<'a, 'b> {
     fn end_chunk(&mut self) -> Result<(), Error> {
         let chunk = std::mem::take(&mut self.chunk);
         if chunk.mask() != 0 {
-            let compressed = lz4_flex::compress(&self.pages);
-            let packed =
-                if compressed.len() < self.pages.len() { &compressed } else { &self.pages };
+            let compressed = self.compress();
+            let packed = compressed.as_ref().unwrap_or(&self.pages);
             let bytes = (packed.len() as u32).into();
             let crc = crc32fast::hash(packed).into();
             self.table.push(Chunk { bytes, crc, ..chunk });
@@ -287,6 +288,17 @@ impl<'a, 'b> DeltaWriter<'a, 'b> {
             self.pages.clear();
         }
         Ok(())
+    }
+
+    /// The chunk's pages, if that makes them smaller. In a long stretch of data that is compressed
+    /// already, only some chunks are tried.
+    fn compress(&mut self) -> Option<Vec<u8>> {
+        let is_tried = self.incompressible < 16 || self.incompressible.is_multiple_of(4);
+        let compressed = is_tried.then(|| lz4_flex::compress(&self.pages));
+        let compressed = compressed.filter(|compressed| compressed.len() < self.pages.len());
+        let is_incompressible = compressed.is_none() && !self.pages.is_empty();
+        self.incompressible = if is_incompressible { self.incompressible + 1 } else { 0 };
+        compressed
     }
 
     /// Returns how many pages it has.

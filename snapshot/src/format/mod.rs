@@ -5,6 +5,7 @@
 mod container;
 mod delta;
 mod folder;
+mod output;
 mod remote;
 mod stub;
 

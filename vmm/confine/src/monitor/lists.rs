@@ -88,7 +88,7 @@ fn control(filter: &mut Filter) {
         // Files that clients name, snapshots and the store.
         open, openat, lseek, preadv, pwritev, copy_file_range, fadvise64, flock, chmod, fchmod,
         stat, lstat, newfstatat, fstatfs, access, faccessat, faccessat2, readlink, readlinkat,
-        getcwd, getdents64, syncfs,
+        getcwd, getdents64, syncfs, sync_file_range,
         mkdir, mkdirat, rmdir, rename, renameat, renameat2, link, linkat, unlink, unlinkat,
         // Sockets and events.
         bind, listen, getsockopt, setsockopt, epoll_create1, timerfd_create, pipe2,
