@@ -257,7 +257,14 @@ pub(crate) struct DeltaWriter<'a, 'b> {
 
 impl<'a, 'b> DeltaWriter<'a, 'b> {
     pub fn new(writer: &'a mut Writer<'b>, number: u32) -> Self {
-        Self { writer, number, table: Vec::new(), chunk: Chunk::default(), pages: Vec::new(), incompressible: 0 }
+        Self {
+            writer,
+            number,
+            table: Vec::new(),
+            chunk: Chunk::default(),
+            pages: Vec::new(),
+            incompressible: 0,
+        }
     }
 
     /// Pages must come in ascending order.

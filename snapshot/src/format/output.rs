@@ -53,7 +53,9 @@ impl<'a> Output<'a> {
             Role::Control.spawn("writeback", move || {
                 for () in requests {
                     // SAFETY: it touches no memory of ours. The disk's errors are left for the sync.
-                    unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+                    unsafe {
+                        libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE)
+                    };
                 }
             })?;
             self.writeback = Some(sender);

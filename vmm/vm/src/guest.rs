@@ -34,17 +34,23 @@ pub struct Start<'a> {
     pub paused: bool,
 }
 
+/// What a spare is given of a snapshot ahead of its start.
+pub struct Part<'a> {
+    pub memory: &'a Memory,
+    /// Ascending.
+    pub pages: &'a [PageNumber],
+    /// The spare is prefaulted on this very base.
+    pub is_prefaulted: bool,
+    /// Only with the last of the pages.
+    pub kvm: Option<&'a KvmState>,
+}
+
 pub trait Spare: Send {
     /// Takes the faults of a guest on `base` that is expected to write these ascending pages.
     fn prefault(&mut self, base: &Base, pages: &[PageNumber]) -> Result<()>;
 
-    /// Gives it these ascending pages of `memory`, which is not lazy. It then counts as prefaulted on
-    /// that base.
-    fn preload(&mut self, memory: &Memory, pages: &[PageNumber], is_prefaulted: bool)
-    -> Result<()>;
-
-    /// After all of a snapshot's pages: the state that KVM has of it.
-    fn preload_cpus(&mut self, kvm: &KvmState) -> Result<()>;
+    /// Gives it part of a snapshot whose memory is not lazy. It then counts as prefaulted on that base.
+    fn preload(&mut self, part: Part<'_>) -> Result<()>;
 
     /// Starts a kernel, in the zeros of the memfd `ram`.
     fn boot(self: Box<Self>, outfit: Outfit, ram: File, files: BootFiles)

@@ -13,7 +13,7 @@ use coppice_snapshot::{Base, Memory, Page, PageNumber};
 use crate::arch::BootFiles;
 use crate::call::{Opening, Tell};
 use crate::equipment::{Restore, Update};
-use crate::guest::{Bus, Dispose, Guest, Outfit, Retired, Spare, Start, Still};
+use crate::guest::{Bus, Dispose, Guest, Outfit, Part, Retired, Spare, Start, Still};
 use crate::instance::{BareVm, DeviceBus, Instance, Paused};
 use crate::messages::Activity;
 use crate::ram::{Phase, Stored};
@@ -33,18 +33,10 @@ impl Spare for BareVm {
         Self::prefault(self, base.file(), pages)
     }
 
-    fn preload(
-        &mut self,
-        memory: &Memory,
-        pages: &[PageNumber],
-        is_prefaulted: bool,
-    ) -> Result<()> {
+    fn preload(&mut self, Part { memory, pages, is_prefaulted, kvm }: Part<'_>) -> Result<()> {
         self.lie_over(memory, is_prefaulted)?;
-        self.ram.fill(pages, memory)
-    }
-
-    fn preload_cpus(&mut self, kvm: &KvmState) -> Result<()> {
-        Self::preload_cpus(self, kvm)
+        self.ram.fill(pages, memory)?;
+        kvm.map_or(Ok(()), |kvm| self.preload_cpus(kvm))
     }
 
     fn boot(

@@ -8,6 +8,7 @@ use coppice_machine::Snapshot;
 use coppice_snapshot::{Memory, Placement};
 
 use super::Record;
+use crate::guest::Part;
 use crate::pool::{Unused, VmPool};
 
 /// A spare that has a sandbox's pages. If it fails, it is dropped and the child takes another.
@@ -25,7 +26,8 @@ impl FirstChild {
         }
         let mut spare = parent.vm_pool.borrow(&parent.machine.shape)?;
         let is_prefaulted = spare.prefaulted.take().is_some_and(|it| it.shares_base(&since));
-        spare.vm.preload(&since, &since.diff(&since.base_alone()), is_prefaulted).ok()?;
+        let pages = &since.diff(&since.base_alone());
+        spare.vm.preload(Part { memory: &since, pages, is_prefaulted, kvm: None }).ok()?;
         Some(Self { spare, since })
     }
 
@@ -39,8 +41,8 @@ impl FirstChild {
     /// A snapshot that may get a slab is left to be placed like any other.
     fn load(&mut self, Snapshot { memory, kvm, .. }: &Snapshot) -> Result<()> {
         if Placement::is_always_copied(memory) {
-            self.spare.vm.preload(memory, &memory.diff(&self.since), true)?;
-            self.spare.vm.preload_cpus(kvm)?;
+            let pages = &memory.diff(&self.since);
+            self.spare.vm.preload(Part { memory, pages, is_prefaulted: true, kvm: Some(kvm) })?;
             self.spare.is_loaded = true;
         }
         Ok(())

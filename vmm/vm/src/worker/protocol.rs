@@ -45,14 +45,20 @@ pub struct Built {
 pub enum ToSpare<'a> {
     /// With the base.
     Prefault(Cow<'a, [PageNumber]>),
-    /// With the base, unless it is prefaulted on that. These pages follow through the window. It has no answer, and a worker that fails ends.
-    Preload { is_prefaulted: bool, pages: Cow<'a, [PageNumber]> },
-    /// Likewise.
-    PreloadCpus(Box<Cow<'a, KvmState>>),
+    /// With the base, unless it is prefaulted on that. The pages follow through the window. It has no
+    /// answer, and a worker that fails ends.
+    Preload(Box<Preload<'a>>),
     /// With the fittings', the RAM, the kernel, and any initrd.
     Boot(Fittings, BootSource),
     /// With the fittings', the base unless it is prefaulted on that, and any slab. The pages to copy follow through the window.
     Resume(Fittings, Box<Resume<'a>>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Preload<'a> {
+    pub is_prefaulted: bool,
+    pub pages: Cow<'a, [PageNumber]>,
+    pub kvm: Option<Cow<'a, KvmState>>,
 }
 
 /// With each TAP, any listener for vsock, and any shared image.

@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use coppice_api::{Fault, Result};
+use coppice_api::{Fault, Result, host};
 use coppice_snapshot::{Page, PageNumber, prefetch};
 use serde::Serialize;
 
@@ -51,14 +51,15 @@ impl Control {
         })
     }
 
-    pub fn fill_pages<'a>(
-        &mut self,
-        count: usize,
-        mut room: impl Iterator<Item = &'a mut Page>,
-    ) -> io::Result<()> {
-        self.receive_pages(count, |batch| {
-            batch.iter().zip(room.by_ref()).for_each(|(from, to)| *to = *from);
-        })
+    /// Receives ascending pages of new RAM.
+    pub fn fill_pages(&mut self, pages: &[PageNumber], ram: &mut GuestRam) -> Result<()> {
+        let mut pages: Vec<_> = ram.pages_to_fill(pages).collect();
+        let received = self.window.receive(pages.len(), &mut || true, |range, batch| {
+            let pages = &mut pages[range];
+            pages.iter().for_each(|page| prefetch(page.as_ptr()));
+            pages.iter_mut().zip(batch).for_each(|(to, from)| to.copy_from_slice(from));
+        });
+        received.map_err(host("receive pages"))
     }
 
     pub fn receive_pages(&mut self, count: usize, mut take: impl FnMut(&[Page])) -> io::Result<()> {

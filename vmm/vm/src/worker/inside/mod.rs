@@ -18,7 +18,7 @@ use rustix::mm::{Advice, madvise};
 use rustix::process::{PidfdFlags, Resource, Rlimit, getpid, getrlimit, pidfd_open, setrlimit};
 
 use super::process;
-use super::protocol::{Build, Built, Fittings, Purpose, Resume, ToSpare};
+use super::protocol::{Build, Built, Fittings, Preload, Purpose, Resume, ToSpare};
 use super::window::Window;
 use super::wire::Wire;
 use crate::arch::{BootFiles, BootSource};
@@ -125,11 +125,8 @@ impl Spare {
                     let prefaulted = self.vm.prefault(&base, &pages);
                     control.answer(prefaulted.and_then(|()| baseline.set_base(base)))?;
                 }
-                ToSpare::Preload { is_prefaulted, pages } => {
-                    self.preload(control, baseline, &pages, is_prefaulted)?;
-                }
-                ToSpare::PreloadCpus(kvm) => {
-                    self.vm.preload_cpus(&kvm).map_err(io::Error::other)?
+                ToSpare::Preload(part) => {
+                    self.preload(control, baseline, &part).map_err(io::Error::other)?;
                 }
                 ToSpare::Boot(fittings, source) => return self.boot(control, fittings, source),
                 ToSpare::Resume(fittings, resume) => {
@@ -143,19 +140,24 @@ impl Spare {
         &mut self,
         control: &mut Control,
         baseline: &mut Baseline,
-        pages: &[PageNumber],
-        is_prefaulted: bool,
-    ) -> io::Result<()> {
-        self.faults = None;
-        if is_prefaulted {
-            self.vm.ram.keep_prefaulted();
+        Preload { is_prefaulted, pages, kvm }: &Preload<'_>,
+    ) -> Result<()> {
+        let ram = &mut self.vm.ram;
+        let common = control.common.clone();
+        let mut timer = common.phases.start();
+        if *is_prefaulted {
+            ram.keep_prefaulted();
         } else {
-            let base = control.wire.take_file()?;
-            let mapped = self.vm.ram.map_base(&base).and_then(|()| baseline.set_base(base));
-            mapped.map_err(io::Error::other)?;
+            let base = control.wire.take_file().map_err(host("take the guest's base"))?;
+            ram.map_base(&base)?;
+            baseline.set_base(base)?;
         }
+        timer.end(Phase::Map);
+        control.fill_pages(pages, ram)?;
+        timer.end(Phase::Copy);
         baseline.set_own(pages.iter().copied(), true);
-        control.fill_pages(pages.len(), self.vm.ram.pages_to_fill(pages))
+        self.faults = None;
+        kvm.as_ref().map_or(Ok(()), |kvm| self.vm.preload_cpus(kvm))
     }
 
     fn boot(
@@ -210,8 +212,7 @@ impl Spare {
         baseline.set_own(resume.copy.iter().copied(), true);
         timer.end(Phase::Map);
 
-        let room = vm.ram.pages_to_fill(&resume.copy);
-        control.fill_pages(resume.copy.len(), room).map_err(host("receive pages"))?;
+        control.fill_pages(&resume.copy, &mut vm.ram)?;
         timer.end(Phase::Copy);
         let mut instance = vm.equip(owner, &fittings.equipment, endpoints)?;
         control.bus = Some(instance.bus().clone());

@@ -14,13 +14,12 @@ use std::sync::Arc;
 use coppice_api::{ErrorKind, Result, host};
 use coppice_confine::monitor::Role;
 use coppice_machine::Shape;
-use coppice_machine::arch::KvmState;
 use coppice_snapshot::{Base, Faults, Memory, PageNumber};
 use rustix::event::Timespec;
 use rustix::net::SocketType;
 
 use super::process::{Lifeline, wait_for_end};
-use super::protocol::{Build, Built, Fittings, Purpose, Resume, ToGuest, ToSpare};
+use super::protocol::{Build, Built, Fittings, Preload, Purpose, Resume, ToGuest, ToSpare};
 use super::remote::{Remote, TICK};
 use super::service;
 use super::spawner::Spawner;
@@ -29,7 +28,7 @@ use super::wire::{self, Wire};
 use crate::arch::{BootFiles, BootSource, Host};
 use crate::call::MAX_BACKLOG;
 use crate::equipment::Endpoints;
-use crate::guest::{Guest, Outfit, Retired, Spare, Start};
+use crate::guest::{Guest, Outfit, Part, Retired, Spare, Start};
 use crate::ram::{self, Paging};
 
 /// Far longer than a process takes to end, unless it waits for a disk.
@@ -131,21 +130,12 @@ impl Spare for Worker {
         turn.ask(&ToSpare::Prefault(pages.into()), &[base.file().as_fd()])
     }
 
-    fn preload(
-        &mut self,
-        memory: &Memory,
-        pages: &[PageNumber],
-        is_prefaulted: bool,
-    ) -> Result<()> {
-        let mut turn = self.remote.turn()?;
-        let preload = ToSpare::Preload { is_prefaulted, pages: pages.into() };
+    fn preload(&mut self, Part { memory, pages, is_prefaulted, kvm }: Part<'_>) -> Result<()> {
+        let preload = Preload { is_prefaulted, pages: pages.into(), kvm: kvm.map(Cow::Borrowed) };
         let base = (!is_prefaulted).then(|| memory.base().file().as_fd());
-        turn.tell(&preload, base.as_slice())?;
+        let mut turn = self.remote.turn()?;
+        turn.tell(&ToSpare::Preload(preload.into()), base.as_slice())?;
         turn.give_pages(pages, memory)
-    }
-
-    fn preload_cpus(&mut self, kvm: &KvmState) -> Result<()> {
-        self.remote.tell(&ToSpare::PreloadCpus(Cow::Borrowed(kvm).into()))
     }
 
     fn boot(
