@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Instant;
 
 use coppice_snapshot::{LINE, Mapping, PAGE_SIZE, Page, memfd};
+use rustix::mm::{Advice, madvise};
 use rustix::thread::futex;
 
 use super::wire::{Patience, SPIN};
@@ -49,14 +50,11 @@ impl Window {
         Ok(Self { mapping: Mapping::writable(file, PAGES)?, position: 0 })
     }
 
-    /// Takes its faults ahead, while neither side uses it.
-    pub fn prefault(&mut self) {
-        // The counters' page is written too, without changing them.
-        self.counters()[0].value.fetch_add(0, Ordering::SeqCst);
-        for page in 1..PAGES as u32 {
-            // SAFETY: the page is mapped, and holds nothing that is still to be read.
-            unsafe { self.mapping.page(page).cast::<u8>().write_volatile(0) };
-        }
+    /// Takes its faults ahead.
+    pub fn prefault(&self) {
+        let start = self.mapping.page(0).cast();
+        // SAFETY: it changes no byte. If it fails, the faults are merely taken later.
+        let _ = unsafe { madvise(start, PAGES * PAGE_SIZE, Advice::LinuxPopulateWrite) };
     }
 
     /// Sends `count` pages. `fill` gets each batch, with its place among them.

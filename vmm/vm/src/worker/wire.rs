@@ -52,7 +52,9 @@ pub fn send(
     mut files: &[BorrowedFd<'_>],
     patience: Patience<'_>,
 ) -> io::Result<()> {
-    let mut bytes = postcard::to_extend(message, vec![0; HEADER]).map_err(invalid)?;
+    let mut bytes = Vec::with_capacity(FIRST_BUFFER);
+    bytes.extend([0; HEADER]);
+    let mut bytes = postcard::to_extend(message, bytes).map_err(invalid)?;
     let len = u32::try_from(bytes.len() - HEADER).map_err(invalid)?;
     bytes[..HEADER].copy_from_slice(&len.to_le_bytes());
     let mut rest = &bytes[..];

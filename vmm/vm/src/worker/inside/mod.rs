@@ -3,6 +3,7 @@
 mod baseline;
 mod control;
 mod owner;
+mod prefault;
 mod running;
 
 use std::fs::File;
@@ -14,7 +15,6 @@ use coppice_api::{Result, host};
 use coppice_confine::worker as confine;
 use coppice_snapshot::{Faults, PageNumber};
 use kvm_ioctls::Kvm;
-use rustix::mm::{Advice, madvise};
 use rustix::process::{PidfdFlags, Resource, Rlimit, getpid, getrlimit, pidfd_open, setrlimit};
 
 use super::process;
@@ -31,8 +31,6 @@ use owner::RemoteOwner;
 
 /// The addresses that it may use besides its guest's RAM, a view of that RAM's base, and its image.
 const OWN_ADDRESSES: u64 = 1 << 30;
-/// What starting a guest takes of the heap, whose faults a spare takes ahead too.
-const FIRST_HEAP_BYTES: usize = 96 << 10;
 
 /// A worker whose VM has no guest yet.
 struct Spare {
@@ -91,18 +89,6 @@ pub fn run([control, service, lifeline]: [OwnedFd; 3], seccomp: bool) -> io::Res
     }
 }
 
-/// A forked process takes a fault for each part of its program that it first runs.
-fn prefault_code() {
-    unsafe extern "C" {
-        static __executable_start: u8;
-        static etext: u8;
-    }
-    let start = (&raw const __executable_start).cast_mut();
-    let len = (&raw const etext).addr() - start.addr();
-    // SAFETY: it changes no byte. If it fails, the faults are merely taken later.
-    let _ = unsafe { madvise(start.cast(), len, Advice::LinuxPopulateRead) };
-}
-
 fn limit_addresses(bytes: u64) -> io::Result<()> {
     let limit = Some(getrlimit(Resource::As).current.unwrap_or(u64::MAX).min(bytes));
     Ok(setrlimit(Resource::As, Rlimit { current: limit, maximum: limit })?)
@@ -120,8 +106,7 @@ impl Spare {
                 ToSpare::Prefault(pages) => {
                     let base = control.wire.take_file()?;
                     control.window.prefault();
-                    prefault_code();
-                    drop(std::hint::black_box(vec![1_u8; FIRST_HEAP_BYTES]));
+                    prefault::program();
                     let prefaulted = self.vm.prefault(&base, &pages);
                     control.answer(prefaulted.and_then(|()| baseline.set_base(base)))?;
                 }
