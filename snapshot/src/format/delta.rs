@@ -316,3 +316,37 @@ impl<'a, 'b> DeltaWriter<'a, 'b> {
         Ok(self.table.iter().map(|chunk| chunk.mask().count_ones() as usize).sum())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn compression_resumes_soon_after_a_stretch_that_does_not_shrink() {
+        const NOISY: u32 = 41;
+        let contents = |window: u32| {
+            let mut page = [1; PAGE_SIZE];
+            if window < NOISY {
+                blake3::Hasher::new().update(&window.to_le_bytes()).finalize_xof().fill(&mut page);
+            }
+            page
+        };
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("delta");
+        let fill = |writer: &mut Writer<'_>| {
+            let mut delta = DeltaWriter::new(writer, 0);
+            (0..100).try_for_each(|n| delta.push(PageNumber(n * WINDOW), &contents(n)))?;
+            delta.finish().map(drop)
+        };
+        Container::create(&path, fill).unwrap();
+
+        let delta = Delta::open(&Container::open(&path).unwrap().into(), 0, 1 << 30).unwrap();
+        let is_plain = |(chunk, _): &&(Chunk, u64)| chunk.bytes.get() as usize == PAGE_SIZE;
+        assert_eq!(delta.chunks.iter().filter(is_plain).count(), NOISY as usize + 3);
+        let check = |page: PageNumber, found: &Page| {
+            assert!(*found == contents(page.0 / WINDOW), "{page:?}");
+            Ok(())
+        };
+        Delta::for_each(&[&delta], check).unwrap();
+    }
+}

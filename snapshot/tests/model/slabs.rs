@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
 
 use coppice_snapshot::{Memory, PAGE_SIZE, PageNumber, Placement, Pool, Slabs};
@@ -172,4 +172,15 @@ fn a_memory_changed_in_many_far_places_needs_at_most_64_mappings() {
     let runs = placement.slab.as_ref().unwrap().runs();
     assert!(runs.len() <= 64 && runs.is_sorted_by(|a, b| a.end < b.start), "{runs:?}");
     assert_eq!(first_wrong(&memory, &placement, clusters().flatten()), None);
+}
+
+#[test]
+fn a_slab_takes_no_huge_page_for_a_chunk_that_is_mostly_zeros() {
+    let pool = pool();
+    let mut memory = sparse(PAGES, [], &pool);
+    fill(&mut memory, (0..1024).chain((1024..PAGES).step_by(8)), 3);
+    let placement = Slabs::default().place(&memory, MANY, u64::MAX).unwrap();
+    assert_eq!(first_wrong(&memory, &placement, 0..PAGES), None);
+    let bytes = placement.slab.unwrap().file().metadata().unwrap().blocks() * 512;
+    assert_eq!(bytes / PAGE_SIZE as u64, 1024 + u64::from(PAGES - 1024) / 8);
 }

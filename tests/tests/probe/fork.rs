@@ -38,6 +38,29 @@ fn children_start_as_their_parent_and_then_see_nothing_of_each_other() {
 }
 
 #[test]
+fn a_first_child_that_is_readied_during_its_fork_is_whole_however_much_is_new() {
+    let vmm = with_drive().start();
+    let parent = vmm.create();
+    let mut model = Model::new(&parent);
+    model.dirty(&parent, 300, 1, 1);
+    parent.checkpoint();
+    // It changes nothing, then pages that the spare has been given, and last enough for a slab.
+    for ((pages, count), value) in [(0, 1), (200, 1), (400, 2), (5000, 4)].into_iter().zip(2..) {
+        model.dirty(&parent, pages, 1, value);
+        let registers = parent.run(&format!("vector {value}; vector"));
+        wait_until("two spares", || vmm.metric("coppice_spare_vms") == 2.0);
+        let children = parent.fork(count);
+        let child = &children[0];
+        assert!(registers.ends_with(&child.run("vector")));
+        model.check_memory(child);
+        assert!(child.atomic("dirty 600 1 99; exit 1").rolled_back);
+        model.check_memory(child);
+        child.verify();
+        children.iter().for_each(Sandbox::delete);
+    }
+}
+
+#[test]
 fn each_child_has_its_own_entropy_and_hostname() {
     let vmm = Vmm::probe().start();
     let parent = vmm.create();

@@ -2,10 +2,11 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::fs::{FileExt, FileTypeExt};
+use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
+use rustix::net::sockopt::socket_peercred;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 use crate::debugger::{make_call, status, threads};
@@ -14,6 +15,20 @@ use crate::support::*;
 fn links(pid: u32, folder: &str) -> Vec<PathBuf> {
     let entries = fs::read_dir(format!("/proc/{pid}/{folder}")).unwrap();
     entries.map(|entry| entry.unwrap().path()).collect()
+}
+
+/// The sockets that the monitor has given it.
+fn sockets_to_monitor(vmm: &Vmm, pid: u32) -> Vec<UnixStream> {
+    let process = pidfd_open(Pid::from_raw(pid.cast_signed()).unwrap(), PidfdFlags::empty());
+    let process = process.unwrap();
+    let take = |link: PathBuf| {
+        let number = link.file_name().unwrap().to_str().unwrap().parse().unwrap();
+        let file = pidfd_getfd(&process, number, PidfdGetfdFlags::empty()).unwrap();
+        let maker = socket_peercred(&file).ok()?.pid.as_raw_pid().cast_unsigned();
+        assert!([pid, vmm.pid()].contains(&maker), "{link:?} leads to the process {maker}");
+        (maker != pid).then(|| file.into())
+    };
+    links(pid, "fd").into_iter().filter_map(take).collect()
 }
 
 /// Its memory, and all of every file that it has open or mapped, which is more than it could get at.
@@ -91,6 +106,22 @@ fn a_worker_finds_its_own_guests_marker_and_none_of_a_siblings() {
 }
 
 #[test]
+fn a_spare_that_was_readied_for_a_fork_which_failed_serves_nobody_else() {
+    let vmm = with_drive().flag("--spares", 1).start();
+    let parent = vmm.create_with(json!({"name": "taken"}));
+    let secret = mark(&parent, &mut Rng(3));
+    parent.checkpoint();
+    wait_until("a spare", || vmm.metric("coppice_spare_vms") == 1.0);
+    let spare = vmm.workers().into_iter().find(|&pid| pid != parent.pid()).unwrap();
+
+    assert!(parent.try_post("fork", json!({"name": "taken"})).is_err());
+    let stranger = vmm.create();
+    assert_ne!(stranger.pid(), spare);
+    assert!(!contains(&all_within_reach(stranger.pid()), secret));
+    wait_until("that spare to end", || !is_alive(spare));
+}
+
+#[test]
 fn a_worker_has_no_descriptor_of_the_store_a_drive_or_kvm_itself_and_can_write_to_no_file() {
     let setup = with_drive();
     let store = setup.folder().join("store");
@@ -99,16 +130,14 @@ fn a_worker_has_no_descriptor_of_the_store_a_drive_or_kvm_itself_and_can_write_t
     sandbox.run("write 0 1");
     sandbox.checkpoint_with(json!({"name": "stored"}));
     let pid = sandbox.pid();
-    let mut sockets = 0;
     for link in links(pid, "fd") {
         let target = fs::read_link(&link).unwrap().to_string_lossy().into_owned();
         let is_writable = !link.symlink_metadata().unwrap().permissions().readonly();
         let is_its_own =
             ["socket:", "pipe:", "anon_inode:kvm-"].iter().any(|it| target.starts_with(it));
         assert!(is_its_own || target.ends_with(".memory") && !is_writable, "{target}");
-        sockets += usize::from(target.starts_with("socket:"));
     }
-    assert_eq!(sockets, 2);
+    assert_eq!(sockets_to_monitor(&vmm, pid).len(), 2);
     assert_eq!(fs::read(format!("/proc/{pid}/environ")).unwrap(), b"");
     let inherited = status(std::process::id().cast_signed(), "Seccomp_filters").unwrap();
     for (thread, name) in threads(pid) {
@@ -160,12 +189,7 @@ fn whatever_a_worker_sends_costs_only_its_own_sandbox() {
     for _ in 0..rounds(40, 4) {
         sandbox.rollback();
         let pid = sandbox.pid();
-        let process = pidfd_open(Pid::from_raw(pid.cast_signed()).unwrap(), PidfdFlags::empty());
-        let is_socket = |link: &PathBuf| link.metadata().unwrap().file_type().is_socket();
-        let sockets: Vec<_> = links(pid, "fd").into_iter().filter(is_socket).collect();
-        let number = rng.pick(&sockets).file_name().unwrap().to_str().unwrap().parse().unwrap();
-        let socket = pidfd_getfd(process.unwrap(), number, PidfdGetfdFlags::empty()).unwrap();
-        let mut socket = UnixStream::from(socket);
+        let mut socket = sockets_to_monitor(&vmm, pid).swap_remove(rng.below(2) as usize);
         // Small bytes make the tags of real messages. The last length is too long for any.
         for _ in 0..rng.below(4) {
             let body: Vec<_> = (0..rng.below(40)).map(|_| rng.below(6) as u8).collect();

@@ -1,9 +1,11 @@
 //! A process for each VM, and what is left when one of the monitor's processes ends.
 
 use std::fs;
+use std::process::Command;
 
 use rustix::process::Signal;
 
+use crate::debugger::status;
 use crate::support::*;
 
 const SPAWNER: &str = "coppice-spawner";
@@ -67,6 +69,29 @@ fn an_atomic_call_whose_worker_dies_is_rolled_back_and_nothing_else_is_lost() {
     let output = Output::from(call.receive().unwrap());
     assert!(output.rolled_back && output.guest_failure.is_some(), "{output:?}");
     assert_eq!((ask(&sandbox, "state"), ask(&sandbox, "read 0")), (1, 1));
+}
+
+#[test]
+fn a_rollback_whose_restore_fails_after_its_answer_holds_in_a_new_worker() {
+    // The filter would take an injected fault for a forbidden call.
+    let vmm = Vmm::probe().switch("--no-seccomp").start();
+    let sandbox = vmm.create();
+    sandbox.run("dirty 50 1 1");
+    sandbox.checkpoint();
+    sandbox.run("dirty 50 1 2");
+    let pid = sandbox.pid();
+    // The last step of a restore draws the guest's new generation id.
+    let flags = ["--output=/dev/null", "--inject=getrandom:error=EIO", &format!("--attach={pid}")];
+    let mut tracer = Command::new("strace").args(flags).spawn().unwrap();
+    wait_until("the tracer", || status(pid.cast_signed(), "TracerPid") == Some(tracer.id()));
+    // Once this is answered, its system calls are being traced.
+    sandbox.verify();
+
+    sandbox.rollback();
+    tracer.wait().unwrap();
+    wait_until("it to have no worker", || sandbox.state() == "suspended");
+    assert_eq!(ask(&sandbox, "state"), 1);
+    assert_ne!(sandbox.pid(), pid);
 }
 
 #[test]

@@ -8,7 +8,7 @@ needs() {
     cli/linux::* | network/lab::* | store/linux::* | store/*transparent_huge_pages*) echo nothing ;;
     # The lab has cgroup v2, whatever this host has.
     jail/*linux::* | jail/cgroups::*) echo linux+root ;;
-    jail/* | gateway/* | probe/*block_device | probe/taken_over::* | cli/*another_user*) echo kvm+root ;;
+    jail/* | gateway/* | probe/*block_device | probe/taken_over::* | probe/*fails_after_its_answer* | cli/*another_user*) echo kvm+root ;;
     linux/* | network/linux::* | store/*on_linux*) echo linux ;;
     cli/* | images/library::* | network/* | probe/* | store/* | vmm/vm/* | snapshot/*its_handler*) echo kvm ;;
     *) echo nothing ;;

@@ -248,7 +248,7 @@ impl VmPool {
         }
     }
 
-    /// Replaces the spares that nobody has claimed. Lets go of a footprint that has lapsed, and
+    /// Replaces the spares that were borrowed and never claimed. Lets go of a footprint that has lapsed, and
     /// replaces the spares that it may have prefaulted.
     pub fn trim(&self) {
         let mut state = self.0.state.lock();
@@ -256,6 +256,8 @@ impl VmPool {
         for unclaimed in reserved.extract_if(.., |it| it.since.elapsed() > RESERVATIONS_LAST) {
             to_destroy.push_back(Garbage::Unused { _spare: unclaimed.spare });
             self.0.retired.notify_one();
+        }
+        if state.pools.iter().any(|pool| pool.spares.len() < self.0.spares_per_shape) {
             self.refill();
         }
         let is_stale = |(_, since): &(_, Instant)| since.elapsed() > FOOTPRINTS_LAST;

@@ -143,6 +143,14 @@ mod tests {
     }
 
     #[test]
+    fn prefaulting_leaves_no_page_out() {
+        let file = Window::file().unwrap();
+        Window::map(&file).unwrap().prefault();
+        let blocks = std::os::unix::fs::MetadataExt::blocks(&file.metadata().unwrap());
+        assert!(blocks * 512 >= (PAGES * PAGE_SIZE) as u64, "{blocks}");
+    }
+
+    #[test]
     fn pages_arrive_in_order_whatever_their_number_and_direction() {
         let transfers = [(0, 0), (0, 1), (0, 16), (1, 17), (1, 64), (0, 65), (1, 1000), (0, 1000)];
         let file = Window::file().unwrap();
