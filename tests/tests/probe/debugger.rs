@@ -33,7 +33,8 @@ pub fn make_call(pid: u32, name: &str, call: c_long, [first, second, third]: [i3
             libc::ptrace(libc::PTRACE_INTERRUPT, thread, 0_usize, 0_usize);
             libc::waitpid(thread, &mut 0, libc::__WALL);
             libc::ptrace(libc::PTRACE_GETREGS, thread, 0_usize, &raw mut registers);
-            let waits = [libc::SYS_futex, libc::SYS_epoll_wait, libc::SYS_accept4];
+            let waits =
+                [libc::SYS_futex, libc::SYS_epoll_wait, libc::SYS_accept4, libc::SYS_recvfrom];
             let waiting = waits.contains(&registers.orig_rax.cast_signed());
             if waiting {
                 registers.rax = RESTART.cast_unsigned();

@@ -90,6 +90,7 @@ fn a_rollback_whose_restore_fails_after_its_answer_holds_in_a_new_worker() {
     sandbox.rollback();
     tracer.wait().unwrap();
     wait_until("it to have no worker", || sandbox.state() == "suspended");
+    assert_refused(try_state(&sandbox), "state_lost", "os error 5");
     assert_eq!(ask(&sandbox, "state"), 1);
     assert_ne!(sandbox.pid(), pid);
 }

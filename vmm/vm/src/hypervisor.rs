@@ -117,7 +117,7 @@ impl Hypervisor for Kvm {
     fn resume(&self, launch: Launch, resume: Resume) -> Result<Box<dyn Vm>> {
         let machine = &resume.snapshot.machine;
         let mut reserved =
-            (!launch.in_process).then(|| self.pool.claim(resume.snapshot.id)).flatten();
+            (!launch.in_process).then(|| self.pool.claim(&resume.snapshot)).flatten();
         // Every spare may have been killed while it waited, and so may the next.
         let mut attempts_left = self.spares + 2;
         loop {

@@ -1,12 +1,12 @@
 //! Building VMs ahead of need, and destroying them, both off the callers' path.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use coppice_api::{LayerId, Result, host};
+use coppice_api::{Result, host};
 use coppice_confine::monitor::Role;
-use coppice_machine::Shape;
+use coppice_machine::{Shape, Snapshot};
 use coppice_snapshot::{Memory, PageNumber, Slab};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
@@ -59,7 +59,8 @@ enum Garbage {
 /// A spare that has a sandbox's pages, and so serves one snapshot of that or nothing.
 struct Reserved {
     spare: Unused,
-    snapshot: LayerId,
+    /// Not its id, since the same snapshot lies over another base once it is loaded from a store.
+    snapshot: Weak<Snapshot>,
     since: Instant,
 }
 
@@ -211,14 +212,16 @@ impl VmPool {
     }
 
     /// Keeps a spare for one snapshot, for a moment.
-    pub fn reserve(&self, spare: Unused, snapshot: LayerId) {
+    pub fn reserve(&self, spare: Unused, snapshot: &Arc<Snapshot>) {
+        let snapshot = Arc::downgrade(snapshot);
         self.0.state.lock().reserved.push(Reserved { spare, snapshot, since: Instant::now() });
     }
 
     /// The spare that is reserved for this snapshot.
-    pub fn claim(&self, snapshot: LayerId) -> Option<Unused> {
+    pub fn claim(&self, snapshot: &Arc<Snapshot>) -> Option<Unused> {
         let mut state = self.0.state.lock();
-        let index = state.reserved.iter().position(|it| it.snapshot == snapshot)?;
+        let index =
+            state.reserved.iter().position(|it| it.snapshot.as_ptr() == Arc::as_ptr(snapshot))?;
         Some(state.reserved.swap_remove(index).spare)
     }
 

@@ -3,6 +3,8 @@
 //! While the parent's worker saves its state, a spare gets the pages of the parent's last snapshot. While the
 //! child is entered in the catalog, the spare takes the new pages and the vCPUs' state. Only the devices are then left.
 
+use std::sync::Arc;
+
 use coppice_api::Result;
 use coppice_machine::Snapshot;
 use coppice_snapshot::{Memory, Placement};
@@ -32,9 +34,9 @@ impl FirstChild {
     }
 
     /// Leaves it in the pool, for the parent's new snapshot alone.
-    pub fn finish(mut self, snapshot: &Snapshot, pool: &VmPool) {
+    pub fn finish(mut self, snapshot: &Arc<Snapshot>, pool: &VmPool) {
         if self.load(snapshot).is_ok() {
-            pool.reserve(self.spare, snapshot.id);
+            pool.reserve(self.spare, snapshot);
         }
     }
 

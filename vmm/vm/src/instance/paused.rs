@@ -85,7 +85,7 @@ impl<'a> Paused<'a> {
         self.ram.revert(differing, target, &vcpus)
     }
 
-    /// It publishes the condition that the guest will have. That stays stopped until
+    /// It publishes the condition that the guest will have. The guest itself stays stopped until
     /// [`Self::restore_cpus`].
     pub(super) fn restore_devices(&mut self, target: &Restore<'_>) -> Result<()> {
         let common = self.ram.common().clone();

@@ -4,9 +4,10 @@
 //! which the kernel sends it `SIGKILL` once nobody can read that. The worker cannot undo this. So it
 //! ends with the monitor too, however that ends, even if it is stopped or taken over.
 
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 
+use coppice_api::Error;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
@@ -55,6 +56,13 @@ pub fn hold(lifeline: OwnedFd) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+/// For a worker that cannot go on, and owes no answer that could say why. Nothing is dropped, so the
+/// monitor hears of no guest that has stopped, and finds these words when the sockets close.
+pub fn end(cause: &Error) -> ! {
+    let _ = io::stderr().write_all(cause.to_string().as_bytes());
+    std::process::exit(1)
 }
 
 /// Waits until a process has ended with all its threads, and its VM is destroyed.

@@ -111,7 +111,8 @@ impl Spare {
                     control.answer(prefaulted.and_then(|()| baseline.set_base(base)))?;
                 }
                 ToSpare::Preload(part) => {
-                    self.preload(control, baseline, &part).map_err(io::Error::other)?;
+                    self.preload(control, baseline, &part)
+                        .unwrap_or_else(|error| process::end(&error));
                 }
                 ToSpare::Boot(fittings, source) => return self.boot(control, fittings, source),
                 ToSpare::Resume(fittings, resume) => {

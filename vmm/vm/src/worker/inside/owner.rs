@@ -28,7 +28,7 @@ fn ask<'a>(wire: &'a mut Wire, request: &ToOwner<'_>) -> io::Result<&'a [u8]> {
 
 impl Owner for RemoteOwner {
     fn notify(&self, notice: Notice) {
-        // The answer to the guest's start has that one.
+        // The first comes with the answer to the guest's start, which waking another thread would slow.
         if matches!(notice, Notice::Condition(Condition { number: 1, .. })) {
             return;
         }

@@ -8,10 +8,9 @@ use coppice_snapshot::{PageNumber, union};
 
 use super::baseline::{Baseline, Fetcher};
 use super::control::Control;
-use crate::equipment::Restore;
 use crate::instance::{Instance, Paused};
+use crate::worker::process;
 use crate::worker::protocol::{Target, ToGuest, ToPaused};
-use crate::worker::wire::Wire;
 
 /// Carries out commands until the guest is retired.
 pub fn serve(
@@ -43,9 +42,11 @@ pub fn serve(
                 baseline.set_own(base.iter().copied(), false);
                 let target = Fetcher { baseline: &baseline, control: RefCell::new(&mut control) };
                 match instance.revert(union(own, &base), &target, &restore) {
-                    Ok((pages, paused)) => {
+                    Ok((pages, mut paused)) => {
                         control.answer(Ok(pages))?;
-                        finish_revert(paused, &restore, &control.wire)?;
+                        paused.restore_cpus(&restore).unwrap_or_else(|error| process::end(&error));
+                        // A guest that finds the next call as it starts need not be woken twice.
+                        control.wire.linger();
                     }
                     Err(error) => control.answer::<()>(Err(error))?,
                 }
@@ -85,18 +86,6 @@ pub fn serve(
             _ => control.answer::<()>(Err(Error::stopped("its VM is gone")))?,
         }
     }
-}
-
-/// Ends a revert while its answer travels.
-fn finish_revert(mut paused: Paused<'_>, restore: &Restore<'_>, wire: &Wire) -> io::Result<()> {
-    if let Err(error) = paused.restore_cpus(restore) {
-        // Dropping it would report a guest that has stopped, which the monitor would not replace.
-        std::mem::forget(paused);
-        return Err(io::Error::other(error));
-    }
-    // A call often follows at once, and a guest that finds it as it starts need not be woken twice.
-    wire.linger();
-    Ok(())
 }
 
 /// Answers with the guest's state, and sends the dirty pages, which it returns.
