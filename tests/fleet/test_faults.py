@@ -1,5 +1,6 @@
 """Each part of a fleet is killed or cut off while clients use it."""
 
+import contextlib
 import random
 import time
 
@@ -8,7 +9,7 @@ from fleets import NODES, sandbox, say
 from loads import Load
 from support import eventually
 
-from coppice_vm import NotFound, Sandbox, StateLost
+from coppice_vm import NotFound, Sandbox, StateLost, Unavailable
 
 LONG = pytest.mark.long
 
@@ -77,6 +78,9 @@ def leave_an_estate(fleet, node):
     fleet.monitor.delete_snapshot(dropped)
 
     def check():
+        # A request can take a connection that is only just closing.
+        with contextlib.suppress(Unavailable):
+            say(resting, "sum")
         assert say(resting, "sum") == state
         assert resting.info().node != node
         assert resting.info().labels == {"kind": "resting"}

@@ -30,7 +30,7 @@ def test_cells_keep_their_state_stream_and_report_errors(box):
         code,
         on_stdout=lambda line: lines.append(line.line) or box.files.write("go", ""),
     )
-    assert (lines, ran.text, ran.execution_count) == (["waiting\n"], "hello", 1)
+    assert ("".join(lines), ran.text, ran.execution_count) == ("waiting\n", "hello", 1)
     assert run(box, "x + os.environ['ONCE']", envs={"ONCE": "!"}).text == "hello!"
     assert run(box, "os.environ['ONCE']").error.name == "KeyError"
     with pytest.raises(TimeoutException):

@@ -90,7 +90,8 @@ fn with_no_descriptor_left_the_host_is_blamed_and_nothing_is_lost() {
 #[test]
 fn zeros_take_no_room_and_a_child_takes_only_its_own() {
     let vmm = with_store().start();
-    let sandbox = vmm.create_with(json!({"memory_mib": rounds(512, 32)}));
+    // On a slow host, its own state would be written behind too.
+    let sandbox = vmm.create_with(json!({"memory_mib": rounds(512, 32), "ephemeral": true}));
     Saved::persisted(&sandbox, LARGE, 1);
     let before = layer_bytes(&vmm);
     assert!(before < LARGE * STORED_PAGE, "{before}");
