@@ -27,6 +27,8 @@ const MAX_RUNNING: usize = 5;
 const DISK: &str = "3g";
 /// Few, so that requests fail if the monitor leaks or hoards them.
 const DESCRIPTORS: u64 = 512;
+/// How many requests a fault is in the way of.
+const FAULT_REQUESTS: u64 = 20;
 
 struct Snapshot {
     state: State,
@@ -42,6 +44,9 @@ struct World {
     deleted: Mutex<[BTreeSet<String>; 2]>,
     /// Odd during a fault.
     faults: AtomicU64,
+    /// The count of requests at which the clients wait for a fault to end. A request fails in far
+    /// less time than a busy host may take to end the fault.
+    hold_at: AtomicU64,
     values: AtomicU64,
     requests: AtomicU64,
     failures: AtomicU64,
@@ -108,6 +113,17 @@ impl World {
         self.faults.fetch_add(1, SeqCst);
     }
 
+    /// A fault that is in the way of few requests, however long it takes.
+    fn during_brief_fault(&self, fault: impl FnOnce()) {
+        self.hold_at.store(self.requests.load(SeqCst) + FAULT_REQUESTS, SeqCst);
+        self.during_fault(fault);
+        self.hold_at.store(u64::MAX, SeqCst);
+    }
+
+    fn is_held(&self) -> bool {
+        self.requests.load(SeqCst) >= self.hold_at.load(SeqCst)
+    }
+
     /// Compares a new monitor with the model. After a crash, every named snapshot is there, and a
     /// sandbox that is there is as it was or says that it is not.
     fn audit(&self, vmm: &Vmm, clients: &mut [Client], crashed: bool) {
@@ -151,8 +167,7 @@ impl World {
 fn sabotage(world: &World, vmm: &Vmm, mount: &Mount, rng: &mut Rng, busy: impl Fn() -> bool) {
     let resize =
         |size: &str| mount_remount(mount.path(), MountFlags::empty(), format!("size={size}"));
-    let wait_for = |requests: u64| {
-        let goal = world.requests.load(SeqCst) + requests;
+    let wait_for = |goal: u64| {
         let since = std::time::Instant::now();
         // A client that needs a new connection waits until there are descriptors again.
         while world.requests.load(SeqCst) < goal && busy() && since.elapsed() < scaled(2.0) {
@@ -160,19 +175,20 @@ fn sabotage(world: &World, vmm: &Vmm, mount: &Mount, rng: &mut Rng, busy: impl F
         }
     };
     while busy() {
-        wait_for(40 + rng.below(100));
-        world.during_fault(|| {
+        wait_for(world.requests.load(SeqCst) + 2 * FAULT_REQUESTS + rng.below(100));
+        world.during_brief_fault(|| {
+            let last = world.hold_at.load(SeqCst);
             if rng.below(2) == 0 {
                 let room = rustix::fs::statvfs(mount.path()).unwrap();
                 // A size of 0 would mean no limit, for good.
                 let blocks = (room.f_blocks - room.f_bfree + rng.below(8)).max(1);
                 // It fails if more has been written since.
                 let _ = resize(&(blocks * 4096).to_string());
-                wait_for(20);
+                wait_for(last);
                 resize(DISK).unwrap();
             } else {
                 let limit = vmm.usage().descriptors as u64 - 4 + rng.below(8);
-                vmm.limited(Resource::Nofile, limit, || wait_for(20));
+                vmm.limited(Resource::Nofile, limit, || wait_for(last));
             }
         });
     }
@@ -185,6 +201,7 @@ fn agrees_with_the_model(guest: Guest, seed: u64, operations: u64, longest_life:
             snapshots: Default::default(),
             deleted: Default::default(),
             faults: Default::default(),
+            hold_at: u64::MAX.into(),
             values: Default::default(),
             requests: Default::default(),
             failures: Default::default(),
@@ -215,7 +232,11 @@ fn agrees_with_the_model(guest: Guest, seed: u64, operations: u64, longest_life:
                 let work = |client: &mut Client| {
                     let is_over = || if crashed { killed.load(SeqCst) } else { !busy() };
                     while !is_over() {
-                        client.step(world, &vmm);
+                        if world.is_held() {
+                            thread::sleep(scaled(0.002));
+                        } else {
+                            client.step(world, &vmm);
+                        }
                     }
                 };
                 let workers: Vec<_> =
@@ -224,13 +245,16 @@ fn agrees_with_the_model(guest: Guest, seed: u64, operations: u64, longest_life:
                     busy() && !workers.iter().any(|it| it.is_finished())
                 });
                 let usage = vmm.usage();
-                world.during_fault(|| {
-                    if crashed {
+                let join = || workers.into_iter().for_each(|worker| worker.join().unwrap());
+                if crashed {
+                    world.during_brief_fault(|| {
                         vmm.signal(Signal::KILL);
                         killed.store(true, SeqCst);
-                    }
-                    workers.into_iter().for_each(|worker| worker.join().unwrap());
-                });
+                        join();
+                    });
+                } else {
+                    world.during_fault(join);
+                }
                 assert!(usage.descriptors < 500 && usage.threads < 80, "{usage:?}");
             });
             if !crashed {
