@@ -22,6 +22,7 @@ mod hypervisor;
 mod instance;
 mod journal;
 mod kvm;
+mod linger;
 mod local;
 mod messages;
 mod owner;

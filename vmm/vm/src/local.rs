@@ -18,23 +18,13 @@ use crate::instance::{BareVm, DeviceBus, Instance, Paused};
 use crate::messages::Activity;
 use crate::ram::{Phase, Stored};
 
-impl BareVm {
-    fn lie_over(&mut self, memory: &Memory, is_prefaulted: bool) -> Result<()> {
-        if !is_prefaulted {
-            return self.ram.map_base(memory.base().file());
-        }
-        self.ram.keep_prefaulted();
-        Ok(())
-    }
-}
-
 impl Spare for BareVm {
     fn prefault(&mut self, base: &Base, pages: &[PageNumber]) -> Result<()> {
         Self::prefault(self, base.file(), pages)
     }
 
     fn preload(&mut self, Part { memory, pages, is_prefaulted, kvm }: Part<'_>) -> Result<()> {
-        self.lie_over(memory, is_prefaulted)?;
+        self.ram.lie_over((!is_prefaulted).then(|| memory.base().file()))?;
         self.ram.fill(pages, memory)?;
         kvm.map_or(Ok(()), |kvm| self.preload_cpus(kvm))
     }
@@ -52,7 +42,7 @@ impl Spare for BareVm {
         let Start { memory, placement, .. } = start;
         let common = self.ram.common().clone();
         let mut timer = common.phases.start();
-        self.lie_over(memory, start.is_prefaulted)?;
+        self.ram.lie_over((!start.is_prefaulted).then(|| memory.base().file()))?;
         if memory.is_lazy() {
             self.page_in(memory)?;
         }

@@ -15,6 +15,11 @@ pub trait Owner: Send + Sync {
     /// Notices are heard in the order in which they are given.
     fn notify(&self, notice: Notice);
 
+    /// The same for several, for which nobody need be woken more than once.
+    fn notify_all(&self, notices: Vec<Notice>) {
+        notices.into_iter().for_each(|notice| self.notify(notice));
+    }
+
     fn read_disk(&self, disk: DiskId, offset: u64, buf: &mut [u8]) -> io::Result<()>;
 
     fn change_disk(&self, disk: DiskId, change: DiskChange<'_>) -> io::Result<()>;

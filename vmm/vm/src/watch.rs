@@ -11,6 +11,7 @@ use crate::attendant::Attendant;
 use crate::call::{CallEnd, CallInput, CallRequest, Finished, MAX_BACKLOG, Tell, too_much_input};
 use crate::cancel::CancelToken;
 use crate::guest::Bus;
+use crate::linger::linger;
 use crate::messages::{PendingCall, WaitLimits};
 
 /// How often the guest is looked at.
@@ -74,11 +75,13 @@ impl PendingCall for WatchedCall {
         let Self { line, id, news, waker } = *self;
         let once = std::sync::Once::new();
         let _wakes = cancel.on_cancel(move || once.call_once(|| drop(waker.try_send(None))));
+        // The end of a brief call then needs no idle core to be woken.
+        let mut early = linger(|| news.try_recv().ok());
         let mut running = Duration::ZERO;
         let mut silence = Silence::default();
         loop {
             let began = Instant::now();
-            if let Ok(Some(finished)) = news.recv_timeout(TICK) {
+            if let Some(Some(finished)) = early.take().or_else(|| news.recv_timeout(TICK).ok()) {
                 return finished;
             }
             if let Some(frames_heard) = line.attendant.frames_heard() {

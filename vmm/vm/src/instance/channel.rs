@@ -151,16 +151,19 @@ impl Channel {
     pub fn receive(&mut self, devices: &mut Devices) -> Result<()> {
         let broken = |error| ErrorKind::GuestFailed.because(format_args!("the guest sent {error}"));
         let mut taken = 0;
-        while let Some((frame, len)) =
-            Frame::<Reply>::decode(&devices.channel_received()[taken..], MAX_REPLY)
-                .map_err(broken)?
-        {
-            taken += len;
-            let notice = self.take(devices, frame);
-            if let Some(notice) = notice.or((!self.calls.is_empty()).then_some(Notice::Heard)) {
-                self.owner.notify(notice);
+        let mut notices = Vec::new();
+        let decoded = loop {
+            match Frame::<Reply>::decode(&devices.channel_received()[taken..], MAX_REPLY) {
+                Ok(Some((frame, len))) => {
+                    taken += len;
+                    let notice = self.take(devices, frame);
+                    notices.extend(notice.or((!self.calls.is_empty()).then_some(Notice::Heard)));
+                }
+                end => break end,
             }
-        }
+        };
+        self.owner.notify_all(notices);
+        decoded.map_err(broken)?;
         if taken > 0 {
             devices.channel_consume(taken)?;
             // After a boot, the first frame is init's hello.

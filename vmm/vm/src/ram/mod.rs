@@ -137,8 +137,13 @@ impl GuestRam {
         self.slots.log_writes(false)
     }
 
-    /// Backs new RAM with a snapshot's base, in place of anything that a spare was given.
-    pub fn map_base(&mut self, file: &File) -> Result<()> {
+    /// Backs new RAM with a snapshot's base, in place of anything that a spare was given. With no
+    /// `base`, it keeps the one on which it is prefaulted.
+    pub fn lie_over(&mut self, base: Option<&File>) -> Result<()> {
+        let Some(file) = base else {
+            self.private.add(&self.prefaulted.take().unwrap_or_default());
+            return Ok(());
+        };
         if self.prefaulted.take().is_some() || self.private_bytes() > 0 {
             self.private.remove(&self.private.set.pages());
             // KVM logs a page that it maps writable.

@@ -50,9 +50,4 @@ impl GuestRam {
         }
         Ok(())
     }
-
-    /// In place of [`Self::map_base`], for the base on which it is prefaulted.
-    pub fn keep_prefaulted(&mut self) {
-        self.private.add(&self.prefaulted.take().unwrap_or_default());
-    }
 }

@@ -10,13 +10,13 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Instant;
 
 use coppice_snapshot::{LINE, Mapping, PAGE_SIZE, Page, memfd};
 use rustix::mm::{Advice, madvise};
 use rustix::thread::futex;
 
-use super::wire::{Patience, SPIN};
+use super::wire::Patience;
+use crate::linger::linger;
 
 const BATCH: usize = 16;
 const BATCHES: u32 = 4;
@@ -117,14 +117,13 @@ impl Counter {
     }
 
     fn wait(&self, is_ready: impl Fn(u32) -> bool, patience: Patience<'_>) -> io::Result<()> {
-        let since = Instant::now();
+        if linger(|| is_ready(self.value.load(Ordering::SeqCst)).then_some(())).is_some() {
+            return Ok(());
+        }
         loop {
             let value = self.value.load(Ordering::SeqCst);
             if is_ready(value) {
                 return Ok(());
-            } else if since.elapsed() < SPIN {
-                std::thread::yield_now();
-                continue;
             } else if !patience() {
                 return Err(io::ErrorKind::TimedOut.into());
             }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -15,6 +15,8 @@ use rustix::net::{
 };
 use serde::{Deserialize, Serialize};
 
+use crate::linger::linger;
+
 const HEADER: usize = size_of::<u32>();
 /// Room for a VM's state, which most messages are smaller than.
 const FIRST_BUFFER: usize = 16 << 10;
@@ -22,8 +24,6 @@ const FIRST_BUFFER: usize = 16 << 10;
 const LARGEST_BUFFER: usize = 256 << 10;
 /// More than a machine has TAPs and files.
 const MAX_FILES: usize = 32;
-/// A peer that is at work has done its part sooner than this thread could be put to sleep and woken.
-pub const SPIN: Duration = Duration::from_micros(300);
 
 /// Asked whenever a message is held up. It says whether to wait on.
 pub type Patience<'a> = &'a mut dyn FnMut() -> bool;
@@ -49,15 +49,30 @@ pub fn pair(kind: SocketType) -> io::Result<(OwnedFd, OwnedFd)> {
 pub fn send(
     socket: BorrowedFd<'_>,
     message: &impl Serialize,
+    files: &[BorrowedFd<'_>],
+    patience: Patience<'_>,
+) -> io::Result<()> {
+    write(socket, &encode([message])?, files, patience)
+}
+
+fn encode(messages: impl IntoIterator<Item = impl Serialize>) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(FIRST_BUFFER);
+    for message in messages {
+        let start = bytes.len();
+        bytes.extend([0; HEADER]);
+        bytes = postcard::to_extend(&message, bytes).map_err(invalid)?;
+        let len = u32::try_from(bytes.len() - start - HEADER).map_err(invalid)?;
+        bytes[start..][..HEADER].copy_from_slice(&len.to_le_bytes());
+    }
+    Ok(bytes)
+}
+
+fn write(
+    socket: BorrowedFd<'_>,
+    mut rest: &[u8],
     mut files: &[BorrowedFd<'_>],
     patience: Patience<'_>,
 ) -> io::Result<()> {
-    let mut bytes = Vec::with_capacity(FIRST_BUFFER);
-    bytes.extend([0; HEADER]);
-    let mut bytes = postcard::to_extend(message, bytes).map_err(invalid)?;
-    let len = u32::try_from(bytes.len() - HEADER).map_err(invalid)?;
-    bytes[..HEADER].copy_from_slice(&len.to_le_bytes());
-    let mut rest = &bytes[..];
     loop {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
         let mut rights = SendAncillaryBuffer::new(&mut space);
@@ -102,6 +117,11 @@ impl Wire {
         send(self.socket.as_fd(), message, files, &mut || true)
     }
 
+    /// Sends several messages, for which the peer is woken once.
+    pub fn send_all(&self, messages: impl IntoIterator<Item = impl Serialize>) -> io::Result<()> {
+        write(self.socket.as_fd(), &encode(messages)?, &[], &mut || true)
+    }
+
     pub fn receive<'a, T: Deserialize<'a>>(&'a mut self) -> io::Result<T> {
         self.receive_with(&mut || true)
     }
@@ -136,10 +156,7 @@ impl Wire {
 
     /// Waits a moment for that, without letting this core go idle.
     pub fn linger(&self) {
-        let since = Instant::now();
-        while !self.has_spoken() && since.elapsed() < SPIN {
-            std::thread::yield_now();
-        }
+        linger(|| self.has_spoken().then_some(()));
     }
 
     /// The next of the descriptors that have come with messages.
@@ -219,11 +236,16 @@ mod tests {
         #[test]
         fn messages_of_any_sizes_arrive_whole_and_in_order(
             sizes in prop::collection::vec(prop_oneof![0..40_usize, 0..400_000_usize], 1..8),
+            together in 1..4_usize,
         ) {
             let (near, mut far) = wires();
             let message = |size: usize| "abcdefg".repeat(size / 7);
             std::thread::scope(|scope| {
-                scope.spawn(|| sizes.iter().for_each(|&n| near.send(&message(n), &[]).unwrap()));
+                scope.spawn(|| {
+                    for sizes in sizes.chunks(together) {
+                        near.send_all(sizes.iter().copied().map(message)).unwrap();
+                    }
+                });
                 for &size in &sizes {
                     assert!(far.receive::<String>().unwrap() == message(size));
                 }

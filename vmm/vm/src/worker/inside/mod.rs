@@ -6,7 +6,6 @@ mod owner;
 mod prefault;
 mod running;
 
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::Arc;
@@ -77,7 +76,7 @@ pub fn run([control, service, lifeline]: [OwnedFd; 3], seccomp: bool) -> io::Res
     drop(pidfd);
 
     // It outlasts a start that fails, since the monitor takes its socket's end for ours.
-    let owner = Arc::new(RemoteOwner(Wire::new(service).into()));
+    let owner = Arc::new(RemoteOwner::new(Wire::new(service)));
     let spare = Spare { vm, faults, owner: owner.clone() };
     match spare.wait_for_guest(&mut control, &mut baseline)? {
         Ok(instance) => running::serve(instance, control, baseline),
@@ -131,13 +130,10 @@ impl Spare {
         let ram = &mut self.vm.ram;
         let common = control.common.clone();
         let mut timer = common.phases.start();
-        if *is_prefaulted {
-            ram.keep_prefaulted();
-        } else {
-            let base = control.wire.take_file().map_err(host("take the guest's base"))?;
-            ram.map_base(&base)?;
-            baseline.set_base(base)?;
-        }
+        let base = (!is_prefaulted).then(|| control.wire.take_file()).transpose();
+        let base = base.map_err(host("take the guest's base"))?;
+        ram.lie_over(base.as_ref())?;
+        base.map_or(Ok(()), |base| baseline.set_base(base))?;
         timer.end(Phase::Map);
         control.fill_pages(pages, ram)?;
         timer.end(Phase::Copy);
@@ -158,6 +154,7 @@ impl Spare {
         let kernel = wire.take_file()?;
         let initrd = source.initrd.as_ref().map(|_| wire.take_file()).transpose()?;
         let files = BootFiles { source, kernel, initrd };
+        self.owner.note_start();
         let booted = self.vm.boot(self.owner, fittings.equipment, endpoints, ram, &files);
         if let Ok(instance) = &booted {
             control.bus = Some(instance.bus().clone());
@@ -180,11 +177,10 @@ impl Spare {
         let endpoints = take_endpoints(&mut control.wire, &fittings).map_err(lacking())?;
         // Neither the faults nor a lazy base's descriptor outlast this.
         let faults = faults.filter(|_| resume.is_lazy);
-        if resume.is_prefaulted {
-            vm.ram.keep_prefaulted();
-        } else {
-            let base: File = control.wire.take_file().map_err(lacking())?;
-            vm.ram.map_base(&base)?;
+        let base = (!resume.is_prefaulted).then(|| control.wire.take_file()).transpose();
+        let base = base.map_err(lacking())?;
+        vm.ram.lie_over(base.as_ref())?;
+        if let Some(base) = base {
             baseline.forget_base();
             match faults {
                 Some(faults) => faults.watch(&vm.ram.regions())?,
@@ -200,10 +196,11 @@ impl Spare {
 
         control.fill_pages(&resume.copy, &mut vm.ram)?;
         timer.end(Phase::Copy);
-        let mut instance = vm.equip(owner, &fittings.equipment, endpoints)?;
+        let mut instance = vm.equip(owner.clone(), &fittings.equipment, endpoints)?;
         control.bus = Some(instance.bus().clone());
         let mut paused = instance.start(&resume.restore, resume.paused)?;
         paused.restore_cpus(&resume.restore)?;
+        owner.note_start();
         // Before the guest goes on, since its vCPU may take this thread's core.
         control.answer(Ok(())).map_err(host("answer the monitor"))?;
         drop(paused);

@@ -3,19 +3,34 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use coppice_devices::Metadata;
 use parking_lot::Mutex;
 
-use crate::owner::{Condition, DiskChange, DiskId, Notice, Owner};
+use crate::owner::{DiskChange, DiskId, Notice, Owner};
 use crate::worker::protocol::{Served, ToOwner};
 use crate::worker::wire::Wire;
 
-pub struct RemoteOwner(pub Mutex<Wire>);
+pub struct RemoteOwner {
+    wire: Mutex<Wire>,
+    has_started: AtomicBool,
+}
 
 impl RemoteOwner {
+    pub fn new(wire: Wire) -> Self {
+        Self { wire: wire.into(), has_started: AtomicBool::new(false) }
+    }
+
+    /// For just before the guest's start is answered. That answer has its condition, so until
+    /// then a notice of one would only wake another thread.
+    pub fn note_start(&self) {
+        self.has_started.store(true, SeqCst);
+    }
+
     fn ask_for_file(&self, request: &ToOwner<'_>) -> io::Result<OwnedFd> {
-        let mut wire = self.0.lock();
+        let mut wire = self.wire.lock();
         ask(&mut wire, request)?;
         wire.take_file()
     }
@@ -28,21 +43,26 @@ fn ask<'a>(wire: &'a mut Wire, request: &ToOwner<'_>) -> io::Result<&'a [u8]> {
 
 impl Owner for RemoteOwner {
     fn notify(&self, notice: Notice) {
-        // The first comes with the answer to the guest's start, which waking another thread would slow.
-        if matches!(notice, Notice::Condition(Condition { number: 1, .. })) {
-            return;
+        self.notify_all(vec![notice]);
+    }
+
+    fn notify_all(&self, mut notices: Vec<Notice>) {
+        if !self.has_started.load(SeqCst) {
+            notices.retain(|notice| !matches!(notice, Notice::Condition(_)));
         }
-        // This fails only if the monitor has let go, and then we are about to be killed.
-        let _ = self.0.lock().send(&ToOwner::Notice(notice), &[]);
+        if !notices.is_empty() {
+            // This fails only if the monitor has let go, and then we are about to be killed.
+            let _ = self.wire.lock().send_all(notices.into_iter().map(ToOwner::Notice));
+        }
     }
 
     fn read_disk(&self, disk: DiskId, offset: u64, buf: &mut [u8]) -> io::Result<()> {
         let request = ToOwner::ReadDisk { disk, offset, len: buf.len() };
-        ask(&mut self.0.lock(), &request).map(|bytes| buf.copy_from_slice(bytes))
+        ask(&mut self.wire.lock(), &request).map(|bytes| buf.copy_from_slice(bytes))
     }
 
     fn change_disk(&self, disk: DiskId, change: DiskChange<'_>) -> io::Result<()> {
-        ask(&mut self.0.lock(), &ToOwner::ChangeDisk(disk, change)).map(drop)
+        ask(&mut self.wire.lock(), &ToOwner::ChangeDisk(disk, change)).map(drop)
     }
 
     fn open_link(&self) -> io::Result<OwnedFd> {
@@ -55,7 +75,7 @@ impl Owner for RemoteOwner {
 
     fn metadata(self: Arc<Self>) -> Arc<Metadata> {
         Arc::new(Metadata::fetched_by(move || {
-            let mut wire = self.0.lock();
+            let mut wire = self.wire.lock();
             let json = ask(&mut wire, &ToOwner::Metadata).unwrap_or_default();
             serde_json::from_slice(json).unwrap_or_default()
         }))
