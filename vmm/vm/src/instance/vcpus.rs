@@ -14,8 +14,10 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::bell::Bell;
 use super::guest_time::VcpuClock;
+use crate::linger::linger;
 
-const SPIN: Duration = Duration::from_micros(200);
+/// How long a vCPU waits for a KVM that is not ready for it.
+const RETRY: Duration = Duration::from_micros(200);
 
 /// What serves a vCPU whenever it leaves the guest.
 pub trait ExitHandler: Send + Sync {
@@ -109,11 +111,7 @@ impl Vcpus {
     /// Returns once every vCPU is out of the guest, with no exit half done, or else at `deadline`.
     pub fn stop(&self, deadline: Instant) -> Option<Vec<MutexGuard<'_, VcpuFd>>> {
         self.gate.kick();
-        // A vCPU is out sooner than this thread could be put to sleep and woken.
-        let since = Instant::now();
-        while self.gate.vcpus.iter().any(|vcpu| vcpu.fd.is_locked()) && since.elapsed() < SPIN {
-            std::thread::yield_now();
-        }
+        linger(|| self.gate.vcpus.iter().all(|vcpu| !vcpu.fd.is_locked()).then_some(()));
         self.gate.vcpus.iter().map(|vcpu| vcpu.fd.try_lock_until(deadline)).collect()
     }
 }
@@ -241,7 +239,7 @@ fn run(vcpu: &mut VcpuFd, bus: &dyn ExitHandler, clock: &VcpuClock) {
             Ok(exit) => bus.stop(Stop::failed(format!("KVM cannot run the guest on: {exit:?}"))),
             // A secondary vCPU has just been started, or KVM cannot start a thread of its own yet. It
             // says that before it looks whether to stop, so the order has to be looked at instead.
-            Err(error) if error.errno() == libc::EAGAIN => return std::thread::sleep(SPIN),
+            Err(error) if error.errno() == libc::EAGAIN => return std::thread::sleep(RETRY),
             Err(error) if error.errno() == libc::EINTR => return,
             Err(error) if error.errno() == libc::EFAULT => {
                 let why = "the host could not supply a page of the guest's memory: its memory file \
