@@ -11,6 +11,7 @@ pub mod file;
 pub mod format;
 mod holes;
 mod index;
+pub mod linger;
 mod mapping;
 mod memory;
 mod pool;

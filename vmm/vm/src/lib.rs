@@ -22,7 +22,6 @@ mod hypervisor;
 mod instance;
 mod journal;
 mod kvm;
-mod linger;
 mod local;
 mod messages;
 mod owner;

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use coppice_api::Result;
 use coppice_protocol::{Exit, Request, TIMED_OUT};
+use coppice_snapshot::linger::linger;
 
 use crate::attendant::Attendant;
 use crate::call::{CallEnd, CallInput, CallRequest, Finished, MAX_BACKLOG, Tell, too_much_input};
 use crate::cancel::CancelToken;
 use crate::guest::Bus;
-use crate::linger::linger;
 use crate::messages::{PendingCall, WaitLimits};
 
 /// How often the guest is looked at.

@@ -3,17 +3,14 @@
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use userfaultfd::{Event, Uffd};
 
 use super::{Paging, failed, new_uffd, watch};
 use crate::format::WINDOW;
+use crate::linger::linger;
 use crate::{Error, Memory, PAGE_SIZE, PageNumber};
-
-/// Faults come in bursts, and the next is often sooner than this thread could sleep and be woken.
-const SPIN: Duration = Duration::from_micros(100);
 
 /// The page faults of the process that made this. It can be passed to another.
 pub struct Faults(Uffd);
@@ -76,20 +73,22 @@ impl Pager {
     pub fn serve(&self, paging: &Paging, fail: impl Fn(&Error)) {
         let Some((lazy, mapping)) = self.memory.lazy() else { return };
         let mut ahead = lazy.working_set().into_iter();
-        let mut awake_until = Instant::now();
         loop {
-            let stays_awake = ahead.len() > 0 || Instant::now() < awake_until;
             let mut sources =
                 [PollFd::new(&self.faults, PollFlags::IN), PollFd::new(&self.quit, PollFlags::IN)];
-            let _ = poll(&mut sources, stays_awake.then_some(&Timespec::default()));
+            let mut look =
+                || poll(&mut sources, Some(&Timespec::default())).ok().filter(|&n| n > 0);
+            if ahead.len() > 0 {
+                look();
+            } else if linger(look).is_none() {
+                // Faults come in bursts, and this one is over.
+                let _ = poll(&mut sources, None);
+            }
             if !sources[1].revents().is_empty() {
                 return;
             }
             match self.faults.0.read_event() {
-                Ok(Some(Event::Pagefault { addr, .. })) => {
-                    self.resolve(addr.addr(), paging, &fail);
-                    awake_until = Instant::now() + SPIN;
-                }
+                Ok(Some(Event::Pagefault { addr, .. })) => self.resolve(addr.addr(), paging, &fail),
                 Err(error) => fail(&failed(error)),
                 Ok(_) => match ahead.next().map(|window| lazy.fill(mapping, window)) {
                     Some(Ok(true)) => {
@@ -98,8 +97,7 @@ impl Pager {
                     // Faults would wait behind each of the rest.
                     Some(Err(Error::NotFetched { .. })) => ahead = Vec::new().into_iter(),
                     // A window that cannot be read is reported if it is really needed.
-                    Some(_) => {}
-                    None => std::thread::yield_now(),
+                    Some(_) | None => {}
                 },
             }
         }

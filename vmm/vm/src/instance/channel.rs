@@ -162,7 +162,9 @@ impl Channel {
                 end => break end,
             }
         };
-        self.owner.notify_all(notices);
+        if !notices.is_empty() {
+            self.owner.notify_all(notices);
+        }
         decoded.map_err(broken)?;
         if taken > 0 {
             devices.channel_consume(taken)?;

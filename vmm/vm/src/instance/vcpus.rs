@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 
 use coppice_api::{Result, host};
 use coppice_confine::monitor::Role;
+use coppice_snapshot::linger::{give_way, linger};
 use kvm_ioctls::{VcpuExit, VcpuFd};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::bell::Bell;
 use super::guest_time::VcpuClock;
-use crate::linger::linger;
 
 /// How long a vCPU waits for a KVM that is not ready for it.
 const RETRY: Duration = Duration::from_micros(200);
@@ -176,7 +176,12 @@ impl VcpuGate {
         unblock_kicks();
         let vcpu = &self.vcpus[index];
         self.warm_up(vcpu);
+        let mut is_first_run = true;
         while let Some(bus) = self.wait_to_run(vcpu) {
+            // That run is long, and whoever is to answer for the VM's start may be waiting for this core.
+            if std::mem::take(&mut is_first_run) {
+                give_way();
+            }
             run(&mut vcpu.fd.lock(), &*bus, &vcpu.clock);
             if let Some(reason) = self.poisoned() {
                 bus.stop(Stop::failed(reason));

@@ -17,6 +17,14 @@ use crate::equipment::{Equipment, Restore, Update};
 use crate::owner::{Condition, DiskChange, DiskId, Notice};
 use crate::ram::PhaseTotals;
 
+/// Every message on the control socket, to a worker.
+#[derive(Serialize, Deserialize)]
+pub struct Command<T> {
+    /// A new worker would lose several time slices in finding that out.
+    pub is_host_busy: bool,
+    pub body: T,
+}
+
 /// What a worker's VM will be started with.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Purpose {

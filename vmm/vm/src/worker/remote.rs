@@ -8,13 +8,14 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use coppice_api::{Error, ErrorKind, Result};
+use coppice_snapshot::linger::is_host_busy;
 use coppice_snapshot::{Memory, PAGE_SIZE, Page, PageNumber, prefetch};
 use parking_lot::{Mutex, MutexGuard};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::process::Lifeline;
-use super::protocol::{Answer, Report};
+use super::protocol::{Answer, Command, Report};
 use super::window::Window;
 use super::wire::{self, Wire};
 use crate::attendant::{Attendant, End};
@@ -192,7 +193,9 @@ impl Turn<'_> {
     pub fn tell(&mut self, command: &impl Serialize, files: &[BorrowedFd<'_>]) -> Result<()> {
         let Control { wire, silence, .. } = &mut *self.control;
         let patience = &mut self.remote.patience(silence, Duration::MAX);
-        wire::send(wire.as_fd(), command, files, patience).map_err(|error| self.remote.lose(&error))
+        let command = Command { is_host_busy: is_host_busy(), body: command };
+        wire::send(wire.as_fd(), &command, files, patience)
+            .map_err(|error| self.remote.lose(&error))
     }
 
     pub fn ask<T: DeserializeOwned>(

@@ -11,12 +11,12 @@ use std::io;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use coppice_snapshot::linger::linger;
 use coppice_snapshot::{LINE, Mapping, PAGE_SIZE, Page, memfd};
 use rustix::mm::{Advice, madvise};
 use rustix::thread::futex;
 
 use super::wire::Patience;
-use crate::linger::linger;
 
 const BATCH: usize = 16;
 const BATCHES: u32 = 4;
@@ -117,9 +117,7 @@ impl Counter {
     }
 
     fn wait(&self, is_ready: impl Fn(u32) -> bool, patience: Patience<'_>) -> io::Result<()> {
-        if linger(|| is_ready(self.value.load(Ordering::SeqCst)).then_some(())).is_some() {
-            return Ok(());
-        }
+        linger(|| is_ready(self.value.load(Ordering::SeqCst)).then_some(()));
         loop {
             let value = self.value.load(Ordering::SeqCst);
             if is_ready(value) {

@@ -1,17 +1,19 @@
 //! A worker's end of the control socket and of the window.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use coppice_api::{Fault, Result, host};
+use coppice_snapshot::linger::note_busy_host;
 use coppice_snapshot::{Page, PageNumber, prefetch};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::instance::DeviceBus;
 use crate::ram::{self, GuestRam};
-use crate::worker::protocol::{Answer, Report};
+use crate::worker::protocol::{Answer, Command, Report};
 use crate::worker::window::Window;
 use crate::worker::wire::Wire;
 
@@ -25,6 +27,20 @@ pub struct Control {
 }
 
 impl Control {
+    pub fn receive<'a, T: Deserialize<'a>>(&'a mut self) -> io::Result<T> {
+        let Command { is_host_busy, body } = self.wire.receive()?;
+        if is_host_busy {
+            note_busy_host();
+        }
+        Ok(body)
+    }
+
+    /// The base that came with a command, unless the VM `is_prefaulted` on that.
+    pub fn take_base(&mut self, is_prefaulted: bool) -> Result<Option<File>> {
+        let base = (!is_prefaulted).then(|| self.wire.take_file());
+        base.transpose().map_err(host("take the guest's base"))
+    }
+
     pub fn answer<T: Serialize>(&self, result: Result<T>) -> io::Result<()> {
         self.answer_with_files(result, &[])
     }

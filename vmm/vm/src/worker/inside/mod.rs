@@ -17,7 +17,7 @@ use kvm_ioctls::Kvm;
 use rustix::process::{PidfdFlags, Resource, Rlimit, getpid, getrlimit, pidfd_open, setrlimit};
 
 use super::process;
-use super::protocol::{Build, Built, Fittings, Preload, Purpose, Resume, ToSpare};
+use super::protocol::{Build, Built, Command, Fittings, Preload, Purpose, Resume, ToSpare};
 use super::window::Window;
 use super::wire::Wire;
 use crate::arch::{BootFiles, BootSource};
@@ -48,7 +48,7 @@ pub fn run([control, service, lifeline]: [OwnedFd; 3], seccomp: bool) -> io::Res
     // SAFETY: it only sets a limit. Its few threads seldom allocate at once.
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
     let mut wire = Wire::new(control);
-    let Build { facts, shape, purpose } = wire.receive()?;
+    let Command { body: Build { facts, shape, purpose }, .. } = wire.receive()?;
     // SAFETY: the descriptor has no other owner.
     let kvm = unsafe { Kvm::from_raw_fd(wire.take_file::<OwnedFd>()?.into_raw_fd()) };
     let window = Window::map(&wire.take_file()?)?;
@@ -83,7 +83,7 @@ pub fn run([control, service, lifeline]: [OwnedFd; 3], seccomp: bool) -> io::Res
         Err(error) => {
             control.answer::<()>(Err(error))?;
             // To end now would look like a crash, before the monitor has read the cause.
-            control.wire.receive()
+            control.receive()
         }
     }
 }
@@ -101,7 +101,7 @@ impl Spare {
         baseline: &mut Baseline,
     ) -> io::Result<Result<Instance>> {
         loop {
-            match control.wire.receive()? {
+            match control.receive()? {
                 ToSpare::Prefault(pages) => {
                     let base = control.wire.take_file()?;
                     control.window.prefault();
@@ -130,8 +130,7 @@ impl Spare {
         let ram = &mut self.vm.ram;
         let common = control.common.clone();
         let mut timer = common.phases.start();
-        let base = (!is_prefaulted).then(|| control.wire.take_file()).transpose();
-        let base = base.map_err(host("take the guest's base"))?;
+        let base = control.take_base(*is_prefaulted)?;
         ram.lie_over(base.as_ref())?;
         base.map_or(Ok(()), |base| baseline.set_base(base))?;
         timer.end(Phase::Map);
@@ -177,8 +176,7 @@ impl Spare {
         let endpoints = take_endpoints(&mut control.wire, &fittings).map_err(lacking())?;
         // Neither the faults nor a lazy base's descriptor outlast this.
         let faults = faults.filter(|_| resume.is_lazy);
-        let base = (!resume.is_prefaulted).then(|| control.wire.take_file()).transpose();
-        let base = base.map_err(lacking())?;
+        let base = control.take_base(resume.is_prefaulted)?;
         vm.ram.lie_over(base.as_ref())?;
         if let Some(base) = base {
             baseline.forget_base();

@@ -29,6 +29,11 @@ impl RemoteOwner {
         self.has_started.store(true, SeqCst);
     }
 
+    fn send(&self, notices: impl IntoIterator<Item = Notice>) {
+        // This fails only if the monitor has let go, and then we are about to be killed.
+        let _ = self.wire.lock().send_all(notices.into_iter().map(ToOwner::Notice));
+    }
+
     fn ask_for_file(&self, request: &ToOwner<'_>) -> io::Result<OwnedFd> {
         let mut wire = self.wire.lock();
         ask(&mut wire, request)?;
@@ -43,17 +48,13 @@ fn ask<'a>(wire: &'a mut Wire, request: &ToOwner<'_>) -> io::Result<&'a [u8]> {
 
 impl Owner for RemoteOwner {
     fn notify(&self, notice: Notice) {
-        self.notify_all(vec![notice]);
+        if self.has_started.load(SeqCst) || !matches!(notice, Notice::Condition(_)) {
+            self.send([notice]);
+        }
     }
 
-    fn notify_all(&self, mut notices: Vec<Notice>) {
-        if !self.has_started.load(SeqCst) {
-            notices.retain(|notice| !matches!(notice, Notice::Condition(_)));
-        }
-        if !notices.is_empty() {
-            // This fails only if the monitor has let go, and then we are about to be killed.
-            let _ = self.wire.lock().send_all(notices.into_iter().map(ToOwner::Notice));
-        }
+    fn notify_all(&self, notices: Vec<Notice>) {
+        self.send(notices);
     }
 
     fn read_disk(&self, disk: DiskId, offset: u64, buf: &mut [u8]) -> io::Result<()> {

@@ -20,7 +20,7 @@ pub fn serve(
 ) -> io::Result<()> {
     let bus = instance.bus().clone();
     loop {
-        match control.wire.receive()? {
+        match control.receive()? {
             ToGuest::Pause => match instance.pause() {
                 Ok(paused) => serve_paused(paused, &[], &mut control, &mut baseline)?,
                 Err(error) => refuse_while_paused(&error, &mut control)?,
@@ -28,6 +28,8 @@ pub fn serve(
             ToGuest::PauseAndSave => match bus.freeze().and_then(|()| instance.pause()) {
                 Ok(mut paused) => {
                     let dirty = save(&mut paused, &mut control, &mut baseline)?;
+                    // The release of a small capture comes soon, and its sender need then wake no core.
+                    control.wire.linger();
                     serve_paused(paused, &dirty, &mut control, &mut baseline)?;
                 }
                 Err(error) => {
@@ -37,7 +39,7 @@ pub fn serve(
             },
             ToGuest::Revert => {
                 instance.expect_revert();
-                let Target { own, base, restore } = control.wire.receive()?;
+                let Target { own, base, restore } = control.receive()?;
                 baseline.set_own(own.iter().copied(), true);
                 baseline.set_own(base.iter().copied(), false);
                 let target = Fetcher { baseline: &baseline, control: RefCell::new(&mut control) };
@@ -77,7 +79,7 @@ pub fn serve(
     let mut retired = instance.retire();
     control.answer(bus.take_counters())?;
     loop {
-        match control.wire.receive()? {
+        match control.receive()? {
             ToGuest::Footprint => {
                 control.answer(Ok(baseline.base().and_then(|base| retired.footprint(base))))?;
             }
@@ -115,7 +117,7 @@ fn serve_paused(
     baseline: &mut Baseline,
 ) -> io::Result<()> {
     loop {
-        match control.wire.receive()? {
+        match control.receive()? {
             ToPaused::Dirty => control.answer(paused.ram.dirty())?,
             ToPaused::Send(pages) => {
                 control.answer(Ok(()))?;
@@ -137,7 +139,7 @@ fn serve_paused(
 
 /// For a pause that did not come about.
 fn refuse_while_paused(error: &Error, control: &mut Control) -> io::Result<()> {
-    while !matches!(control.wire.receive()?, ToPaused::Release { .. }) {
+    while !matches!(control.receive()?, ToPaused::Release { .. }) {
         control.answer::<()>(Err(Fault::from(error).into()))?;
     }
     Ok(())

@@ -179,12 +179,12 @@ impl Spare for Worker {
         let mut turn = self.remote.turn()?;
         turn.tell(&ToSpare::Resume(fittings, resume.into()), &files)?;
         turn.give_pages(&placement.copy, memory)?;
-        // Closing it takes a while, which the worker now spends on its VM's state.
-        self.faults = None;
         // Its guest would otherwise start on this core, and keep the answer waiting.
         turn.control.wire.linger();
         turn.answer::<()>(None)?;
         drop(turn);
+        // Whoever closes it last waits a while, which must not be the worker before its guest runs.
+        self.faults = None;
         Ok(self)
     }
 }
