@@ -38,8 +38,11 @@ impl SandboxInner {
         state.check_exists()?;
         let policy = change(self.network())?;
         self.services.network.check(Some(&policy), &state.machine)?;
-        if let Ok(vm) = state.vm() {
-            vm.change_device(DeviceChange::Network(policy.clone()))?;
+        let change = DeviceChange::Network(policy.clone());
+        let sent = state.vm().map_or(Ok(()), |vm| vm.change_device(change));
+        // If its worker has ended, the next one starts with the new policy.
+        if !state.recover_from_worker() {
+            sent?;
         }
         *self.network.policy.lock() = policy;
         Ok(())
@@ -52,6 +55,7 @@ impl SandboxInner {
         send: impl FnOnce(&mut dyn Vm) -> Result<T>,
     ) -> Result<T> {
         let _pass = self.enter_gate(Claim::new(Access::Shared, "a change to a device"), cancel)?;
-        send(self.wake(Wake::default(), cancel)?.vm()?)
+        let mut state = self.wake(Wake::default(), cancel)?;
+        self.try_in_vm(&mut state, |state| send(state.vm()?))
     }
 }

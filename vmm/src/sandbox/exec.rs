@@ -55,11 +55,8 @@ impl SandboxInner {
             exec.timeout_ms = timeout.map(milliseconds).or(exec.timeout_ms);
         }
 
-        let started = self.start_call(&mut state, request);
-        if started.is_err() && state.recover_from_worker() {
-            self.report_loss()?;
-        }
-        let (pending, undo) = started?;
+        let (pending, undo) =
+            self.try_in_vm(&mut state, |state| self.start_call(state, request))?;
         drop(state);
         let _pass = call.holds_gate.then_some(pass);
 
@@ -130,7 +127,8 @@ impl SandboxInner {
     ) -> Result<StateGuard<'a>> {
         let limit = self.services.scaled(BOOT_LIMIT);
         let mut started = None;
-        while let Readiness::Booting(now) = state.vm()?.readiness()? {
+        let readiness = |state: &mut State| state.vm()?.readiness();
+        while let Readiness::Booting(now) = self.try_in_vm(&mut state, readiness)? {
             if state.machine.config.vsock_cid.is_none() {
                 return Err(ErrorKind::WrongState
                     .because("calls need a vsock device, and this machine has none"));

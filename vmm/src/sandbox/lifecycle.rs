@@ -48,7 +48,8 @@ impl SandboxInner {
     }
 
     pub fn set_paused(self: &Arc<Self>, paused: bool, cancel: &CancelToken) -> Result<()> {
-        self.wake(Wake::default(), cancel)?.vm()?.set_paused(paused)
+        let mut state = self.wake(Wake::default(), cancel)?;
+        self.try_in_vm(&mut state, |state| state.vm()?.set_paused(paused))
     }
 
     /// Gives its VM back, once the calls under way have ended, and then does `next` before any other
@@ -92,26 +93,6 @@ impl SandboxInner {
         let freed = self.services.catalog.lock().remove_sandbox(self.id);
         drop(state);
         drop(freed);
-    }
-
-    /// Does something that needs the sandbox's present state. If its worker has ended, before or
-    /// meanwhile, that is done again with what is left, unless the caller has to be told of a loss.
-    pub(super) fn with_state<T>(&self, action: impl Fn(&mut State) -> Result<T>) -> Result<T> {
-        self.with_locked_state(&mut self.state.lock(), action)
-    }
-
-    pub(super) fn with_locked_state<T>(
-        &self,
-        state: &mut StateGuard<'_>,
-        action: impl Fn(&mut State) -> Result<T>,
-    ) -> Result<T> {
-        self.report_loss()?;
-        match action(state) {
-            Err(_) if state.recover_from_worker() => {
-                self.report_loss().and_then(|()| action(state))
-            }
-            done => done,
-        }
     }
 
     /// The state of the sandbox, which is not suspended.

@@ -77,10 +77,7 @@ impl SandboxInner {
 
     pub fn rollback(self: &Arc<Self>, options: RollbackOptions<'_>) -> Result<Rollback> {
         let timer = self.services.metrics.start(Operation::Rollback);
-        let mut state = self.state.lock();
-        self.services.check_open()?;
-        state.check_exists()?;
-        state.machine.check_can_roll_back()?;
+        let mut state = self.lock_to_move()?;
         let find = |name| self.services.catalog.lock().snapshot(name, Some(self.id));
         let (named, target) = options.snapshot.map(find).transpose()?.unzip();
         let target = target.or_else(|| state.rollback_target.clone()).ok_or_else(|| {
@@ -114,16 +111,23 @@ impl SandboxInner {
     /// Goes to another sandbox's state. Where it stands in the tree does not change.
     pub fn adopt(self: &Arc<Self>, target: &Arc<SnapshotHandle>) -> Result<Moved> {
         let timer = self.services.metrics.start(Operation::Rollback);
-        let mut state = self.state.lock();
-        self.services.check_open()?;
-        state.check_exists()?;
-        state.machine.check_can_roll_back()?;
+        let mut state = self.lock_to_move()?;
         self.services.load(target)?.check()?;
         state.written = None;
         let moved = self.move_to(&mut state, target);
         let moved = moved.map_err(|error| error.context("the fork is adopted, but suspended"))?;
         timer.finish(moved.pages);
         Ok(moved)
+    }
+
+    fn lock_to_move(&self) -> Result<StateGuard<'_>> {
+        let state = self.state.lock();
+        self.services.check_open()?;
+        state.check_exists()?;
+        state.machine.check_can_roll_back()?;
+        // After the move, this report would name a state that the sandbox has left.
+        self.report_loss()?;
+        Ok(state)
     }
 
     /// Where a rollback would go by default.
@@ -185,7 +189,8 @@ impl SandboxInner {
 
     pub fn verify(self: &Arc<Self>, cancel: &CancelToken) -> Result<Verification> {
         let _pass = self.enter_gate(Claim::new(Access::Shared, "a verify"), cancel)?;
-        self.wake(Wake::default(), cancel)?.vm()?.verify()
+        let mut state = self.wake(Wake::default(), cancel)?;
+        self.try_in_vm(&mut state, |state| state.vm()?.verify())
     }
 
     /// Writes it to two files. With `since`, the memory file has only the pages that differ from that.

@@ -1,4 +1,6 @@
-//! Making a step of the hypervisor fail, or hang.
+//! Making a step of the hypervisor fail or hang, or a worker end.
+
+use std::thread::{self, ThreadId};
 
 use coppice_api::{ErrorKind, Result};
 use parking_lot::{Condvar, Mutex};
@@ -27,6 +29,8 @@ struct State {
     failing: Vec<Step>,
     hanging: Option<Step>,
     is_hung: bool,
+    /// Whose messages count, and how many more of them find their worker alive.
+    fuse: Option<(ThreadId, usize)>,
 }
 
 /// A thread that hangs until this is dropped.
@@ -45,6 +49,26 @@ impl Faults {
         let started = start();
         self.changed.wait_while(&mut state, |state| !state.is_hung);
         (Hung(self), started)
+    }
+
+    /// Does `action`, during which a worker ends after this thread has sent so many `messages`.
+    /// Returns `None` if it sent no more than that.
+    pub fn end_worker<T>(&self, messages: usize, action: impl FnOnce() -> T) -> Option<T> {
+        self.state.lock().fuse = Some((thread::current().id(), messages));
+        let done = action();
+        self.state.lock().fuse.take().is_none().then_some(done)
+    }
+
+    /// Counts a message, and returns whether its worker ends just before.
+    pub fn ends_worker(&self) -> bool {
+        let fuse = &mut self.state.lock().fuse;
+        match *fuse {
+            Some((sender, left)) if sender == thread::current().id() => {
+                *fuse = left.checked_sub(1).map(|left| (sender, left));
+                fuse.is_none()
+            }
+            _ => false,
+        }
     }
 
     pub fn pass(&self, step: Step) -> Result<()> {

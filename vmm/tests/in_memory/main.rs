@@ -6,6 +6,7 @@ mod faults;
 mod guest;
 mod hazards;
 mod host;
+mod lost_worker;
 mod model;
 mod vm;
 mod write_behind;

@@ -1,8 +1,9 @@
 //! The hypervisor of [`Guest`]s. Their snapshots are real ones, which the store can keep.
 
+use std::cell::Cell;
 use std::collections::HashSet;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use coppice_api::{ErrorKind, LayerId, Moved, Result, SandboxId, Verification};
 use coppice_devices::BalloonReport;
@@ -36,6 +37,7 @@ struct InMemoryVm {
     /// It has had a call since then.
     has_worked: bool,
     paused: bool,
+    has_lost_worker: Cell<bool>,
     faults: Arc<Faults>,
     hung: Arc<Mutex<HashSet<String>>>,
 }
@@ -64,6 +66,7 @@ impl InMemory {
             baseline: None,
             has_worked: false,
             paused: false,
+            has_lost_worker: Cell::new(false),
             faults: self.faults.clone(),
             hung: self.hung.clone(),
         }
@@ -113,6 +116,16 @@ fn no_devices<T>() -> Result<T> {
     Err(ErrorKind::WrongState.because("an in-memory VM has no devices"))
 }
 
+impl InMemoryVm {
+    fn reach_worker(&self) -> Result<()> {
+        if self.has_lost_worker.get() || self.faults.ends_worker() {
+            self.has_lost_worker.set(true);
+            return Err(ErrorKind::Host.because("its worker process ended"));
+        }
+        Ok(())
+    }
+}
+
 impl Vm for InMemoryVm {
     fn status(&self) -> VmStatus {
         let stop_reason = self.guest.lock().stop_reason.clone();
@@ -120,7 +133,11 @@ impl Vm for InMemoryVm {
     }
 
     fn loss(&self) -> Option<Loss> {
-        None
+        Some(Loss {
+            reason: self.reach_worker().err()?.to_string(),
+            last_state: self.baseline.clone().map(|baseline| (baseline, SystemTime::now())),
+            has_worked: self.has_worked,
+        })
     }
 
     fn is_stalled(&self) -> bool {
@@ -140,6 +157,7 @@ impl Vm for InMemoryVm {
     }
 
     fn capture(&mut self, capture: Capture) -> Result<Captured> {
+        self.reach_worker()?;
         self.faults.pass(Step::Capture)?;
         let (memory, pages) = self.guest.lock().capture()?;
         self.paused |= capture.then == Then::End;
@@ -158,6 +176,7 @@ impl Vm for InMemoryVm {
     }
 
     fn revert(&mut self, target: &Arc<Snapshot>) -> Result<Option<Moved>> {
+        self.reach_worker()?;
         if !self.baseline.as_ref().is_some_and(|baseline| baseline.is_related(target)) {
             return Ok(None);
         }
@@ -169,19 +188,23 @@ impl Vm for InMemoryVm {
     }
 
     fn set_paused(&mut self, paused: bool) -> Result<()> {
+        self.reach_worker()?;
         self.paused = paused;
         Ok(())
     }
 
     fn verify(&mut self) -> Result<Verification> {
+        self.reach_worker()?;
         no_devices()
     }
 
     fn readiness(&self) -> Result<Readiness> {
+        self.reach_worker()?;
         self.guest.lock().check_running().map(|()| Readiness::Ready)
     }
 
     fn start_call(&mut self, request: CallRequest) -> Result<Box<dyn PendingCall>> {
+        self.reach_worker()?;
         self.faults.pass(Step::StartCall)?;
         assert!(!self.paused, "a call came after the last capture");
         let Task::Run(Exec { program: Program::Shell(command), .. }, _) = request.task else {
@@ -200,7 +223,7 @@ impl Vm for InMemoryVm {
     }
 
     fn change_device(&mut self, _: DeviceChange) -> Result<()> {
-        no_devices()
+        self.reach_worker()
     }
 
     fn balloon_report(&self) -> Result<BalloonReport> {
