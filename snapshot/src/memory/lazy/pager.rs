@@ -12,6 +12,9 @@ use crate::format::WINDOW;
 use crate::linger::linger;
 use crate::{Error, Memory, PAGE_SIZE, PageNumber};
 
+/// The time limit of a poll that does not wait.
+const AT_ONCE: Option<&Timespec> = Some(&Timespec { tv_sec: 0, tv_nsec: 0 });
+
 /// The page faults of the process that made this. It can be passed to another.
 pub struct Faults(Uffd);
 
@@ -76,11 +79,9 @@ impl Pager {
         loop {
             let mut sources =
                 [PollFd::new(&self.faults, PollFlags::IN), PollFd::new(&self.quit, PollFlags::IN)];
-            let mut look =
-                || poll(&mut sources, Some(&Timespec::default())).ok().filter(|&n| n > 0);
             if ahead.len() > 0 {
-                look();
-            } else if linger(look).is_none() {
+                let _ = poll(&mut sources, AT_ONCE);
+            } else if linger(|| poll(&mut sources, AT_ONCE).ok().filter(|&n| n > 0)).is_none() {
                 // Faults come in bursts, and this one is over.
                 let _ = poll(&mut sources, None);
             }
@@ -132,7 +133,7 @@ impl Pager {
     }
 
     fn is_stopped(&self) -> bool {
-        poll(&mut [PollFd::new(&self.quit, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+        poll(&mut [PollFd::new(&self.quit, PollFlags::IN)], AT_ONCE) == Ok(1)
     }
 
     /// Makes [`Self::serve`] return.

@@ -26,13 +26,17 @@ pub struct Control {
     pub bus: Option<Arc<DeviceBus>>,
 }
 
+pub fn receive_command<'a, T: Deserialize<'a>>(wire: &'a mut Wire) -> io::Result<T> {
+    let Command { is_host_busy, body } = wire.receive()?;
+    if is_host_busy {
+        note_busy_host();
+    }
+    Ok(body)
+}
+
 impl Control {
     pub fn receive<'a, T: Deserialize<'a>>(&'a mut self) -> io::Result<T> {
-        let Command { is_host_busy, body } = self.wire.receive()?;
-        if is_host_busy {
-            note_busy_host();
-        }
-        Ok(body)
+        receive_command(&mut self.wire)
     }
 
     /// The base that came with a command, unless the VM `is_prefaulted` on that.

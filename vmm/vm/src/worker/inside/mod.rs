@@ -17,7 +17,7 @@ use kvm_ioctls::Kvm;
 use rustix::process::{PidfdFlags, Resource, Rlimit, getpid, getrlimit, pidfd_open, setrlimit};
 
 use super::process;
-use super::protocol::{Build, Built, Command, Fittings, Preload, Purpose, Resume, ToSpare};
+use super::protocol::{Build, Built, Fittings, Preload, Purpose, Resume, ToSpare};
 use super::window::Window;
 use super::wire::Wire;
 use crate::arch::{BootFiles, BootSource};
@@ -25,7 +25,7 @@ use crate::equipment::Endpoints;
 use crate::instance::{BareVm, Instance};
 use crate::ram::{self, Phase};
 use baseline::Baseline;
-use control::Control;
+use control::{Control, receive_command};
 use owner::RemoteOwner;
 
 /// The addresses that it may use besides its guest's RAM, a view of that RAM's base, and its image.
@@ -48,7 +48,7 @@ pub fn run([control, service, lifeline]: [OwnedFd; 3], seccomp: bool) -> io::Res
     // SAFETY: it only sets a limit. Its few threads seldom allocate at once.
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
     let mut wire = Wire::new(control);
-    let Command { body: Build { facts, shape, purpose }, .. } = wire.receive()?;
+    let Build { facts, shape, purpose } = receive_command(&mut wire)?;
     // SAFETY: the descriptor has no other owner.
     let kvm = unsafe { Kvm::from_raw_fd(wire.take_file::<OwnedFd>()?.into_raw_fd()) };
     let window = Window::map(&wire.take_file()?)?;
