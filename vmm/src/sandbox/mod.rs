@@ -25,6 +25,7 @@ mod loss;
 mod moves;
 mod options;
 mod record;
+mod recovery;
 mod retirement;
 mod state;
 mod terms;
