@@ -10,7 +10,7 @@ use std::sync::Arc;
 use crate::descriptors::Held;
 use crate::format::{Delta, DeltaWriter, WINDOW, Window, Writer, patiently};
 use crate::index::Index;
-use crate::mapping::Mapping;
+use crate::mapping::{Mapping, prefetch};
 use crate::sparse::Sparse;
 use crate::{Base, Error, Kept, PAGE_SIZE, Page, PageNumber, Pool, View, ZERO_PAGE, memfd};
 use lazy::{External, Lazy, Level, Source, Waiters};
@@ -18,6 +18,8 @@ use lineage::Lineage;
 
 /// Memory that would keep more files open to be paged in from is read whole.
 const MAX_OPEN_FILES: usize = 64;
+/// Changed pages are scattered and cold, so this many wait for memory together.
+const BATCH: usize = 16;
 
 /// The contents of RAM: a base, and the pages that differ from it. Clones are independent, and
 /// take constant time.
@@ -220,9 +222,19 @@ impl Memory {
         let Some(since) = since else {
             return self.for_each_in(std::slice::from_ref(&(0..self.base().pages())), visit);
         };
-        for page in self.diff(since) {
-            if self.page(page)? != since.page(page)? {
-                visit(page, self.page(page)?)?;
+        for batch in self.diff(since).chunks(BATCH) {
+            let mut pairs = Vec::with_capacity(BATCH);
+            for &page in batch {
+                pairs.push((page, self.page(page)?, since.page(page)?));
+            }
+            for (_, new, old) in &pairs {
+                prefetch(new.as_ptr());
+                prefetch(old.as_ptr());
+            }
+            for (page, new, old) in pairs {
+                if new != old {
+                    visit(page, new)?;
+                }
             }
         }
         Ok(())
