@@ -151,7 +151,9 @@ fn a_worker_that_hangs_is_killed_and_its_atomic_call_is_rolled_back() {
     let mut call = start_call(&sandbox, "dirty 1 1 2", WAIT, true);
     signal(sandbox.pid(), Signal::STOP);
     let output = Output::from(call.receive().unwrap());
-    assert!(output.rolled_back && output.guest_failure.unwrap().contains("stopped answering"));
+    let failure = output.guest_failure.unwrap();
+    assert!(failure.contains("stopped answering"), "{failure}");
+    assert!(output.rolled_back);
     assert_eq!(ask(&sandbox, "state"), 1);
 }
 

@@ -36,6 +36,8 @@ const BRIEF: Duration = Duration::from_secs(1);
 pub struct Remote {
     control: Mutex<Control>,
     pub lifeline: Lifeline,
+    /// Why it was lost.
+    loss: Mutex<Option<String>>,
     /// It has one from when it is given a guest.
     pub attendant: OnceLock<Arc<Attendant>>,
     pub share: Mutex<Share>,
@@ -73,6 +75,7 @@ impl Remote {
         Self {
             control: Mutex::new(control),
             lifeline,
+            loss: Mutex::default(),
             attendant: OnceLock::new(),
             share: Mutex::new(Share::of(common.private_bytes.clone())),
             common,
@@ -117,8 +120,18 @@ impl Remote {
         Turn { remote: self, control: self.control.lock() }.tell(command, &[])
     }
 
-    /// Kills it, and tells its calls why.
+    /// Kills it, and tells its calls why. The first cause stands, since the kill gives the threads
+    /// that listen to it another.
     pub fn lose(&self, cause: &io::Error) -> Error {
+        let reason = self.loss.lock().get_or_insert_with(|| self.kill_for(cause)).clone();
+        let Some(attendant) = self.attendant.get() else { return ErrorKind::Host.because(reason) };
+        attendant.finish(End::Lost(reason.clone()), &CallEnd::GuestFailed(reason.clone()));
+        // It may have been killed, for a better reason.
+        attendant.check_attended().err().unwrap_or_else(|| ErrorKind::Host.because(reason))
+    }
+
+    /// Returns the reason, with its last words.
+    fn kill_for(&self, cause: &io::Error) -> String {
         let what = match cause.kind() {
             io::ErrorKind::TimedOut => format!("stopped answering for {:?}", self.hang_limit()),
             io::ErrorKind::InvalidData => format!("broke its protocol: {cause}"),
@@ -127,14 +140,10 @@ impl Remote {
             | io::ErrorKind::ConnectionReset => "ended".into(),
             _ => format!("cannot be reached: {cause}"),
         };
-        let reason = match self.lifeline.cut().as_str() {
+        match self.lifeline.cut().as_str() {
             "" => format!("its worker process {what}"),
             words => format!("its worker process {what}, saying {words:?}"),
-        };
-        let Some(attendant) = self.attendant.get() else { return ErrorKind::Host.because(reason) };
-        attendant.finish(End::Lost(reason.clone()), &CallEnd::GuestFailed(reason.clone()));
-        // It may have been killed, for a better reason.
-        attendant.check_attended().err().unwrap_or_else(|| ErrorKind::Host.because(reason))
+        }
     }
 
     /// Kills it, since its guest cannot go on.
@@ -275,5 +284,29 @@ impl Turn<'_> {
         };
         self.remote.take_report(report);
         Ok(result?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::net::SocketType;
+
+    use super::*;
+
+    #[test]
+    fn the_end_that_a_kill_brings_about_does_not_hide_its_cause_or_the_last_words() {
+        let window = Window::map(&Window::file().unwrap()).unwrap();
+        let (control, _their_control) = wire::pair(SocketType::STREAM).unwrap();
+        let (lifeline, their_lifeline) = Lifeline::new().unwrap();
+        let common = ram::Common::new(false).unwrap();
+        let remote = Remote::new(Wire::new(control), window, lifeline, common, 1, 1);
+        rustix::io::write(&their_lifeline, b"stuck").unwrap();
+
+        let limit = remote.hang_limit();
+        let reason =
+            format!("its worker process stopped answering for {limit:?}, saying \"stuck\"");
+        for cause in [io::ErrorKind::TimedOut, io::ErrorKind::UnexpectedEof] {
+            assert_eq!(remote.lose(&cause.into()).to_string(), reason);
+        }
     }
 }
