@@ -39,6 +39,8 @@ pub fn serve(
             },
             ToGuest::Revert => {
                 instance.expect_revert();
+                // Its target is only moments behind.
+                control.wire.linger();
                 let Target { own, base, restore } = control.receive()?;
                 baseline.set_own(own.iter().copied(), true);
                 baseline.set_own(base.iter().copied(), false);
@@ -47,8 +49,6 @@ pub fn serve(
                     Ok((pages, mut paused)) => {
                         control.answer(Ok(pages))?;
                         paused.restore_cpus(&restore).unwrap_or_else(|error| process::end(&error));
-                        // A guest that finds the next call as it starts need not be woken twice.
-                        control.wire.linger();
                     }
                     Err(error) => control.answer::<()>(Err(error))?,
                 }

@@ -36,6 +36,8 @@ impl Guest for Worker {
         turn.tell(&ToGuest::Revert, &[])?;
         let (base, own) = since.diff(target).into_iter().partition(|&page| target.is_base(page));
         turn.tell(&Target { own, base, restore }, &[])?;
+        // A small revert is answered before this core would be worth putting to sleep.
+        turn.control.wire.linger();
         let pages: usize = turn.answer(Some(target))?;
         Ok(pages.min(self.remote.pages as usize))
     }
