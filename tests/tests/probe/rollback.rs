@@ -1,5 +1,6 @@
 //! Checkpoints and rollbacks, of memory and disk.
 
+use std::collections::HashSet;
 use std::fs;
 
 use crate::model::Model;
@@ -68,6 +69,30 @@ fn a_checkpoint_and_rollback_aside_leave_the_default_rollback_as_it_was() {
     assert_eq!((sandbox.rollback().id, ask(&sandbox, "state")), (home.id, 0));
     sandbox.delete();
     assert_eq!(vmm.snapshots().len(), 1);
+}
+
+/// A worker holds its guest for a moment after a rollback, and these requests come within that.
+#[test]
+fn a_call_or_a_checkpoint_right_behind_a_rollback_meets_its_target_in_a_new_timeline() {
+    let vmm = Vmm::probe().start();
+    let sandbox = vmm.create();
+    let home = sandbox.checkpoint();
+    let rollback = ("rollback", json!({"snapshot": home.id}));
+    let call = ("exec", json!({"command": "state; seed; dirty 8 1 1"}));
+    let checkpoint = ("checkpoint", json!({}));
+    let mut seeds = HashSet::new();
+    for _ in 0..50 {
+        for rest in [vec![&call], vec![&rollback, &call], vec![&checkpoint, &call]] {
+            let mut client = sandbox.begin(rollback.0, rollback.1.clone());
+            for (action, body) in &rest {
+                client.send("POST", &format!("{}/{action}", sandbox.path()), Some(body)).unwrap();
+            }
+            let replies: Vec<_> = (0..=rest.len()).map(|_| client.receive().unwrap()).collect();
+            let lines: Vec<_> = replies[rest.len()]["stdout"].as_str().unwrap().lines().collect();
+            assert!(lines[0].starts_with("0 "), "{lines:?}");
+            assert!(seeds.insert(lines[1].to_owned()), "{lines:?}");
+        }
+    }
 }
 
 #[test]

@@ -211,15 +211,16 @@ impl DeviceBus {
     }
 
     pub fn start_call(&self, opening: Opening) -> Result<()> {
-        let bus_state = &mut *self.enter()?;
-        bus_state.condition().check_running()?;
-        bus_state.channel.start(&mut bus_state.devices, opening)
+        self.enter()?.start_call(opening)
     }
 
     /// The same for a caller that does not wait to hear.
     pub fn start_call_or_notify(&self, opening: Opening) {
-        let id = opening.id;
-        if let Err(error) = self.start_call(opening) {
+        self.notify_if_refused(opening.id, self.start_call(opening));
+    }
+
+    pub(super) fn notify_if_refused(&self, id: u64, started: Result<()>) {
+        if let Err(error) = started {
             self.owner.notify(Notice::CallNotStarted(id, Fault::from(&error)));
         }
     }
@@ -296,6 +297,11 @@ impl ExitHandler for DeviceBus {
 }
 
 impl BusState {
+    pub fn start_call(&mut self, opening: Opening) -> Result<()> {
+        self.condition().check_running()?;
+        self.channel.start(&mut self.devices, opening)
+    }
+
     pub fn condition(&self) -> Condition {
         Condition {
             number: 0,

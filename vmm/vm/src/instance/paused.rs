@@ -13,6 +13,7 @@ use parking_lot::MutexGuard;
 use super::device_bus::{BusState, DeviceBus};
 use super::{BareVm, Instance};
 use crate::arch::{self, Facts};
+use crate::call::Opening;
 use crate::equipment::Restore;
 use crate::owner::{Condition, DiskInfo};
 use crate::ram::{GuestRam, Phase, Source};
@@ -127,6 +128,11 @@ impl<'a> Paused<'a> {
         self.bus.console.begin_timeline();
         *stopped = None;
         Ok(())
+    }
+
+    /// As [`DeviceBus::start_call_or_notify`]. The guest finds the call when it goes on.
+    pub fn start_call_or_notify(&mut self, opening: Opening) {
+        self.bus.notify_if_refused(opening.id, self.bus_state.start_call(opening));
     }
 
     /// Sets whether the guest stays paused after this guard.

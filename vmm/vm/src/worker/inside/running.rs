@@ -19,8 +19,9 @@ pub fn serve(
     mut baseline: Baseline,
 ) -> io::Result<()> {
     let bus = instance.bus().clone();
+    let mut read_ahead = None;
     loop {
-        match control.receive()? {
+        match read_ahead.take().map_or_else(|| control.receive(), Ok)? {
             ToGuest::Pause => match instance.pause() {
                 Ok(paused) => serve_paused(paused, &[], &mut control, &mut baseline)?,
                 Err(error) => refuse_while_paused(&error, &mut control)?,
@@ -37,22 +38,7 @@ pub fn serve(
                     refuse_while_paused(&error, &mut control)?;
                 }
             },
-            ToGuest::Revert => {
-                instance.expect_revert();
-                // Its target is only moments behind.
-                control.wire.linger();
-                let Target { own, base, restore } = control.receive()?;
-                baseline.set_own(own.iter().copied(), true);
-                baseline.set_own(base.iter().copied(), false);
-                let target = Fetcher { baseline: &baseline, control: RefCell::new(&mut control) };
-                match instance.revert(union(own, &base), &target, &restore) {
-                    Ok((pages, mut paused)) => {
-                        control.answer(Ok(pages))?;
-                        paused.restore_cpus(&restore).unwrap_or_else(|error| process::end(&error));
-                    }
-                    Err(error) => control.answer::<()>(Err(error))?,
-                }
-            }
+            ToGuest::Revert => read_ahead = revert(&mut instance, &mut control, &mut baseline)?,
             ToGuest::ReleaseCleanPages => {
                 let since = Fetcher { baseline: &baseline, control: RefCell::new(&mut control) };
                 let released = instance.pause().and_then(|paused| paused.ram.give_back(&since));
@@ -88,6 +74,38 @@ pub fn serve(
             _ => control.answer::<()>(Err(Error::stopped("its VM is gone")))?,
         }
     }
+}
+
+/// Returns the command that follows, if it has read that and not carried it out.
+fn revert(
+    instance: &mut Instance,
+    control: &mut Control,
+    baseline: &mut Baseline,
+) -> io::Result<Option<ToGuest>> {
+    instance.expect_revert();
+    // Its target is only moments behind.
+    control.wire.linger();
+    let Target { own, base, restore } = control.receive()?;
+    baseline.set_own(own.iter().copied(), true);
+    baseline.set_own(base.iter().copied(), false);
+    let target = Fetcher { baseline, control: RefCell::new(control) };
+    let (pages, mut paused) = match instance.revert(union(own, &base), &target, &restore) {
+        Ok(reverted) => reverted,
+        Err(error) => return control.answer::<()>(Err(error)).map(|()| None),
+    };
+    control.answer(Ok(pages))?;
+    paused.restore_cpus(&restore).unwrap_or_else(|error| process::end(&error));
+
+    // A guest that finds the next call as it starts is woken once, and its vCPU can have this core.
+    control.wire.linger();
+    if !control.wire.has_spoken() {
+        return Ok(None);
+    }
+    match control.receive()? {
+        ToGuest::StartCall(opening) => paused.start_call_or_notify(*opening),
+        command => return Ok(Some(command)),
+    }
+    Ok(None)
 }
 
 /// Answers with the guest's state, and sends the dirty pages, which it returns.

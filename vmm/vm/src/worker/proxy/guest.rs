@@ -36,8 +36,7 @@ impl Guest for Worker {
         turn.tell(&ToGuest::Revert, &[])?;
         let (base, own) = since.diff(target).into_iter().partition(|&page| target.is_base(page));
         turn.tell(&Target { own, base, restore }, &[])?;
-        // A small revert is answered before this core would be worth putting to sleep.
-        turn.control.wire.linger();
+        // This wait does not linger, so that the worker's copier can have this core.
         let pages: usize = turn.answer(Some(target))?;
         Ok(pages.min(self.remote.pages as usize))
     }
