@@ -100,8 +100,18 @@ fn a_volume_is_saved_however_its_writer_ends_and_travels_in_backups_and_exports(
     crashing.run("echo crashed >c");
     crashing.checkpoint_with(json!({"name": "saved"}));
     assert!(crashing.attempt("echo c >/proc/sysrq-trigger").guest_failure.is_some());
-    let deleted = vmm.try_request("DELETE", &crashing.path(), Value::Null);
-    assert_refused(deleted, "state_lost", "may lack its latest writes");
+    // Only one thread saves it, and no other may answer as if nothing were lost.
+    let mut clients = [vmm.connect(), vmm.connect()];
+    for client in &mut clients {
+        client.send("DELETE", &crashing.path(), None).unwrap();
+    }
+    let mut replies: Vec<_> = clients.iter_mut().map(|client| client.receive()).collect();
+    // The second may come too late to find it.
+    replies.retain(|reply| !reply.as_ref().is_err_and(|error| error.code() == Some("not_found")));
+    assert!(!replies.is_empty());
+    for reply in replies {
+        assert_refused(reply, "state_lost", "may lack its latest writes");
+    }
     assert_eq!(vmm.post("/v1/store/check", json!({}))["damage"], json!([]));
 
     let later = vmm.create_with(with_data(false));

@@ -1,9 +1,9 @@
 //! The end of a sandbox that writes volumes. To delete it only retires it, and it goes once its volumes
 //! have been saved.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use coppice_api::Result;
@@ -19,6 +19,8 @@ pub(crate) struct Retirement {
     doomed: AtomicBool,
     /// Held while its volumes are saved.
     pub saving: Mutex<Failures>,
+    /// What its saved volumes may lack. Whoever deletes it hears this, whichever thread saved them.
+    pub loss: OnceLock<String>,
 }
 
 /// Those of the attempts to save a sandbox's volumes.

@@ -25,15 +25,17 @@ impl Volumes {
             failures.last = Some(Instant::now());
             error.context(format_args!("{id} stays until its volumes can be saved"))
         });
-        let loss = loss.inspect_err(|error| tracing::warn!("{error}"))?;
+        if let Some(loss) = loss.inspect_err(|error| tracing::warn!("{error}"))? {
+            let why =
+                format!("{id} is deleted, but its volumes may lack its latest writes: {loss}");
+            tracing::warn!("{why}");
+            sandbox.retirement.loss.get_or_init(|| why);
+        }
         let handover = self.handover.lock();
         self.table.remove(sandbox);
         drop(handover);
         self.durability.flush_deletions()?;
-        let Some(loss) = loss else { return Ok(()) };
-        let why = format!("{id} is deleted, but its volumes may lack its latest writes: {loss}");
-        tracing::warn!("{why}");
-        Err(ErrorKind::StateLost.because(why))
+        sandbox.retirement.loss.get().map_or(Ok(()), |why| Err(ErrorKind::StateLost.because(why)))
     }
 
     /// The same for every one that nobody waits for.
